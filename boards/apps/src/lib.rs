@@ -1,0 +1,3 @@
+//! RDMA programs written once for every board.
+
+#![no_std]

@@ -1,0 +1,1 @@
+//! Simulated ConnectX cards and cables, for tests and for QEMU.

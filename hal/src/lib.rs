@@ -1,0 +1,3 @@
+//! What a platform supplies to the bareverbs RDMA stack.
+
+#![no_std]

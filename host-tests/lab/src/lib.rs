@@ -1,0 +1,1 @@
+//! The lab: stock Linux and firmware images under QEMU, on simulated cards.

@@ -1,0 +1,1 @@
+//! Tests and benchmarks of the whole stack on simulated cards.

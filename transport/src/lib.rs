@@ -1,0 +1,3 @@
+//! RDMA without an operating system's RDMA stack.
+
+#![no_std]
