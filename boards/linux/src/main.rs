@@ -1,3 +1,35 @@
 //! The `bareverbs` command.
 
-fn main() {}
+mod commands;
+mod interrupt;
+mod options;
+mod parse;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// What shells report for a program that Ctrl-C ended.
+const INTERRUPTED: u8 = 130;
+
+/// RDMA on Mellanox ConnectX-2 and ConnectX-3 cards, without the kernel's RDMA stack.
+#[derive(Parser)]
+#[command(name = "bareverbs", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+fn main() -> ExitCode {
+    match Cli::parse().command.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("bareverbs: {error:#}");
+            if error.is::<interrupt::Interrupted>() {
+                ExitCode::from(INTERRUPTED)
+            } else {
+                ExitCode::FAILURE
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Values as people write them, for use as clap's `value_parser`.
+
+use std::time::Duration;
+
+/// Splits "1.5 GiB" into its number and its unit.
+fn number_and_unit(text: &str) -> (String, &str) {
+    let text = text.trim();
+    let end = text.find(char::is_alphabetic).unwrap_or(text.len());
+    (text[..end].trim().replace('_', ""), &text[end..])
+}
+
+/// Multiplies a decimal number exactly. Fails unless the product is whole and fits.
+fn scale(number: &str, factor: u64) -> Option<u64> {
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits = format!("{whole}{fraction}");
+    if !digits.bytes().all(|digit| digit.is_ascii_digit()) {
+        return None;
+    }
+    let divisor = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
+    let product = digits.parse::<u128>().ok()?.checked_mul(factor.into())?;
+    (product % divisor == 0).then(|| (product / divisor).try_into().ok())?
+}
+
+/// A number of bytes. As for `dd`, `K` and `KiB` are 1024 and `kB` is 1000.
+pub(crate) fn size(text: &str) -> Result<u64, String> {
+    let bytes = if let Some(hex) = text.trim().strip_prefix("0x") {
+        u64::from_str_radix(hex, 16).ok()
+    } else {
+        let (number, unit) = number_and_unit(text);
+        size_unit(&unit.to_ascii_lowercase()).and_then(|factor| scale(&number, factor))
+    };
+    bytes.ok_or_else(|| "expected a whole number of bytes, such as 4096, 64K, 1.5MiB or 2GB".into())
+}
+
+fn size_unit(unit: &str) -> Option<u64> {
+    if matches!(unit, "" | "b") {
+        return Some(1);
+    }
+    let (prefix, rest) = unit.split_at_checked(1)?;
+    let power = "kmgt".find(prefix)? as u32 + 1;
+    match rest {
+        "" | "i" | "ib" => Some(1024u64.pow(power)),
+        "b" => Some(1000u64.pow(power)),
+        _ => None,
+    }
+}
+
+/// A length of time; a bare number is seconds.
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
+    let (number, unit) = number_and_unit(text);
+    let unit = match unit {
+        "us" => Some(Duration::from_micros(1)),
+        "ms" => Some(Duration::from_millis(1)),
+        "" | "s" => Some(Duration::from_secs(1)),
+        "m" | "min" => Some(Duration::from_secs(60)),
+        "h" => Some(Duration::from_secs(3600)),
+        _ => None,
+    };
+    unit.and_then(|unit| scale(&number, unit.as_nanos() as u64))
+        .map(Duration::from_nanos)
+        .ok_or_else(|| "expected a time such as 30, 1.5s, 200ms or 2m".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_people_write_them() {
+        for (text, bytes) in [
+            ("0", 0),
+            ("10_000", 10_000),
+            ("0x1000", 4096),
+            ("100B", 100),
+            ("64k", 65_536),
+            ("64 KiB", 65_536),
+            ("64kB", 64_000),
+            ("1.5M", 1_572_864),
+            ("2GB", 2_000_000_000),
+            ("1Ti", 1 << 40),
+        ] {
+            assert_eq!(size(text), Ok(bytes), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_that_are_not_whole_bytes_are_refused() {
+        for text in [
+            "",
+            "K",
+            "-1",
+            "+1",
+            "1.5",
+            "1.2.3",
+            "4 pages",
+            "1é",
+            "99999999999T",
+        ] {
+            assert!(size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn times_default_to_seconds() {
+        assert_eq!(duration("1.5"), Ok(Duration::from_millis(1500)));
+        assert_eq!(duration("200ms"), Ok(Duration::from_millis(200)));
+        assert_eq!(duration("2m"), Ok(Duration::from_secs(120)));
+        assert!(duration("soon").is_err());
+    }
+}
