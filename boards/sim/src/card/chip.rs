@@ -1,0 +1,130 @@
+//! The state that firmware and the packet engine share.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use super::Status;
+use super::eq::EventQueues;
+use super::icm::{Icm, Setup};
+use super::port::Port;
+use crate::model::Limits;
+use crate::rng::Rng;
+use crate::violation::Violations;
+use crate::{Counters, DmaFault, HostMemory, Model, Rule};
+
+/// Everything of a card but its registers, firmware and engine, which each borrow it in turn.
+pub(crate) struct Chip {
+    pub(crate) model: Model,
+    pub(crate) limits: &'static Limits,
+    /// The time of the access or timer that is being served.
+    pub(crate) now: Duration,
+    pub(crate) rng: Rng,
+    pub(crate) counters: Counters,
+    /// What `INIT_HCA` chose.
+    pub(crate) setup: Setup,
+    /// The first of the eight special QPs, once `CONF_SPECIAL_QP` has named it.
+    pub(crate) special_qp_base: Option<u32>,
+    /// The UDP destination port of RoCE v2, once `CONFIG_DEV` has set it.
+    pub(crate) roce_v2_udp_port: Option<u16>,
+    pub(super) host: Box<dyn HostMemory>,
+    pub(super) bus_master: bool,
+    pub(super) violations: Violations,
+    pub(super) icm: Icm,
+    pub(super) eqs: EventQueues,
+    pub(super) ports: Vec<Port>,
+}
+
+impl Chip {
+    pub(super) fn new(model: Model, seed: u64, host: Box<dyn HostMemory>) -> Self {
+        Self {
+            limits: model.limits(),
+            now: Duration::ZERO,
+            rng: Rng::new(seed),
+            counters: Counters::default(),
+            setup: Setup::default(),
+            special_qp_base: None,
+            roce_v2_udp_port: None,
+            host,
+            bus_master: false,
+            violations: Violations::default(),
+            icm: Icm::default(),
+            eqs: EventQueues::default(),
+            ports: (1..=model.port_count())
+                .map(|number| Port::new(&model, number))
+                .collect(),
+            model,
+        }
+    }
+
+    /// Records that the driver broke `rule`.
+    #[cold]
+    pub(crate) fn violate(&mut self, rule: Rule, message: impl Display) {
+        self.violations.record(rule, self.now, message);
+    }
+
+    /// Records a violation and gives back `status`, for a command that it makes fail.
+    pub(crate) fn refuse(&mut self, status: Status, rule: Rule, message: impl Display) -> Status {
+        self.violate(rule, message);
+        status
+    }
+
+    /// Reads host memory. A fault is recorded as a violation that names `purpose`.
+    pub(crate) fn dma_read(
+        &mut self,
+        address: u64,
+        into: &mut [u8],
+        purpose: impl Display,
+    ) -> Result<(), DmaFault> {
+        let result = if self.bus_master {
+            self.host.read(address, into)
+        } else {
+            Err(DmaFault { address })
+        };
+        result.inspect_err(|fault| self.dma_failed("read", *fault, &purpose))
+    }
+
+    /// Writes host memory. A fault is recorded as a violation that names `purpose`.
+    pub(crate) fn dma_write(
+        &mut self,
+        address: u64,
+        data: &[u8],
+        purpose: impl Display,
+    ) -> Result<(), DmaFault> {
+        let result = if self.bus_master {
+            self.host.write(address, data)
+        } else {
+            Err(DmaFault { address })
+        };
+        result.inspect_err(|fault| self.dma_failed("write", *fault, &purpose))
+    }
+
+    /// Reads host memory at a moment of the simulator's choosing, when silicon would not look.
+    /// A failure is therefore not the driver's fault, and is not recorded.
+    pub(crate) fn dma_peek(&mut self, address: u64, into: &mut [u8]) -> bool {
+        self.bus_master && self.host.read(address, into).is_ok()
+    }
+
+    #[cold]
+    fn dma_failed(&mut self, access: &str, fault: DmaFault, purpose: &dyn Display) {
+        if self.bus_master {
+            self.violate(
+                Rule::DmaUnmapped,
+                format_args!("cannot {access} {purpose}: {fault}"),
+            );
+        } else {
+            let message = format_args!(
+                "cannot {access} {purpose}: bus mastering is off in the PCI command register"
+            );
+            self.violate(Rule::BusMasterOff, message);
+        }
+    }
+
+    /// Port 1 or 2, if the card has it.
+    pub(crate) fn port(&self, number: u8) -> Option<&Port> {
+        self.ports.get(usize::from(number).checked_sub(1)?)
+    }
+
+    pub(crate) fn port_mut(&mut self, number: u8) -> Option<&mut Port> {
+        self.ports.get_mut(usize::from(number).checked_sub(1)?)
+    }
+}

@@ -1,0 +1,56 @@
+//! What has crossed a card's bus.
+
+use std::collections::BTreeMap;
+
+use crate::Opcode;
+
+macro_rules! counters {
+    ($(#[doc = $summary:literal] $name:ident,)*) => {
+        /// Totals since a card was made. Resets do not clear them.
+        #[derive(Clone, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Counters {
+            $(#[doc = $summary] pub $name: u64,)*
+            /// Firmware commands posted, by opcode.
+            pub commands_by_opcode: BTreeMap<Opcode, u64>,
+        }
+
+        impl Counters {
+            /// Each plain counter, with its field's name.
+            pub fn named(&self) -> impl Iterator<Item = (&'static str, u64)> {
+                [$((stringify!($name), self.$name)),*].into_iter()
+            }
+        }
+    };
+}
+
+counters! {
+    /// Reads of either BAR.
+    register_reads,
+    /// Writes to either BAR, doorbells and BlueFlame included.
+    register_writes,
+    /// Send doorbells.
+    doorbells,
+    /// CQ arming doorbells.
+    cq_doorbells,
+    /// EQ doorbells.
+    eq_doorbells,
+    /// Whole work requests written to a BlueFlame register.
+    blueflame_bursts,
+    /// Firmware commands posted.
+    commands,
+    /// Bytes of host memory that firmware holds now: its own area, auxiliary pages and ICM.
+    host_bytes_mapped,
+    /// The most that `host_bytes_mapped` has been.
+    host_bytes_mapped_peak,
+    /// Fast-registration work requests carried out.
+    fast_registrations,
+    /// Keys invalidated by a local work request.
+    local_invalidations,
+    /// Keys invalidated by a peer's send.
+    remote_invalidations,
+    /// Interrupts raised.
+    interrupts,
+    /// Resets of any kind.
+    resets,
+}

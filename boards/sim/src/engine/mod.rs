@@ -1,0 +1,35 @@
+//! Queues, memory keys and the transport.
+
+use std::time::Duration;
+
+use crate::card::{Chip, Command, Outcome, Status};
+
+pub(crate) struct Engine {}
+
+impl Engine {
+    /// An engine that owns nothing.
+    pub(crate) fn new(_chip: &Chip) -> Self {
+        Self {}
+    }
+
+    /// Forgets every context, at a reset or `CLOSE_HCA`.
+    pub(crate) fn reset(&mut self, _chip: &mut Chip) {}
+
+    /// Runs a command that firmware itself does not know. Called only while the HCA is open.
+    pub(crate) fn command(&mut self, _chip: &mut Chip, _command: &Command) -> Outcome {
+        Err(Status::BAD_OPCODE)
+    }
+
+    /// A write at `offset` within UAR page `uar`, which is not one of the EQ doorbell pages.
+    pub(crate) fn doorbell(&mut self, _chip: &mut Chip, _uar: u32, _offset: u32, _data: &[u8]) {}
+
+    /// A write at `offset` within the BlueFlame page of UAR `uar`.
+    pub(crate) fn blueflame(&mut self, _chip: &mut Chip, _uar: u32, _offset: u32, _data: &[u8]) {}
+
+    /// Does the work that is due at `chip.now`. Called only while the HCA is open and healthy.
+    pub(crate) fn advance(&mut self, _chip: &mut Chip) {}
+
+    pub(crate) fn next_deadline(&self, _chip: &Chip) -> Option<Duration> {
+        None
+    }
+}
