@@ -1,0 +1,81 @@
+//! Programs for the guests, built on the host and put on every guest's `PATH`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::{Lab, output_of, provision};
+
+/// How far to optimise a Rust program.
+#[derive(Clone, Copy, Debug)]
+pub enum Build {
+    /// Lightly, with debug assertions. It shares its dependencies with `cargo test`.
+    Quick,
+    /// As `--release` does, for measurements.
+    Release,
+}
+
+impl Lab {
+    /// Builds the `bareverbs` command, once a scenario. Starting a simulator does this too.
+    pub fn install_bareverbs(&self) -> Result<PathBuf> {
+        let installed = self.program("bareverbs");
+        if installed.exists() {
+            return Ok(installed);
+        }
+        self.install_cargo("bareverbs-cli", ["--bin", "bareverbs"], Build::Quick)
+    }
+
+    /// Builds an example of a workspace package for the guests.
+    pub fn install_example(&self, package: &str, example: &str, build: Build) -> Result<PathBuf> {
+        self.install_cargo(package, ["--example", example], build)
+    }
+
+    /// Compiles a C file, given from the repository's root, against the guest's libibverbs and
+    /// librdmacm. The program is named after the file.
+    pub fn install_c(&self, source: &str) -> Result<PathBuf> {
+        let source = Self::workspace().join(source);
+        let program = self.program(source.file_stem().context("a C file needs a name")?);
+        let root = provision::guest()?.root();
+        let libraries = root.join("usr/lib/x86_64-linux-gnu");
+        output_of(
+            Command::new("cc")
+                .args(["-O2", "-g", "-Wall", "-Wextra", "-Werror", "--sysroot"])
+                .arg(&root)
+                .args(["-B".as_ref(), libraries.as_os_str()])
+                .args(["-L".as_ref(), libraries.as_os_str()])
+                .arg(format!("-Wl,-rpath-link,{}", libraries.display()))
+                .args([source.as_os_str(), "-o".as_ref(), program.as_os_str()])
+                .args(["-lrdmacm", "-libverbs"]),
+        )?;
+        Ok(program)
+    }
+
+    fn install_cargo(&self, package: &str, target: [&str; 2], build: Build) -> Result<PathBuf> {
+        let profile = match build {
+            Build::Quick => "--config=profile.dev.opt-level=1",
+            Build::Release => "--release",
+        };
+        let messages = output_of(
+            Command::new(env!("CARGO"))
+                .current_dir(Self::workspace())
+                .args(["build", "--message-format=json-render-diagnostics", profile])
+                .args(["--package", package])
+                .args(target)
+                .stderr(Stdio::inherit()),
+        )?;
+        let built = messages.lines().rev().find_map(|line| {
+            let message: Value = serde_json::from_str(line).ok()?;
+            message["executable"].as_str().map(PathBuf::from)
+        });
+        let installed = self.program(target[1]);
+        fs::copy(built.context("cargo built no program")?, &installed)?;
+        Ok(installed)
+    }
+
+    fn program(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.dir().join("bin").join(name)
+    }
+}

@@ -1,0 +1,190 @@
+//! Linux guests, driven by shell commands.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::OsString;
+use std::fs;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use crate::lab::Watched;
+use crate::process::{Process, quote, read_log};
+use crate::{Arch, Job, Lab, MachineBuilder, Outcome, Sim, Slot, kernel_log, machine, provision};
+
+const BOOT_LIMIT: Duration = Duration::from_secs(300);
+const SCRIPTS: [(&str, &str); 2] = [
+    ("agent.sh", include_str!("../guest/agent.sh")),
+    ("prelude.sh", include_str!("../guest/prelude.sh")),
+];
+/// After the console and the IOMMU, these drop work that only costs time under emulation.
+const KERNEL_OPTIONS: &str = "console=ttyS0 console_msg_format=syslog quiet panic=-1 \
+    intel_iommu=on iommu.strict=1 mitigations=off nokaslr norandmaps init_on_alloc=0 audit=0 \
+    tsc=reliable no_timer_check nosoftlockup rcupdate.rcu_cpu_stall_suppress=1 cryptomgr.notests";
+/// Warnings that say only that the host is busy.
+const SLOW_HOST_WARNINGS: [&str; 4] = [
+    "hrtimer: interrupt took",
+    "hogged CPU for",
+    "sched: DL replenish lagged",
+    "clocksource: Long readout interval",
+];
+
+/// Options for a [`Guest`].
+#[must_use]
+pub struct GuestBuilder {
+    lab: Lab,
+    machine: MachineBuilder,
+    kernel_options: String,
+}
+
+/// Debian under QEMU, with an IOMMU. Its disk forgets every change when it ends.
+///
+/// Commands run as root in `sh -e -o pipefail`, in `/lab` (see [`Lab::share`]), and can call the
+/// functions of `guest/prelude.sh`.
+#[derive(Clone)]
+pub struct Guest {
+    pub(crate) lab: Lab,
+    system: Rc<System>,
+}
+
+struct System {
+    qemu: Process,
+    jobs: Cell<u32>,
+    expected_warnings: RefCell<Vec<String>>,
+}
+
+impl Lab {
+    /// A guest with one CPU and 512 MiB.
+    pub fn guest(&self, name: &str) -> GuestBuilder {
+        // QEMU wants the IOMMU before the devices that it translates for.
+        let iommu = ["-device", "intel-iommu,intremap=on,caching-mode=on"];
+        GuestBuilder {
+            lab: self.clone(),
+            machine: self.machine(name, Arch::X86).memory_mib(512).args(iommu),
+            kernel_options: KERNEL_OPTIONS.to_owned(),
+        }
+    }
+
+    /// Guests with these names on cards 0 and 1.
+    pub fn guests(&self, sim: &Sim, names: [&str; 2]) -> Result<[Guest; 2]> {
+        let boot = |index: usize| self.guest(names[index]).card(sim.card(index)).boot();
+        Ok([boot(0)?, boot(1)?])
+    }
+}
+
+impl GuestBuilder {
+    /// Plugs a card in.
+    pub fn card(mut self, card: Slot) -> Self {
+        self.machine = self.machine.card(card);
+        self
+    }
+
+    /// Sets the size of RAM.
+    pub fn memory_mib(mut self, memory_mib: u32) -> Self {
+        self.machine = self.machine.memory_mib(memory_mib);
+        self
+    }
+
+    /// Adds QEMU options. Relative paths start from [`Lab::dir`].
+    pub fn args(mut self, options: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.machine = self.machine.args(options);
+        self
+    }
+
+    /// Appends to the kernel's command line.
+    pub fn kernel_options(mut self, options: &str) -> Self {
+        self.kernel_options = format!("{} {options}", self.kernel_options);
+        self
+    }
+
+    /// Starts the guest and returns at once. Its first command waits for the boot.
+    pub fn boot(self) -> Result<Guest> {
+        let files = provision::guest()?;
+        for (name, text) in SCRIPTS {
+            let path = self.lab.share().join("jobs").join(name);
+            if !path.exists() {
+                fs::write(path, text)?;
+            }
+        }
+        let disk = files.disk().display().to_string().replace(',', ",,");
+        let disk = format!("file={disk},format=raw,if=virtio,snapshot=on");
+        let folder = |it| format!("local,path={it},mount_tag={it},security_model=none");
+        let kernel_options = format!("{} guest={}", self.kernel_options, self.machine.name);
+        let qemu = self
+            .machine
+            .args(["-serial", "stdio", "-drive", &disk])
+            .args(["-virtfs", &folder("share"), "-virtfs", &folder("bin")])
+            .args(["-append", &kernel_options, "-initrd"])
+            .args([files.initramfs()])
+            .launch(&files.kernel())?;
+        let system = Rc::new(System {
+            qemu,
+            jobs: Cell::new(0),
+            expected_warnings: RefCell::new(SLOW_HOST_WARNINGS.map(String::from).into()),
+        });
+        self.lab.watch(system.clone());
+        Ok(Guest {
+            lab: self.lab,
+            system,
+        })
+    }
+}
+
+impl Guest {
+    /// Runs `script` and returns its output, both streams. A non-zero status is an error.
+    pub fn run(&self, script: impl AsRef<str>) -> Result<String> {
+        self.spawn(script)?.finish()
+    }
+
+    /// Runs `script`, which may fail.
+    pub fn attempt(&self, script: impl AsRef<str>) -> Result<Outcome> {
+        self.spawn(script)?.outcome()
+    }
+
+    /// Starts `script` in the background.
+    pub fn spawn(&self, script: impl AsRef<str>) -> Result<Job> {
+        let qemu = &self.system.qemu;
+        let number = self.system.jobs.replace(self.system.jobs.get() + 1);
+        if number == 0 {
+            let what = format!("guest {} to boot", qemu.name);
+            let ready = || Ok(self.kernel_log().contains(kernel_log::READY).then_some(()));
+            self.lab.wait_until(what, BOOT_LIMIT, ready)?;
+        }
+        let name = format!("{}-{number:03}", qemu.name);
+        let job = Job::create(self.clone(), &name, script.as_ref())?;
+        qemu.send_line(&name)?;
+        Ok(job)
+    }
+
+    /// From now on, a kernel warning that contains `text` does not fail the scenario.
+    pub fn expect_warning(&self, text: &str) {
+        self.system.expected_warnings.borrow_mut().push(text.into());
+    }
+
+    /// What the kernel has printed since the boot.
+    pub fn kernel_log(&self) -> String {
+        self.system.console()
+    }
+}
+
+impl System {
+    fn console(&self) -> String {
+        read_log(&machine::console(&self.qemu))
+    }
+}
+
+impl Watched for System {
+    fn check(&self) -> Result<()> {
+        let (name, console) = (&self.qemu.name, self.console());
+        let ending = || format!("its console ends:\n{}\n", quote(&console));
+        let expected = self.expected_warnings.borrow();
+        if let Some(warning) = kernel_log::first_warning(&console, &expected) {
+            bail!("the kernel of guest {name} warns: {warning}\n{}", ending());
+        }
+        self.qemu.ensure_running().with_context(ending)
+    }
+
+    fn stop(&self, lab: &Lab) -> Result<()> {
+        self.qemu.stop(lab)
+    }
+}

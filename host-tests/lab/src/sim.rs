@@ -1,0 +1,226 @@
+//! `bareverbs sim`: the simulated cards and the cable between them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::Lab;
+use crate::lab::Watched;
+use crate::process::{Process, read_log};
+
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+
+/// A type of card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Card {
+    /// ConnectX-2.
+    Cx2,
+    /// ConnectX-3.
+    Cx3,
+    /// ConnectX-3 Pro.
+    Cx3pro,
+}
+
+impl Card {
+    /// Every type.
+    pub const ALL: [Self; 3] = [Self::Cx2, Self::Cx3, Self::Cx3pro];
+}
+
+impl fmt::Display for Card {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// One card of a [`Sim`], to plug into a guest or machine.
+#[derive(Clone, Debug)]
+pub struct Slot {
+    pub(crate) socket: String,
+}
+
+/// Options for a [`Sim`].
+#[must_use]
+pub struct SimBuilder {
+    lab: Lab,
+    card: Card,
+    cards: usize,
+    capture: bool,
+    options: Vec<String>,
+}
+
+/// A running simulator.
+pub struct Sim {
+    lab: Lab,
+    process: Rc<Server>,
+}
+
+struct Server(Process);
+
+/// The simulator's counters at one moment.
+#[derive(Clone, Debug)]
+pub struct Counters(BTreeMap<String, u64>);
+
+impl Lab {
+    /// Two cabled cards of one type.
+    pub fn sim(&self, card: Card) -> SimBuilder {
+        SimBuilder {
+            lab: self.clone(),
+            card,
+            cards: 2,
+            capture: true,
+            options: Vec::new(),
+        }
+    }
+}
+
+impl SimBuilder {
+    /// Serves this many cards.
+    pub fn cards(mut self, cards: usize) -> Self {
+        self.cards = cards;
+        self
+    }
+
+    /// Writes no pcap, for a scenario that moves a lot of data.
+    pub fn without_capture(mut self) -> Self {
+        self.capture = false;
+        self
+    }
+
+    /// Adds options of `bareverbs sim`.
+    pub fn args(mut self, options: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.options.extend(options.into_iter().map(Into::into));
+        self
+    }
+
+    /// Builds `bareverbs`, starts it, and waits for its sockets.
+    pub fn start(self) -> Result<Sim> {
+        let lab = self.lab;
+        let mut command = Command::new(lab.install_bareverbs()?);
+        let name = lab.unique_name("sim");
+        command.args(["sim", "--control", "--card", &self.card.to_string()]);
+        command.args(["--trace-commands", &format!("{name}.commands")]);
+        if self.capture {
+            command.args(["--pcap", &format!("{name}.pcap")]);
+        }
+        let sockets: Vec<_> = (0..self.cards).map(|card| socket(&name, card)).collect();
+        for socket in &sockets {
+            command.args(["--socket", socket]);
+        }
+        command.args(self.options);
+        let process = Rc::new(Server(Process::start(&name, &mut command, lab.dir())?));
+        lab.watch(process.clone());
+        lab.wait_until("the simulator's sockets", ANSWER_LIMIT, || {
+            process.0.ensure_running()?;
+            let listening = sockets.iter().all(|it| lab.dir().join(it).exists());
+            Ok(listening.then_some(()))
+        })?;
+        Ok(Sim { lab, process })
+    }
+}
+
+fn socket(sim: &str, card: usize) -> String {
+    format!("{sim}.card{card}.sock")
+}
+
+impl Sim {
+    /// Card number `index`, from 0.
+    pub fn card(&self, index: usize) -> Slot {
+        Slot {
+            socket: socket(&self.process.0.name, index),
+        }
+    }
+
+    /// The cable's capture. It is complete after [`Lab::shut_down`].
+    pub fn pcap(&self) -> PathBuf {
+        self.process.0.stderr.with_extension("pcap")
+    }
+
+    /// The firmware commands that the cards have run so far, a JSON object a line.
+    pub fn command_trace(&self) -> String {
+        read_log(&self.process.0.stderr.with_extension("commands"))
+    }
+
+    /// Sends one request of `bareverbs sim --control`, and returns the answer.
+    pub fn control(&self, request: &str) -> Result<String> {
+        let process = &self.process.0;
+        let answered = read_log(&process.stdout()).len();
+        process.send_line(request)?;
+        let what = format!("the simulator to answer `{request}`");
+        self.lab.wait_until(what, ANSWER_LIMIT, || {
+            let answers = read_log(&process.stdout());
+            Ok(answers[answered..].strip_suffix('\n').map(str::to_owned))
+        })
+    }
+
+    /// The counters now.
+    pub fn counters(&self) -> Result<Counters> {
+        let answer = self.control("counters")?;
+        let counters = serde_json::from_str(&answer);
+        Ok(Counters(counters.with_context(|| {
+            format!("the simulator's counters are unreadable: {answer}")
+        })?))
+    }
+
+    /// Runs `work`, and fails unless cards 0 and 1 put at least `bytes` of payload on the cable
+    /// meanwhile, and both sent packets.
+    pub fn expect_payload<T>(
+        &self,
+        bytes: [u64; 2],
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let before = self.counters()?;
+        let value = work()?;
+        let during = self.counters()?.since(&before);
+        for (card, least) in bytes.into_iter().enumerate() {
+            let packets = during.get(card, "packets_sent")?;
+            let sent = during.get(card, "payload_bytes_sent")?;
+            ensure!(
+                packets > 0 && sent >= least,
+                "card {card} put {sent} bytes in {packets} packets on the cable; expected {least} bytes"
+            );
+        }
+        Ok(value)
+    }
+}
+
+impl Counters {
+    /// One counter of one card. A name that the simulator does not know is an error.
+    pub fn get(&self, card: usize, name: &str) -> Result<u64> {
+        let key = format!("card{card}.{name}");
+        let value = self.0.get(&key).copied();
+        value.with_context(|| format!("the simulator has no counter {key}"))
+    }
+
+    /// How far each counter has risen since `earlier`.
+    pub fn since(mut self, earlier: &Self) -> Self {
+        for (key, value) in &mut self.0 {
+            *value = value.saturating_sub(earlier.0.get(key).copied().unwrap_or(0));
+        }
+        self
+    }
+}
+
+impl Watched for Server {
+    fn check(&self) -> Result<()> {
+        let log = read_log(&self.0.stderr);
+        let mut violations = log.lines().filter(|line| line.starts_with("violation"));
+        if let Some(violation) = violations.next() {
+            bail!("the simulator reports a {violation}");
+        }
+        match self.0.status()? {
+            Some(status) if !status.success() => Err(self.0.ended(status)),
+            _ => Ok(()),
+        }
+    }
+
+    fn stop(&self, lab: &Lab) -> Result<()> {
+        self.0.close_stdin();
+        lab.wait_until("the simulator to end", ANSWER_LIMIT, || self.0.status())?;
+        self.check()
+    }
+}
