@@ -16,6 +16,9 @@ pub enum Error {
     /// The BAR is missing, too small or cannot be mapped.
     #[error("cannot map {0} of the card")]
     Bar(BarIndex),
+    /// The BAR has no address that the CPU can reach.
+    #[error("{0} of the card has no address inside the host bridge's windows")]
+    BarOutsideWindows(BarIndex),
     /// There is not enough DMA memory.
     #[error("out of DMA memory: {needed} more bytes are needed, {available} are free")]
     OutOfDmaMemory {
@@ -47,6 +50,64 @@ pub enum Error {
     OutOfReach {
         /// The first such CPU address.
         address: usize,
+    },
+    /// Part of a range to pin is RAM that a kernel driver mapped by page frame number.
+    #[cfg(feature = "vfio")]
+    #[error(
+        "the memory at {address:#x} is a kernel driver's RAM, which cannot be pinned: have the \
+         driver map it with vm_insert_page, or allocate it in the program and hand it to the driver"
+    )]
+    DriverMemory {
+        /// The first such CPU address.
+        address: usize,
+    },
+    /// Part of a range to pin is a file that the kernel must stay free to write back.
+    #[cfg(feature = "vfio")]
+    #[error(
+        "the file mapped at {address:#x} is on disk or ends too soon, so it cannot be pinned: \
+         use a memfd, tmpfs or hugetlbfs file of the full length"
+    )]
+    FileMemory {
+        /// The first such CPU address.
+        address: usize,
+    },
+    /// The kernel would not pin a range, for none of the other reasons.
+    #[cfg(feature = "vfio")]
+    #[error("the memory at {address:#x} cannot be pinned: {}", std::io::Error::from_raw_os_error(*.errno))]
+    Unpinnable {
+        /// The start of the range.
+        address: usize,
+        /// The kernel's error number.
+        errno: i32,
+    },
+    /// The process may not lock that much memory.
+    #[cfg(feature = "vfio")]
+    #[error(
+        "{needed} bytes must be locked in memory, the card's own tables included, and the memlock \
+         limit is {limit}: raise it with `sudo prlimit --memlock={needed} --pid $$`"
+    )]
+    Memlock {
+        /// Bytes that must be locked in all.
+        needed: u64,
+        /// The limit, in bytes.
+        limit: u64,
+    },
+    /// The kernel allows no further IOMMU mapping.
+    #[cfg(feature = "vfio")]
+    #[error(
+        "all {mappings} IOMMU mappings are in use: register fewer, larger ranges, or raise \
+         vfio_iommu_type1.dma_entry_limit"
+    )]
+    OutOfMappings {
+        /// How many exist.
+        mappings: usize,
+    },
+    /// The IOMMU's address space has no gap that large.
+    #[cfg(feature = "vfio")]
+    #[error("the IOMMU has no free range of {needed} bus addresses")]
+    OutOfBusAddresses {
+        /// The size of the refused request.
+        needed: usize,
     },
     /// The source of entropy is missing or failed.
     #[error("the platform has no source of entropy")]

@@ -4,13 +4,18 @@
 //! card can reach ([`DmaBlock`]), the ordering and cache rules of that memory ([`Bus`]), memory
 //! the card must not reach ([`TableMemory`]), time and entropy. [`Mmio`] and [`CoherentBus`] are
 //! ready-made parts for the common case.
+//!
+//! Two platforms are ready: [`bare_metal`] for firmware, and `vfio`, behind the feature of that
+//! name, for a Linux process.
 
 #![no_std]
 
 #[cfg(feature = "std")]
 extern crate std;
 
+mod arena;
 mod bar;
+pub mod bare_metal;
 pub mod barrier;
 mod bus;
 mod coherent;
@@ -18,11 +23,15 @@ mod dma;
 mod error;
 mod mmio;
 mod pci_address;
+mod pci_config;
 mod platform;
 mod shared;
 mod table;
 mod time;
+#[cfg(all(feature = "vfio", target_os = "linux"))]
+pub mod vfio;
 
+pub use arena::{DmaArena, TableArena};
 pub use bar::{Bar, BarIndex, BarUse};
 pub use bus::{Bus, CoherentBus};
 pub use coherent::Coherent;
@@ -36,3 +45,6 @@ pub use shared::Shared;
 pub use table::Heap;
 pub use table::{Table, TableBlock, TableMemory, TableOwner};
 pub use time::Instant;
+
+/// The page that CPU and bus addresses always agree within, whatever the host's page size.
+const PAGE: usize = 4096;

@@ -95,7 +95,6 @@ fn parse(text: &str) -> Option<PciAddress> {
 
 #[cfg(test)]
 mod tests {
-    extern crate std;
     use std::string::ToString;
 
     use super::*;

@@ -1,0 +1,257 @@
+//! A [`Platform`] for a Linux process: a device bound to vfio-pci, behind an IOMMU.
+
+mod bar;
+mod host;
+mod iommu;
+mod iova;
+mod mapping;
+mod open_error;
+mod pool;
+mod preflight;
+mod refusal;
+
+use std::alloc::Layout;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{thread, time, vec};
+
+use vfio_bindings::bindings::vfio::{VFIO_BASE, VFIO_PCI_CONFIG_REGION_INDEX, VFIO_TYPE};
+use vfio_ioctls::{VfioContainer, VfioDevice};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+use vmm_sys_util::ioctl::ioctl;
+
+use self::bar::MappedBar;
+pub use self::bar::VfioBar;
+pub use self::host::{Function, Host};
+use self::iommu::Iommu;
+use self::mapping::Mapping;
+pub use self::open_error::OpenError;
+use self::pool::Pool;
+pub use self::preflight::Obstacle;
+use crate::pci_config::{BARS, BUS_MASTER, COMMAND, COMMAND_BITS, DECODE_MEMORY};
+use crate::{
+    BarIndex, BarUse, CoherentBus, DmaAccess, DmaBlock, DmaKind, Error, Heap, Instant, PciAddress,
+    Pinned, Platform, TableBlock, TableMemory,
+};
+
+/// vfio-ioctls has a `reset`, but it hides failure.
+const RESET_DEVICE: libc::c_ulong =
+    (VFIO_TYPE as libc::c_ulong) << 8 | (VFIO_BASE + 11) as libc::c_ulong;
+/// How long a blocking call sleeps between polls.
+const NAP: Duration = Duration::from_micros(50);
+
+/// One PCI function, opened through VFIO.
+///
+/// If the process dies, the kernel stops the card's DMA before it frees the memory.
+pub struct Vfio {
+    pool: Pool,
+    iommu: Iommu,
+    bars: [Option<Arc<MappedBar>>; BARS],
+    interrupt: Option<EventFd>,
+    /// The device's descriptor, since the library's own reads and writes hide failure. It must
+    /// close before `device` does.
+    file: File,
+    device: Arc<VfioDevice>,
+    epoch: time::Instant,
+}
+
+impl Vfio {
+    /// Opens the device at `address`, makes it a bus master, and locks `dma_bytes` for it in one
+    /// mapping, in huge pages where there are some. More is mapped later if it is needed.
+    pub fn open(address: PciAddress, dma_bytes: usize) -> Result<Self, OpenError> {
+        let host = Host::default();
+        let obstacles = host.obstacles(address, dma_bytes);
+        if !obstacles.is_empty() {
+            return Err(OpenError::Obstacles(obstacles));
+        }
+        let container = Arc::new(VfioContainer::new(None).map_err(OpenError::from_vfio)?);
+        let device = VfioDevice::new(&host.function_path(address), container.clone(), true)
+            .map_err(OpenError::from_vfio)?;
+        let kernel = |step| {
+            move |cause: io::Error| OpenError::Kernel {
+                step,
+                cause: cause.into(),
+            }
+        };
+        // SAFETY: `device` keeps the descriptor open.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(device.as_raw_fd()) };
+        let mut vfio = Self {
+            pool: Pool::default(),
+            iommu: Iommu::new(container).map_err(kernel("learn the IOMMU's address ranges"))?,
+            bars: Default::default(),
+            interrupt: None,
+            file: descriptor
+                .try_clone_to_owned()
+                .map_err(kernel("duplicate the device's descriptor"))?
+                .into(),
+            device: Arc::new(device),
+            epoch: time::Instant::now(),
+        };
+        let command = vfio.read_config(COMMAND)? & COMMAND_BITS;
+        // SAFETY: the IOMMU confines the card to memory that is set aside for it.
+        unsafe { vfio.write_config(COMMAND, command | DECODE_MEMORY | BUS_MASTER)? };
+        vfio.pool.grow(&mut vfio.iommu, dma_bytes)?;
+        Ok(vfio)
+    }
+
+    /// Has the kernel reset the function or its bus, for a card that ignores its own reset
+    /// register. Fails where the slot offers no such reset.
+    pub fn reset(&mut self) -> io::Result<()> {
+        // SAFETY: the request takes no argument.
+        match unsafe { ioctl(&self.file, RESET_DEVICE as _) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    fn config_offset(&self, offset: u16) -> u64 {
+        self.device.get_region_offset(VFIO_PCI_CONFIG_REGION_INDEX) + u64::from(offset)
+    }
+}
+
+impl Drop for Vfio {
+    fn drop(&mut self) {
+        self.pool.release(&mut self.iommu);
+    }
+}
+
+// SAFETY: the heap's own promise.
+unsafe impl TableMemory for Vfio {
+    fn allocate_table(&mut self, layout: Layout) -> Result<TableBlock, Error> {
+        Heap.allocate_table(layout)
+    }
+}
+
+// SAFETY: blocks come zeroed from arenas over one IOMMU mapping each, which leak while a block is
+// out. Windows keep their mapping. The kernel offers VFIO only where DMA is coherent with caches.
+unsafe impl Platform for Vfio {
+    type Bar = VfioBar;
+    type Bus = CoherentBus;
+
+    fn read_config(&mut self, offset: u16) -> Result<u32, Error> {
+        let mut word = [0; 4];
+        self.file
+            .read_exact_at(&mut word, self.config_offset(offset))
+            .map_err(|_| Error::ConfigSpace { offset })?;
+        Ok(u32::from_le_bytes(word))
+    }
+
+    unsafe fn write_config(&mut self, offset: u16, value: u32) -> Result<(), Error> {
+        self.file
+            .write_all_at(&value.to_le_bytes(), self.config_offset(offset))
+            .map_err(|_| Error::ConfigSpace { offset })
+    }
+
+    fn bar_size(&mut self, bar: BarIndex) -> Result<u64, Error> {
+        let size = self.device.get_region_size(bar.0.into());
+        if usize::from(bar.0) < BARS && size > 0 {
+            Ok(size)
+        } else {
+            Err(Error::Bar(bar))
+        }
+    }
+
+    fn map_bar(
+        &mut self,
+        bar: BarIndex,
+        offset: u64,
+        len: usize,
+        _: BarUse,
+    ) -> Result<VfioBar, Error> {
+        let size = self
+            .bar_size(bar)?
+            .try_into()
+            .map_err(|_| Error::Bar(bar))?;
+        let mapped = match &mut self.bars[usize::from(bar.0)] {
+            Some(mapped) => mapped,
+            unmapped => {
+                let start = self.device.get_region_offset(bar.0.into());
+                let mapping =
+                    Mapping::shared(&self.file, start, size).map_err(|_| Error::Bar(bar))?;
+                unmapped.insert(Arc::new(MappedBar {
+                    mapping,
+                    _device: Arc::clone(&self.device),
+                }))
+            }
+        };
+        VfioBar::new(mapped, offset, len).ok_or(Error::Bar(bar))
+    }
+
+    fn bus(&self) -> CoherentBus {
+        CoherentBus
+    }
+
+    fn allocate(&mut self, layout: Layout, _: DmaKind) -> Result<DmaBlock, Error> {
+        self.pool.allocate(&mut self.iommu, layout)
+    }
+
+    unsafe fn free(&mut self, block: DmaBlock) {
+        // SAFETY: the caller's promise.
+        unsafe { self.pool.free(&mut self.iommu, block) }
+    }
+
+    unsafe fn pin(&mut self, memory: NonNull<[u8]>, access: DmaAccess) -> Result<Pinned, Error> {
+        // SAFETY: the caller offers this memory to the card, whose own tables confine it to the
+        // exact bytes.
+        Ok(Pinned::new(memory, unsafe {
+            self.iommu.map(memory, access)?
+        }))
+    }
+
+    unsafe fn unpin(&mut self, pinned: Pinned) {
+        self.iommu.unmap(pinned.memory(), pinned.bus());
+    }
+
+    fn now(&self) -> Instant {
+        Instant::ZERO + self.epoch.elapsed()
+    }
+
+    fn pause(&mut self, until: Instant) {
+        thread::sleep(until.since(self.now()).min(NAP));
+    }
+
+    fn fill_entropy(&mut self, bytes: &mut [u8]) -> Result<(), Error> {
+        File::open("/dev/urandom")
+            .and_then(|mut source| source.read_exact(bytes))
+            .map_err(|_| Error::NoEntropy)
+    }
+
+    fn enable_interrupts(&mut self) -> Result<(), Error> {
+        let event = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC).map_err(|_| Error::NoInterrupts)?;
+        self.device
+            .enable_msix(vec![&event])
+            .map_err(|_| Error::NoInterrupts)?;
+        self.interrupt = Some(event);
+        Ok(())
+    }
+
+    fn disable_interrupts(&mut self) {
+        if self.interrupt.take().is_some() {
+            // Closing the device turns MSI-X off in any case.
+            self.device.disable_msix().ok();
+        }
+    }
+
+    fn wait_for_interrupt(&mut self, until: Instant) -> Result<bool, Error> {
+        let event = self.interrupt.as_ref().ok_or(Error::NoInterrupts)?;
+        let left = until.since(self.now());
+        let timeout = libc::timespec {
+            tv_sec: left.as_secs().min(i32::MAX as u64) as _,
+            tv_nsec: left.subsec_nanos() as _,
+        };
+        let mut watched = libc::pollfd {
+            fd: event.as_raw_fd(),
+            events: libc::POLLIN,
+            revents: 0,
+        };
+        // SAFETY: one descriptor and a timeout, which outlive the call. A signal ends the wait
+        // early, so that the program can act on it.
+        unsafe { libc::ppoll(&mut watched, 1, &timeout, ptr::null()) };
+        Ok(event.read().is_ok())
+    }
+}
