@@ -38,6 +38,10 @@ rules! {
 
     /// A context's ICM pages are mapped for as long as the card owns it.
     IcmUnmapped,
+    /// The platform is given back only what it handed out, and windows are used within their bounds.
+    PlatformMisuse,
+    /// A cache line is not discarded while it holds a store that was never written back.
+    CachedStoreLost,
 }
 
 /// One breach of a [`Rule`].

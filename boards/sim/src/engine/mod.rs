@@ -33,3 +33,28 @@ impl Engine {
         None
     }
 }
+
+pub(crate) enum Barrier {
+    Stores,
+    Doorbell,
+}
+
+impl Engine {
+    pub(crate) fn set_watching(&mut self, _watching: bool) {}
+    pub(crate) fn watch_store(
+        &mut self,
+        _chip: &mut Chip,
+        _address: u64,
+        _data: &[u8],
+        _atomic: bool,
+    ) {
+    }
+    pub(crate) fn watch_barrier(&mut self, _barrier: Barrier) {}
+}
+
+impl crate::Card {
+    pub(crate) fn receive(&mut self, _now: Duration, _port: u8, _frame: &crate::wire::Frame) {}
+    pub(crate) fn take_sent(&mut self) -> Option<(u8, crate::wire::Frame)> {
+        None
+    }
+}

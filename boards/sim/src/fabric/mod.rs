@@ -1,0 +1,306 @@
+//! Cards, switches and the cables between them, on one clock.
+
+mod cable;
+mod capture;
+
+use std::collections::VecDeque;
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use cable::Wiring;
+pub use cable::{Direction, Faults, Traffic};
+use capture::Capture;
+
+use crate::rng::Rng;
+use crate::wire::Frame;
+use crate::{Card, LinkLayer};
+
+/// A card, switch or tap of a [`Fabric`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct NodeId(usize);
+
+impl NodeId {
+    /// One of the node's ports, counted from 1.
+    pub fn port(self, number: u8) -> Plug {
+        Plug {
+            node: self,
+            port: number,
+        }
+    }
+}
+
+/// A port that a cable can be plugged into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Plug {
+    node: NodeId,
+    port: u8,
+}
+
+/// A cable of a [`Fabric`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CableId(usize);
+
+/// A port whose frames the program itself reads and writes.
+struct Tap {
+    layer: LinkLayer,
+    arrived: VecDeque<Frame>,
+}
+
+impl Tap {
+    /// Frames that nobody collects are dropped beyond this many.
+    const DEPTH: usize = 4096;
+}
+
+enum Node {
+    Card(Box<Card>),
+    Tap(Tap),
+}
+
+impl Node {
+    /// The link layer of `port`, if there is such a port.
+    fn layer(&self, port: u8) -> Option<LinkLayer> {
+        match self {
+            Self::Card(card) => card.chip.port(port).map(|port| port.link_layer),
+            Self::Tap(tap) => (port == 1).then_some(tap.layer),
+        }
+    }
+
+    fn is_open(&self, port: u8) -> bool {
+        match self {
+            Self::Card(card) => card.port_is_open(port),
+            Self::Tap(_) => true,
+        }
+    }
+
+    fn set_carrier(&mut self, port: u8, present: bool) {
+        match self {
+            Self::Card(card) => card.set_carrier(port, present),
+            Self::Tap(_) => {}
+        }
+    }
+
+    fn receive(&mut self, now: Duration, port: u8, frame: Frame) {
+        match self {
+            Self::Card(card) => card.receive(now, port, &frame),
+            Self::Tap(tap) if tap.arrived.len() < Tap::DEPTH => tap.arrived.push_back(frame),
+            Self::Tap(_) => {}
+        }
+    }
+
+    fn take_sent(&mut self) -> Option<(u8, Frame)> {
+        match self {
+            Self::Card(card) => card.take_sent(),
+            Self::Tap(_) => None,
+        }
+    }
+}
+
+/// Cards and cables with no host attached: the part that [`Simulation`](crate::Simulation) and the
+/// vfio-user server share. Methods panic when given an ID of the wrong kind or of another fabric.
+pub struct Fabric {
+    now: Duration,
+    rng: Rng,
+    nodes: Vec<Node>,
+    cables: Vec<Wiring>,
+    capture: Option<Capture>,
+}
+
+impl Fabric {
+    /// How many overdue deadlines one call of [`Self::advance`] serves one by one.
+    const CATCH_UP_STEPS: usize = 16;
+
+    /// An empty fabric whose faults follow from `seed`.
+    pub fn new(seed: u64) -> Self {
+        Self {
+            now: Duration::ZERO,
+            rng: Rng::new(seed),
+            nodes: Vec::new(),
+            cables: Vec::new(),
+            capture: None,
+        }
+    }
+
+    fn add(&mut self, node: Node) -> NodeId {
+        self.nodes.push(node);
+        NodeId(self.nodes.len() - 1)
+    }
+
+    /// Adds a card.
+    pub fn add_card(&mut self, mut card: Card) -> NodeId {
+        card.advance(self.now);
+        self.add(Node::Card(Box::new(card)))
+    }
+
+    /// Adds a one-port node that the program stands behind, through [`Self::tap_send`] and
+    /// [`Self::tap_receive`].
+    pub fn add_tap(&mut self, layer: LinkLayer) -> NodeId {
+        self.add(Node::Tap(Tap {
+            layer,
+            arrived: VecDeque::new(),
+        }))
+    }
+
+    /// The card that `id` names.
+    pub fn card_mut(&mut self, id: NodeId) -> &mut Card {
+        match &mut self.nodes[id.0] {
+            Node::Card(card) => card,
+            _ => panic!("{id:?} is not a card"),
+        }
+    }
+
+    /// Every card, in the order they were added.
+    pub fn cards_mut(&mut self) -> impl Iterator<Item = &mut Card> {
+        self.nodes.iter_mut().filter_map(|node| match node {
+            Node::Card(card) => Some(&mut **card),
+            _ => None,
+        })
+    }
+
+    /// Joins two ports. [`Direction::Forward`] is from `first` to `second`.
+    ///
+    /// # Panics
+    /// If a port does not exist or already has a cable.
+    pub fn connect(&mut self, first: Plug, second: Plug) -> CableId {
+        for plug in [first, second] {
+            assert!(
+                self.nodes[plug.node.0].layer(plug.port).is_some(),
+                "there is no port {} to plug into",
+                plug.port
+            );
+            assert!(
+                self.cable_at(plug).is_none(),
+                "port {} already has a cable",
+                plug.port
+            );
+        }
+        self.cables
+            .push(Wiring::new([first, second], self.rng.next_u64()));
+        CableId(self.cables.len() - 1)
+    }
+
+    fn cable_at(&self, plug: Plug) -> Option<(usize, Direction)> {
+        self.cables
+            .iter()
+            .enumerate()
+            .find_map(|(index, cable)| Some((index, cable.direction_from(plug)?)))
+    }
+
+    /// Makes a cable misbehave in one direction from now on.
+    pub fn set_faults(&mut self, cable: CableId, direction: Direction, faults: Faults) {
+        self.cables[cable.0].set_faults(direction, faults);
+    }
+
+    /// Pulls a cable out, losing what is on it, or plugs it back in.
+    pub fn set_plugged(&mut self, cable: CableId, plugged: bool) {
+        self.cables[cable.0].set_plugged(plugged);
+        self.update_carriers();
+    }
+
+    /// What has been put on a cable in one direction.
+    pub fn traffic(&self, cable: CableId, direction: Direction) -> Traffic {
+        self.cables[cable.0].traffic(direction)
+    }
+
+    pub(crate) fn wiring(&mut self, cable: CableId) -> &mut Wiring {
+        &mut self.cables[cable.0]
+    }
+
+    /// Puts a frame on a cable as if the port behind it had sent it.
+    pub fn inject(&mut self, cable: CableId, direction: Direction, frame: Frame) {
+        if let Some(capture) = &mut self.capture {
+            capture.record(self.now, direction, &frame);
+        }
+        self.cables[cable.0].send(self.now, direction, frame);
+    }
+
+    /// Sends a frame from a tap.
+    pub fn tap_send(&mut self, tap: NodeId, frame: Frame) {
+        self.send(tap.port(1), frame);
+    }
+
+    /// Takes the oldest frame that has reached a tap.
+    pub fn tap_receive(&mut self, tap: NodeId) -> Option<Frame> {
+        match &mut self.nodes[tap.0] {
+            Node::Tap(tap) => tap.arrived.pop_front(),
+            _ => panic!("{tap:?} is not a tap"),
+        }
+    }
+
+    fn send(&mut self, from: Plug, frame: Frame) {
+        if let Some((cable, direction)) = self.cable_at(from) {
+            self.inject(CableId(cable), direction, frame);
+        }
+    }
+
+    /// Writes every frame put on any cable from now on to a pcap file, as it was sent.
+    pub fn start_capture(&mut self, path: &Path) -> io::Result<()> {
+        self.capture = Some(Capture::create(path)?);
+        Ok(())
+    }
+
+    /// Ends the capture, and reports the error that cut it short, if any.
+    pub fn finish_capture(&mut self) -> io::Result<()> {
+        self.capture.take().map_or(Ok(()), Capture::finish)
+    }
+
+    /// The fabric's clock.
+    pub fn now(&self) -> Duration {
+        self.now
+    }
+
+    /// When [`Self::advance`] next has work, if ever.
+    pub fn next_deadline(&mut self) -> Option<Duration> {
+        self.update_carriers();
+        let arrivals = self.cables.iter().filter_map(Wiring::next_arrival).min();
+        let due = self
+            .cards_mut()
+            .filter_map(|card| card.next_deadline())
+            .chain(arrivals)
+            .min();
+        due.map(|due| due.max(self.now))
+    }
+
+    /// Moves the clock to `now`, doing a bounded amount of the work that is due.
+    pub fn advance(&mut self, now: Duration) {
+        // A late caller must not make a timer fire before the packet that would have stopped it.
+        for _ in 0..Self::CATCH_UP_STEPS {
+            match self.next_deadline() {
+                Some(due) if due < now => self.step(due),
+                _ => break,
+            }
+        }
+        self.step(now);
+    }
+
+    /// Jumps to `now` and gives each cable and node one turn.
+    pub(crate) fn step(&mut self, now: Duration) {
+        self.now = self.now.max(now);
+        for cable in &mut self.cables {
+            while let Some((to, frame)) = cable.take_arrived(self.now) {
+                self.nodes[to.node.0].receive(self.now, to.port, frame);
+            }
+        }
+        for index in 0..self.nodes.len() {
+            if let Node::Card(card) = &mut self.nodes[index] {
+                card.advance(self.now);
+            }
+            while let Some((port, frame)) = self.nodes[index].take_sent() {
+                self.send(NodeId(index).port(port), frame);
+            }
+        }
+        self.update_carriers();
+    }
+
+    fn update_carriers(&mut self) {
+        for cable in &self.cables {
+            let [first, second] = cable.ends();
+            let layer = |plug: Plug| self.nodes[plug.node.0].layer(plug.port);
+            let joined = cable.is_plugged() && layer(first) == layer(second);
+            for (near, far) in [(first, second), (second, first)] {
+                let present = joined && self.nodes[far.node.0].is_open(far.port);
+                self.nodes[near.node.0].set_carrier(near.port, present);
+            }
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! Simulated cards inside the test's own process, on virtual time.
+
+mod access;
+mod cable;
+mod cache;
+mod host;
+mod machine;
+mod memory;
+mod pages;
+mod platform;
+mod world;
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use access::{SimBar, SimBus};
+use bareverbs_hal::Instant;
+pub use cable::Cable;
+pub use host::{Breach, Host};
+use machine::Machine;
+pub use machine::SimCard;
+use memory::Memory;
+pub use memory::MemoryUse;
+pub use platform::SimPlatform;
+use world::{IDLE_STEP, Shared};
+
+use crate::{Card, CardType, LinkLayer, Model, Plug, Violation};
+
+/// Cards, their hosts and their cables, on one virtual clock. The same seed and the same calls give
+/// the same run.
+///
+/// Nothing happens until the clock moves: through [`step`](Self::step) and its kin, or a blocking
+/// call of the driver.
+///
+/// # Panics
+///
+/// Dropping a simulation panics if a card recorded violations that nobody
+/// [took](Self::take_violations), so a driver that breaks a rule fails its test.
+pub struct Simulation {
+    shared: Arc<Shared>,
+    seed: u64,
+}
+
+impl Simulation {
+    /// An empty simulation, in which every random choice follows from `seed`.
+    pub fn new(seed: u64) -> Self {
+        Self {
+            shared: Arc::new(Shared::new(seed)),
+            seed,
+        }
+    }
+
+    /// Adds a card with one InfiniBand port and GUIDs of its own, in an ordinary host.
+    pub fn add_card(&self, card_type: CardType) -> SimCard {
+        self.add_card_with(self.next_model(card_type), Host::default())
+    }
+
+    /// The model that [`Self::add_card`] would use next, to change for [`Self::add_card_with`].
+    pub fn next_model(&self, card_type: CardType) -> Model {
+        Model::new(card_type, self.shared.lock().machines.len() as u16 + 1)
+    }
+
+    /// Adds any card in any host.
+    pub fn add_card_with(&self, model: Model, host: Host) -> SimCard {
+        let world = &mut *self.shared.lock();
+        let mut card = Card::new(model, world.rng.next_u64(), Memory::new(host.clone()));
+        card.engine.set_watching(host.watches_stores);
+        let node = world.fabric.add_card(card);
+        world
+            .machines
+            .push(Machine::new(node, world.rng.next_u64()));
+        SimCard {
+            shared: self.shared.clone(),
+            index: world.machines.len() - 1,
+            host,
+        }
+    }
+
+    /// Joins two ports; a card stands for its first port. [`Direction::Forward`](crate::Direction)
+    /// is from `first` to `second`.
+    ///
+    /// # Panics
+    /// If a port does not exist or already has a cable.
+    pub fn connect(&self, first: impl Into<Plug>, second: impl Into<Plug>) -> Cable {
+        let (first, second) = (first.into(), second.into());
+        Cable {
+            shared: self.shared.clone(),
+            id: self.shared.lock().fabric.connect(first, second),
+        }
+    }
+
+    /// A live port with nothing behind it. Cabled to a card, it brings the link up, and the test
+    /// plays the peer through [`Cable::inject`] and [`Cable::drop_when`].
+    pub fn add_tap(&self, layer: LinkLayer) -> Plug {
+        self.shared.lock().fabric.add_tap(layer).port(1)
+    }
+
+    /// Writes every frame sent from now on to a pcap file that Wireshark decodes.
+    pub fn start_capture(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        self.shared.lock().fabric.start_capture(path.as_ref())
+    }
+
+    /// Ends the capture, and reports the error that cut it short, if any.
+    pub fn finish_capture(&self) -> io::Result<()> {
+        self.shared.lock().fabric.finish_capture()
+    }
+
+    /// The virtual time, which every platform of this simulation reads too.
+    pub fn now(&self) -> Instant {
+        self.shared.lock().now()
+    }
+
+    /// Jumps to the next thing that a card or cable has to do, or to `until` if that is sooner.
+    ///
+    /// Call it after polling every program, with the earliest time that one asked for. The clock
+    /// moves 1 µs if `until` has passed, and 1 ms if it is [`Instant::NEVER`] and all is idle.
+    pub fn step(&self, until: Instant) {
+        self.shared.pause(until);
+    }
+
+    /// Lets the cards and cables run for `duration`.
+    pub fn run_for(&self, duration: Duration) {
+        let end = self.now() + duration;
+        while self.now() < end {
+            self.step(end);
+        }
+    }
+
+    /// Calls `poll` after everything that happens, and at least every millisecond, until it returns
+    /// a value. Gives `None` if `limit` passes first.
+    #[must_use = "`None` means that the time ran out"]
+    pub fn run_until<T>(
+        &self,
+        limit: Duration,
+        mut poll: impl FnMut(Instant) -> Option<T>,
+    ) -> Option<T> {
+        let end = self.now() + limit;
+        loop {
+            let now = self.now();
+            match poll(now) {
+                None if now < end => self.step(end.min(now + IDLE_STEP)),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Runs blocking programs side by side, and returns their results in order.
+    ///
+    /// Each has a thread, but only one runs at a time: it keeps its turn until it pauses, and the
+    /// clock moves when all have paused. A run is therefore as repeatable as a single thread's.
+    /// Programs must wait for each other only through the simulation. A panic in one ends them all.
+    pub fn run_all<T: Send>(
+        &self,
+        programs: impl IntoIterator<Item = impl FnOnce() -> T + Send>,
+    ) -> Vec<T> {
+        let mut slots: Vec<_> = programs
+            .into_iter()
+            .map(|program| (Some(program), None))
+            .collect();
+        let programs = slots.iter_mut().map(|(program, result)| {
+            Box::new(|| *result = program.take().map(|program| program()))
+                as Box<dyn FnOnce() + Send>
+        });
+        self.shared.run(programs.collect());
+        slots.into_iter().filter_map(|(_, result)| result).collect()
+    }
+
+    /// [`Self::run_all`] for two programs of different types, such as a server and its client.
+    pub fn run_both<A: Send, B: Send>(
+        &self,
+        first: impl FnOnce() -> A + Send,
+        second: impl FnOnce() -> B + Send,
+    ) -> (A, B) {
+        let (mut a, mut b) = (None, None);
+        self.shared.run(vec![
+            Box::new(|| a = Some(first())),
+            Box::new(|| b = Some(second())),
+        ]);
+        a.zip(b).expect("a program that does not panic returns")
+    }
+
+    /// Takes the violations that the cards have recorded, card by card.
+    pub fn take_violations(&self) -> Vec<Violation> {
+        self.shared
+            .lock()
+            .fabric
+            .cards_mut()
+            .flat_map(Card::take_violations)
+            .collect()
+    }
+}
+
+impl Drop for Simulation {
+    fn drop(&mut self) {
+        let mut report = String::new();
+        for (index, card) in self.shared.lock().fabric.cards_mut().enumerate() {
+            report.extend(
+                card.take_violations()
+                    .iter()
+                    .map(|violation| format!("\n  card {index}: {violation}")),
+            );
+        }
+        if report.is_empty() {
+            return;
+        }
+        let message = format!(
+            "the driver broke the card's rules (seed {}):{report}",
+            self.seed
+        );
+        if std::thread::panicking() {
+            // The test has already failed, and this is probably why.
+            eprintln!("{message}");
+        } else {
+            panic!("{message}");
+        }
+    }
+}
