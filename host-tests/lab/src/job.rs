@@ -90,6 +90,17 @@ impl Job {
         Ok(output)
     }
 
+    /// As [`Job::finish`], but fails as soon as `partner` does, and quotes both.
+    pub fn finish_beside(&self, partner: &Job) -> Result<String> {
+        let ended = self.wait("end", || match partner.status() {
+            Some(status @ 1..) => bail!("{partner} ended with status {status}"),
+            _ => Ok(self.status()),
+        });
+        let finished = ended.and_then(|_| self.finish());
+        let partners = || quote(&partner.output());
+        finished.map_err(|error| anyhow!("{error:#}\n{partner} printed:\n{}", partners()))
+    }
+
     fn wait<T>(&self, event: &str, probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         let what = format!("{self} to {event}");
         let waited = self.guest.lab.wait_until(what, self.limit, probe);

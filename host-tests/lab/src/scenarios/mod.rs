@@ -1,18 +1,23 @@
 //! The list of scenarios, in the order that a plain `cargo lab` runs them.
 
+mod kernel_client;
+mod linux;
+mod linux_on_sim;
+mod pyverbs;
 mod script;
 
 use anyhow::Result;
 
 use crate::Lab;
 
-pub(crate) const SCENARIOS: &[Scenario] = &[Scenario::new(
-    "script",
-    "your own shell scripts, in one or two guests",
-    script::run,
-)
-.with_arguments()
-.when(When::Named)];
+#[rustfmt::skip]
+pub(crate) const SCENARIOS: &[Scenario] = &[
+    Scenario::new("linux-on-sim", "Linux's driver and tools on both simulated cards", linux_on_sim::run),
+    Scenario::new("pyverbs", "rdma-core's own tests on a simulated card", pyverbs::run).with_arguments(),
+    Scenario::new("kernel-client", "Linux's NVMe over RDMA on simulated cards", kernel_client::run),
+
+    Scenario::new("script", "your own shell scripts, in one or two guests", script::run).with_arguments().when(When::Named),
+];
 
 pub(crate) struct Scenario {
     pub(crate) name: &'static str,
