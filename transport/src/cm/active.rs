@@ -1,0 +1,303 @@
+//! The side that connects.
+
+use core::net::{IpAddr, SocketAddr};
+
+use bareverbs_hal::Instant;
+use bareverbs_mlx4::{Guid, Lid, Mtu, Psn, QKey, Qpn};
+use zerocopy::IntoBytes;
+
+use super::lists::Lane;
+use super::service::make_header;
+use super::slot::{Slot, fill};
+use super::timers::{SERVICE_TIMEOUT, round_trip_and};
+use super::{
+    Cm, ConnectionId, Ending, Error, Message, Offer, RejectReason, Service, Stage, State, Transport,
+};
+use crate::route::{Path, Route};
+use crate::wire::Mad;
+use crate::wire::cm::{
+    AcceptableMtu, Number, PathClass, PathFlow, Rej, RejCause, Rep, Req, ReqLimits, ReqPath,
+    ReqService, ReqStart, Rtu, SidrRep, SidrReq, attribute, sidr_status, subject, transport,
+};
+
+/// A request that is rejected as stale is made again this many times, while the peer ends the
+/// connection that it remembers from before this side restarted.
+pub(super) const STALE_RETRIES: u8 = 4;
+
+/// The pause before the first of those, 17 ms. Each later one is four times as long.
+const FIRST_STALE_PAUSE: u8 = 12;
+
+/// The start of the dynamic range of ports; the range is all that have these bits.
+const DYNAMIC_PORTS: u16 = 0xc000;
+
+impl Cm {
+    /// Prepares a request. Nothing is sent until [`Cm::start`].
+    pub(crate) fn open(
+        &mut self,
+        service: &Service,
+        offer: &Offer,
+        private_data: &[u8],
+    ) -> Result<ConnectionId, Error> {
+        service.check(offer.transport, private_data)?;
+        let index = self
+            .allocate_over(0)
+            .ok_or(Error::TooManyConnections(self.slots.len()))?;
+        let slot = &mut self.slots[index];
+        (slot.held, slot.state, slot.service, slot.offer) =
+            (true, State::Prepared, *service, offer.clamped());
+        slot.compose::<Req>(if slot.is_lookup() {
+            attribute::SIDR_REQ
+        } else {
+            attribute::REQ
+        });
+        fill(
+            &mut request_data(slot)[service.header_bytes()..],
+            private_data,
+        );
+        Ok(self.id(index))
+    }
+
+    /// Sends a prepared request along `path`. A service addressed by IP needs `source`.
+    pub(crate) fn start(
+        &mut self,
+        now: Instant,
+        id: ConnectionId,
+        path: &Path,
+        source: Option<IpAddr>,
+    ) -> Result<(), Error> {
+        let index = self.index_in(id, State::Prepared)?;
+        let slot = &mut self.slots[index];
+        if let Service::Ip { address, .. } = slot.service {
+            let port = self.random.next() as u16 | DYNAMIC_PORTS;
+            let header =
+                source.and_then(|source| make_header(SocketAddr::new(source, port), address.ip()));
+            fill(
+                request_data(slot),
+                header.ok_or(Error::NoSourceAddress)?.as_bytes(),
+            );
+        }
+        slot.agreement.path = Path {
+            mtu: path.mtu.min(slot.offer.mtu),
+            ..*path
+        };
+        slot.state = State::RequestSent;
+        self.write_request(index);
+        self.send_reliably(now, index, self.slots[index].offer.retries);
+        Ok(())
+    }
+
+    /// Tells the peer that this side's queue pair is up.
+    pub(crate) fn confirm(&mut self, id: ConnectionId, private_data: &[u8]) -> Result<(), Error> {
+        Message::ReadyToUse.check(private_data)?;
+        let index = self.index_in(id, State::Replied)?;
+        fill(
+            &mut self.slots[index]
+                .compose::<Rtu>(attribute::RTU)
+                .private_data,
+            private_data,
+        );
+        self.send(index);
+        self.establish(index);
+        Ok(())
+    }
+
+    pub(super) fn establish(&mut self, index: usize) {
+        self.lists.unlink(Lane::Timer, index);
+        self.enter(index, State::Established);
+    }
+
+    /// Writes all of the request but its private data, as a new transaction.
+    fn write_request(&mut self, index: usize) {
+        let slot = &mut self.slots[index];
+        slot.transaction = self.random.next();
+        slot.outgoing.header.transaction.set(slot.transaction);
+        let (offer, path) = (&slot.offer, &slot.agreement.path);
+        let (transport, extended_transport) = match offer.transport {
+            Transport::Rc => transport::RC,
+            Transport::Uc => transport::UC,
+            Transport::Xrc => transport::XRC,
+            Transport::Ud => {
+                let req = slot.outgoing.body_mut::<SidrReq>();
+                req.request_id.set(slot.local_id);
+                req.pkey.set(path.route.pkey.get());
+                return req.service_id.set(slot.service.id().get());
+            }
+        };
+        // An XRC initiator receives nothing, so the terms for the other direction stay zero.
+        let receives = offer.transport != Transport::Xrc;
+        let if_receiving = |value| if receives { value } else { 0 };
+        let ack_timeout = offer
+            .ack_timeout
+            .unwrap_or(round_trip_and(path.packet_lifetime, self.ack_delay));
+
+        let req = slot.outgoing.body_mut::<Req>();
+        req.local_id.set(slot.local_id);
+        req.service_id.set(slot.service.id().get());
+        req.ca_guid.set(self.ca_guid.get());
+        req.qpn = Number::new()
+            .with_number(offer.qpn.get())
+            .with_extra(if_receiving(offer.responder_resources));
+        req.eecn = Number::new().with_extra(offer.initiator_depth);
+        req.service = ReqService::new()
+            .with_remote_response_timeout(offer.response_timeout)
+            .with_transport(transport)
+            .with_flow_control(true);
+        req.start = ReqStart::new()
+            .with_psn(slot.agreement.receive_psn.get())
+            .with_local_response_timeout(offer.response_timeout)
+            .with_retry_count(if_receiving(offer.retry_count));
+        req.limits = ReqLimits::new()
+            .with_pkey(path.route.pkey.get())
+            .with_mtu(path.mtu.code())
+            .with_rnr_retry_count(if_receiving(offer.rnr_retry_count))
+            .with_max_retries(offer.retries)
+            .with_srq(receives && offer.shared_receive_queue)
+            .with_extended_transport(extended_transport);
+        req.primary = describe(path, ack_timeout);
+    }
+
+    /// Makes the request anew if the reason for `rej` can be cured, and says whether it did.
+    pub(super) fn try_again(&mut self, now: Instant, index: usize, rej: &Rej) -> bool {
+        let slot = &mut self.slots[index];
+        let path = &mut slot.agreement.path;
+        let pause = match RejectReason::new(rej.cause.reason()) {
+            RejectReason::STALE_CONNECTION if slot.stale_attempts < STALE_RETRIES => {
+                slot.stale_attempts += 1;
+                FIRST_STALE_PAUSE + 2 * (slot.stale_attempts - 1)
+            }
+            RejectReason::INVALID_MTU => {
+                let named = Mtu::from_code(AcceptableMtu::from_bits(rej.information[0]).mtu());
+                match named.or(Mtu::from_code(path.mtu.code() - 1)) {
+                    Some(smaller) if smaller < path.mtu => path.mtu = smaller,
+                    _ => return false,
+                }
+                0
+            }
+            _ => return false,
+        };
+        // The end of the pause counts as a repeat.
+        (slot.retries_left, slot.patient_until) = (slot.offer.retries + 1, None);
+        self.draw_local_id(index);
+        self.write_request(index);
+        self.arm(now, index, pause);
+        true
+    }
+
+    pub(super) fn on_rep(&mut self, now: Instant, from: &Route, mad: &Mad) {
+        let rep = mad.body::<Rep>();
+        let Some(index) = self
+            .by_known_ids(from, &rep.ids)
+            .filter(|&index| !self.slots[index].passive)
+        else {
+            let cause = RejCause::new()
+                .with_subject(subject::REP)
+                .with_reason(RejectReason::INVALID_COMMUNICATION_ID.code());
+            return self
+                .answer_to(from, mad, attribute::REJ)
+                .body_mut::<Rej>()
+                .cause = cause;
+        };
+        let slot = &self.slots[index];
+        match slot.state {
+            State::RequestSent => self.take_reply(now, index, from, rep),
+            State::Replied => self.ask_for_patience(index),
+            _ if matches!(slot.last_sent(), attribute::RTU | attribute::REJ) => self.send(index),
+            _ => {}
+        }
+    }
+
+    fn take_reply(&mut self, now: Instant, index: usize, from: &Route, rep: &Rep) {
+        let offer = self.slots[index].offer;
+        let guid = Guid::new(rep.ca_guid.get());
+        let qpn = Qpn::new(
+            if offer.transport == Transport::Xrc {
+                rep.eecn
+            } else {
+                rep.qpn
+            }
+            .number(),
+        );
+        // The reply names an ID drawn moments ago, so it is the older connection that is stale.
+        if let Some(stale) = self.by_remote_qpn(from, guid, qpn) {
+            self.end_stale(now, stale);
+        }
+        self.lists.unlink(Lane::Transmit, index);
+        let slot = &mut self.slots[index];
+        (slot.remote_id, slot.remote_guid) = (rep.ids.local.get(), guid);
+        slot.keep(Stage::Opening, &rep.private_data);
+        let agreement = &mut slot.agreement;
+        agreement.remote_qpn = qpn;
+        agreement.send_psn = Psn::new(rep.psn.number());
+        agreement.responder_resources = offer.responder_resources.min(rep.terms.initiator_depth());
+        agreement.initiator_depth = offer.initiator_depth.min(rep.terms.responder_resources());
+        agreement.ack_timeout = offer.ack_timeout.unwrap_or(round_trip_and(
+            agreement.path.packet_lifetime,
+            rep.terms.ack_delay(),
+        ));
+        agreement.retry_count = offer.retry_count;
+        agreement.rnr_retry_count = rep.terms.rnr_retry_count();
+        self.index_by_peer(index);
+        self.arm(now, index, SERVICE_TIMEOUT);
+        self.enter(index, State::Replied);
+    }
+
+    pub(super) fn on_sidr_rep(&mut self, now: Instant, from: &Route, rep: &SidrRep) {
+        let asking = |&index: &usize| {
+            self.slots[index].is_lookup() && self.slots[index].state == State::RequestSent
+        };
+        let Some(index) = self.by_local_id(from, rep.request_id.get()).filter(asking) else {
+            return;
+        };
+        self.lists.unlink(Lane::Transmit, index);
+        let slot = &mut self.slots[index];
+        if rep.status != sidr_status::OK {
+            slot.keep(Stage::Closing, &rep.private_data);
+            return self.close(
+                now,
+                index,
+                Ending::Rejected(RejectReason::from_sidr_status(rep.status)),
+            );
+        }
+        slot.keep(Stage::Opening, &rep.private_data);
+        slot.agreement.remote_qpn = Qpn::new(rep.qpn.number());
+        slot.agreement.remote_qkey = QKey::new(rep.qkey.get());
+        self.establish(index);
+    }
+}
+
+fn request_data(slot: &mut Slot) -> &mut [u8] {
+    if slot.is_lookup() {
+        &mut slot.outgoing.body_mut::<SidrReq>().private_data
+    } else {
+        &mut slot.outgoing.body_mut::<Req>().private_data
+    }
+}
+
+fn describe(path: &Path, ack_timeout: u8) -> ReqPath {
+    let route = &path.route;
+    let subnet_local = route.hop_limit <= 1;
+    // Beyond a router LIDs mean nothing; the receiver takes them from the packet.
+    let lid = |lid: Lid| {
+        if subnet_local { lid } else { Lid::PERMISSIVE }
+            .get()
+            .into()
+    };
+    let (flow, class) = (PathFlow::new(), PathClass::new());
+    let flow = flow
+        .with_flow_label_checked(route.flow_label)
+        .unwrap_or(flow);
+    ReqPath {
+        local_lid: lid(path.local_lid),
+        remote_lid: lid(route.remote_lid),
+        local_gid: route.local_gid.octets(),
+        remote_gid: route.remote_gid.octets(),
+        flow: flow.with_rate_checked(path.rate).unwrap_or(flow),
+        class: class
+            .with_service_level_checked(route.service_level)
+            .unwrap_or(class)
+            .with_traffic_class(route.traffic_class)
+            .with_hop_limit(route.hop_limit)
+            .with_subnet_local(subnet_local)
+            .with_ack_timeout(ack_timeout),
+    }
+}

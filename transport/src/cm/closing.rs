@@ -1,0 +1,261 @@
+//! Rejecting, disconnecting and timewait.
+
+use bareverbs_hal::Instant;
+use bareverbs_mlx4::Guid;
+use zerocopy::big_endian::U64;
+
+use super::lists::{Lane, List};
+use super::slot::{explain, fill};
+use super::{Cm, ConnectionId, Ending, Error, Message, RejectReason, Stage, State};
+use crate::route::Route;
+use crate::wire::cm::{
+    ALTERNATE_PATH_UNSUPPORTED, Apr, Drep, Dreq, Lap, Number, Rej, attribute, subject,
+};
+use crate::wire::{Mad, view};
+
+/// A peer that has died keeps this side waiting for so many repeats of the DREQ at most.
+const DISCONNECT_RETRIES: u8 = 4;
+
+/// Timewait lasts 2 to this power times the wait between repeats, so that it sees the peer's.
+const TIMEWAIT_DOUBLINGS: u8 = 3;
+
+impl Cm {
+    /// Refuses the peer's request or reply.
+    pub(crate) fn reject(
+        &mut self,
+        now: Instant,
+        id: ConnectionId,
+        reason: RejectReason,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        let index = self.index(id)?;
+        let slot = &self.slots[index];
+        if !matches!(
+            slot.state,
+            State::Requested | State::Accepted | State::Replied
+        ) {
+            return Err(Error::WrongState);
+        }
+        if slot.is_lookup() {
+            Message::LookupReply
+        } else {
+            Message::Reject
+        }
+        .check(private_data)?;
+        self.refuse(index, reason, private_data);
+        self.close(now, index, Ending::Local);
+        Ok(())
+    }
+
+    /// Sends a DREQ, or the DREP that the peer waits for. Does nothing if that has been done.
+    pub(crate) fn disconnect(
+        &mut self,
+        now: Instant,
+        id: ConnectionId,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        let index = self.index(id)?;
+        let slot = &self.slots[index];
+        match slot.state {
+            State::Established if slot.is_lookup() => self.close(now, index, Ending::Local),
+            State::Established | State::ReplySent => {
+                Message::DisconnectRequest.check(private_data)?;
+                let retries = slot.offer.retries.min(DISCONNECT_RETRIES);
+                self.compose_dreq(index, private_data);
+                self.send_reliably(now, index, retries);
+                self.enter(index, State::DisconnectSent);
+            }
+            State::DisconnectRequested => {
+                Message::DisconnectReply.check(private_data)?;
+                self.send_drep(now, index, private_data, Ending::Peer);
+            }
+            State::DisconnectSent | State::Closed(_) => {}
+            _ => return Err(Error::WrongState),
+        }
+        Ok(())
+    }
+
+    /// Gives the connection up, in any state. The peer is told, and the slot is freed in time.
+    pub(crate) fn release(&mut self, now: Instant, id: ConnectionId) {
+        let Ok(index) = self.index(id) else {
+            return;
+        };
+        if self.disconnect(now, id, &[]).is_err() {
+            let reason = match self.slots[index].state {
+                State::RequestSent => RejectReason::TIMEOUT,
+                _ => RejectReason::APPLICATION,
+            };
+            self.abandon(now, index, reason, Ending::Local);
+        }
+        self.slots[index].held = false;
+        self.lists.unlink(Lane::Changed, index);
+        match self.slots[index].state {
+            State::Closed(_) if self.lists.is_linked(Lane::Timer, index) => {
+                self.lists.push(List::Reclaimable, index)
+            }
+            State::Closed(_) => self.vacate(index),
+            _ => {}
+        }
+    }
+
+    /// Ends a connection that is not yet established, with a word to the peer if it knows of it.
+    pub(super) fn abandon(
+        &mut self,
+        now: Instant,
+        index: usize,
+        reason: RejectReason,
+        ending: Ending,
+    ) {
+        self.leave_backlog(index);
+        let slot = &self.slots[index];
+        if slot.state == State::Prepared || slot.is_lookup() && !slot.passive {
+            self.lists.unlink(Lane::Transmit, index);
+        } else {
+            self.refuse(index, reason, &[]);
+        }
+        self.close(now, index, ending);
+    }
+
+    fn refuse(&mut self, index: usize, reason: RejectReason, private_data: &[u8]) {
+        let slot = &mut self.slots[index];
+        let subject = match slot.state {
+            State::Requested | State::Accepted => subject::REQ,
+            State::Replied => subject::REP,
+            _ => subject::OTHER,
+        };
+        fill(slot.compose_refusal(subject, reason), private_data);
+        if reason == RejectReason::TIMEOUT && !slot.is_lookup() {
+            // The peer's ID may be unknown here; it finds the connection by this side's GUID and ID.
+            explain(slot.outgoing.body_mut(), &self.ca_guid.get().to_be_bytes());
+        }
+        self.send(index);
+    }
+
+    /// Ends a connection that the peer has forgotten. One DREQ is enough: it only tidies up.
+    pub(super) fn end_stale(&mut self, now: Instant, index: usize) {
+        self.leave_backlog(index);
+        match self.slots[index].state {
+            State::Requested | State::Accepted | State::Replied => {
+                self.refuse(index, RejectReason::STALE_CONNECTION, &[])
+            }
+            _ => {
+                self.compose_dreq(index, &[]);
+                self.send(index);
+            }
+        }
+        self.close(now, index, Ending::Stale);
+    }
+
+    fn compose_dreq(&mut self, index: usize, private_data: &[u8]) {
+        let slot = &mut self.slots[index];
+        slot.transaction = self.random.next();
+        let remote_qpn = Number::new().with_number(slot.agreement.remote_qpn.get());
+        let dreq = slot.compose::<Dreq>(attribute::DREQ);
+        dreq.remote_qpn = remote_qpn;
+        fill(&mut dreq.private_data, private_data);
+    }
+
+    fn send_drep(&mut self, now: Instant, index: usize, private_data: &[u8], ending: Ending) {
+        fill(
+            &mut self.slots[index]
+                .compose::<Drep>(attribute::DREP)
+                .private_data,
+            private_data,
+        );
+        self.send(index);
+        self.close(now, index, ending);
+    }
+
+    /// Enters timewait, in which late copies of the peer's messages are still recognised.
+    pub(super) fn close(&mut self, now: Instant, index: usize, ending: Ending) {
+        self.leave_backlog(index);
+        self.lists.unlink(Lane::RemoteQpn, index);
+        self.arm(now, index, self.response_wait(index) + TIMEWAIT_DOUBLINGS);
+        self.enter(index, State::Closed(ending));
+        if !self.slots[index].held {
+            self.lists.push(List::Reclaimable, index);
+        }
+    }
+
+    pub(super) fn end_timewait(&mut self, index: usize) {
+        if self.slots[index].held {
+            self.lists.unlink(Lane::RemoteId, index);
+        } else {
+            self.vacate(index);
+        }
+    }
+
+    pub(super) fn on_rej(&mut self, now: Instant, from: &Route, rej: &Rej) {
+        let reason = RejectReason::new(rej.cause.reason());
+        let gave_up_early = || {
+            let guid = Guid::new(view::<U64, _>(&rej.information).get());
+            self.by_remote_id(from, guid, rej.ids.local.get())
+                .filter(|_| reason == RejectReason::TIMEOUT)
+        };
+        let Some(index) = self.by_known_ids(from, &rej.ids).or_else(gave_up_early) else {
+            return;
+        };
+        let state = self.slots[index].state;
+        match state {
+            State::Closed(_) | State::DisconnectRequested => {}
+            State::RequestSent if self.try_again(now, index, rej) => {}
+            _ => {
+                self.slots[index].keep(Stage::Closing, &rej.private_data);
+                self.lists.unlink(Lane::Transmit, index);
+                self.close(
+                    now,
+                    index,
+                    if state == State::DisconnectSent {
+                        Ending::Local
+                    } else {
+                        Ending::Rejected(reason)
+                    },
+                );
+            }
+        }
+    }
+
+    pub(super) fn on_dreq(&mut self, now: Instant, from: &Route, mad: &Mad) {
+        let dreq = mad.body::<Dreq>();
+        let Some(index) = self.by_ids(from, &dreq.ids) else {
+            // Probably from before a restart. The peer cannot forget it until it is answered.
+            self.answer_to(from, mad, attribute::DREP);
+            return;
+        };
+        let slot = &mut self.slots[index];
+        match slot.state {
+            _ if dreq.remote_qpn.number() != slot.offer.qpn.get() => {}
+            State::Closed(_) if slot.last_sent() == attribute::DREP => self.send(index),
+            State::Closed(_) => _ = self.answer_to(from, mad, attribute::DREP),
+            State::DisconnectSent => {
+                // The two requests crossed. This side's must still go out if it has not yet.
+                slot.keep(Stage::Closing, &dreq.private_data);
+                self.answer_to(from, mad, attribute::DREP);
+                self.close(now, index, Ending::Local);
+            }
+            State::Replied | State::ReplySent | State::Established => {
+                slot.keep(Stage::Closing, &dreq.private_data);
+                slot.transaction = mad.header.transaction.get();
+                self.lists.unlink(Lane::Timer, index);
+                self.enter(index, State::DisconnectRequested);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn on_drep(&mut self, now: Instant, from: &Route, drep: &Drep) {
+        let awaited = |&index: &usize| self.slots[index].state == State::DisconnectSent;
+        if let Some(index) = self.by_ids(from, &drep.ids).filter(awaited) {
+            self.slots[index].keep(Stage::Closing, &drep.private_data);
+            self.close(now, index, Ending::Local);
+        }
+    }
+
+    pub(super) fn on_lap(&mut self, from: &Route, mad: &Mad) {
+        if self.by_ids(from, &mad.body::<Lap>().ids).is_some() {
+            self.answer_to(from, mad, attribute::APR)
+                .body_mut::<Apr>()
+                .status = ALTERNATE_PATH_UNSUPPORTED;
+        }
+    }
+}

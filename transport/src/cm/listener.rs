@@ -1,0 +1,179 @@
+//! Listeners and their backlogs.
+//!
+//! A backlog is divided among the peers that wait in it. They are served in turn, and when it is
+//! full the peer that holds most gives way, so a flood from one peer keeps no other out.
+
+use bareverbs_hal::Instant;
+
+use super::lists::{Lane, List};
+use super::{Cm, ConnectionId, Ending, Error, ListenerId, RejectReason, Service, State, Transport};
+use crate::route::Route;
+use crate::wire::cm::subject;
+
+/// So many peers are told apart in one backlog; more share.
+pub(super) const SHARES: usize = 8;
+
+#[derive(Clone, Copy, Default)]
+struct Share {
+    peer_hash: u32,
+    waiting: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Listener {
+    generation: u32,
+    /// None for a vacant entry.
+    pub(super) service: Option<Service>,
+    pub(super) transport: Transport,
+    backlog: usize,
+    shares: [Share; SHARES],
+    last_served: usize,
+}
+
+impl Listener {
+    fn waiting(&self) -> usize {
+        self.shares.iter().map(|share| share.waiting as usize).sum()
+    }
+
+    fn share_for(&self, peer_hash: u32) -> usize {
+        let shares = || self.shares.iter();
+        shares()
+            .position(|share| share.peer_hash == peer_hash)
+            .or_else(|| shares().position(|share| share.waiting == 0))
+            .unwrap_or(peer_hash as usize % SHARES)
+    }
+}
+
+impl Cm {
+    /// Lets up to `backlog` requests, and at least one, wait for [`Cm::take_request`].
+    pub(crate) fn listen(
+        &mut self,
+        service: &Service,
+        transport: Transport,
+        backlog: usize,
+    ) -> Result<ListenerId, Error> {
+        let clashes = |other: &Listener| {
+            other.transport == transport
+                && other.service.is_some_and(|other| other.overlaps(service))
+        };
+        if self.listeners.iter().any(clashes) {
+            return Err(Error::AddressInUse);
+        }
+        let vacant = self
+            .listeners
+            .iter()
+            .position(|listener| listener.service.is_none());
+        let index = vacant.ok_or(Error::TooManyListeners(self.listeners.len()))?;
+        let generation = self.listeners[index].generation.wrapping_add(1);
+        self.listeners[index] = Listener {
+            generation,
+            service: Some(*service),
+            transport,
+            backlog: backlog.max(1),
+            ..Listener::default()
+        };
+        Ok(ListenerId {
+            index: index as u32,
+            generation,
+        })
+    }
+
+    /// Stops listening, and rejects the requests that wait.
+    pub(crate) fn stop_listening(&mut self, now: Instant, id: ListenerId) {
+        while let Some(index) = self.next_waiting(id) {
+            self.abandon(now, index, RejectReason::NO_LISTENER, Ending::Local);
+        }
+        if self.listener(id).is_some() {
+            self.listeners[id.index()].service = None;
+        }
+    }
+
+    /// Whether [`Cm::take_request`] has one to give.
+    pub(crate) fn has_request(&self, id: ListenerId) -> bool {
+        self.next_waiting(id).is_some()
+    }
+
+    /// Hands over the next request, which is then `Requested`.
+    pub(crate) fn take_request(&mut self, id: ListenerId) -> Option<ConnectionId> {
+        let index = self.next_waiting(id)?;
+        self.listeners[id.index()].last_served = self.slots[index].backlog.1;
+        self.leave_backlog(index);
+        self.slots[index].held = true;
+        Some(self.id(index))
+    }
+
+    fn listener(&self, id: ListenerId) -> Option<&Listener> {
+        self.listeners
+            .get(id.index())
+            .filter(|listener| listener.generation == id.generation)
+    }
+
+    fn next_waiting(&self, id: ListenerId) -> Option<usize> {
+        let listener = self.listener(id)?;
+        let mut turns = (1..=SHARES).map(|turn| (listener.last_served + turn) % SHARES);
+        let share = turns.find(|&share| listener.shares[share].waiting > 0)?;
+        self.lists.first(List::Backlog {
+            listener: id.index(),
+            share,
+        })
+    }
+
+    /// A blank slot, `Waiting` in the listener's backlog, if `peer` is due one.
+    pub(super) fn join_backlog(&mut self, listener: usize, peer: &Route) -> Option<usize> {
+        let peer_hash = self.peer_hash(peer, 0);
+        let entry = &self.listeners[listener];
+        let share = entry.share_for(peer_hash);
+        let fair = entry.shares[share].waiting + 1;
+        if entry.waiting() >= entry.backlog {
+            self.evict(Some(listener), fair)?;
+        }
+        let index = self.allocate_over(fair)?;
+        let entry = &mut self.listeners[listener].shares[share];
+        if entry.waiting == 0 {
+            entry.peer_hash = peer_hash;
+        }
+        entry.waiting += 1;
+        self.lists.push(List::Backlog { listener, share }, index);
+        self.slots[index].backlog = (listener, share);
+        self.slots[index].state = State::Waiting;
+        Some(index)
+    }
+
+    /// Turns a `Waiting` request into a `Requested` one; does nothing to any other.
+    pub(super) fn leave_backlog(&mut self, index: usize) {
+        let slot = &mut self.slots[index];
+        if slot.state == State::Waiting {
+            slot.state = State::Requested;
+            let (listener, share) = slot.backlog;
+            self.listeners[listener].shares[share].waiting -= 1;
+            self.lists.unlink(Lane::Queue, index);
+        }
+    }
+
+    /// A blank slot, if need be that of a peer with more than `fair` requests waiting.
+    pub(super) fn allocate_over(&mut self, fair: u32) -> Option<usize> {
+        self.allocate().or_else(|| {
+            self.evict(None, fair)?;
+            self.allocate()
+        })
+    }
+
+    /// Rejects the newest request of the peer with the most waiting, if those are more than `fair`.
+    fn evict(&mut self, only: Option<usize>, fair: u32) -> Option<()> {
+        let (mut most, mut victim) = (fair, None);
+        for listener in only.map_or(0..self.listeners.len(), |only| only..only + 1) {
+            for (share, entry) in self.listeners[listener].shares.iter().enumerate() {
+                if entry.waiting > most {
+                    (most, victim) = (entry.waiting, Some(List::Backlog { listener, share }));
+                }
+            }
+        }
+        let index = self.lists.last(victim?)?;
+        self.leave_backlog(index);
+        let slot = &mut self.slots[index];
+        slot.compose_refusal(subject::REQ, RejectReason::NO_RESOURCES);
+        (self.answer, self.answer_route) = (slot.outgoing, Some(slot.agreement.path.route));
+        self.vacate(index);
+        Some(())
+    }
+}

@@ -1,0 +1,188 @@
+//! The connection manager: sets up and ends connections, and finds datagram services.
+//!
+//! It does no I/O and reads no clock. Feed it with [`Cm::receive`], then drain [`Cm::transmit`]
+//! and [`Cm::next_change`]; drain them again at [`Cm::deadline`] and after any other call.
+//!
+//! ```text
+//!  active                                      passive
+//!  open     Prepared                           listen
+//!  start    RequestSent  ------- REQ ------->  Waiting
+//!                                              Requested   take_request
+//!                                              Accepted    accept
+//!           Replied      <------ REP --------  ReplySent   reply
+//!  confirm  Established  ------- RTU ------->  Established
+//! ```
+//!
+//! Every step costs the same however many connections there are.
+
+#![forbid(unsafe_code)]
+
+mod active;
+mod closing;
+mod listener;
+mod lists;
+mod passive;
+mod reject;
+mod service;
+mod slot;
+mod table;
+mod timers;
+mod types;
+
+use bareverbs_hal::{Instant, Table, TableMemory};
+use bareverbs_mlx4::{Guid, Mtu};
+
+use crate::random::Random;
+use crate::route::Route;
+use crate::wire::cm::{Ids, attribute};
+use crate::wire::{Mad, class, method};
+use listener::Listener;
+use lists::{Lane, List, Lists};
+use slot::Slot;
+
+pub use reject::RejectReason;
+pub(crate) use service::Service;
+pub use service::{PortSpace, ServiceId};
+pub(crate) use types::{Agreement, ConnectionId, Ending, ListenerId, Offer, Request, Stage, State};
+pub use types::{Error, Message, Transport};
+
+/// The connection manager of one card.
+pub(crate) struct Cm {
+    slots: Table<Slot>,
+    listeners: Table<Listener>,
+    lists: Lists,
+    /// Bit n is set if the timers of exponent n may not be empty.
+    running_timers: u32,
+    /// An answer that belongs to no connection. If it is overwritten, the peer asks again.
+    answer: Mad,
+    answer_route: Option<Route>,
+    ca_guid: Guid,
+    ack_delay: u8,
+    random: Random,
+}
+
+impl Cm {
+    /// `ack_delay` is the card's, as an exponent.
+    pub(crate) fn new(
+        memory: &mut dyn TableMemory,
+        connections: usize,
+        listeners: usize,
+        ca_guid: Guid,
+        ack_delay: u8,
+        random: Random,
+    ) -> Result<Self, bareverbs_hal::Error> {
+        let mut cm = Self {
+            slots: Table::from_fn(memory, connections, |_| Slot::default())?,
+            listeners: Table::from_fn(memory, listeners, |_| Listener::default())?,
+            lists: Lists::new(memory, connections, listeners)?,
+            running_timers: 0,
+            answer: Mad::default(),
+            answer_route: None,
+            ca_guid,
+            ack_delay: ack_delay.min(timers::MAX_EXPONENT),
+            random,
+        };
+        (0..connections).for_each(|index| cm.lists.push(List::Vacant, index));
+        Ok(cm)
+    }
+
+    /// The table memory that [`Cm::new`] takes.
+    pub(crate) const fn table_bytes(connections: usize, listeners: usize) -> usize {
+        Table::<Slot>::bytes_for(connections)
+            .saturating_add(Table::<Listener>::bytes_for(listeners))
+            .saturating_add(Lists::table_bytes(connections, listeners))
+    }
+
+    /// Takes a message that arrived by `from` on a port whose MTU is `port_mtu`.
+    pub(crate) fn receive(&mut self, now: Instant, from: &Route, mad: &Mad, port_mtu: Mtu) {
+        let header = &mad.header;
+        if !mad.has_known_header()
+            || header.class != class::CONNECTION
+            || header.method != method::SEND
+        {
+            return;
+        }
+        match header.attribute.get() {
+            attribute::REQ | attribute::SIDR_REQ => self.on_request(now, from, mad, port_mtu),
+            _ if !mad.has_known_version() => {}
+            attribute::MRA => self.on_mra(now, from, mad.body()),
+            attribute::REJ => self.on_rej(now, from, mad.body()),
+            attribute::REP => self.on_rep(now, from, mad),
+            attribute::RTU => self.on_rtu(from, mad.body()),
+            attribute::DREQ => self.on_dreq(now, from, mad),
+            attribute::DREP => self.on_drep(now, from, mad.body()),
+            attribute::SIDR_REP => self.on_sidr_rep(now, from, mad.body()),
+            attribute::LAP => self.on_lap(from, mad),
+            _ => {}
+        }
+    }
+
+    /// Runs timers, then writes the next message to `mad` and says where it goes.
+    pub(crate) fn transmit(&mut self, now: Instant, mad: &mut Mad) -> Option<Route> {
+        self.run_timers(now);
+        if let Some(route) = self.answer_route.take() {
+            *mad = self.answer;
+            return Some(route);
+        }
+        let slot = &self.slots[self.lists.pop(List::Transmit)?];
+        *mad = slot.outgoing;
+        Some(slot.agreement.path.route)
+    }
+
+    /// A connection whose state has changed since it was last returned.
+    pub(crate) fn next_change(&mut self) -> Option<ConnectionId> {
+        let index = self.lists.pop(List::Changed)?;
+        Some(self.id(index))
+    }
+
+    /// Where the connection stands; `Vacant` once it has been released.
+    pub(crate) fn state(&self, id: ConnectionId) -> State {
+        self.index(id)
+            .map_or(State::Vacant, |index| self.slots[index].state)
+    }
+
+    /// What the two sides have settled on. Complete from `Accepted` or `Replied` on.
+    pub(crate) fn agreement(&self, id: ConnectionId) -> Result<&Agreement, Error> {
+        Ok(&self.slots[self.index(id)?].agreement)
+    }
+
+    /// The whole private-data field of the peer's message for `stage`; empty if none has come.
+    pub(crate) fn private_data(&self, id: ConnectionId, stage: Stage) -> &[u8] {
+        self.index(id)
+            .map_or(&[], |index| &self.slots[index].received[stage as usize])
+    }
+
+    /// Queues the slot's message.
+    fn send(&mut self, index: usize) {
+        if !self.lists.is_linked(Lane::Transmit, index) {
+            self.lists.push(List::Transmit, index);
+        }
+    }
+
+    fn enter(&mut self, index: usize, state: State) {
+        let slot = &mut self.slots[index];
+        slot.state = state;
+        if slot.held && !self.lists.is_linked(Lane::Changed, index) {
+            self.lists.push(List::Changed, index);
+        }
+    }
+
+    /// Begins an answer that is sent once and belongs to no connection.
+    fn answer(&mut self, to: &Route, attribute: u16, transaction: u64) -> &mut Mad {
+        self.answer_route = Some(*to);
+        self.answer
+            .begin(class::CONNECTION, method::SEND, attribute, transaction);
+        &mut self.answer
+    }
+
+    /// Begins such an answer to `mad`, with its two IDs exchanged.
+    fn answer_to(&mut self, from: &Route, mad: &Mad, attribute: u16) -> &mut Mad {
+        let ids = mad.body::<Ids>();
+        let answer = self.answer(from, attribute, mad.header.transaction.get());
+        *answer.body_mut() = Ids {
+            local: ids.remote,
+            remote: ids.local,
+        };
+        answer
+    }
+}

@@ -1,0 +1,423 @@
+//! The side that listens.
+
+use core::net::SocketAddr;
+
+use bareverbs_hal::Instant;
+use bareverbs_mlx4::{Gid, Guid, Lid, Mtu, Psn, Qpn};
+use zerocopy::IntoBytes;
+
+use super::lists::Lane;
+use super::slot::{Refusal, Slot, begin_sidr_rep, explain, fill};
+use super::timers::{LONGEST_PEER_TIMEOUT, MAX_EXPONENT, SERVICE_TIMEOUT, duration};
+use super::{
+    Agreement, Cm, ConnectionId, Ending, Error, Message, Offer, RejectReason, Request, Service,
+    ServiceId, Stage, State, Transport,
+};
+use crate::route::{Path, Route};
+use crate::wire::cm::{
+    AcceptableMtu, FAILOVER_UNSUPPORTED, Ids, IpHeader, Mra, Number, Rep, RepTerms, Req, Rtu,
+    SidrReq, Subject, Timeout, attribute, sidr_status, subject, transport,
+};
+use crate::wire::{Mad, view};
+
+/// What a REQ and a SIDR_REQ have in common.
+struct Incoming<'m> {
+    id: u32,
+    guid: Guid,
+    service_id: ServiceId,
+    ip_header: &'m IpHeader,
+    private_data: &'m [u8],
+    /// None for a datagram look-up.
+    req: Option<&'m Req>,
+}
+
+impl<'m> Incoming<'m> {
+    fn new(mad: &'m Mad) -> Self {
+        if mad.header.attribute == attribute::SIDR_REQ {
+            let SidrReq {
+                request_id,
+                service_id,
+                private_data,
+                ..
+            } = mad.body();
+            let service_id = ServiceId::new(service_id.get());
+            return Self {
+                id: request_id.get(),
+                guid: Guid::default(),
+                service_id,
+                ip_header: view(private_data),
+                private_data,
+                req: None,
+            };
+        }
+        let req = mad.body::<Req>();
+        Self {
+            id: req.local_id.get(),
+            guid: Guid::new(req.ca_guid.get()),
+            service_id: ServiceId::new(req.service_id.get()),
+            ip_header: view(&req.private_data),
+            private_data: &req.private_data,
+            req: Some(req),
+        }
+    }
+
+    fn transport(&self) -> Option<Transport> {
+        let Some(req) = self.req else {
+            return Some(Transport::Ud);
+        };
+        match (req.service.transport(), req.limits.extended_transport()) {
+            transport::RC => Some(Transport::Rc),
+            transport::UC => Some(Transport::Uc),
+            transport::XRC => Some(Transport::Xrc),
+            _ => None,
+        }
+    }
+}
+
+impl Cm {
+    /// What the peer asked for.
+    pub(crate) fn request(&self, id: ConnectionId) -> Result<Request, Error> {
+        let slot = &self.slots[self.index(id)?];
+        Ok(Request {
+            service: slot.service,
+            transport: slot.offer.transport,
+            source: slot.source,
+            ca_guid: slot.remote_guid,
+            terms: slot.agreement,
+        })
+    }
+
+    /// Settles the terms and prepares the reply. Nothing is sent until [`Cm::reply`].
+    pub(crate) fn accept(
+        &mut self,
+        id: ConnectionId,
+        offer: &Offer,
+        private_data: &[u8],
+    ) -> Result<Agreement, Error> {
+        let index = self.index_in(id, State::Requested)?;
+        let (slot, offer) = (&mut self.slots[index], offer.clamped());
+        if offer.transport != slot.offer.transport {
+            return Err(Error::WrongTransport);
+        }
+        if slot.is_lookup() {
+            Message::LookupReply
+        } else {
+            Message::Reply
+        }
+        .check(private_data)?;
+        self.lists.unlink(Lane::Transmit, index);
+        slot.state = State::Accepted;
+        slot.offer.qpn = offer.qpn;
+        let agreement = &mut slot.agreement;
+        agreement.responder_resources =
+            agreement.responder_resources.min(offer.responder_resources);
+        agreement.initiator_depth = agreement.initiator_depth.min(offer.initiator_depth);
+        agreement.ack_timeout = offer.ack_timeout.unwrap_or(agreement.ack_timeout);
+        fill(
+            compose_reply(slot, &offer, self.ca_guid, self.ack_delay),
+            private_data,
+        );
+        Ok(slot.agreement)
+    }
+
+    /// Sends the reply that [`Cm::accept`] prepared. That is the end of a datagram look-up.
+    pub(crate) fn reply(&mut self, now: Instant, id: ConnectionId) -> Result<(), Error> {
+        let index = self.index_in(id, State::Accepted)?;
+        if self.slots[index].is_lookup() {
+            self.send(index);
+            self.close(now, index, Ending::Local);
+        } else {
+            self.slots[index].state = State::ReplySent;
+            self.send_reliably(now, index, self.slots[index].offer.retries);
+        }
+        Ok(())
+    }
+
+    /// The queue pair has received a packet, which is as good as the RTU that it overtook.
+    pub(crate) fn data_arrived(&mut self, id: ConnectionId) {
+        if let Ok(index) = self.index_in(id, State::ReplySent) {
+            self.establish(index);
+        }
+    }
+
+    /// Sends an MRA: the answer to the peer's request or reply may take 4.096 µs × 2^`service_timeout`.
+    pub(crate) fn acknowledge(
+        &mut self,
+        now: Instant,
+        id: ConnectionId,
+        service_timeout: u8,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        Message::Acknowledgement.check(private_data)?;
+        let index = self
+            .index_in(id, State::Requested)
+            .or_else(|_| self.index_in(id, State::Replied))?;
+        let slot = &mut self.slots[index];
+        if slot.is_lookup() {
+            return Err(Error::WrongTransport);
+        }
+        let passive = slot.passive;
+        let mra = slot.compose(attribute::MRA);
+        write_mra(mra, passive, service_timeout);
+        fill(&mut mra.private_data, private_data);
+        self.send(index);
+        self.arm(now, index, service_timeout.max(SERVICE_TIMEOUT));
+        Ok(())
+    }
+
+    /// Answers a repeated REQ or REP that the program is still working on.
+    pub(super) fn ask_for_patience(&mut self, index: usize) {
+        let slot = &self.slots[index];
+        if slot.last_sent() == attribute::MRA {
+            return self.send(index);
+        }
+        let (route, ids, passive) = (slot.agreement.path.route, slot.ids(), slot.passive);
+        let mra = self
+            .answer(&route, attribute::MRA, slot.transaction)
+            .body_mut::<Mra>();
+        mra.ids = ids;
+        write_mra(mra, passive, SERVICE_TIMEOUT);
+    }
+
+    pub(super) fn on_mra(&mut self, now: Instant, from: &Route, mra: &Mra) {
+        let Some(index) = self.by_known_ids(from, &mra.ids) else {
+            return;
+        };
+        let slot = &mut self.slots[index];
+        let awaited = matches!(
+            (slot.state, mra.subject.message()),
+            (State::RequestSent, subject::REQ) | (State::ReplySent, subject::REP)
+        );
+        if awaited {
+            // Only the first counts, or a peer could keep this side waiting for ever.
+            let exponent = mra.service_timeout.exponent().min(SERVICE_TIMEOUT + 2);
+            slot.patient_until.get_or_insert(now + duration(exponent));
+            slot.keep(Stage::Progress, &mra.private_data);
+            let state = slot.state;
+            self.enter(index, state);
+        }
+    }
+
+    pub(super) fn on_rtu(&mut self, from: &Route, rtu: &Rtu) {
+        let awaited = |&index: &usize| {
+            let slot = &self.slots[index];
+            slot.passive && matches!(slot.state, State::ReplySent | State::Established)
+        };
+        if let Some(index) = self.by_ids(from, &rtu.ids).filter(awaited) {
+            self.slots[index].keep(Stage::Progress, &rtu.private_data);
+            self.establish(index);
+        }
+    }
+
+    pub(super) fn on_request(&mut self, now: Instant, from: &Route, mad: &Mad, port_mtu: Mtu) {
+        let incoming = Incoming::new(mad);
+        let Err(reason) = self.admit(now, from, mad, &incoming, port_mtu) else {
+            return;
+        };
+        let attribute = if incoming.req.is_some() {
+            attribute::REJ
+        } else {
+            attribute::SIDR_REP
+        };
+        let answer = self.answer(from, attribute, mad.header.transaction.get());
+        let ids = Ids {
+            local: 0.into(),
+            remote: incoming.id.into(),
+        };
+        Refusal {
+            ids,
+            service_id: incoming.service_id.get(),
+            subject: subject::REQ,
+            reason,
+        }
+        .write(answer);
+        if reason == RejectReason::INVALID_MTU {
+            explain(
+                answer.body_mut(),
+                AcceptableMtu::new().with_mtu(port_mtu.code()).as_bytes(),
+            );
+        }
+    }
+
+    fn admit(
+        &mut self,
+        now: Instant,
+        from: &Route,
+        mad: &Mad,
+        incoming: &Incoming<'_>,
+        port_mtu: Mtu,
+    ) -> Result<(), RejectReason> {
+        if !mad.has_known_version() {
+            return Err(RejectReason::INVALID_CLASS_VERSION);
+        }
+        if let Some(index) = self.by_remote_id(from, incoming.guid, incoming.id) {
+            return self.on_repeated_request(index);
+        }
+        let mut path = Path {
+            route: *from,
+            mtu: port_mtu,
+            ..Path::default()
+        };
+        if let Some(req) = incoming.req {
+            // This request may itself be an old one that was delayed, so neither survives.
+            if let Some(stale) = self.by_remote_qpn(from, incoming.guid, Qpn::new(req.qpn.number()))
+            {
+                self.end_stale(now, stale);
+                return Err(RejectReason::STALE_CONNECTION);
+            }
+            path = reverse_path(from, req)
+                .filter(|path| path.mtu <= port_mtu)
+                .ok_or(RejectReason::INVALID_MTU)?;
+        }
+        let (listener, service, source) = self.choose_listener(incoming)?;
+        let index = self
+            .join_backlog(listener, from)
+            .ok_or(RejectReason::NO_RESOURCES)?;
+
+        let slot = &mut self.slots[index];
+        (slot.passive, slot.service, slot.source) = (true, service, source);
+        (slot.remote_id, slot.remote_guid) = (incoming.id, incoming.guid);
+        slot.transaction = mad.header.transaction.get();
+        slot.offer.transport = self.listeners[listener].transport;
+        slot.agreement.path = path;
+        slot.keep(
+            Stage::Opening,
+            &incoming.private_data[service.header_bytes()..],
+        );
+        if let Some(req) = incoming.req {
+            take_terms(slot, req);
+        }
+        self.index_by_peer(index);
+        self.arm(now, index, SERVICE_TIMEOUT);
+        Ok(())
+    }
+
+    fn choose_listener(
+        &self,
+        incoming: &Incoming<'_>,
+    ) -> Result<(usize, Service, Option<SocketAddr>), RejectReason> {
+        let mut reason = RejectReason::NO_LISTENER;
+        for (index, listener) in self.listeners.iter().enumerate() {
+            match listener
+                .service
+                .and_then(|service| service.admit(incoming.service_id, incoming.ip_header))
+            {
+                Some((service, source)) if Some(listener.transport) == incoming.transport() => {
+                    return Ok((index, service, source));
+                }
+                Some(_) => reason = RejectReason::INVALID_TRANSPORT,
+                None => {}
+            }
+        }
+        Err(reason)
+    }
+
+    fn on_repeated_request(&mut self, index: usize) -> Result<(), RejectReason> {
+        let slot = &self.slots[index];
+        match (slot.state, slot.last_sent()) {
+            (State::Waiting | State::Requested | State::Accepted, _) if !slot.is_lookup() => {
+                self.ask_for_patience(index)
+            }
+            (State::ReplySent, _) | (State::Closed(_), attribute::REJ | attribute::SIDR_REP) => {
+                self.send(index)
+            }
+            (State::Closed(_), _) => return Err(RejectReason::STALE_CONNECTION),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// The way back to the sender of `req`; None if its MTU is no MTU.
+///
+/// The addresses are the packet's own, so that nobody can direct this side's traffic at a third party.
+fn reverse_path(from: &Route, req: &Req) -> Option<Path> {
+    let (offered, class) = (&req.primary, req.primary.class);
+    let mut route = Route {
+        service_level: class.service_level(),
+        traffic_class: class.traffic_class(),
+        flow_label: offered.flow.flow_label(),
+        hop_limit: class.hop_limit(),
+        ..*from
+    };
+    if !from.global {
+        route.local_gid = Gid::new(offered.remote_gid);
+        route.remote_gid = Gid::new(offered.local_gid);
+    }
+    Some(Path {
+        route,
+        local_lid: Lid::new(offered.remote_lid.get()),
+        mtu: Mtu::from_code(req.limits.mtu())?,
+        rate: offered.flow.rate(),
+        packet_lifetime: class
+            .ack_timeout()
+            .min(LONGEST_PEER_TIMEOUT)
+            .saturating_sub(1),
+    })
+}
+
+/// A starting PSN is the one that its sender expects to receive, and one side's responder
+/// resources bound the other's initiator depth.
+fn take_terms(slot: &mut Slot, req: &Req) {
+    slot.offer.response_timeout = req.start.local_response_timeout().min(LONGEST_PEER_TIMEOUT);
+    slot.offer.retries = req.limits.max_retries();
+    let terms = &mut slot.agreement;
+    terms.remote_qpn = Qpn::new(req.qpn.number());
+    terms.send_psn = Psn::new(req.start.psn());
+    terms.responder_resources = req.eecn.extra();
+    terms.initiator_depth = req.qpn.extra();
+    terms.ack_timeout = req.primary.class.ack_timeout();
+    terms.retry_count = req.start.retry_count();
+    terms.rnr_retry_count = req.limits.rnr_retry_count();
+}
+
+/// Returns the reply's private data.
+fn compose_reply<'s>(
+    slot: &'s mut Slot,
+    offer: &Offer,
+    ca_guid: Guid,
+    ack_delay: u8,
+) -> &'s mut [u8] {
+    let qpn = Number::new().with_number(offer.qpn.get());
+    if slot.is_lookup() {
+        slot.compose::<Ids>(attribute::SIDR_REP);
+        let rep = begin_sidr_rep(
+            &mut slot.outgoing,
+            slot.remote_id,
+            slot.service.id().get(),
+            sidr_status::OK,
+        );
+        rep.qpn = qpn;
+        rep.qkey.set(offer.qkey.get());
+        return &mut rep.private_data;
+    }
+    let Agreement {
+        receive_psn,
+        responder_resources,
+        initiator_depth,
+        ..
+    } = slot.agreement;
+    let rep = slot.compose::<Rep>(attribute::REP);
+    let terms = RepTerms::new()
+        .with_responder_resources(responder_resources)
+        .with_ack_delay(ack_delay)
+        .with_failover(FAILOVER_UNSUPPORTED)
+        .with_rnr_retry_count(offer.rnr_retry_count);
+    if offer.transport == Transport::Xrc {
+        (rep.eecn, rep.terms) = (qpn, terms.with_srq(true));
+    } else {
+        rep.qpn = qpn;
+        rep.terms = terms
+            .with_initiator_depth(initiator_depth)
+            .with_flow_control(true)
+            .with_srq(offer.shared_receive_queue);
+    }
+    rep.psn = Number::new().with_number(receive_psn.get());
+    rep.ca_guid.set(ca_guid.get());
+    &mut rep.private_data
+}
+
+fn write_mra(mra: &mut Mra, passive: bool, service_timeout: u8) {
+    mra.subject = Subject::new().with_message(if passive { subject::REQ } else { subject::REP });
+    mra.service_timeout = Timeout::new().with_exponent(service_timeout.min(MAX_EXPONENT));
+}

@@ -1,0 +1,172 @@
+//! The three ways to address a service, and what each does with a request's private data.
+
+use core::fmt;
+use core::net::{IpAddr, SocketAddr};
+
+use super::{Error, Message, Transport};
+use crate::wire::cm::{IpHeader, IpVersion};
+
+/// The 64-bit number that a request is addressed to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ServiceId(u64);
+
+impl ServiceId {
+    /// The service ID with this value.
+    pub const fn new(value: u64) -> Self {
+        Self(value)
+    }
+
+    /// The service ID of a port, as Linux's rdma_cm forms it.
+    pub const fn for_port(space: PortSpace, port: u16) -> Self {
+        Self((space as u64) << u16::BITS | port as u64)
+    }
+
+    /// The plain number.
+    pub const fn get(self) -> u64 {
+        self.0
+    }
+}
+
+impl fmt::Display for ServiceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#018x}", self.0)
+    }
+}
+
+/// A range of 65,536 service IDs. Both sides must use the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PortSpace {
+    /// `RDMA_PS_TCP`: reliable connections, and most programs' choice.
+    Tcp = 0x0106,
+    /// `RDMA_PS_UDP`: datagrams.
+    Udp = 0x0111,
+    /// `RDMA_PS_IB`: any transport. The only one in which librdmacm allows XRC.
+    Ib = 0x013f,
+    /// `RDMA_PS_IPOIB`: datagrams that share multicast groups with IPoIB.
+    Ipoib = 0x0002,
+}
+
+/// What is listened on, or connected to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Service {
+    /// All of the private data is the program's.
+    Id(ServiceId),
+    /// The private data starts with an IP header. A listener on `0.0.0.0` takes any IPv4 address,
+    /// and one on `::` any address at all.
+    Ip {
+        space: PortSpace,
+        address: SocketAddr,
+    },
+    /// Linux's AF_IB: no header, but Linux looks for one in the first two bytes.
+    Gid { space: PortSpace, port: u16 },
+}
+
+impl Default for Service {
+    fn default() -> Self {
+        Self::Id(ServiceId::default())
+    }
+}
+
+const IPV4: u8 = 4;
+const IPV6: u8 = 6;
+
+impl Service {
+    pub(crate) fn id(&self) -> ServiceId {
+        match *self {
+            Self::Id(id) => id,
+            Self::Ip { space, address } => ServiceId::for_port(space, address.port()),
+            Self::Gid { space, port } => ServiceId::for_port(space, port),
+        }
+    }
+
+    /// Refuses private data that would not reach the program on the other side unchanged.
+    pub(crate) fn check(&self, transport: Transport, data: &[u8]) -> Result<(), Error> {
+        let message = match (self, transport) {
+            (Self::Ip { .. }, Transport::Ud) => Message::IpLookup,
+            (Self::Ip { .. }, _) => Message::IpRequest,
+            (_, Transport::Ud) => Message::Lookup,
+            _ => Message::Request,
+        };
+        message.check(data)?;
+        let reads_as_ip = |byte| matches!(IpVersion::from_bits(byte).version(), IPV4 | IPV6);
+        match (self, data) {
+            (Self::Gid { .. }, [_, second, ..]) if reads_as_ip(*second) => {
+                Err(Error::LooksLikeIpHeader)
+            }
+            (Self::Gid { .. }, [1..=u8::MAX, ..]) => Err(Error::FirstByteNotZero),
+            _ => Ok(()),
+        }
+    }
+
+    /// Where the program's bytes start in a request's private data.
+    pub(super) fn header_bytes(&self) -> usize {
+        match self {
+            Self::Ip { .. } => size_of::<IpHeader>(),
+            _ => 0,
+        }
+    }
+
+    /// Whether some request could be meant for either.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        self.id() == other.id()
+            && match (self, other) {
+                (Self::Ip { address: one, .. }, Self::Ip { address: two, .. }) => {
+                    covers(one.ip(), two.ip()) || covers(two.ip(), one.ip())
+                }
+                _ => true,
+            }
+    }
+
+    /// If a listener on this takes the request: the service as addressed, and the peer's IP address.
+    ///
+    /// `header` is the start of the private data, which only a listener by IP looks at.
+    pub(super) fn admit(
+        &self,
+        id: ServiceId,
+        header: &IpHeader,
+    ) -> Option<(Self, Option<SocketAddr>)> {
+        if id != self.id() {
+            return None;
+        }
+        let Self::Ip { space, address } = *self else {
+            return Some((*self, None));
+        };
+        let (source, destination) = parse_header(header)?;
+        let addressed = Self::Ip {
+            space,
+            address: (destination, address.port()).into(),
+        };
+        covers(address.ip(), destination).then_some((addressed, Some(source)))
+    }
+}
+
+fn covers(bound: IpAddr, address: IpAddr) -> bool {
+    bound == address || bound.is_unspecified() && (bound.is_ipv6() || address.is_ipv4())
+}
+
+/// The source and the destination.
+fn parse_header(header: &IpHeader) -> Option<(SocketAddr, IpAddr)> {
+    let address = |bytes: [u8; 16]| match (header.version, header.ip.version(), bytes) {
+        (0, IPV4, [.., a, b, c, d]) => Some(IpAddr::from([a, b, c, d])),
+        (0, IPV6, _) => Some(IpAddr::from(bytes)),
+        _ => None,
+    };
+    let source = (address(header.source)?, header.source_port.get());
+    Some((source.into(), address(header.destination)?))
+}
+
+/// None if the addresses are of different versions.
+pub(super) fn make_header(source: SocketAddr, destination: IpAddr) -> Option<IpHeader> {
+    let bytes = |address| match address {
+        IpAddr::V4(address) => address.to_ipv6_compatible().octets(),
+        IpAddr::V6(address) => address.octets(),
+    };
+    (source.is_ipv4() == destination.is_ipv4()).then(|| IpHeader {
+        version: 0,
+        ip: IpVersion::new().with_version(if source.is_ipv4() { IPV4 } else { IPV6 }),
+        source_port: source.port().into(),
+        source: bytes(source.ip()),
+        destination: bytes(destination),
+    })
+}

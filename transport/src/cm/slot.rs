@@ -1,0 +1,145 @@
+//! One connection's record, and the messages that are built from it.
+
+use core::net::SocketAddr;
+
+use bareverbs_hal::Instant;
+use bareverbs_mlx4::Guid;
+
+use super::{Agreement, Message, Offer, RejectReason, Service, Stage, State, Transport};
+use crate::wire::cm::{Ids, Rej, RejCause, SidrRep, attribute};
+use crate::wire::{Layout, Mad, class, method};
+
+const LARGEST_PRIVATE_DATA: usize = Message::ReadyToUse.capacity();
+
+#[derive(Default)]
+pub(super) struct Slot {
+    pub(super) generation: u32,
+    pub(super) state: State,
+    /// Whether the program has a `ConnectionId` for it.
+    pub(super) held: bool,
+    pub(super) passive: bool,
+    pub(super) service: Service,
+    pub(super) source: Option<SocketAddr>,
+    /// While `Waiting`: the listener, and which share of its backlog.
+    pub(super) backlog: (usize, usize),
+    pub(super) offer: Offer,
+    pub(super) agreement: Agreement,
+    pub(super) local_id: u32,
+    pub(super) remote_id: u32,
+    pub(super) remote_guid: Guid,
+    pub(super) transaction: u64,
+    pub(super) deadline: Instant,
+    /// After an MRA, repeats are not counted until then.
+    pub(super) patient_until: Option<Instant>,
+    pub(super) retries_left: u8,
+    pub(super) stale_attempts: u8,
+    /// The latest message, kept to be repeated.
+    pub(super) outgoing: Mad,
+    pub(super) received: [heapless::Vec<u8, LARGEST_PRIVATE_DATA, u8>; 3],
+}
+
+impl Slot {
+    pub(super) fn is_lookup(&self) -> bool {
+        self.offer.transport == Transport::Ud
+    }
+
+    pub(super) fn last_sent(&self) -> u16 {
+        self.outgoing.header.attribute.get()
+    }
+
+    pub(super) fn ids(&self) -> Ids {
+        Ids {
+            local: self.local_id.into(),
+            remote: self.remote_id.into(),
+        }
+    }
+
+    /// Replaces the outgoing message with one that holds only the two IDs.
+    pub(super) fn compose<T: Layout>(&mut self, attribute: u16) -> &mut T {
+        self.begin(attribute);
+        self.outgoing.body_mut()
+    }
+
+    fn begin(&mut self, attribute: u16) {
+        self.outgoing
+            .begin(class::CONNECTION, method::SEND, attribute, self.transaction);
+        *self.outgoing.body_mut() = self.ids();
+    }
+
+    /// Replaces the outgoing message with a refusal, and returns its private data.
+    pub(super) fn compose_refusal(&mut self, subject: u8, reason: RejectReason) -> &mut [u8] {
+        let refusal = Refusal {
+            ids: self.ids(),
+            service_id: self.service.id().get(),
+            subject,
+            reason,
+        };
+        let lookup = self.is_lookup();
+        self.begin(if lookup {
+            attribute::SIDR_REP
+        } else {
+            attribute::REJ
+        });
+        refusal.write(&mut self.outgoing)
+    }
+
+    pub(super) fn keep(&mut self, stage: Stage, data: &[u8]) {
+        self.received[stage as usize] = heapless::Vec::from_slice(data).unwrap_or_default();
+    }
+}
+
+pub(super) struct Refusal {
+    pub(super) ids: Ids,
+    pub(super) service_id: u64,
+    pub(super) subject: u8,
+    pub(super) reason: RejectReason,
+}
+
+impl Refusal {
+    /// Fills in the REJ or SIDR_REP that `mad` has been begun as, and returns its private data.
+    pub(super) fn write<'m>(&self, mad: &'m mut Mad) -> &'m mut [u8] {
+        if mad.header.attribute == attribute::SIDR_REP {
+            return &mut begin_sidr_rep(
+                mad,
+                self.ids.remote.get(),
+                self.service_id,
+                self.reason.to_sidr_status(),
+            )
+            .private_data;
+        }
+        let rej = mad.body_mut::<Rej>();
+        rej.ids = self.ids;
+        rej.cause = RejCause::new()
+            .with_subject(self.subject)
+            .with_reason(self.reason.code());
+        &mut rej.private_data
+    }
+}
+
+pub(super) fn begin_sidr_rep(
+    mad: &mut Mad,
+    request_id: u32,
+    service_id: u64,
+    status: u8,
+) -> &mut SidrRep {
+    mad.body.fill(0);
+    let rep = mad.body_mut::<SidrRep>();
+    rep.request_id.set(request_id);
+    rep.service_id.set(service_id);
+    rep.status = status;
+    rep
+}
+
+/// Gives a REJ its additional information, of at most 72 bytes.
+pub(super) fn explain(rej: &mut Rej, information: &[u8]) {
+    rej.cause.set_information_length(information.len() as u8);
+    fill(&mut rej.information, information);
+}
+
+/// Copies `data`, whose length has been checked, to the start of a zeroed field.
+pub(super) fn fill(field: &mut [u8], data: &[u8]) {
+    field
+        .iter_mut()
+        .zip(data)
+        .for_each(|(to, from)| *to = *from);
+}

@@ -1,0 +1,155 @@
+//! Taking, finding and freeing slots.
+//!
+//! Every look-up by what a message says also checks who sent it, so that one peer cannot touch
+//! another's connections even if it learns their IDs.
+
+use bareverbs_mlx4::{Guid, Psn, Qpn};
+
+use super::lists::{Lane, List};
+use super::slot::Slot;
+use super::{Cm, ConnectionId, Error, State};
+use crate::route::Route;
+use crate::wire::cm::Ids;
+
+impl Cm {
+    pub(super) fn id(&self, index: usize) -> ConnectionId {
+        ConnectionId {
+            index: index as u32,
+            generation: self.slots[index].generation,
+        }
+    }
+
+    pub(super) fn index(&self, id: ConnectionId) -> Result<usize, Error> {
+        match self.slots.get(id.index()) {
+            Some(slot) if slot.held && slot.generation == id.generation => Ok(id.index()),
+            _ => Err(Error::WrongState),
+        }
+    }
+
+    pub(super) fn index_in(&self, id: ConnectionId, state: State) -> Result<usize, Error> {
+        self.index(id)
+            .ok()
+            .filter(|&index| self.slots[index].state == state)
+            .ok_or(Error::WrongState)
+    }
+
+    /// A blank slot with a fresh ID. Timewait is cut short if there is no other.
+    pub(super) fn allocate(&mut self) -> Option<usize> {
+        let index = self
+            .lists
+            .first(List::Vacant)
+            .or_else(|| self.lists.first(List::Reclaimable))?;
+        self.vacate(index);
+        self.lists.unlink(Lane::Queue, index);
+        let generation = self.slots[index].generation.wrapping_add(1);
+        self.slots[index] = Slot {
+            generation,
+            ..Slot::default()
+        };
+        self.slots[index].agreement.receive_psn = Psn::new(self.random.next() as u32);
+        self.draw_local_id(index);
+        Some(index)
+    }
+
+    pub(super) fn vacate(&mut self, index: usize) {
+        for lane in [
+            Lane::Timer,
+            Lane::Transmit,
+            Lane::Changed,
+            Lane::LocalId,
+            Lane::RemoteId,
+            Lane::RemoteQpn,
+        ] {
+            self.lists.unlink(lane, index);
+        }
+        self.slots[index].state = State::Vacant;
+        self.lists.push(List::Vacant, index);
+    }
+
+    pub(super) fn draw_local_id(&mut self, index: usize) {
+        let id = loop {
+            let id = self.random.next() as u32;
+            // Zero stands for an ID that the sender does not know.
+            if id != 0 && self.with_local_id(id).is_none() {
+                break id;
+            }
+        };
+        self.slots[index].local_id = id;
+        self.lists.push(List::ByLocalId(id), index);
+    }
+
+    fn with_local_id(&self, id: u32) -> Option<usize> {
+        self.lists.find(List::ByLocalId(id), &|index| {
+            self.slots[index].local_id == id
+        })
+    }
+
+    fn is_with(&self, index: usize, peer: &Route) -> bool {
+        self.slots[index].agreement.path.route.same_peer(peer)
+    }
+
+    /// The connection with `from` that this side calls `id`.
+    pub(super) fn by_local_id(&self, from: &Route, id: u32) -> Option<usize> {
+        self.with_local_id(id)
+            .filter(|&index| self.is_with(index, from))
+    }
+
+    /// The connection that a message from `from` names by both IDs.
+    pub(super) fn by_ids(&self, from: &Route, ids: &Ids) -> Option<usize> {
+        self.by_local_id(from, ids.remote.get()).filter(|&index| {
+            let slot = &self.slots[index];
+            ids.local == slot.remote_id
+                && !slot.is_lookup()
+                && !matches!(slot.state, State::Prepared | State::RequestSent)
+        })
+    }
+
+    /// Like `by_ids`, but a request that is still unanswered has only its own ID to go by.
+    pub(super) fn by_known_ids(&self, from: &Route, ids: &Ids) -> Option<usize> {
+        let unanswered = |&index: &usize| {
+            self.slots[index].state == State::RequestSent && !self.slots[index].is_lookup()
+        };
+        self.by_local_id(from, ids.remote.get())
+            .filter(unanswered)
+            .or_else(|| self.by_ids(from, ids))
+    }
+
+    pub(super) fn peer_hash(&self, peer: &Route, number: u32) -> u32 {
+        let mut key = [0; 20];
+        key[..16].copy_from_slice(&peer.peer_address());
+        key[16..].copy_from_slice(&number.to_le_bytes());
+        self.random.hash(&key) as u32
+    }
+
+    pub(super) fn by_remote_id(&self, from: &Route, guid: Guid, id: u32) -> Option<usize> {
+        self.lists
+            .find(List::ByRemoteId(self.peer_hash(from, id)), &|index| {
+                let slot = &self.slots[index];
+                slot.remote_id == id && slot.remote_guid == guid && self.is_with(index, from)
+            })
+    }
+
+    pub(super) fn by_remote_qpn(&self, from: &Route, guid: Guid, qpn: Qpn) -> Option<usize> {
+        self.lists.find(
+            List::ByRemoteQpn(self.peer_hash(from, qpn.get())),
+            &|index| {
+                let slot = &self.slots[index];
+                slot.agreement.remote_qpn == qpn
+                    && slot.remote_guid == guid
+                    && self.is_with(index, from)
+            },
+        )
+    }
+
+    /// Makes the slot findable by what its peer calls it.
+    pub(super) fn index_by_peer(&mut self, index: usize) {
+        let slot = &self.slots[index];
+        let route = &slot.agreement.path.route;
+        let by_id = self.peer_hash(route, slot.remote_id);
+        let by_qpn = self.peer_hash(route, slot.agreement.remote_qpn.get());
+        self.lists.push(List::ByRemoteId(by_id), index);
+        if !slot.is_lookup() {
+            self.lists.push(List::ByRemoteQpn(by_qpn), index);
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! How a peer is reached.
+
+use bareverbs_mlx4::{Gid, Lid, MacAddress, Mtu, PKey, PortNumber};
+
+/// How RDMA packets are carried on Ethernet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RoceVersion {
+    /// Directly in Ethernet frames, within one link.
+    V1,
+    /// In UDP, through routers too.
+    V2,
+}
+
+/// The part of a [`Route`] that only RoCE has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ethernet {
+    /// The peer's address, or the gateway's.
+    pub(crate) mac: MacAddress,
+    pub(crate) vlan: Option<u16>,
+    pub(crate) version: RoceVersion,
+}
+
+/// What it takes to address a packet to a peer. A received packet's route leads back to its sender.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub(crate) port: PortNumber,
+    pub(crate) remote_lid: Lid,
+    pub(crate) service_level: u8,
+    pub(crate) pkey: PKey,
+    pub(crate) local_gid: Gid,
+    pub(crate) remote_gid: Gid,
+    /// Whether packets carry the GIDs, in a global route header.
+    pub(crate) global: bool,
+    pub(crate) traffic_class: u8,
+    pub(crate) flow_label: u32,
+    pub(crate) hop_limit: u8,
+    pub(crate) ethernet: Option<Ethernet>,
+}
+
+impl Route {
+    /// To `lid` in the port's own subnet and the default partition.
+    pub(crate) fn to_lid(port: PortNumber, lid: Lid) -> Self {
+        Self {
+            port,
+            remote_lid: lid,
+            pkey: PKey::DEFAULT,
+            ..Self::default()
+        }
+    }
+
+    /// For a packet that lists the ports it passes.
+    pub(crate) fn directed(port: PortNumber) -> Self {
+        Self::to_lid(port, Lid::PERMISSIVE)
+    }
+
+    /// The address that every packet from the peer carries.
+    pub(crate) fn peer_address(&self) -> [u8; 16] {
+        match self.ethernet {
+            Some(_) => self.remote_gid.octets(),
+            None => u128::from(self.remote_lid.get()).to_be_bytes(),
+        }
+    }
+
+    /// Whether both routes lead to one peer, as far as packets can tell.
+    pub(crate) fn same_peer(&self, other: &Self) -> bool {
+        self.port == other.port
+            && self.peer_address() == other.peer_address()
+            && self.pkey.partition() == other.pkey.partition()
+            && !(self.global && other.global && self.remote_gid != other.remote_gid)
+    }
+}
+
+/// A route, and what the fabric along it can carry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Path {
+    pub(crate) route: Route,
+    pub(crate) local_lid: Lid,
+    pub(crate) mtu: Mtu,
+    /// InfiniBand's code for the slowest link's rate; zero means the port's own.
+    pub(crate) rate: u8,
+    /// A packet lives at most 4.096 µs × 2 to this power.
+    pub(crate) packet_lifetime: u8,
+}
+
+impl Default for Path {
+    fn default() -> Self {
+        Self {
+            route: Route::default(),
+            local_lid: Lid::UNASSIGNED,
+            mtu: Mtu::Bytes256,
+            rate: 0,
+            packet_lifetime: 0,
+        }
+    }
+}
+
+/// An active InfiniBand port, as its subnet manager has set it up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LocalPort {
+    pub(crate) number: PortNumber,
+    pub(crate) lid: Lid,
+    pub(crate) gid: Gid,
+    pub(crate) pkey: PKey,
+    pub(crate) mtu: Mtu,
+    pub(crate) manager_lid: Lid,
+    pub(crate) manager_service_level: u8,
+}

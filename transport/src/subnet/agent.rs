@@ -1,0 +1,89 @@
+//! Who answers a management datagram.
+//!
+//! Firmware knows the answers about the port, but once the host owns QP0 and QP1 it sees only the
+//! requests that the host hands to it.
+
+use bareverbs_mlx4::Lid;
+
+use crate::route::Route;
+use crate::wire::smp::{PERMISSIVE_LID, ROUTE_ENTRIES, Smp, attribute};
+use crate::wire::{Mad, class, method, status};
+
+/// What to do with a datagram that has arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Disposition {
+    /// Hand it to firmware, pass the answer through [`finish_relay`], and send that back.
+    Firmware,
+    /// Hand it to firmware, and send nothing.
+    FirmwareNoReply,
+    /// It is firmware's own trap: send it on to the subnet manager.
+    TrapToManager,
+    /// It is for this port's subnet manager. If there is none, [`decline`] it.
+    Manager,
+    Connections,
+    SaClient,
+    /// It has been turned into its own answer: send it back.
+    Reply,
+    Drop,
+}
+
+/// Decides who gets `mad`, and records a directed route's last hop in it.
+pub(crate) fn dispatch(from: &Route, mad: &mut Mad) -> Disposition {
+    if !mad.has_known_header() || mad.is_directed() && !ends_here(from, mad) {
+        return Disposition::Drop;
+    }
+    match (mad.header.class, mad.header.method) {
+        (_, method::TRAP) if from.remote_lid == Lid::UNASSIGNED && from.ethernet.is_none() => {
+            Disposition::TrapToManager
+        }
+        (_, method::TRAP_REPRESS) if mad.is_smp() => Disposition::FirmwareNoReply,
+        (_, method::GET | method::SET)
+            if mad.is_smp() && mad.header.attribute != attribute::MANAGER_INFO =>
+        {
+            Disposition::Firmware
+        }
+        _ if mad.is_smp() => Disposition::Manager,
+        (class::CONNECTION, method::SEND) => Disposition::Connections,
+        (class::SUBNET_ADMINISTRATION, _) if mad.is_response() => Disposition::SaClient,
+        (class::SUBNET_ADMINISTRATION, _) => Disposition::Manager,
+        (
+            class::PERFORMANCE | class::MELLANOX_1 | class::MELLANOX_2 | class::CONGESTION,
+            method::GET | method::SET,
+        ) if from.ethernet.is_none() => Disposition::Firmware,
+        _ if decline(mad) => Disposition::Reply,
+        _ => Disposition::Drop,
+    }
+}
+
+/// Whether a directed route is valid and over. Only switches pass such packets on.
+fn ends_here(from: &Route, mad: &mut Mad) -> bool {
+    let (pointer, count) = (mad.header.hop_pointer, mad.header.hop_count);
+    let returning = mad.header.status.get() & status::RETURNING != 0;
+    if usize::from(count) >= ROUTE_ENTRIES || returning != mad.is_response() {
+        return false;
+    }
+    let smp = mad.body_mut::<Smp>();
+    if returning {
+        return pointer <= 1 && smp.directed_source_lid == PERMISSIVE_LID;
+    }
+    if pointer == count && count > 0 {
+        smp.return_path[usize::from(count)] = from.port.get();
+    }
+    pointer == count && smp.directed_destination_lid == PERMISSIVE_LID || pointer == count + 1
+}
+
+/// Makes firmware's answer fit to send.
+pub(crate) fn finish_relay(answer: &mut Mad) {
+    if answer.is_directed() {
+        answer.header.status |= status::RETURNING;
+    }
+}
+
+/// Turns a request that nobody here serves into the answer that says so; false if none is due.
+pub(crate) fn decline(mad: &mut Mad) -> bool {
+    let expects_answer = matches!(mad.header.method, method::GET | method::SET);
+    if expects_answer {
+        mad.respond(status::UNSUPPORTED);
+    }
+    expects_answer
+}

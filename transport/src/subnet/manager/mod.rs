@@ -1,0 +1,253 @@
+//! A small subnet manager, for fabrics that have no other.
+//!
+//! It sweeps the fabric with one directed-route packet at a time, gives out LIDs, routes along a
+//! spanning tree, and answers path and multicast queries. It never announces itself in the port's
+//! capability mask, so a real manager does not defer to it; it stands down as soon as it finds one
+//! or is configured by one. Among its own kind a master stays master, and the lowest GUID wins a tie.
+
+mod administrator;
+mod configure;
+mod discover;
+mod fabric;
+
+use core::time::Duration;
+
+use bareverbs_hal::{Instant, TableMemory};
+use bareverbs_mlx4::PortNumber;
+
+use super::decline;
+use crate::random::Random;
+use crate::route::Route;
+use crate::wire::smp::{
+    ManagerInfo, ManagerStanding, PERMISSIVE_LID, Smp, attribute, manager_state,
+};
+use crate::wire::{Mad, class, method, status, view_mut};
+use fabric::{Fabric, Hop};
+
+const RESPONSE_TIME: Duration = Duration::from_millis(200);
+const ATTEMPTS: u8 = 5;
+/// How often the master looks for changes, and a standby for the master.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
+/// The pause after a sweep in which something did not answer or changed.
+const RESWEEP_PAUSE: Duration = Duration::from_millis(100);
+
+/// How far the manager's own port has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Link {
+    Down,
+    /// Up, and waiting for a manager.
+    Unmanaged,
+    /// Armed or active.
+    Managed,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Discovering,
+    Standby,
+    Master,
+}
+
+/// What the outstanding request is for.
+#[derive(Clone, Copy)]
+enum Step {
+    Discover(discover::Step),
+    Configure(configure::Step),
+}
+
+/// The manager on one port.
+pub(crate) struct Manager {
+    port: PortNumber,
+    link: Link,
+    role: Role,
+    fabric: Fabric,
+    /// None between sweeps.
+    step: Option<Step>,
+    request: Mad,
+    attempts: u8,
+    /// When to send the request again, or to start the next sweep.
+    due: Instant,
+    /// Whether this sweep has missed something, so that the next should follow soon.
+    unfinished: bool,
+    /// An answer to another port. If it is overwritten, that port asks again.
+    answer: Mad,
+    answer_route: Option<Route>,
+    transaction: u64,
+}
+
+impl Manager {
+    /// Manages up to `stations` end ports and switches, its own port included.
+    pub(crate) fn new(
+        memory: &mut dyn TableMemory,
+        stations: usize,
+        port: PortNumber,
+        mut random: Random,
+    ) -> Result<Self, bareverbs_hal::Error> {
+        Ok(Self {
+            port,
+            link: Link::Down,
+            role: Role::Discovering,
+            fabric: Fabric::new(memory, stations)?,
+            step: None,
+            request: Mad::default(),
+            attempts: 0,
+            due: Instant::NEVER,
+            unfinished: false,
+            answer: Mad::default(),
+            answer_route: None,
+            transaction: random.next(),
+        })
+    }
+
+    /// The table memory that [`Manager::new`] takes.
+    pub(crate) const fn table_bytes(stations: usize) -> usize {
+        Fabric::table_bytes(stations)
+    }
+
+    /// Whether this is the manager that runs the subnet.
+    pub(crate) fn is_master(&self) -> bool {
+        self.role == Role::Master
+    }
+
+    /// Follows the port's state. A link that has just come up is swept at once.
+    pub(crate) fn set_link(&mut self, now: Instant, state: Link) {
+        let before = core::mem::replace(&mut self.link, state);
+        if state == Link::Down {
+            self.rest(Role::Discovering, Instant::NEVER);
+        } else if before == Link::Down || state == Link::Unmanaged && before != state {
+            self.rest(Role::Discovering, now);
+        }
+    }
+
+    /// Sees a request from the wire on its way to firmware. Only a manager sets a port up.
+    pub(crate) fn observe(&mut self, now: Instant, mad: &Mad) {
+        if mad.is_smp() && mad.is_set() && mad.header.attribute == attribute::PORT_INFO {
+            self.stand_down(now);
+        }
+    }
+
+    /// Takes a datagram that [`super::dispatch`] gave to the manager, or firmware's answer to a local one.
+    pub(crate) fn receive(&mut self, now: Instant, from: &Route, mad: &Mad) {
+        if !mad.is_response() {
+            self.answer = *mad;
+            self.answer_route = self.serve(now, from).then_some(*from);
+        } else if mad.is_directed() && mad.header.transaction == self.transaction {
+            self.advance(
+                now,
+                (mad.status() == status::OK).then(|| &mad.body::<Smp>().data),
+            );
+        }
+    }
+
+    /// Writes the next datagram to `mad` and says where it goes, unless it [`Mad::is_local`].
+    pub(crate) fn transmit(&mut self, now: Instant, mad: &mut Mad) -> Option<Route> {
+        if let Some(route) = self.answer_route.take() {
+            *mad = self.answer;
+            return Some(route);
+        }
+        if self.due <= now && self.step.is_none() {
+            self.begin_sweep();
+        } else if self.due <= now && self.attempts == ATTEMPTS {
+            self.advance(now, None);
+        }
+        if now < self.due {
+            return None;
+        }
+        self.attempts += 1;
+        self.due = now + RESPONSE_TIME;
+        *mad = self.request;
+        Some(Route::directed(self.port))
+    }
+
+    /// When to call [`Manager::transmit`] again, once it has returned None.
+    pub(crate) fn deadline(&self) -> Instant {
+        self.due
+    }
+
+    /// Goes on with the answer to the outstanding request; None if it failed.
+    fn advance(&mut self, now: Instant, data: Option<&[u8; 64]>) {
+        match self.step {
+            Some(Step::Discover(step)) => self.discovered(now, step, data),
+            Some(Step::Configure(step)) => self.configured(now, step, data),
+            None => {}
+        }
+    }
+
+    /// Makes a request to the far end of a hop, or to the own port, and returns its data.
+    fn ask(
+        &mut self,
+        step: Step,
+        method: u8,
+        attribute: u16,
+        modifier: u32,
+        to: Option<Hop>,
+    ) -> &mut [u8; 64] {
+        self.transaction = self.transaction.wrapping_add(1);
+        (self.step, self.attempts, self.due) = (Some(step), 0, Instant::ZERO);
+        self.request
+            .begin(class::SUBNET_DIRECTED, method, attribute, self.transaction);
+        let Mad { header, body } = &mut self.request;
+        let smp: &mut Smp = view_mut(body);
+        header.modifier.set(modifier);
+        header.hop_count = self.fabric.write_route(to, &mut smp.initial_path);
+        header.hop_pointer = header.hop_count.min(1);
+        smp.directed_source_lid.set(PERMISSIVE_LID);
+        smp.directed_destination_lid.set(PERMISSIVE_LID);
+        &mut smp.data
+    }
+
+    fn rest(&mut self, role: Role, until: Instant) {
+        (self.role, self.step, self.due) = (role, None, until);
+    }
+
+    fn stand_down(&mut self, now: Instant) {
+        self.rest(Role::Standby, now + SWEEP_INTERVAL);
+    }
+
+    fn end_sweep(&mut self, now: Instant) {
+        self.rest(
+            self.role,
+            now + if self.unfinished {
+                RESWEEP_PAUSE
+            } else {
+                SWEEP_INTERVAL
+            },
+        );
+    }
+
+    /// Turns the request in `self.answer` into its answer; false if none is due.
+    fn serve(&mut self, now: Instant, from: &Route) -> bool {
+        let master = self.is_master();
+        let mad = &mut self.answer;
+        if !mad.is_smp() {
+            // Silence makes the asker try again, by when it may have heard of the new master.
+            return master && administrator::serve(&self.fabric, from, mad);
+        }
+        match (mad.header.method, mad.header.attribute.get()) {
+            (method::GET, attribute::MANAGER_INFO) => {
+                let state = match self.role {
+                    Role::Discovering => manager_state::DISCOVERING,
+                    Role::Standby => manager_state::STANDBY,
+                    Role::Master => manager_state::MASTER,
+                };
+                *view_mut(&mut mad.body_mut::<Smp>().data) = ManagerInfo {
+                    guid: self.fabric.own_guid().get().into(),
+                    key: 0.into(),
+                    activity: (self.transaction as u32).into(),
+                    standing: ManagerStanding::new().with_state(state),
+                };
+                mad.respond(status::OK);
+                true
+            }
+            (method::TRAP, _) if master => {
+                mad.header.method = method::TRAP_REPRESS;
+                self.unfinished = true;
+                if self.step.is_none() {
+                    self.due = self.due.min(now + RESWEEP_PAUSE);
+                }
+                true
+            }
+            _ => decline(mad),
+        }
+    }
+}

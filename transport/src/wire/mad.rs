@@ -1,0 +1,171 @@
+//! The header that every management datagram starts with.
+
+use zerocopy::FromZeros;
+use zerocopy::big_endian::{U16, U32, U64};
+
+use super::{Layout, view, view_mut};
+
+/// Management classes.
+pub mod class {
+    pub const SUBNET_LID_ROUTED: u8 = 0x01;
+    pub const SUBNET_ADMINISTRATION: u8 = 0x03;
+    pub const PERFORMANCE: u8 = 0x04;
+    pub const CONNECTION: u8 = 0x07;
+    pub const MELLANOX_1: u8 = 0x09;
+    pub const MELLANOX_2: u8 = 0x0a;
+    pub const CONGESTION: u8 = 0x21;
+    pub const SUBNET_DIRECTED: u8 = 0x81;
+
+    /// The version of `class` that this stack speaks.
+    pub const fn version(class: u8) -> u8 {
+        match class {
+            SUBNET_ADMINISTRATION | CONNECTION => 2,
+            _ => 1,
+        }
+    }
+}
+
+/// Methods.
+pub mod method {
+    pub const GET: u8 = 0x01;
+    pub const SET: u8 = 0x02;
+    pub const SEND: u8 = 0x03;
+    pub const TRAP: u8 = 0x05;
+    pub const TRAP_REPRESS: u8 = 0x07;
+    pub const GET_TABLE: u8 = 0x12;
+    pub const DELETE: u8 = 0x15;
+    /// Marks the response to the method in the other bits.
+    pub const RESPONSE: u8 = 0x80;
+    /// Answers both `GET` and `SET`.
+    pub const GET_RESPONSE: u8 = GET | RESPONSE;
+}
+
+/// Values of the status field that all classes share.
+pub mod status {
+    pub const OK: u16 = 0;
+    pub const BUSY: u16 = 0x0001;
+    pub const BAD_VERSION: u16 = 0x0004;
+    pub const UNSUPPORTED: u16 = 0x000c;
+    /// Set in a directed-route packet that is on its way back.
+    pub const RETURNING: u16 = 0x8000;
+}
+
+const BASE_VERSION: u8 = 1;
+
+/// How many bytes follow the header.
+pub const BODY_BYTES: usize = 232;
+
+/// What follows the header.
+pub type Body = [u8; BODY_BYTES];
+
+layouts! {
+    /// The common header. The hop fields belong to directed routes and are otherwise zero.
+    Header[24] {
+        pub base_version: u8,
+        pub class: u8,
+        pub class_version: u8,
+        pub method: u8,
+        pub status: U16,
+        pub hop_pointer: u8,
+        pub hop_count: u8,
+        pub transaction: U64,
+        pub attribute: U16,
+        _reserved: U16,
+        pub modifier: U32,
+    }
+
+    /// A management datagram.
+    Mad[256] {
+        pub header: Header,
+        pub body: Body,
+    }
+}
+
+impl Default for Mad {
+    fn default() -> Self {
+        Self::new_zeroed()
+    }
+}
+
+impl Mad {
+    /// Makes this a new message with a zeroed body.
+    pub fn begin(&mut self, class: u8, method: u8, attribute: u16, transaction: u64) {
+        self.zero();
+        let header = &mut self.header;
+        header.base_version = BASE_VERSION;
+        header.class = class;
+        header.class_version = class::version(class);
+        header.method = method;
+        header.attribute.set(attribute);
+        header.transaction.set(transaction);
+    }
+
+    /// Turns this request into its response, keeping the body.
+    pub fn respond(&mut self, status: u16) {
+        let returning = if self.is_directed() {
+            status::RETURNING
+        } else {
+            0
+        };
+        self.header.status.set(status | returning);
+        self.header.method = match self.header.method {
+            method::SET => method::GET_RESPONSE,
+            other => other | method::RESPONSE,
+        };
+    }
+
+    /// The body, read as `T`.
+    pub fn body<T: Layout>(&self) -> &T {
+        view(&self.body)
+    }
+
+    /// The body, to be written as `T`.
+    pub fn body_mut<T: Layout>(&mut self) -> &mut T {
+        view_mut(&mut self.body)
+    }
+
+    /// Whether the header has the layout that this type describes.
+    pub fn has_known_header(&self) -> bool {
+        self.header.base_version == BASE_VERSION
+    }
+
+    /// Whether the class has the version that this stack speaks.
+    pub fn has_known_version(&self) -> bool {
+        self.has_known_header() && self.header.class_version == class::version(self.header.class)
+    }
+
+    /// Whether this is a subnet-management packet, which travels on QP0.
+    pub fn is_smp(&self) -> bool {
+        self.is_directed() || self.header.class == class::SUBNET_LID_ROUTED
+    }
+
+    /// Whether this follows a list of ports and not a LID.
+    pub fn is_directed(&self) -> bool {
+        self.header.class == class::SUBNET_DIRECTED
+    }
+
+    /// Whether this is a request for the sender's own port, which goes to firmware and not on the wire.
+    pub fn is_local(&self) -> bool {
+        self.is_directed() && self.header.hop_count == 0 && !self.is_response()
+    }
+
+    /// Whether this asks for a change.
+    pub fn is_set(&self) -> bool {
+        self.header.method == method::SET
+    }
+
+    /// Whether this answers a request.
+    pub fn is_response(&self) -> bool {
+        self.header.method & method::RESPONSE != 0
+    }
+
+    /// The status, without a directed route's direction.
+    pub fn status(&self) -> u16 {
+        let direction = if self.is_directed() {
+            status::RETURNING
+        } else {
+            0
+        };
+        self.header.status.get() & !direction
+    }
+}
