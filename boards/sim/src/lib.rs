@@ -22,13 +22,14 @@ mod counters;
 mod engine;
 mod fabric;
 mod host;
+mod layout;
 mod model;
 mod rng;
 mod simulation;
 mod violation;
 pub mod wire;
 
-pub use card::{Card, LinkLayer, Opcode, PortState, Status};
+pub use card::{Card, Fault, LinkLayer, Opcode, PortState, Status, TracedCommand};
 pub use counters::Counters;
 pub use fabric::{CableId, Direction, Fabric, Faults, NodeId, Plug, Traffic};
 pub use host::{DmaFault, HostMemory};

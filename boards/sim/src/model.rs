@@ -53,12 +53,23 @@ pub struct Unknowns {
     pub command_time: Duration,
     /// How long `RUN_FW` and `INIT_HCA` take. More than 2 s has been seen.
     pub boot_time: Duration,
-    /// How long a link trains once both ends are open.
+    /// How long an InfiniBand link trains once both ends are open. SDR takes a quarter of it.
     pub link_training_time: Duration,
+    /// How long an Ethernet link takes to come up.
+    pub ethernet_link_time: Duration,
     /// Whether an InfiniBand port raises an event on reaching INIT.
     pub event_on_port_init: bool,
     /// The alignment that mailboxes need, in bytes.
     pub mailbox_alignment: u64,
+    /// Whether EQs 8 to 27 work on a ConnectX-3 whose `INIT_HCA` sizes the EQ table. `QUERY_FUNC`
+    /// calls them reserved and `QUERY_DEV_CAP`'s log count does not; its plain count follows this.
+    pub low_eqs_usable: bool,
+    /// How many `QUERY_DEV_CAP`s report no ICM at all, if `MOD_STAT_CFG` was skipped.
+    pub empty_capability_queries: u32,
+    /// Whether every multicast group hashes to the same entry.
+    pub groups_collide: bool,
+    /// Whether the subnet agent refuses to set a port to the state that it is in.
+    pub repeated_port_state_fails: bool,
 }
 
 impl Default for Unknowns {
@@ -72,6 +83,11 @@ impl Default for Unknowns {
             link_training_time: Duration::from_millis(2),
             event_on_port_init: false,
             mailbox_alignment: 4096,
+            ethernet_link_time: Duration::from_millis(1900),
+            low_eqs_usable: true,
+            empty_capability_queries: 0,
+            groups_collide: false,
+            repeated_port_state_fails: false,
         }
     }
 }
@@ -135,6 +151,21 @@ impl Model {
 /// The figures that a generation reports, taken from logs of real cards.
 #[derive(Debug)]
 pub(crate) struct Limits {
+    pub(crate) device_id: u16,
+    pub(crate) revision: u8,
+    pub(crate) firmware_version: [u16; 3],
+    pub(crate) board_id: &'static str,
+    pub(crate) pcie_generation: u8,
+    pub(crate) function_reset: bool,
+    pub(crate) msix_vectors: u16,
+    pub(crate) system_eqs: u16,
+    /// Auxiliary pages beyond those that grow with the ICM span.
+    pub(crate) fixed_auxiliary_pages: u64,
+    pub(crate) vls_at_largest_mtu: u8,
+    pub(crate) fdr: bool,
+    /// Whether the multicast table can also steer Ethernet frames.
+    pub(crate) group_steering: bool,
+    pub(crate) port_management_events: bool,
     pub(crate) reserved_qps: u32,
     pub(crate) reserved_cqs: u32,
     pub(crate) reserved_srqs: u32,
@@ -158,6 +189,19 @@ pub(crate) struct Limits {
 }
 
 const CONNECTX_2: Limits = Limits {
+    device_id: 0x673c,
+    revision: 0xb0,
+    firmware_version: [2, 9, 1200],
+    board_id: "MT_0D20110009",
+    pcie_generation: 2,
+    function_reset: false,
+    msix_vectors: 256,
+    system_eqs: 0,
+    fixed_auxiliary_pages: 22,
+    vls_at_largest_mtu: 4,
+    fdr: false,
+    group_steering: false,
+    port_management_events: false,
     reserved_qps: 64,
     reserved_cqs: 128,
     reserved_srqs: 64,
@@ -180,6 +224,18 @@ const CONNECTX_2: Limits = Limits {
 };
 
 const CONNECTX_3: Limits = Limits {
+    device_id: 0x1003,
+    revision: 1,
+    firmware_version: [2, 42, 5000],
+    board_id: "MT_1100120019",
+    pcie_generation: 3,
+    msix_vectors: 128,
+    system_eqs: 1024,
+    fixed_auxiliary_pages: 23,
+    vls_at_largest_mtu: 8,
+    fdr: true,
+    group_steering: true,
+    port_management_events: true,
     reserved_mpts: 256,
     reserved_mtts: 64,
     reserved_lkey: 0x8000,
@@ -190,6 +246,11 @@ const CONNECTX_3: Limits = Limits {
 };
 
 const CONNECTX_3_PRO: Limits = Limits {
+    device_id: 0x1007,
+    revision: 0,
+    board_id: "MT_1100111019",
+    function_reset: true,
+    fixed_auxiliary_pages: 33,
     roce_v2: true,
     ..CONNECTX_3
 };

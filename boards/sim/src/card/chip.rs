@@ -4,15 +4,21 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use super::Status;
+use super::agent::Node;
 use super::eq::EventQueues;
+use super::firmware::Firmware;
+use super::hca::HcaParameters;
 use super::icm::{Icm, Setup};
+use super::loans::Loans;
+use super::multicast::Groups;
 use super::port::Port;
+use super::trace::Trace;
 use crate::model::Limits;
 use crate::rng::Rng;
 use crate::violation::Violations;
 use crate::{Counters, DmaFault, HostMemory, Model, Rule};
 
-/// Everything of a card but its registers, firmware and engine, which each borrow it in turn.
+/// Everything of a card but its registers and its engine, which each borrow it in turn.
 pub(crate) struct Chip {
     pub(crate) model: Model,
     pub(crate) limits: &'static Limits,
@@ -29,6 +35,12 @@ pub(crate) struct Chip {
     pub(super) host: Box<dyn HostMemory>,
     pub(super) bus_master: bool,
     pub(super) violations: Violations,
+    pub(super) trace: Trace,
+    pub(super) firmware: Firmware,
+    pub(super) loans: Loans,
+    pub(super) hca_parameters: HcaParameters,
+    pub(super) groups: Groups,
+    pub(super) node: Node,
     pub(super) icm: Icm,
     pub(super) eqs: EventQueues,
     pub(super) ports: Vec<Port>,
@@ -47,6 +59,12 @@ impl Chip {
             host,
             bus_master: false,
             violations: Violations::default(),
+            trace: Trace::default(),
+            firmware: Firmware::default(),
+            loans: Loans::default(),
+            hca_parameters: zerocopy::FromZeros::new_zeroed(),
+            groups: Groups::default(),
+            node: Node::default(),
             icm: Icm::default(),
             eqs: EventQueues::default(),
             ports: (1..=model.port_count())

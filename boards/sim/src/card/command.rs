@@ -3,6 +3,7 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Chip, Opcode, Status};
+use crate::Rule;
 
 /// A command's immediate result, or the status that refuses it.
 pub(crate) type Outcome = Result<u64, Status>;
@@ -33,8 +34,13 @@ impl Chip {
     /// Fills `into` from the start of the input mailbox.
     pub(crate) fn input_bytes(&mut self, command: &Command, into: &mut [u8]) -> Result<(), Status> {
         let purpose = format_args!("the input mailbox of {}", command.opcode);
+        self.check_mailbox(command.in_param, purpose)?;
         self.dma_read(command.in_param, into, purpose)
-            .map_err(|_| Status::INTERNAL_ERROR)
+            .map_err(|_| Status::INTERNAL_ERROR)?;
+        if let Some(traced) = self.trace.current() {
+            traced.input = into.to_vec();
+        }
+        Ok(())
     }
 
     /// Writes `value` to the output mailbox.
@@ -43,8 +49,26 @@ impl Chip {
         T: IntoBytes + Immutable + ?Sized,
     {
         let purpose = format_args!("the output mailbox of {}", command.opcode);
+        self.check_mailbox(command.out_param, purpose)?;
         self.dma_write(command.out_param, value.as_bytes(), purpose)
             .map_err(|_| Status::INTERNAL_ERROR)?;
+        if let Some(traced) = self.trace.current() {
+            traced.output = value.as_bytes().to_vec();
+        }
         Ok(0)
+    }
+
+    fn check_mailbox(
+        &mut self,
+        address: u64,
+        mailbox: impl std::fmt::Display,
+    ) -> Result<(), Status> {
+        let alignment = self.model.unknowns.mailbox_alignment;
+        if address.is_multiple_of(alignment) {
+            return Ok(());
+        }
+        let message =
+            format_args!("{mailbox} is at {address:#x}, which is not a multiple of {alignment}");
+        Err(self.refuse(Status::BAD_PARAMETER, Rule::MailboxAlignment, message))
     }
 }

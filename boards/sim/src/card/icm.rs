@@ -1,9 +1,18 @@
 //! ICM: the card's virtual address space for contexts, backed by host pages.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
-use super::{Chip, Status};
+use super::firmware::{PAGE_BYTES, Stage};
+use super::loans::Purpose;
+use super::{Chip, Command, Outcome, Status};
 use crate::Rule;
+
+pub(super) const MAX_ICM_BYTES: u64 = 1 << 52;
+/// Linux maps all its EQ contexts after budgeting for a few, and so runs up to a chunk past the
+/// size that it gave.
+const OVERRUN_ALLOWED: u64 = 256 << 10;
+const TABLE_COUNT: usize = Table::EqControlMpt as usize + 1;
 
 /// A context table whose place `INIT_HCA` gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +34,7 @@ pub(crate) enum Table {
 }
 
 /// Something that the driver numbers, and that needs entries in one or more tables.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Object {
     Qp,
     Cq,
@@ -55,35 +64,302 @@ pub(crate) struct Setup {
     pub(crate) big_endian_host: bool,
 }
 
+impl Table {
+    /// The entry size that firmware reports. `INIT_HCA` scales the read and multicast tables'.
+    pub(super) fn base_entry_bytes(self) -> u16 {
+        match self {
+            Self::Qp => 256,
+            Self::Cq | Self::Srq | Self::Eq => 128,
+            Self::ReadResponder => 32,
+            Self::Mtt => 8,
+            Self::Auxiliary => 1,
+            _ => 64,
+        }
+    }
+}
+
+impl Object {
+    /// The tables that hold the object, its context's first.
+    fn tables(self) -> &'static [Table] {
+        match self {
+            Self::Qp => &[
+                Table::Qp,
+                Table::Auxiliary,
+                Table::AlternatePath,
+                Table::ReadResponder,
+                Table::QpControlMpt,
+            ],
+            Self::Cq => &[Table::Cq, Table::CqControlMpt],
+            Self::Srq => &[Table::Srq, Table::SrqControlMpt],
+            Self::Eq => &[Table::Eq, Table::EqControlMpt],
+            Self::Mpt => &[Table::Mpt],
+        }
+    }
+}
+
+/// Where a table lies.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Extent {
+    pub(super) table: Table,
+    pub(super) base: u64,
+    pub(super) entry_bytes: u64,
+    pub(super) entries: u64,
+    /// How many entries at the start are firmware's own.
+    pub(super) reserved: u32,
+}
+
+impl Extent {
+    /// The numbers of the ICM pages under `count` entries from `first`.
+    fn pages(&self, first: u64, count: u64) -> Range<u64> {
+        let start = self.base + first * self.entry_bytes;
+        start / PAGE_BYTES..(start + count * self.entry_bytes).div_ceil(PAGE_BYTES)
+    }
+}
+
+#[derive(Debug)]
+struct Page {
+    bus_address: u64,
+    /// How many contexts that the card owns lie in the page.
+    users: u32,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Icm {
-    pages: BTreeMap<u64, u64>,
+    pub(super) size: u64,
+    /// By page number.
+    pages: BTreeMap<u64, Page>,
+    extents: [Option<Extent>; TABLE_COUNT],
+    claimed: BTreeSet<(Object, u32)>,
+}
+
+impl Icm {
+    pub(super) fn extent(&self, table: Table) -> Option<Extent> {
+        self.extents[table as usize]
+    }
+
+    /// The pages that hold `slot` of `object`, each with its table.
+    fn pages_of(&self, object: Object, slot: u32) -> Vec<(Table, u64)> {
+        let extents = object
+            .tables()
+            .iter()
+            .filter_map(|&table| self.extent(table));
+        extents
+            .flat_map(|extent| {
+                extent
+                    .pages(slot.into(), 1)
+                    .map(move |page| (extent.table, page))
+            })
+            .collect()
+    }
+
+    /// Pins the pages, or finds one that is not mapped and pins none.
+    fn pin(&mut self, pages: &[(Table, u64)]) -> Result<(), (Table, u64)> {
+        if let Some(&(table, page)) = pages
+            .iter()
+            .find(|(_, page)| !self.pages.contains_key(page))
+        {
+            return Err((table, page * PAGE_BYTES));
+        }
+        for (_, page) in pages {
+            self.pages.entry(*page).and_modify(|page| page.users += 1);
+        }
+        Ok(())
+    }
+
+    pub(super) fn close(&mut self) {
+        self.extents = Default::default();
+        self.claimed.clear();
+        self.pages.values_mut().for_each(|page| page.users = 0);
+    }
+
+    /// The bus address of byte `offset` from entry `index`, and how far its page and table go on.
+    fn translate(&self, table: Table, index: u64, offset: usize) -> Option<(u64, usize)> {
+        let extent = self.extent(table).filter(|extent| index < extent.entries)?;
+        let within = index * extent.entry_bytes + offset as u64;
+        let left = (extent.entries * extent.entry_bytes)
+            .checked_sub(within)
+            .filter(|&left| left > 0)?;
+        let address = extent.base + within;
+        let page = self.pages.get(&(address / PAGE_BYTES))?;
+        let in_page = address % PAGE_BYTES;
+        Some((
+            page.bus_address + in_page,
+            left.min(PAGE_BYTES - in_page) as usize,
+        ))
+    }
 }
 
 impl Chip {
+    pub(super) fn set_icm_size(&mut self, command: &Command) -> Outcome {
+        if command.in_param > MAX_ICM_BYTES {
+            return Err(Status::EXCEEDS_LIMIT);
+        }
+        self.icm.size = command.in_param;
+        self.firmware.stage = Stage::IcmSized;
+        Ok(self.auxiliary_pages())
+    }
+
+    /// Firmware keeps 8 bytes for each page of the span, mapped or not, and a little more.
+    pub(super) fn auxiliary_pages(&self) -> u64 {
+        (self.icm.size.div_ceil(PAGE_BYTES) * 8).div_ceil(PAGE_BYTES)
+            + self.limits.fixed_auxiliary_pages
+    }
+
+    pub(super) fn unmap_auxiliary(&mut self) -> Outcome {
+        if let Some(page) = self.icm.pages.keys().next() {
+            let address = page * PAGE_BYTES;
+            return Err(self.out_of_order(format_args!(
+                "UNMAP_ICM_AUX is not allowed before UNMAP_ICM of {address:#x}"
+            )));
+        }
+        let blocks: Vec<_> = self.loans.blocks(Purpose::Auxiliary).collect();
+        blocks
+            .into_iter()
+            .for_each(|(address, _)| self.give_back(address));
+        self.firmware.stage = Stage::Running;
+        Ok(0)
+    }
+
+    pub(super) fn map_icm(&mut self, command: &Command) -> Outcome {
+        self.require_area(command.opcode, Purpose::Auxiliary, self.auxiliary_pages())?;
+        for block in self.blocks_to_map(command)? {
+            let (start, size) = (block.icm_address, self.icm.size);
+            if start.saturating_add(block.len) > size + OVERRUN_ALLOWED {
+                let message = format_args!(
+                    "MAP_ICM maps ICM address {start:#x}, past the {size:#x} given to SET_ICM_SIZE"
+                );
+                return Err(self.refuse(Status::BAD_PARAMETER, Rule::MapEntry, message));
+            }
+            for offset in (0..block.len).step_by(PAGE_BYTES as usize) {
+                let (address, bus_address) = (start + offset, block.address + offset);
+                if self.icm.pages.contains_key(&(address / PAGE_BYTES)) {
+                    let message = format_args!(
+                        "MAP_ICM maps ICM address {address:#x}, which is mapped already"
+                    );
+                    return Err(self.refuse(Status::BAD_PARAMETER, Rule::MappedTwice, message));
+                }
+                self.borrow(bus_address, PAGE_BYTES, Purpose::Icm)?;
+                self.icm.pages.insert(
+                    address / PAGE_BYTES,
+                    Page {
+                        bus_address,
+                        users: 0,
+                    },
+                );
+            }
+        }
+        Ok(0)
+    }
+
+    pub(super) fn unmap_icm(&mut self, command: &Command) -> Outcome {
+        // What a real card answers for a range that was mapped before a reset.
+        if self.firmware.stage < Stage::IcmSized {
+            return Err(Status::INTERNAL_ERROR);
+        }
+        let first = command.in_param / PAGE_BYTES;
+        let range = first..first + u64::from(command.in_modifier);
+        let unmapped: Vec<_> = self.icm.pages.extract_if(range, |_, _| true).collect();
+        if let Some((page, _)) = unmapped.iter().find(|(_, page)| page.users > 0) {
+            let address = page * PAGE_BYTES;
+            let message = format_args!(
+                "UNMAP_ICM took ICM address {address:#x}, which holds a context that the card owns"
+            );
+            self.violate(Rule::IcmInUse, message);
+        }
+        unmapped
+            .into_iter()
+            .for_each(|(_, page)| self.give_back(page.bus_address));
+        Ok(0)
+    }
+
+    /// Adopts the tables of `INIT_HCA`, and takes firmware's own entries in them.
+    pub(super) fn open_icm(&mut self, extents: &[Extent]) -> Result<(), Status> {
+        let reserved = extents.iter().filter(|extent| extent.reserved > 0);
+        let pages: Vec<_> = reserved
+            .flat_map(|extent| {
+                extent
+                    .pages(0, extent.reserved.into())
+                    .map(|page| (extent.table, page))
+            })
+            .collect();
+        if let Err((table, address)) = self.icm.pin(&pages) {
+            let message = format_args!(
+                "INIT_HCA needs firmware's own entries of the {table:?} table, but ICM address {address:#x} is not mapped"
+            );
+            return Err(self.refuse(Status::ICM_ERROR, Rule::IcmUnmapped, message));
+        }
+        for extent in extents {
+            self.icm.extents[extent.table as usize] = Some(*extent);
+        }
+        // Firmware writes its own MTT entries, so a driver's entries there do not last.
+        let own_mtts = vec![0; self.limits.reserved_mtts as usize * size_of::<u64>()];
+        self.icm_write(Table::Mtt, 0, &own_mtts)
+    }
+
     /// Hands `number` to the card for a command that creates it: checks that its slot (the low
     /// bits) is not firmware's and that its pages are mapped in every table. They must then stay
     /// mapped until [`Self::release`]. Returns the slot.
     pub(crate) fn claim(&mut self, object: Object, number: u32) -> Result<u32, Status> {
-        let _ = (object, &self.icm.pages);
-        Ok(number)
+        let slot = self.slot(object, number);
+        let Extent {
+            entries, reserved, ..
+        } = self
+            .icm
+            .extent(object.tables()[0])
+            .ok_or(Status::BAD_SYSTEM_STATE)?;
+        if u64::from(slot) >= entries {
+            let message =
+                format_args!("{object:?} {number:#x} is outside its table of {entries} entries");
+            return Err(self.refuse(Status::BAD_INDEX, Rule::NumberOutOfRange, message));
+        }
+        if slot < reserved {
+            let message = format_args!(
+                "{object:?} {number:#x} takes slot {slot}, but the first {reserved} are firmware's"
+            );
+            self.violate(Rule::ReservedNumber, message);
+            // A real card lets a driver overwrite firmware's MPT entries.
+            if object != Object::Mpt {
+                return Err(Status::BAD_RESOURCE);
+            }
+        }
+        if !self.icm.claimed.contains(&(object, slot)) {
+            let pages = self.icm.pages_of(object, slot);
+            if let Err((table, address)) = self.icm.pin(&pages) {
+                let message = format_args!(
+                    "{object:?} {number:#x} needs its entry in the {table:?} table, but ICM address {address:#x} is not mapped"
+                );
+                return Err(self.refuse(Status::ICM_ERROR, Rule::IcmUnmapped, message));
+            }
+            self.icm.claimed.insert((object, slot));
+        }
+        Ok(slot)
     }
 
     /// Hands an object back to the driver.
     pub(crate) fn release(&mut self, object: Object, number: u32) {
-        let _ = (object, number);
+        let slot = self.slot(object, number);
+        if self.icm.claimed.remove(&(object, slot)) {
+            for (_, page) in self.icm.pages_of(object, slot) {
+                self.icm
+                    .pages
+                    .entry(page)
+                    .and_modify(|page| page.users = page.users.saturating_sub(1));
+            }
+        }
     }
 
-    /// The slot that the low bits of `number` select.
+    /// The slot that `number` selects. The high bits of a QP or MPT number are only a tag.
     pub(crate) fn slot(&self, object: Object, number: u32) -> u32 {
-        let _ = object;
-        number
+        match object {
+            Object::Qp => number & ((1 << self.setup.log_qps) - 1),
+            Object::Mpt => number & ((1 << self.setup.log_mpts) - 1),
+            Object::Cq | Object::Srq | Object::Eq => number,
+        }
     }
 
     /// Whether entry `index` of `table` lies in mapped ICM.
     pub(crate) fn icm_is_mapped(&self, table: Table, index: u64) -> bool {
-        let _ = (table, index);
-        false
+        self.icm.translate(table, index, 0).is_some()
     }
 
     /// Reads from entry `index` of `table` on. An unmapped page is recorded as a violation.
@@ -93,12 +369,10 @@ impl Chip {
         index: u64,
         into: &mut [u8],
     ) -> Result<(), Status> {
-        let _ = into;
-        Err(self.refuse(
-            Status::ICM_ERROR,
-            Rule::IcmUnmapped,
-            format_args!("{table:?} {index}"),
-        ))
+        self.for_each_piece(table, index, into.len(), |chip, address, piece| {
+            chip.dma_read(address, &mut into[piece], Purpose::Icm)
+                .is_ok()
+        })
     }
 
     /// Writes from entry `index` of `table` on. An unmapped page is recorded as a violation.
@@ -108,11 +382,32 @@ impl Chip {
         index: u64,
         data: &[u8],
     ) -> Result<(), Status> {
-        let _ = data;
-        Err(self.refuse(
-            Status::ICM_ERROR,
-            Rule::IcmUnmapped,
-            format_args!("{table:?} {index}"),
-        ))
+        self.for_each_piece(table, index, data.len(), |chip, address, piece| {
+            chip.dma_write(address, &data[piece], Purpose::Icm).is_ok()
+        })
+    }
+
+    fn for_each_piece(
+        &mut self,
+        table: Table,
+        index: u64,
+        len: usize,
+        mut access: impl FnMut(&mut Self, u64, Range<usize>) -> bool,
+    ) -> Result<(), Status> {
+        let mut done = 0;
+        while done < len {
+            let Some((address, room)) = self.icm.translate(table, index, done) else {
+                let message = format_args!(
+                    "entry {index:#x} of the {table:?} table, or one after it, is outside the table or not mapped"
+                );
+                return Err(self.refuse(Status::ICM_ERROR, Rule::IcmUnmapped, message));
+            };
+            let end = len.min(done + room);
+            if !access(self, address, done..end) {
+                return Err(Status::ICM_ERROR);
+            }
+            done = end;
+        }
+        Ok(())
     }
 }

@@ -1,21 +1,36 @@
 //! One card, as the host's bus and the cables see it.
 
 pub(crate) mod agent;
+mod capabilities;
 mod chip;
 mod command;
+pub(crate) mod config;
 pub(crate) mod eq;
+mod ethernet;
+mod event;
+mod faults;
+mod firmware;
+mod hca;
+mod hcr;
 pub(crate) mod icm;
+mod loans;
 pub(crate) mod multicast;
 mod opcode;
 pub(crate) mod port;
+mod port_commands;
+mod registers;
+mod reset;
+mod trace;
 
 use std::any::Any;
 use std::time::Duration;
 
 pub(crate) use chip::Chip;
 pub(crate) use command::{Command, Outcome};
+pub use faults::Fault;
 pub use opcode::{Opcode, Status};
 pub use port::{LinkLayer, PortState};
+pub use trace::TracedCommand;
 
 use crate::engine::Engine;
 use crate::{Counters, HostMemory, Model, Violation};
@@ -24,6 +39,11 @@ use crate::{Counters, HostMemory, Model, Violation};
 pub struct Card {
     pub(crate) chip: Chip,
     pub(crate) engine: Engine,
+    config: config::ConfigSpace,
+    registers: registers::Registers,
+    hcr: hcr::Hcr,
+    reset: reset::ResetTimes,
+    faults: faults::Faults,
 }
 
 impl Card {
@@ -35,6 +55,11 @@ impl Card {
         let chip = Chip::new(model, seed, Box::new(host));
         Self {
             engine: Engine::new(&chip),
+            config: config::ConfigSpace::new(&chip.model),
+            registers: Default::default(),
+            hcr: Default::default(),
+            reset: Default::default(),
+            faults: Default::default(),
             chip,
         }
     }
@@ -47,66 +72,37 @@ impl Card {
     /// Moves the card's clock to `now` and does all that is due. Accesses happen at this time.
     pub fn advance(&mut self, now: Duration) {
         self.chip.now = self.chip.now.max(now);
-        self.engine.advance(&mut self.chip);
+        self.advance_reset();
+        self.advance_commands();
+        self.chip.advance_links();
+        if self.is_running() {
+            self.engine.advance(&mut self.chip);
+        }
     }
 
-    /// Whether the engine may run: the HCA is open, firmware is healthy and the card is present.
+    /// Whether the engine may run: the HCA is open, firmware is healthy and DMA is allowed.
     pub(crate) fn is_running(&self) -> bool {
-        true
+        self.chip.firmware.stage == firmware::Stage::Open
+            && !self.chip.firmware.dead
+            && self.chip.bus_master
     }
 
     /// When [`Self::advance`] next has work, if ever.
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.engine.next_deadline(&self.chip)
-    }
-
-    /// Reads 1, 2 or 4 bytes of configuration space.
-    pub fn config_read(&mut self, offset: u16, into: &mut [u8]) {
-        let _ = (offset, into);
-    }
-
-    /// Writes 1, 2 or 4 bytes of configuration space.
-    pub fn config_write(&mut self, offset: u16, data: &[u8]) {
-        let _ = (offset, data);
-    }
-
-    /// One read of BAR 0 or 2, in bus byte order.
-    pub fn bar_read(&mut self, bar: u8, offset: u64, into: &mut [u8]) {
-        let _ = (bar, offset, into);
-    }
-
-    /// One write to BAR 0 or 2, in bus byte order.
-    pub fn bar_write(&mut self, bar: u8, offset: u64, data: &[u8]) {
-        let _ = (bar, offset, data);
-    }
-
-    /// A reset from outside, such as VFIO's: like power-on, but configuration space is kept.
-    pub fn bus_reset(&mut self) {}
-
-    /// Tells the card that the host has just withdrawn `len` bytes at `address` from DMA.
-    pub fn host_unmapped(&mut self, address: u64, len: u64) {
-        let _ = (address, len);
-    }
-
-    /// Takes the next MSI-X vector that has fired.
-    pub fn take_interrupt(&mut self) -> Option<u16> {
-        None
-    }
-
-    /// Whether the driver has opened `port`, so that the far end of its cable sees a signal.
-    pub fn port_is_open(&self, port: u8) -> bool {
-        let _ = port;
-        false
-    }
-
-    /// Says whether a cable joins `port` to an open port. The link trains when both hold.
-    pub fn set_carrier(&mut self, port: u8, present: bool) {
-        let _ = (port, present);
-    }
-
-    /// The state of `port`, if the card has it.
-    pub fn port_state(&self, port: u8) -> Option<PortState> {
-        self.chip.port(port).map(|port| port.state)
+        let commands = self
+            .hcr
+            .next_deadline()
+            .filter(|_| !self.chip.firmware.dead);
+        let engine = self
+            .is_running()
+            .then(|| self.engine.next_deadline(&self.chip))
+            .flatten();
+        let links = self.chip.ports.iter().map(port::Port::next_deadline);
+        [self.reset.write_arrives, commands, engine]
+            .into_iter()
+            .chain(links)
+            .flatten()
+            .min()
     }
 
     /// The card's description.

@@ -1,6 +1,16 @@
-//! A port's state and address tables.
+//! A port's link, state and addresses.
 
-use crate::Model;
+use std::time::Duration;
+
+use super::Chip;
+use super::agent::Management;
+use super::eq::Event;
+use super::ethernet::EthernetTables;
+use crate::{Card, Model};
+
+/// The size of the GID, P_Key, MAC and VLAN tables.
+pub(super) const TABLE_ENTRIES: usize = 128;
+const DEFAULT_PKEY: u16 = 0xffff;
 
 /// What a port speaks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -45,6 +55,7 @@ pub(crate) struct PortCounters {
     /// Packets with a bad CRC or a malformed header.
     pub(crate) receive_errors: u64,
     pub(crate) send_discards: u64,
+    pub(crate) link_downs: u64,
     pub(crate) vl15_dropped: u64,
     pub(crate) pkey_violations: u64,
     pub(crate) qkey_violations: u64,
@@ -61,20 +72,73 @@ pub(crate) struct Port {
     /// The largest payload on InfiniBand, or the largest frame on Ethernet.
     pub(crate) mtu_bytes: u32,
     pub(crate) counters: PortCounters,
+    pub(super) number: u8,
+    pub(super) management: Management,
+    pub(super) ethernet: EthernetTables,
+    /// Between `INIT_PORT` and `CLOSE_PORT`.
+    pub(super) open: bool,
+    /// The far end of the cable is sending a signal.
+    carrier: bool,
+    /// When the link, which is training, comes up.
+    trained_at: Option<Duration>,
+    /// When a port that a manager took down sends a signal again.
+    dark_until: Option<Duration>,
 }
 
 impl Port {
     pub(super) fn new(model: &Model, number: u8) -> Self {
+        const STANDARD_FRAME: u32 = 1522;
+        let link_layer = model.links[usize::from(number - 1)];
+        let mut pkeys = vec![0; TABLE_ENTRIES];
+        pkeys[0] = DEFAULT_PKEY;
+        let management = Management::new(model, number);
         Self {
-            link_layer: model.links[usize::from(number - 1)],
+            link_layer,
             state: PortState::Down,
             lid: 0,
             lmc: 0,
-            pkeys: vec![0xffff],
+            pkeys,
             sl_to_vl: [0; 16],
-            mtu_bytes: 4096,
+            mtu_bytes: match link_layer {
+                LinkLayer::InfiniBand => management.mtu_bytes(),
+                LinkLayer::Ethernet => STANDARD_FRAME,
+            },
             counters: PortCounters::default(),
+            number,
+            management,
+            ethernet: EthernetTables::default(),
+            open: false,
+            carrier: false,
+            trained_at: None,
+            dark_until: None,
         }
+    }
+
+    /// The port as a reset leaves it: only its cable is remembered.
+    pub(super) fn after_reset(&self, model: &Model) -> Self {
+        Self {
+            carrier: self.carrier,
+            ..Self::new(model, self.number)
+        }
+    }
+
+    pub(super) fn guid(&self) -> u64 {
+        self.management.guids[0]
+    }
+
+    /// The address burnt into the card: the GUID without its middle two bytes.
+    pub(super) fn permanent_mac(&self) -> Mac {
+        let [a, b, c, _, _, d, e, f] = self.guid().to_be_bytes();
+        [a, b, c, d, e, f]
+    }
+
+    /// Whether the far end of the cable sees a signal.
+    pub(super) fn is_open(&self) -> bool {
+        self.open && !self.management.disabled && self.dark_until.is_none()
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Duration> {
+        self.dark_until.or(self.trained_at)
     }
 
     /// Whether `lid` is one of this port's, given its LMC.
@@ -84,29 +148,120 @@ impl Port {
 
     /// Entry `index` of the GID table, unless it is empty. The version matters on Ethernet only.
     pub(crate) fn gid(&self, index: u8) -> Option<(Gid, RoceVersion)> {
-        let _ = index;
-        None
+        let index = usize::from(index);
+        if self.link_layer == LinkLayer::Ethernet {
+            return *self.ethernet.gids.get(index)?;
+        }
+        let guid = *self
+            .management
+            .guids
+            .get(index)
+            .filter(|&&guid| guid != 0)?;
+        let gid = u128::from(self.management.prefix()) << 64 | u128::from(guid);
+        Some((gid.to_be_bytes(), RoceVersion::V1))
     }
 
     pub(crate) fn gid_index(&self, gid: &Gid, version: RoceVersion) -> Option<u8> {
-        let _ = (gid, version);
-        None
+        (0..TABLE_ENTRIES as u8).find(|&index| self.gid(index) == Some((*gid, version)))
     }
 
     /// Entry `index` of the MAC table, if it is valid.
     pub(crate) fn mac(&self, index: u8) -> Option<Mac> {
-        let _ = index;
-        None
+        *self.ethernet.macs.get(usize::from(index))?
     }
 
     pub(crate) fn mac_index(&self, mac: &Mac) -> Option<u8> {
-        let _ = mac;
-        None
+        self.ethernet
+            .macs
+            .iter()
+            .position(|entry| *entry == Some(*mac))
+            .map(|index| index as u8)
     }
 
     /// The VLAN ID in entry `index` of the VLAN table, if it is valid.
     pub(crate) fn vlan(&self, index: u8) -> Option<u16> {
-        let _ = index;
-        None
+        *self.ethernet.vlans.get(usize::from(index))?
+    }
+}
+
+impl Chip {
+    /// Brings each link's state into line with its port, its cable and the time.
+    pub(super) fn advance_links(&mut self) {
+        for index in 0..self.ports.len() {
+            let (now, unknowns) = (self.now, &self.model.unknowns);
+            let port = &mut self.ports[index];
+            port.dark_until.take_if(|until| *until <= now);
+            let mut announce = true;
+            if !(port.is_open() && port.carrier) {
+                port.trained_at = None;
+                if port.state == PortState::Down {
+                    continue;
+                }
+                port.state = PortState::Down;
+                port.counters.link_downs += 1;
+            } else if port.state == PortState::Down {
+                let (training, state) = match port.link_layer {
+                    LinkLayer::Ethernet => (unknowns.ethernet_link_time, PortState::Active),
+                    LinkLayer::InfiniBand if port.management.is_sdr_only() => {
+                        (unknowns.link_training_time / 4, PortState::Init)
+                    }
+                    LinkLayer::InfiniBand => (unknowns.link_training_time, PortState::Init),
+                };
+                if now < *port.trained_at.get_or_insert(now + training) {
+                    continue;
+                }
+                (port.trained_at, port.state) = (None, state);
+                announce = state == PortState::Active || unknowns.event_on_port_init;
+            } else {
+                continue;
+            }
+            let event = Event::Link {
+                port: port.number,
+                up: port.state != PortState::Down,
+            };
+            if announce && !self.firmware.dead {
+                self.raise(event);
+            }
+        }
+    }
+
+    /// Takes a link down for long enough that its far end notices, after which it trains again.
+    pub(super) fn bounce_link(&mut self, number: u8) {
+        let until = self.now + self.model.unknowns.link_training_time;
+        if let Some(port) = self.port_mut(number) {
+            port.dark_until = Some(until);
+        }
+    }
+}
+
+impl Card {
+    /// Whether the driver has opened `port`, so that the far end of its cable sees a signal.
+    pub fn port_is_open(&self, port: u8) -> bool {
+        self.chip.port(port).is_some_and(Port::is_open)
+    }
+
+    /// Says whether a cable joins `port` to an open port. The link trains when both hold.
+    pub fn set_carrier(&mut self, port: u8, present: bool) {
+        if let Some(port) = self
+            .chip
+            .port_mut(port)
+            .filter(|port| port.carrier != present)
+        {
+            port.carrier = present;
+            self.chip.advance_links();
+        }
+    }
+
+    /// The state of `port`, if the card has it.
+    pub fn port_state(&self, port: u8) -> Option<PortState> {
+        self.chip.port(port).map(|port| port.state)
+    }
+
+    /// The LID that a subnet manager gave `port`, if one has.
+    pub fn port_lid(&self, port: u8) -> Option<u16> {
+        self.chip
+            .port(port)
+            .map(|port| port.lid)
+            .filter(|&lid| lid != 0)
     }
 }

@@ -1,0 +1,201 @@
+//! Firmware's life from `MAP_FA` to `UNMAP_FA`, and which command goes where.
+
+use super::icm::Icm;
+use super::loans::{Loans, Purpose};
+use super::port::Port;
+use super::{Chip, Command, Opcode, Outcome, Status};
+use crate::{Card, Rule};
+
+pub(super) const PAGE_BYTES: u64 = 4096;
+pub(super) const AREA_PAGES: u16 = 1542;
+/// How much of its area firmware writes when it starts.
+const LOADED_BYTES: u64 = 900_000;
+
+/// How far bring-up has come. Each stage includes those before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Stage {
+    #[default]
+    Boot,
+    Running,
+    IcmSized,
+    Open,
+}
+
+impl Stage {
+    fn reached_by(self) -> &'static str {
+        match self {
+            Self::Boot => "a reset or UNMAP_FA",
+            Self::Running => "RUN_FW",
+            Self::IcmSized => "SET_ICM_SIZE",
+            Self::Open => "INIT_HCA",
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Firmware {
+    pub(super) stage: Stage,
+    pub(super) dead: bool,
+    /// Whether `MOD_STAT_CFG` has been run.
+    pub(super) configured: bool,
+    pub(super) capability_queries: u32,
+}
+
+/// The first and last stage in which a command is allowed.
+fn stages_for(opcode: Opcode) -> (Stage, Stage) {
+    use Stage::{Boot, IcmSized, Open, Running};
+    match opcode {
+        // UNMAP_ICM has a status of its own for coming too early.
+        Opcode::QUERY_FW | Opcode::NOP | Opcode::UNMAP_ICM => (Boot, Open),
+        Opcode::MAP_FA | Opcode::RUN_FW => (Boot, Boot),
+        Opcode::UNMAP_FA => (Boot, IcmSized),
+        Opcode::SET_ICM_SIZE | Opcode::UNMAP_ICM_AUX => (Running, IcmSized),
+        Opcode::MAP_ICM_AUX | Opcode::INIT_HCA => (IcmSized, IcmSized),
+        Opcode::MAP_ICM => (IcmSized, Open),
+        Opcode::QUERY_DEV_CAP
+        | Opcode::QUERY_ADAPTER
+        | Opcode::QUERY_PORT
+        | Opcode::QUERY_FUNC
+        | Opcode::QUERY_HCA
+        | Opcode::SENSE_PORT
+        | Opcode::MOD_STAT_CFG => (Running, Open),
+        _ => (Open, Open),
+    }
+}
+
+impl Card {
+    /// Whether firmware holds any host memory. A card handed on like this corrupts its next host.
+    pub fn holds_host_memory(&self) -> bool {
+        self.chip.counters.host_bytes_mapped != 0
+    }
+
+    pub(super) fn execute(&mut self, command: &Command) -> Outcome {
+        let chip = &mut self.chip;
+        chip.check_stage(command.opcode)?;
+        match command.opcode {
+            Opcode::NOP => Ok(0),
+            Opcode::QUERY_FW => chip.query_fw(command),
+            Opcode::MAP_FA => chip.map_area(command, Purpose::FirmwareArea),
+            Opcode::RUN_FW => chip.run_firmware(),
+            Opcode::UNMAP_FA => chip.unmap_firmware_area(),
+            Opcode::MOD_STAT_CFG => chip.static_configuration(command),
+            Opcode::QUERY_DEV_CAP => chip.query_capabilities(command),
+            Opcode::QUERY_ADAPTER => chip.query_adapter(command),
+            Opcode::QUERY_FUNC => chip.query_function(command),
+            Opcode::SET_ICM_SIZE => chip.set_icm_size(command),
+            Opcode::MAP_ICM_AUX => chip.map_area(command, Purpose::Auxiliary),
+            Opcode::UNMAP_ICM_AUX => chip.unmap_auxiliary(),
+            Opcode::MAP_ICM => chip.map_icm(command),
+            Opcode::UNMAP_ICM => chip.unmap_icm(command),
+            Opcode::INIT_HCA => chip.init_hca(command),
+            Opcode::QUERY_HCA => chip.query_hca(command),
+            Opcode::CLOSE_HCA => {
+                self.close_hca();
+                Ok(0)
+            }
+            Opcode::SW2HW_EQ => chip.create_eq(command),
+            Opcode::HW2SW_EQ => chip.destroy_eq(command),
+            Opcode::QUERY_EQ => chip.query_eq(command),
+            Opcode::MAP_EQ => chip.map_events(command),
+            Opcode::QUERY_PORT => chip.query_port(command),
+            Opcode::SENSE_PORT => chip.sense_port(command),
+            Opcode::SET_PORT => chip.set_port(command),
+            Opcode::INIT_PORT => chip.set_port_open(command, true),
+            Opcode::CLOSE_PORT => chip.set_port_open(command, false),
+            Opcode::MAD_IFC => chip.relay_mad(command),
+            Opcode::SET_NODE => chip.set_node_description(command),
+            Opcode::DIAG_RPRT => chip.report_diagnostics(command),
+            Opcode::CONFIG_DEV => chip.configure_device(command),
+            Opcode::SET_VLAN_FLTR => chip.set_vlan_filter(command),
+            Opcode::SET_MCAST_FLTR => chip.set_multicast_filter(command),
+            Opcode::DUMP_ETH_STATS => chip.dump_ethernet_statistics(command),
+            Opcode::MGID_HASH => chip.hash_group(command),
+            Opcode::READ_MCG => chip.read_group(command),
+            Opcode::WRITE_MCG => chip.write_group(command),
+            _ => self.engine.command(chip, command),
+        }
+    }
+
+    /// Forgets all that was made since `INIT_HCA`.
+    pub(super) fn close_hca(&mut self) {
+        let chip = &mut self.chip;
+        self.engine.reset(chip);
+        chip.eqs = Default::default();
+        chip.icm.close();
+        chip.groups = Default::default();
+        chip.node = Default::default();
+        chip.special_qp_base = None;
+        chip.roce_v2_udp_port = None;
+        for port in &mut chip.ports {
+            *port = Port::after_reset(port, &chip.model);
+        }
+        chip.firmware.stage = chip.firmware.stage.min(Stage::IcmSized);
+    }
+}
+
+impl Chip {
+    fn check_stage(&mut self, opcode: Opcode) -> Result<(), Status> {
+        let ((first, last), stage) = (stages_for(opcode), self.firmware.stage);
+        let (order, other) = if opcode.name().is_none() {
+            return Err(Status::BAD_OPCODE);
+        } else if stage < first {
+            ("before", first.reached_by())
+        } else if stage > last {
+            ("after", stage.reached_by())
+        } else {
+            return Ok(());
+        };
+        Err(self.out_of_order(format_args!("{opcode} is not allowed {order} {other}")))
+    }
+
+    pub(super) fn out_of_order(&mut self, message: impl std::fmt::Display) -> Status {
+        self.refuse(Status::BAD_SYSTEM_STATE, Rule::CommandOrder, message)
+    }
+
+    /// Refuses `opcode` unless the driver has mapped `pages` for `purpose`.
+    pub(super) fn require_area(
+        &mut self,
+        opcode: Opcode,
+        purpose: Purpose,
+        pages: u64,
+    ) -> Result<(), Status> {
+        let mapped = self.loans.blocks(purpose).map(|(_, len)| len).sum::<u64>() / PAGE_BYTES;
+        if mapped >= pages {
+            return Ok(());
+        }
+        let message =
+            format_args!("{opcode} needs {pages} pages mapped for {purpose}, but has {mapped}");
+        Err(self.refuse(Status::BAD_SYSTEM_STATE, Rule::AreaTooSmall, message))
+    }
+
+    fn run_firmware(&mut self) -> Outcome {
+        const IMAGE_PAGE: [u8; PAGE_BYTES as usize] = [0xf1; PAGE_BYTES as usize];
+        self.require_area(Opcode::RUN_FW, Purpose::FirmwareArea, AREA_PAGES.into())?;
+        let pages: Vec<u64> = (self.loans.blocks(Purpose::FirmwareArea))
+            .flat_map(|(address, len)| (address..address + len).step_by(IMAGE_PAGE.len()))
+            .take((LOADED_BYTES / PAGE_BYTES) as usize)
+            .collect();
+        for page in pages {
+            self.dma_write(page, &IMAGE_PAGE, Purpose::FirmwareArea)
+                .map_err(|_| Status::INTERNAL_ERROR)?;
+        }
+        self.firmware.stage = Stage::Running;
+        Ok(0)
+    }
+
+    fn unmap_firmware_area(&mut self) -> Outcome {
+        if self.loans.blocks(Purpose::Auxiliary).next().is_some() {
+            return Err(self.out_of_order("UNMAP_FA is not allowed before UNMAP_ICM_AUX"));
+        }
+        self.stop_firmware();
+        Ok(0)
+    }
+
+    /// Stops firmware, which lets go of all host memory.
+    pub(super) fn stop_firmware(&mut self) {
+        self.firmware = Firmware::default();
+        self.icm = Icm::default();
+        self.loans = Loans::default();
+        self.counters.host_bytes_mapped = 0;
+    }
+}
