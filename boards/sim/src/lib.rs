@@ -25,6 +25,8 @@ mod host;
 mod layout;
 mod model;
 mod rng;
+#[cfg(target_os = "linux")]
+pub mod server;
 mod simulation;
 mod violation;
 pub mod wire;

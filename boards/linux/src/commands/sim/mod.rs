@@ -1,0 +1,254 @@
+//! `bareverbs sim`: simulated cards for QEMU.
+
+mod output;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bareverbs_sim::server::{Notice, Server, ServerBuilder};
+use bareverbs_sim::{CableId, CardType, Direction, Fabric, Faults, LinkLayer, Model};
+use output::Record;
+use serde_json::json;
+
+use crate::interrupt::Interrupt;
+
+const CTRL_C_CHECK: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Link {
+    /// InfiniBand
+    Ib,
+    /// Ethernet, for RoCE v1
+    Roce1,
+    /// Ethernet, for RoCE v2 and v1 (ConnectX-3 Pro only)
+    Roce2,
+}
+
+/// Serve simulated cards, joined by a cable, to QEMU's vfio-user-pci device
+///
+/// Ends when its clients have gone, and fails if a driver broke a rule of the hardware.
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Where a card listens; give it twice for two cabled cards
+    #[arg(long, value_name = "PATH", required = true)]
+    socket: Vec<PathBuf>,
+    /// cx2, cx3 or cx3pro [default: cx3, or cx3pro for RoCE v2]
+    #[arg(long, value_name = "TYPE")]
+    card: Option<CardType>,
+    /// What the ports speak
+    #[arg(long, default_value = "ib")]
+    link: Link,
+    /// Ports on each card; each is cabled to its like on the other card
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=2))]
+    ports: u8,
+    /// Cable a single card to a QEMU `-netdev stream` that connects to this socket
+    #[arg(long, value_name = "PATH")]
+    netdev: Option<PathBuf>,
+    /// The share of packets that the cable loses, from 0 to 1
+    #[arg(long, value_name = "FRACTION", default_value = "0", value_parser = fraction)]
+    loss: f64,
+    /// Decides which packets are lost and how long commands take
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Write what crosses the cable to a file for Wireshark
+    #[arg(long, value_name = "PATH")]
+    pcap: Option<PathBuf>,
+    /// Write each firmware command and its mailboxes, a JSON object a line
+    #[arg(long, value_name = "PATH")]
+    trace_commands: Option<PathBuf>,
+    /// At the end, write the counters and violations as JSON
+    #[arg(long, value_name = "PATH")]
+    report: Option<PathBuf>,
+    /// Run until standard input ends, answering each of its lines with one of JSON:
+    /// `counters`, `loss FRACTION`, `unplug` or `plug`
+    #[arg(long)]
+    control: bool,
+}
+
+fn fraction(text: &str) -> Result<f64, String> {
+    let value = text
+        .parse()
+        .ok()
+        .filter(|value| (0.0..=1.0).contains(value));
+    value.ok_or_else(|| format!("{text:?} is not a fraction from 0 to 1"))
+}
+
+enum Input {
+    Notice(Notice),
+    Request(String),
+    EndOfRequests,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let interrupt = Interrupt::catch()?;
+    let (mut builder, cables) = assemble(&args)?;
+    let mut record = Record::create(args.trace_commands.as_deref(), args.report.as_deref())?;
+    let fabric = builder.fabric();
+    set_loss(fabric, &cables, args.loss);
+    if args.trace_commands.is_some() {
+        fabric.cards_mut().for_each(|card| card.trace_commands());
+    }
+    if let Some(path) = &args.pcap {
+        fabric
+            .start_capture(path)
+            .with_context(|| format!("cannot create {}", path.display()))?;
+    }
+
+    let (sender, inputs) = mpsc::channel();
+    if args.control {
+        let sender = sender.clone();
+        thread::spawn(move || read_requests(&sender));
+    }
+    let server = builder.start(move |notice| _ = sender.send(Input::Notice(notice)));
+    let server = server.context("cannot start the simulator's threads")?;
+    let served = serve(
+        &server,
+        &cables,
+        &inputs,
+        &mut record,
+        &interrupt,
+        args.control,
+    );
+
+    let (counters, captured) =
+        server.with_fabric(|fabric| (output::counters(fabric, &cables), fabric.finish_capture()));
+    drop(server);
+    for input in inputs.try_iter() {
+        if let Input::Notice(notice) = input {
+            record.note(notice)?;
+        }
+    }
+    record.finish(counters)?;
+    captured.context("cannot write the capture")?;
+    served
+}
+
+fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
+    let newest = args.link == Link::Roce2;
+    let card_type = args.card.unwrap_or(if newest {
+        CardType::ConnectX3Pro
+    } else {
+        CardType::ConnectX3
+    });
+    ensure!(
+        !newest || card_type == CardType::ConnectX3Pro,
+        "{} has no RoCE v2; use --card cx3pro or --link roce1",
+        card_type.name()
+    );
+    ensure!(
+        args.socket.len() <= 2,
+        "a cable has two ends; give --socket once or twice"
+    );
+    if args.netdev.is_some() {
+        ensure!(
+            args.link != Link::Ib,
+            "--netdev carries Ethernet; add --link roce1 or --link roce2"
+        );
+        ensure!(
+            args.socket.len() == 1,
+            "--netdev takes the second card's place; give --socket once"
+        );
+    }
+
+    let cannot_listen = |path: &Path| {
+        format!(
+            "cannot listen on {} (remove it if it is left from an earlier run)",
+            path.display()
+        )
+    };
+    let mut builder = Server::builder(args.seed);
+    let mut ends = Vec::new();
+    for (serial, socket) in (1..).zip(&args.socket) {
+        let layer = if args.link == Link::Ib {
+            LinkLayer::InfiniBand
+        } else {
+            LinkLayer::Ethernet
+        };
+        let mut model = Model::new(card_type, serial).with_link(layer);
+        model.dual_port = args.ports == 2;
+        ends.push(
+            builder
+                .add_card(model, socket)
+                .with_context(|| cannot_listen(socket))?,
+        );
+    }
+    let mut cabled_ports = args.ports;
+    if let Some(socket) = &args.netdev {
+        ends.push(
+            builder
+                .network_backend(socket)
+                .with_context(|| cannot_listen(socket))?,
+        );
+        cabled_ports = 1;
+    }
+    let cables = match ends[..] {
+        [first, second] => (1..=cabled_ports)
+            .map(|port| {
+                builder
+                    .fabric()
+                    .connect(first.port(port), second.port(port))
+            })
+            .collect(),
+        _ => Vec::new(),
+    };
+    Ok((builder, cables))
+}
+
+fn read_requests(sender: &Sender<Input>) {
+    let requests = io::stdin()
+        .lines()
+        .map_while(Result::ok)
+        .map(Input::Request);
+    _ = requests
+        .chain([Input::EndOfRequests])
+        .try_for_each(|input| sender.send(input));
+}
+
+fn serve(
+    server: &Server,
+    cables: &[CableId],
+    inputs: &Receiver<Input>,
+    record: &mut Record,
+    interrupt: &Interrupt,
+    controlled: bool,
+) -> Result<()> {
+    loop {
+        interrupt.check()?;
+        match inputs.recv_timeout(CTRL_C_CHECK) {
+            Ok(Input::Notice(Notice::ClientsGone)) if !controlled => return Ok(()),
+            Ok(Input::EndOfRequests) => return Ok(()),
+            Ok(Input::Notice(notice)) => record.note(notice)?,
+            Ok(Input::Request(request)) => {
+                let answer = server.with_fabric(|fabric| obey(fabric, cables, &request));
+                output::answer(
+                    &answer.unwrap_or_else(|error| json!({ "error": error.to_string() })),
+                )?;
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+fn obey(fabric: &mut Fabric, cables: &[CableId], request: &str) -> Result<serde_json::Value> {
+    match request.split_whitespace().collect::<Vec<_>>()[..] {
+        ["counters"] => return Ok(output::counters(fabric, cables)),
+        ["loss", loss] => set_loss(fabric, cables, fraction(loss).map_err(anyhow::Error::msg)?),
+        [verb @ ("plug" | "unplug")] => cables
+            .iter()
+            .for_each(|&cable| fabric.set_plugged(cable, verb == "plug")),
+        _ => bail!("{request:?} is not `counters`, `loss FRACTION`, `unplug` or `plug`"),
+    }
+    Ok(json!({}))
+}
+
+fn set_loss(fabric: &mut Fabric, cables: &[CableId], loss: f64) {
+    for &cable in cables {
+        for direction in Direction::BOTH {
+            fabric.set_faults(cable, direction, Faults::none().loss(loss));
+        }
+    }
+}
