@@ -26,6 +26,8 @@ mod reject;
 mod service;
 mod slot;
 mod table;
+#[cfg(test)]
+mod tests;
 mod timers;
 mod types;
 

@@ -7,6 +7,8 @@
 #![forbid(unsafe_code)]
 
 mod records;
+#[cfg(test)]
+mod tests;
 
 use core::task::Poll;
 use core::time::Duration;

@@ -87,3 +87,62 @@ pub(crate) fn decline(mad: &mut Mad) -> bool {
     }
     expects_answer
 }
+
+#[cfg(test)]
+mod tests {
+    use bareverbs_mlx4::PortNumber;
+
+    use super::*;
+
+    fn request(class: u8, method: u8, attribute: u16) -> Mad {
+        let mut mad = Mad::default();
+        mad.begin(class, method, attribute, 1);
+        mad
+    }
+
+    #[test]
+    fn each_class_and_method_goes_to_its_owner() {
+        use Disposition::*;
+        const SMP: u8 = class::SUBNET_LID_ROUTED;
+        let cases = [
+            (SMP, method::SET, attribute::PORT_INFO, 1, Firmware),
+            (SMP, method::GET, attribute::MANAGER_INFO, 1, Manager),
+            (SMP, method::TRAP, 2, 0, TrapToManager),
+            (SMP, method::TRAP, 2, 1, Manager),
+            (SMP, method::TRAP_REPRESS, 2, 1, FirmwareNoReply),
+            (class::PERFORMANCE, method::GET, 0x12, 1, Firmware),
+            (class::PERFORMANCE, method::GET_RESPONSE, 0x12, 1, Drop),
+            (class::CONNECTION, method::SEND, 0x10, 1, Connections),
+            (class::CONNECTION, method::GET, 1, 1, Reply),
+        ];
+        for (class, method, attribute, lid, expected) in cases {
+            let from = Route::to_lid(PortNumber::One, Lid::new(lid));
+            assert_eq!(
+                dispatch(&from, &mut request(class, method, attribute)),
+                expected
+            );
+        }
+    }
+
+    #[test]
+    fn a_directed_route_is_answered_only_at_its_end() {
+        let arrive = |pointer, count| {
+            let mut mad = request(class::SUBNET_DIRECTED, method::GET, attribute::NODE_INFO);
+            (mad.header.hop_pointer, mad.header.hop_count) = (pointer, count);
+            mad.body_mut::<Smp>()
+                .directed_destination_lid
+                .set(PERMISSIVE_LID);
+            (dispatch(&Route::directed(PortNumber::Two), &mut mad), mad)
+        };
+        for (pointer, count) in [(0, 1), (1, 2), (4, 2), (64, 64), (255, 255)] {
+            assert_eq!(arrive(pointer, count).0, Disposition::Drop);
+        }
+        let (disposition, mut mad) = arrive(2, 2);
+        finish_relay(&mut mad);
+        assert_eq!(disposition, Disposition::Firmware);
+        assert_eq!(
+            (mad.body::<Smp>().return_path[2], mad.header.status.get()),
+            (2, status::RETURNING)
+        );
+    }
+}

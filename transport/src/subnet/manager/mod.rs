@@ -9,6 +9,8 @@ mod administrator;
 mod configure;
 mod discover;
 mod fabric;
+#[cfg(test)]
+mod tests;
 
 use core::time::Duration;
 

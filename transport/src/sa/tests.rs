@@ -1,0 +1,222 @@
+extern crate std;
+
+use std::vec::Vec;
+
+use bareverbs_mlx4::{Guid, Lid, Mtu, PKey, PortNumber};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::wire::sa::{MemberRecord, Message, PathQuality, PathRecord, Selected};
+use crate::wire::{method, view_mut};
+
+const GROUP: Gid = Gid::from_parts(0xff12_401b_ffff_0000, Guid::new(1));
+const START: Instant = Instant::ZERO;
+const PORT: LocalPort = LocalPort {
+    number: PortNumber::One,
+    lid: Lid::new(5),
+    gid: gid(5),
+    pkey: PKey::DEFAULT,
+    mtu: Mtu::Bytes2048,
+    manager_lid: Lid::new(1),
+    manager_service_level: 0,
+};
+
+const fn gid(guid: u64) -> Gid {
+    Gid::from_parts(Gid::DEFAULT_PREFIX, Guid::new(guid))
+}
+
+fn client(seed: u8) -> Client {
+    let mut client = Client::new(Random::new([seed; 16]));
+    client.set_port(Some(PORT));
+    client
+}
+
+fn queries(client: &mut Client, now: Instant) -> Vec<(Route, Mad)> {
+    let mut mad = Mad::default();
+    core::iter::from_fn(|| client.transmit(now, &mut mad).map(|route| (route, mad))).collect()
+}
+
+#[track_caller]
+fn query(client: &mut Client, now: Instant) -> (Route, Mad) {
+    let sent = queries(client, now);
+    assert_eq!(sent.len(), 1);
+    sent[0]
+}
+
+/// Answers with a record that leads to `lid`.
+fn answer(client: &mut Client, (route, mut mad): (Route, Mad), status: u16, lid: u16) {
+    let mtu = Selected::exactly(Mtu::Bytes4096.code());
+    let is_path = mad.header.attribute == sa::attribute::PATH_RECORD;
+    let record = &mut mad.body_mut::<Message>().record;
+    if is_path {
+        let record: &mut PathRecord = view_mut(record);
+        (record.destination_lid, record.quality) = (lid.into(), PathQuality::new().with_mtu(mtu));
+    } else {
+        let record: &mut MemberRecord = view_mut(record);
+        (record.lid, record.mtu) = (lid.into(), mtu);
+    }
+    mad.respond(status);
+    client.receive(&route, &mad);
+}
+
+fn lid_of(client: &mut Client, now: Instant, guid: u64) -> Poll<Result<u16, Error>> {
+    client
+        .path(now, gid(guid))
+        .map_ok(|path| path.route.remote_lid.get())
+}
+
+#[test]
+fn equal_questions_share_a_query_whose_answer_is_kept_briefly() {
+    let mut client = client(1);
+    assert!(client.path(START, gid(7)).is_pending() && client.path(START, gid(7)).is_pending());
+    let asked = query(&mut client, START);
+    answer(&mut client, asked, status::OK, 7);
+    let late = START + PATH_LIFETIME * 3;
+    assert_eq!(
+        client.path(late, gid(7)).map_ok(|path| path.mtu),
+        Poll::Ready(Ok(PORT.mtu))
+    );
+    assert_eq!(
+        lid_of(&mut client, late + PATH_LIFETIME, 7),
+        Poll::Ready(Ok(7))
+    );
+    assert_eq!(client.deadline(), Instant::NEVER);
+    assert!(client.path(late + PATH_LIFETIME * 2, gid(7)).is_pending());
+}
+
+#[test]
+fn dropped_and_busy_queries_back_off_with_jitter_and_then_fail() {
+    let waits = [1, 2].map(|seed| {
+        let (mut client, mut now, mut waits) = (client(seed), START, Vec::new());
+        while client.path(now, gid(7)).is_pending() {
+            if let Some(&asked) = queries(&mut client, now).first() {
+                if waits.len() % 2 == 0 {
+                    answer(&mut client, asked, status::BUSY, 0);
+                }
+                waits.push(client.deadline().since(now));
+                now = client.deadline();
+            }
+        }
+        assert_eq!(client.path(now, gid(7)), Poll::Ready(Err(Error::NoAnswer)));
+        assert!(
+            client
+                .path(now + Duration::from_nanos(1), gid(7))
+                .is_pending()
+        );
+        waits
+    });
+    assert_eq!(waits[0].len(), usize::from(ATTEMPTS));
+    for (attempt, (&one, &other)) in waits[0].iter().zip(&waits[1]).enumerate() {
+        let least = LONGEST_WAIT.min(FIRST_WAIT * (1 << attempt));
+        assert!((least..least * 3 / 2).contains(&one) && one != other);
+    }
+}
+
+#[test]
+fn each_kind_of_bad_answer_has_its_own_error() {
+    let cases = [
+        (sa::status::NO_RECORDS, 7, Error::NoSuchRecord),
+        (sa::status::INVALID_REQUEST, 7, Error::Refused(0x0200)),
+        (status::OK, 0xc000, Error::BadRecord),
+    ];
+    for (status, lid, error) in cases {
+        let mut client = client(1);
+        _ = client.path(START, gid(7));
+        let asked = query(&mut client, START);
+        answer(&mut client, asked, status, lid);
+        assert_eq!(client.path(START, gid(7)), Poll::Ready(Err(error)));
+    }
+}
+
+#[test]
+fn a_new_manager_is_followed_and_late_or_repeated_answers_are_ignored() {
+    let mut client = client(1);
+    _ = client.path(START, gid(7));
+    let old = query(&mut client, START);
+    client.set_port(Some(LocalPort {
+        manager_lid: Lid::new(2),
+        ..PORT
+    }));
+    let new = query(&mut client, START);
+    assert_eq!((old.0.remote_lid.get(), new.0.remote_lid.get()), (1, 2));
+    answer(&mut client, (new.0, old.1), status::OK, 6);
+    answer(&mut client, (old.0, new.1), status::OK, 6);
+    assert!(client.path(START, gid(7)).is_pending());
+    answer(&mut client, new, status::OK, 7);
+    answer(&mut client, new, status::OK, 8);
+    assert_eq!(lid_of(&mut client, START, 7), Poll::Ready(Ok(7)));
+}
+
+#[test]
+fn more_questions_than_entries_are_all_answered() {
+    let mut client = client(1);
+    let mut open: Vec<u64> = (1..100).collect();
+    for _ in 0..=100 / ENTRIES * 2 {
+        open.retain(|&guid| client.path(START, gid(guid)).is_pending());
+        queries(&mut client, START)
+            .into_iter()
+            .for_each(|asked| answer(&mut client, asked, status::OK, 7));
+    }
+    assert_eq!(open, []);
+}
+
+#[test]
+fn a_group_is_joined_again_on_request_until_it_is_left() {
+    let mut client = client(1);
+    assert!(client.join(START, GROUP, None).is_pending());
+    for lid in [0xc000, 0xc001] {
+        let asked = query(&mut client, START);
+        assert_eq!(asked.1.header.method, method::SET);
+        answer(&mut client, asked, status::OK, lid);
+        let joined = client
+            .join(START, GROUP, None)
+            .map_ok(|group| group.path.route.remote_lid.get());
+        assert_eq!(joined, Poll::Ready(Ok(lid)));
+        client.reregister();
+    }
+    client.leave(GROUP);
+    let asked = query(&mut client, START);
+    assert_eq!(asked.1.header.method, method::DELETE);
+    answer(&mut client, asked, status::OK, 0xc001);
+    client.reregister();
+    assert_eq!(client.deadline(), Instant::NEVER);
+}
+
+#[test]
+fn memberships_leave_room_for_paths() {
+    let mut client = client(1);
+    let mut join = |guid| {
+        client.join(
+            START,
+            Gid::from_parts(GROUP.prefix(), Guid::new(guid)),
+            None,
+        )
+    };
+    assert!((0..MAX_GROUPS as u64).all(|guid| join(guid).is_pending()));
+    assert_eq!(join(99), Poll::Ready(Err(Error::TooManyGroups)));
+    _ = client.path(START, gid(7));
+    assert_eq!(queries(&mut client, START).len(), MAX_GROUPS + 1);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn any_record_gives_an_error_or_a_usable_address(mut record in any::<[u8; 200]>(), mtu in 0..7u8) {
+        view_mut::<PathRecord, _>(&mut record).quality.set_mtu(Selected::exactly(mtu));
+        view_mut::<MemberRecord, _>(&mut record).mtu = Selected::exactly(mtu);
+        let mut client = client(1);
+        _ = (client.path(START, gid(7)), client.join(START, GROUP, None));
+        for (route, mut mad) in queries(&mut client, START) {
+            mad.body_mut::<Message>().record = record;
+            mad.respond(status::OK);
+            client.receive(&route, &mad);
+        }
+        let path = client.path(START, gid(7)).map_ok(|path| path.route.remote_lid.is_unicast() && path.mtu <= PORT.mtu);
+        let group = client.join(START, GROUP, None).map_ok(|group| group.path.route.remote_lid.is_multicast());
+        for outcome in [path, group] {
+            prop_assert!(matches!(outcome, Poll::Ready(Ok(true) | Err(Error::BadRecord))));
+        }
+    }
+}
