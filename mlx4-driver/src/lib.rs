@@ -2,9 +2,32 @@
 
 #![no_std]
 
+mod capabilities;
+mod command;
+mod device;
+mod error;
+mod event;
+mod firmware;
+mod icm;
 mod id;
+mod multicast;
+mod port;
+mod profile;
+mod registers;
 
+pub use capabilities::{Capabilities, Feature, FirmwareVersion, Model};
+pub use command::{Opcode, Pending, Provisional, Status};
+pub use device::{CardMemory, Device, StartError, State, Usage};
+pub use error::{Error, ResourceKind, Stage};
+pub use event::{Event, PortEvent, QpEvent};
 pub use id::{
     CqNumber, Gid, Guid, Lid, LocalKey, MacAddress, Mtu, PKey, ParseIdError, PortNumber, Psn, QKey,
     Qpn, RemoteKey, SrqNumber,
 };
+#[cfg(feature = "roce")]
+pub use port::{FIRST_VLAN_INDEX, MAX_GIDS, RoceVersion};
+pub use port::{
+    LinkLayer, MAD_BYTES, MadOrigin, PortCapabilities, PortErrors, PortState, PortStatus,
+    PortTraffic,
+};
+pub use profile::Profile;

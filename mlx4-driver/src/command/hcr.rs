@@ -1,0 +1,214 @@
+//! The host command register and its two mailboxes. One command runs at a time, and is polled.
+
+use core::time::Duration;
+
+use bareverbs_hal::{Bus, BusAddress, Coherent, Instant, Platform};
+use bitfield_struct::bitfield;
+
+use super::{Command, Opcode, REPLY_BYTES, Reply, Request, Status};
+use crate::registers::{ALL_ONES, Page};
+use crate::{Error, Stage};
+
+pub(crate) const MAILBOX_BYTES: usize = 4096;
+const INPUT_MAILBOX: usize = 0;
+const OUTPUT_MAILBOX: usize = MAILBOX_BYTES;
+
+/// Offsets in the page that also holds the ownership word.
+const PARAMETERS: usize = 0x680;
+const OUTPUT_HIGH: usize = PARAMETERS + 0x0c;
+const OUTPUT_LOW: usize = PARAMETERS + 0x10;
+const CONTROL: usize = PARAMETERS + 0x18;
+/// The token that Linux gives a polled command, in the word's upper half.
+const POLLED_TOKEN: u32 = 0xffff << 16;
+
+/// Linux's limit. iPXE found that 2 s is too short.
+const TIMEOUT: Duration = Duration::from_secs(60);
+const SHORTEST_WAIT_NANOS: u64 = 10_000;
+const LONGEST_WAIT_NANOS: u64 = 10_000_000;
+
+#[bitfield(u32, order = Msb, debug = false)]
+struct Control {
+    status: u8,
+    go: bool,
+    _event: bool,
+    toggle: bool,
+    #[bits(5)]
+    _reserved: u8,
+    #[bits(4)]
+    variant: u8,
+    #[bits(12)]
+    opcode: u16,
+}
+
+/// How a command stands.
+pub(crate) enum Outcome {
+    /// Still running; look again at this time.
+    Running(Instant),
+    /// Over, with the firmware's verdict.
+    Ended(Result<(), Error>),
+}
+
+struct Running {
+    opcode: Opcode,
+    stage: Stage,
+    since: Instant,
+}
+
+pub(crate) struct Hcr<P: Platform> {
+    pub(crate) page: Page<P::Bar>,
+    mailboxes: Coherent<P::Bus>,
+    mailboxes_on_bus: BusAddress,
+    /// How much of the input mailbox may not be zero.
+    dirty: usize,
+    /// The toggle bit as last written; clear after a reset.
+    toggle: bool,
+    running: Option<Running>,
+}
+
+impl<P: Platform> Hcr<P> {
+    /// `mailboxes` is two zeroed pages, which the card reaches at `mailboxes_on_bus`.
+    pub(crate) fn new(
+        page: Page<P::Bar>,
+        mailboxes: Coherent<P::Bus>,
+        mailboxes_on_bus: BusAddress,
+    ) -> Self {
+        Self {
+            page,
+            mailboxes,
+            mailboxes_on_bus,
+            dirty: 0,
+            toggle: false,
+            running: None,
+        }
+    }
+
+    /// Forgets the past, and says whether a card fresh from reset can take a command. The rest of
+    /// its control word is junk at that point.
+    pub(crate) fn ready_after_reset(&mut self) -> bool {
+        self.toggle = false;
+        self.running = None;
+        self.is_idle(Control::from_bits(self.page.read(CONTROL)))
+    }
+
+    pub(crate) fn is_gone(&self) -> bool {
+        self.page.read(CONTROL) == ALL_ONES
+    }
+
+    fn is_idle(&self, control: Control) -> bool {
+        !control.go() && control.toggle() == self.toggle
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.running.is_some()
+    }
+
+    /// The zeroed input mailbox, of which the caller writes at most `len` bytes.
+    pub(crate) fn input_mailbox(&mut self, len: usize) -> Coherent<P::Bus> {
+        self.mailboxes.zero(INPUT_MAILBOX, self.dirty);
+        self.dirty = len;
+        self.mailboxes.slice(INPUT_MAILBOX, len)
+    }
+
+    /// Starts `command`. No other is running.
+    pub(crate) fn start(&mut self, command: &Command<'_>, stage: Stage, now: Instant) {
+        self.start_request(&command.request, command.input, stage, now);
+    }
+
+    /// Starts `request`. An empty `input` leaves the mailbox as it has been filled.
+    pub(crate) fn start_request(
+        &mut self,
+        request: &Request,
+        input: &[u8],
+        stage: Stage,
+        now: Instant,
+    ) {
+        if !input.is_empty() {
+            self.input_mailbox(input.len()).write(0, input);
+        }
+        let mut parameters = [request.immediate, 0];
+        if request.has_input {
+            parameters[0] = self.mailboxes_on_bus.offset(INPUT_MAILBOX).0;
+        }
+        if request.has_reply {
+            self.mailboxes.zero(OUTPUT_MAILBOX, REPLY_BYTES);
+            parameters[1] = self.mailboxes_on_bus.offset(OUTPUT_MAILBOX).0;
+        }
+        let [input, output] = parameters;
+        let words = [
+            (input >> 32) as u32,
+            input as u32,
+            request.subject,
+            (output >> 32) as u32,
+            output as u32,
+            POLLED_TOKEN,
+        ];
+        for (index, word) in words.into_iter().enumerate() {
+            self.page.write(PARAMETERS + index * size_of::<u32>(), word);
+        }
+        self.toggle = !self.toggle;
+        let control = Control::new()
+            .with_go(true)
+            .with_toggle(self.toggle)
+            .with_variant(request.variant)
+            .with_opcode(request.opcode.code());
+        // The mailbox, and rings and tables that the command names, come before the go bit.
+        self.mailboxes.bus().before_doorbell();
+        self.page.write(CONTROL, control.into_bits());
+        self.running = Some(Running {
+            opcode: request.opcode,
+            stage,
+            since: now,
+        });
+    }
+
+    /// Looks at the running command. An error means that the card needs a reset.
+    pub(crate) fn poll(&mut self, now: Instant) -> Result<Outcome, Error> {
+        let Some(Running {
+            opcode: command,
+            stage,
+            since,
+        }) = self.running
+        else {
+            return Ok(Outcome::Ended(Ok(())));
+        };
+        let word = self.page.read(CONTROL);
+        if word == ALL_ONES {
+            return Err(Error::Vanished);
+        }
+        let control = Control::from_bits(word);
+        if !self.is_idle(control) {
+            if now >= since + TIMEOUT {
+                return Err(Error::CommandTimeout { command, stage });
+            }
+            // Most commands take microseconds and a few take seconds.
+            let waited = now.as_nanos().saturating_sub(since.as_nanos());
+            let wait = (waited / 2).clamp(SHORTEST_WAIT_NANOS, LONGEST_WAIT_NANOS);
+            return Ok(Outcome::Running(now + Duration::from_nanos(wait)));
+        }
+        self.running = None;
+        // What the command wrote, or stopped writing, is read only after its status.
+        self.mailboxes.bus().order_all();
+        Ok(Outcome::Ended(match control.status() {
+            0 => Ok(()),
+            status => Err(Error::Command {
+                command,
+                stage,
+                status: Status(status),
+            }),
+        }))
+    }
+
+    /// The output parameter of the command that just ended.
+    pub(crate) fn immediate_result(&self) -> u64 {
+        u64::from(self.page.read(OUTPUT_HIGH)) << 32 | u64::from(self.page.read(OUTPUT_LOW))
+    }
+
+    /// Copies out the output mailbox of the command that just ended.
+    pub(crate) fn read_reply(&self, into: &mut [u8]) {
+        self.mailboxes.read_bytes(OUTPUT_MAILBOX, into);
+    }
+
+    pub(crate) fn reply(&self) -> Reply {
+        self.mailboxes.read(OUTPUT_MAILBOX)
+    }
+}

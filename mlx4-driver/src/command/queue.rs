@@ -1,0 +1,215 @@
+//! Commands that wait their turn, and outcomes that wait to be collected.
+//!
+//! Commands come in batches, whose last slot holds the outcome. Plain success needs no record: a
+//! ticket whose slot has moved on succeeded. So only failures and replies hold a slot, and only
+//! until their ticket is checked or dropped.
+
+use core::sync::atomic::Ordering::Relaxed;
+use core::{mem, task::Poll};
+
+use bareverbs_hal::{Table, TableMemory};
+
+use super::pending::Ticket;
+use super::{Command, INPUT_BYTES, Opcode, Pending, REPLY_BYTES, Reply, Request};
+use crate::device::{Home, Retiree};
+use crate::multicast::Membership;
+use crate::{Error, PortNumber};
+
+/// What the driver itself does around a command.
+#[derive(Default)]
+pub(crate) enum Purpose {
+    #[default]
+    Plain,
+    /// Frees a dropped resource afterwards.
+    Retire(Retiree),
+    /// Records that a port is open, or closed.
+    Open(PortNumber, bool),
+    /// Has a port queried afterwards.
+    ChangePort(PortNumber),
+    /// Hashes a group's address, and plans the writes that add this member.
+    Join(Membership),
+    /// Does the next of those writes, if one is left.
+    PlannedWrite,
+    /// Removes this member from its group.
+    Leave(Membership),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Progress {
+    Free,
+    Queued,
+    Ended(Result<(), Error>),
+}
+
+pub(crate) struct Slot {
+    pub(crate) request: Request,
+    pub(crate) purpose: Purpose,
+    progress: Progress,
+    ends_batch: bool,
+    /// The next slot in the queue, or in the free list.
+    next: u16,
+    len: u16,
+    /// The input, and later the reply.
+    data: [u8; INPUT_BYTES],
+}
+
+impl Slot {
+    pub(crate) fn input(&self) -> &[u8] {
+        &self.data[..self.len.into()]
+    }
+
+    pub(crate) fn reply_mut(&mut self) -> &mut [u8] {
+        &mut self.data[..REPLY_BYTES]
+    }
+}
+
+pub(crate) struct CommandQueue {
+    slots: Table<Slot>,
+    home: Home,
+    first_free: u16,
+    free: usize,
+    head: u16,
+    tail: u16,
+    queued: usize,
+    serial: u32,
+    /// Why the rest of the batch at the head is skipped.
+    batch_error: Option<Error>,
+}
+
+impl CommandQueue {
+    pub(crate) const fn table_bytes(slots: usize) -> usize {
+        Table::<Slot>::bytes_for(slots)
+    }
+
+    pub(crate) fn new(memory: &mut dyn TableMemory, home: Home) -> Result<Self, Error> {
+        let slots = Table::from_fn(memory, home.claims().len(), |index| Slot {
+            request: Command::new(Opcode::QueryFw, 0).request,
+            purpose: Purpose::Plain,
+            progress: Progress::Free,
+            ends_batch: false,
+            next: index as u16 + 1,
+            len: 0,
+            data: [0; INPUT_BYTES],
+        })?;
+        Ok(Self {
+            free: slots.len(),
+            slots,
+            home,
+            first_free: 0,
+            head: 0,
+            tail: 0,
+            queued: 0,
+            serial: 0,
+            batch_error: None,
+        })
+    }
+
+    pub(crate) fn reserve(&mut self, count: usize) -> Result<(), Error> {
+        if self.free < count {
+            for index in 0..self.slots.len() {
+                let ended = matches!(self.slots[index].progress, Progress::Ended(_));
+                if ended && self.home.claims()[index].load(Relaxed) == 0 {
+                    self.release(index as u16);
+                }
+            }
+        }
+        match self.free < count {
+            true => Err(Error::Busy),
+            false => Ok(()),
+        }
+    }
+
+    /// Queues all of `commands`, or none.
+    pub(crate) fn push(&mut self, commands: &mut [Command<'_>]) -> Result<Pending<()>, Error> {
+        if commands.is_empty() {
+            return Ok(Pending::new(None));
+        }
+        commands.iter().try_for_each(Command::check)?;
+        self.reserve(commands.len())?;
+        commands.iter_mut().for_each(|command| self.append(command));
+        self.serial = self.serial.checked_add(1).unwrap_or(1);
+        self.slots[usize::from(self.tail)].ends_batch = true;
+        self.home.claims()[usize::from(self.tail)].store(self.serial, Relaxed);
+        Ok(Pending::new(Some(Ticket {
+            home: self.home.clone(),
+            slot: self.tail,
+            serial: self.serial,
+        })))
+    }
+
+    fn append(&mut self, command: &mut Command<'_>) {
+        let index = self.first_free;
+        let slot = &mut self.slots[usize::from(index)];
+        self.first_free = slot.next;
+        slot.request = command.request;
+        slot.purpose = mem::take(&mut command.purpose);
+        slot.progress = Progress::Queued;
+        slot.ends_batch = false;
+        slot.len = command.input.len() as u16;
+        slot.data[..command.input.len()].copy_from_slice(command.input);
+        match self.queued {
+            0 => self.head = index,
+            _ => self.slots[usize::from(self.tail)].next = index,
+        }
+        self.tail = index;
+        self.queued += 1;
+        self.free -= 1;
+    }
+
+    fn release(&mut self, index: u16) {
+        self.home.claims()[usize::from(index)].store(0, Relaxed);
+        let slot = &mut self.slots[usize::from(index)];
+        slot.progress = Progress::Free;
+        slot.next = mem::replace(&mut self.first_free, index);
+        self.free += 1;
+    }
+
+    /// The command whose turn it is.
+    pub(crate) fn head(&mut self) -> Option<&mut Slot> {
+        (self.queued > 0).then(|| &mut self.slots[usize::from(self.head)])
+    }
+
+    /// Why the head must be skipped, if an earlier command of its batch failed.
+    pub(crate) fn batch_error(&self) -> Option<Error> {
+        self.batch_error
+    }
+
+    /// Ends the head.
+    pub(crate) fn pop(&mut self, outcome: Result<(), Error>) {
+        let index = self.head;
+        let slot = &mut self.slots[usize::from(index)];
+        self.head = slot.next;
+        self.queued -= 1;
+        self.batch_error = outcome.err().filter(|_| !slot.ends_batch);
+        if slot.ends_batch && (outcome.is_err() || slot.request.has_reply) {
+            slot.progress = Progress::Ended(outcome);
+        } else {
+            self.release(index);
+        }
+    }
+
+    pub(crate) fn check<T>(&mut self, pending: &mut Pending<T>) -> Poll<Result<T, Error>> {
+        const NO_REPLY: &Reply = &[0; REPLY_BYTES];
+        let held = match &pending.ticket {
+            Some(ticket) if ticket.home != self.home => {
+                return Poll::Ready(Err(Error::WrongDevice));
+            }
+            Some(ticket) => {
+                let claim = self.home.claims()[usize::from(ticket.slot)].load(Relaxed);
+                (claim == ticket.serial).then_some(ticket.slot)
+            }
+            None => None,
+        };
+        let Some(index) = held else {
+            return Poll::Ready(pending.finish(Ok(NO_REPLY)));
+        };
+        let slot = &self.slots[usize::from(index)];
+        let Progress::Ended(outcome) = slot.progress else {
+            return Poll::Pending;
+        };
+        let reply = slot.data.first_chunk().unwrap_or(NO_REPLY);
+        let result = pending.finish(outcome.map(|()| reply));
+        self.release(index);
+        Poll::Ready(result)
+    }
+}

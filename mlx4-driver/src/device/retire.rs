@@ -1,0 +1,288 @@
+//! Resources that may be dropped on any core, and are destroyed by the device's next poll.
+
+use core::cell::UnsafeCell;
+use core::mem::ManuallyDrop;
+use core::ops::Deref;
+use core::ptr::{self, NonNull};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
+
+use bareverbs_hal::{Platform, Shared, Table, TableMemory};
+
+use crate::command::Opcode;
+use crate::{Device, Error};
+
+/// A count this high can only come from leaked clones, so the resource leaks too.
+const LEAKED: usize = usize::MAX / 2;
+/// In place of the list's head once the device is gone and its card has stopped.
+const CLOSED: *mut Header = ptr::dangling_mut();
+
+/// Something that holds numbers or DMA memory of a device.
+///
+/// Its plain `Drop` must leak them. That runs only if the device is gone and its card stopped.
+pub(crate) trait Resource<P: Platform>: Send + Sized {
+    /// The command, and its subject, that takes the object away from the card. It is skipped if
+    /// the card does not hold the object: if its creation failed, say, or the card was reset.
+    fn closing(&self) -> Option<(Opcode, u32)> {
+        None
+    }
+
+    /// Frees what it holds. Every command queued before it was dropped has ended, and so has its
+    /// closing command, with success; or else the card has been reset.
+    fn release(self, device: &mut Device<P>);
+}
+
+struct HomeState {
+    /// Resources whose last handle is gone, newest first.
+    dropped: AtomicPtr<Header>,
+    /// For each command slot, the serial of the ticket that waits on it, or zero.
+    claims: Table<AtomicU32>,
+}
+
+/// What a device shares with its handles. Two are equal if they are of one device.
+#[derive(Clone)]
+pub(crate) struct Home(Shared<HomeState>);
+
+impl PartialEq for Home {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        Shared::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Home {
+    pub(super) const fn table_bytes(slots: usize) -> usize {
+        Shared::<HomeState>::BYTES + Table::<AtomicU32>::bytes_for(slots)
+    }
+
+    pub(super) fn new(memory: &mut dyn TableMemory, slots: usize) -> Result<Self, Error> {
+        let claims = Table::from_fn(memory, slots, |_| AtomicU32::new(0))?;
+        let dropped = AtomicPtr::default();
+        Ok(Self(Shared::new(memory, || HomeState { dropped, claims })?))
+    }
+
+    pub(crate) fn claims(&self) -> &[AtomicU32] {
+        &self.0.claims
+    }
+
+    /// Takes everything that has been dropped so far.
+    pub(super) fn take_dropped(&self) -> RetireList {
+        // An idle poll writes no shared cache line.
+        if self.0.dropped.load(Relaxed).is_null() {
+            return RetireList::default();
+        }
+        RetireList(NonNull::new(self.0.dropped.swap(ptr::null_mut(), Acquire)))
+    }
+
+    /// From now on resources are dropped as plain values. The card must have stopped.
+    pub(super) fn close(&self) {
+        let mut late = RetireList(NonNull::new(self.0.dropped.swap(CLOSED, AcqRel)));
+        while let Some(retiree) = late.pop() {
+            retiree.discard();
+        }
+    }
+}
+
+type Destroy = unsafe fn(NonNull<Header>, Option<NonNull<()>>);
+
+struct Header {
+    handles: AtomicUsize,
+    home: Home,
+    /// Touched only by whoever holds the resource after its last handle is gone.
+    next: UnsafeCell<Option<NonNull<Header>>>,
+    closing: unsafe fn(NonNull<Header>) -> Option<(Opcode, u32)>,
+    destroy: Destroy,
+}
+
+#[repr(C)]
+struct Node<T> {
+    header: Header,
+    value: ManuallyDrop<T>,
+}
+
+/// A counted handle on a [`Resource`]. Dropping the last one retires it.
+pub(crate) struct Owned<T>(NonNull<Node<T>>);
+
+// SAFETY: as for `Arc`: any handle can read the value, and any core may be the one to drop it.
+unsafe impl<T: Send + Sync> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T: Send + Sync> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    /// The table memory that one resource takes.
+    pub(crate) const BYTES: usize = Shared::<Node<T>>::BYTES;
+
+    #[inline(always)]
+    fn node(&self) -> &Node<T> {
+        // SAFETY: the node lives until the last handle is dropped.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// The device that the resource belongs to.
+    #[inline(always)]
+    pub(crate) fn home(&self) -> &Home {
+        &self.node().header.home
+    }
+
+    /// Whether this is the only handle. If so, all that the others did is visible.
+    pub(crate) fn is_unique(&self) -> bool {
+        self.node().header.handles.load(Acquire) == 1
+    }
+}
+
+impl<T> Deref for Owned<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.node().value
+    }
+}
+
+impl<T> Clone for Owned<T> {
+    #[inline]
+    fn clone(&self) -> Self {
+        let handles = &self.node().header.handles;
+        if handles.fetch_add(1, Relaxed) >= LEAKED {
+            handles.store(LEAKED + LEAKED / 2, Relaxed);
+        }
+        Self(self.0)
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.node().header.handles.fetch_sub(1, AcqRel) == 1 {
+            Retiree(self.0.cast()).send_home();
+        }
+    }
+}
+
+/// A resource whose last handle is gone. Dropping this leaks it.
+pub(crate) struct Retiree(NonNull<Header>);
+
+// SAFETY: it is the only way to a `Resource`, which is `Send`.
+unsafe impl Send for Retiree {}
+
+impl Retiree {
+    fn header(&self) -> &Header {
+        // SAFETY: the node lives until `destroy` is called, which consumes the retiree.
+        unsafe { self.0.as_ref() }
+    }
+
+    fn set_next(&self, next: Option<NonNull<Header>>) {
+        // SAFETY: nobody else can reach the node.
+        unsafe { self.header().next.get().write(next) }
+    }
+
+    #[cold]
+    fn send_home(self) {
+        // Once it is on the list the node, and its hold on the home, can go at any moment.
+        let home = self.header().home.clone();
+        let link = |head| {
+            self.set_next(NonNull::new(head));
+            (head != CLOSED).then_some(self.0.as_ptr())
+        };
+        if home.0.dropped.fetch_update(Release, Acquire, link).is_err() {
+            self.discard();
+        }
+    }
+
+    pub(super) fn closing(&self) -> Option<(Opcode, u32)> {
+        // SAFETY: `own` paired the node with this function.
+        unsafe { (self.header().closing)(self.0) }
+    }
+
+    fn discard(self) {
+        // SAFETY: `own` paired the node with this function, and `self` is consumed.
+        unsafe { (self.header().destroy)(self.0, None) }
+    }
+
+    pub(super) fn release<P: Platform>(self, device: &mut Device<P>) {
+        // A retiree of another device, which no caller has, would be for another `P`.
+        if self.header().home == device.home {
+            // SAFETY: as in `discard`, and this is the device whose `own` made the node.
+            unsafe { (self.header().destroy)(self.0, Some(NonNull::from(device).cast())) }
+        }
+    }
+}
+
+/// A stack of retirees.
+#[derive(Default)]
+pub(super) struct RetireList(Option<NonNull<Header>>);
+
+// SAFETY: as for `Retiree`.
+unsafe impl Send for RetireList {}
+
+impl RetireList {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub(super) fn push(&mut self, retiree: Retiree) {
+        retiree.set_next(self.0.replace(retiree.0));
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Retiree> {
+        let retiree = Retiree(self.0?);
+        // SAFETY: nobody else can reach the node.
+        self.0 = unsafe { retiree.header().next.get().read() };
+        Some(retiree)
+    }
+}
+
+/// # Safety
+///
+/// `header` starts a live `Node<T>`.
+unsafe fn closing<P: Platform, T: Resource<P>>(header: NonNull<Header>) -> Option<(Opcode, u32)> {
+    // SAFETY: the caller's promise.
+    unsafe { header.cast::<Node<T>>().as_ref() }.value.closing()
+}
+
+/// # Safety
+///
+/// `header` starts a `Node<T>` from `own` that nothing else refers to, and `device`, if any, is an
+/// exclusive `Device<P>`.
+unsafe fn destroy<P: Platform, T: Resource<P>>(
+    header: NonNull<Header>,
+    device: Option<NonNull<()>>,
+) {
+    // SAFETY: the caller's promise. The node never drops its value, which is read out once.
+    let value = unsafe { ptr::read::<T>(&*Shared::<Node<T>>::from_raw(header.cast()).value) };
+    if let Some(device) = device {
+        // SAFETY: the caller's promise.
+        value.release(unsafe { device.cast::<Device<P>>().as_mut() });
+    }
+}
+
+impl<P: Platform> Device<P> {
+    /// Puts `resource` behind a handle. The card must not know of it yet, because it is released
+    /// at once if there is no table memory.
+    pub(crate) fn own<T: Resource<P>>(&mut self, resource: T) -> Result<Owned<T>, Error> {
+        self.try_own(resource).map_err(|(error, resource)| {
+            resource.release(self);
+            error
+        })
+    }
+
+    /// As [`own`](Self::own), but hands the resource back on failure.
+    pub(crate) fn try_own<T: Resource<P>>(&mut self, resource: T) -> Result<Owned<T>, (Error, T)> {
+        let resource = ManuallyDrop::new(resource);
+        let node = Shared::new(&mut *self.platform, || Node {
+            header: Header {
+                handles: AtomicUsize::new(1),
+                home: self.home.clone(),
+                next: UnsafeCell::new(None),
+                closing: closing::<P, T>,
+                destroy: destroy::<P, T>,
+            },
+            // SAFETY: this runs only on success, after which `resource` is not touched.
+            value: unsafe { ptr::read(&resource) },
+        });
+        match node {
+            Ok(node) => Ok(Owned(Shared::into_raw(node))),
+            Err(error) => Err((error.into(), ManuallyDrop::into_inner(resource))),
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! A running card: events, health, queued commands and dropped resources.
+
+use core::{mem, time::Duration};
+
+use bareverbs_hal::{Instant, Platform};
+
+use super::{Next, Phase, StopStep};
+use crate::command::{Command, Opcode, Outcome, Purpose, Request, Status};
+use crate::event::Report;
+use crate::port::Query;
+use crate::registers::ALL_ONES;
+use crate::{Device, Error, LinkLayer, PortNumber, ResourceKind, Stage};
+
+/// A crashed firmware keeps its link up and says nothing, so its error buffer is polled.
+const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
+/// Within the ring's slack for entries that are read but not acknowledged.
+const EVENTS_PER_STEP: usize = 64;
+
+/// Whose command the card is running.
+#[derive(Clone, Copy)]
+pub(super) enum InFlight {
+    /// The head of the queue.
+    Queued,
+    PortQuery(PortNumber),
+    /// The write that takes a destroyed queue pair out of a group.
+    OrphanLeaves,
+}
+
+/// The kind of object that `opcode` gives to the card (true) or takes from it (false).
+fn hand_over(opcode: Opcode) -> Option<(ResourceKind, bool)> {
+    Some(match opcode {
+        Opcode::Rst2InitQp | Opcode::ToErrQp => (ResourceKind::QueuePair, true),
+        Opcode::ToRstQp => (ResourceKind::QueuePair, false),
+        Opcode::Sw2HwCq => (ResourceKind::CompletionQueue, true),
+        Opcode::Hw2SwCq => (ResourceKind::CompletionQueue, false),
+        Opcode::Sw2HwSrq => (ResourceKind::SharedReceiveQueue, true),
+        Opcode::Hw2SwSrq => (ResourceKind::SharedReceiveQueue, false),
+        Opcode::Sw2HwMpt => (ResourceKind::MemoryKey, true),
+        Opcode::Hw2SwMpt => (ResourceKind::MemoryKey, false),
+        _ => return None,
+    })
+}
+
+/// Whether the card may now be using memory that it was told to let go of, as Linux judges it.
+fn is_fatal(error: Error) -> bool {
+    match error {
+        Error::Command {
+            command: Opcode::Hw2SwMpt,
+            status,
+            ..
+        } => status != Status::WINDOWS_BOUND,
+        Error::Command {
+            command: Opcode::SyncTpt,
+            ..
+        } => true,
+        Error::Command { command, .. } => matches!(hand_over(command), Some((_, false))),
+        _ => false,
+    }
+}
+
+impl<P: Platform> Device<P> {
+    pub(super) fn run(&mut self, now: Instant) -> Result<Next, Error> {
+        if self.collect_events() {
+            return Ok(Next::Now);
+        }
+        if now >= self.next_health_check {
+            self.next_health_check = now + HEALTH_INTERVAL;
+            self.check_health()?;
+        }
+        self.queue_dropped();
+        if self.hcr.is_running() {
+            match self.hcr.poll(now)? {
+                Outcome::Running(later) => return Ok(Next::At(later)),
+                Outcome::Ended(outcome) => self.end_command(outcome, now)?,
+            }
+            return Ok(Next::Now);
+        }
+        if self.begin_command(now)? {
+            return Ok(Next::Now);
+        }
+        if self.phase == Phase::Draining {
+            self.phase = Phase::Stopping(StopStep::FIRST);
+            return Ok(Next::Now);
+        }
+        let queries = self.ports.iter().map(|port| port.next_query);
+        Ok(Next::At(queries.fold(self.next_health_check, Instant::min)))
+    }
+
+    /// Says whether the ring may hold more.
+    fn collect_events(&mut self) -> bool {
+        let mut count = 0;
+        while count < EVENTS_PER_STEP
+            && let Some(report) = self.ring.next()
+        {
+            count += 1;
+            match report {
+                Report::Event(event) => self.tables.backlog.push(event),
+                Report::Port(port, event) => self.ports[port.index()].suspect_change(event),
+            }
+        }
+        if count > 0 {
+            self.ring.acknowledge();
+        }
+        count == EVENTS_PER_STEP
+    }
+
+    fn check_health(&self) -> Result<(), Error> {
+        let buffer = self.bring_up.error_buffer.as_ref();
+        match buffer.map_or(0, |(page, offset)| page.read(*offset)) {
+            0 => Ok(()),
+            ALL_ONES => Err(Error::Vanished),
+            code => Err(Error::FirmwareCrashed { code }),
+        }
+    }
+
+    /// Queues the destruction of dropped resources, behind every command that may use them.
+    fn queue_dropped(&mut self) {
+        if self.retiring.is_empty() {
+            self.retiring = self.home.take_dropped();
+        }
+        while !self.retiring.is_empty()
+            && self.tables.commands.reserve(1).is_ok()
+            && let Some(retiree) = self.retiring.pop()
+        {
+            // With no closing command, the slot only marks a place in the queue.
+            let (opcode, subject) = retiree.closing().unwrap_or((Opcode::QueryFw, 0));
+            let command = Command::take_back(opcode, subject).purpose(Purpose::Retire(retiree));
+            // There is room, and nobody waits for the outcome.
+            let _ = self.tables.commands.push(&mut [command]);
+        }
+    }
+
+    /// Starts or skips the next command, and says whether there was one.
+    fn begin_command(&mut self, now: Instant) -> Result<bool, Error> {
+        let due = |port: &PortNumber| self.ports[port.index()].next_query <= now;
+        if let Some(port) = self.capabilities.ports().find(due) {
+            self.ports[port.index()].next_query = Instant::NEVER;
+            let query = Query::port_info(port);
+            let command = match self.ports[port.index()].status.link_layer {
+                LinkLayer::InfiniBand => query.command(port),
+                LinkLayer::Ethernet => Command::new(Opcode::QueryPort, port.get().into()),
+            };
+            self.hcr.start(&command.with_reply(), Stage::Running, now);
+            self.in_flight = InFlight::PortQuery(port);
+            return Ok(true);
+        }
+        if let Some(entry) = self.tables.groups.remove_orphan() {
+            self.write_group(entry, now);
+            self.in_flight = InFlight::OrphanLeaves;
+            return Ok(true);
+        }
+        self.in_flight = InFlight::Queued;
+        let skipped = self.tables.commands.batch_error();
+        let Some(slot) = self.tables.commands.head() else {
+            return Ok(false);
+        };
+        let request = slot.request;
+        let outcome = match (skipped, &slot.purpose) {
+            (Some(error), _) => Some(Err(error)),
+            (_, Purpose::Retire(retiree)) if retiree.closing().is_none() => Some(Ok(())),
+            (_, Purpose::PlannedWrite) => match self.tables.groups.next_planned() {
+                Some(entry) => self.write_group(entry, now),
+                None => Some(Ok(())),
+            },
+            (_, &Purpose::Leave(member)) => match self.tables.groups.leave(&member) {
+                Some(entry) => self.write_group(entry, now),
+                None => Some(Err(Error::NotAttached(member.qpn))),
+            },
+            _ => self.begin_head(&request, now),
+        };
+        if let Some(outcome) = outcome {
+            self.end_head(outcome);
+        }
+        Ok(true)
+    }
+
+    /// Starts the head of the queue, or gives its outcome if the card need not hear of it.
+    fn begin_head(&mut self, request: &Request, now: Instant) -> Option<Result<(), Error>> {
+        if let Some((kind, false)) = hand_over(request.opcode) {
+            let entry = self.tables.numbers_mut(kind).entry_mut(request.subject);
+            if entry.is_none_or(|entry| !entry.on_card) {
+                return Some(Ok(()));
+            }
+        }
+        let input = self.tables.commands.head()?.input();
+        self.hcr.start_request(request, input, Stage::Running, now);
+        None
+    }
+
+    /// Starts a write of the multicast table, which so far has no outcome.
+    fn write_group(&mut self, entry: u16, now: Instant) -> Option<Result<(), Error>> {
+        let layout = self.tables.groups.entry(entry);
+        let command = Command::new(Opcode::WriteMcg, entry.into()).input(&layout);
+        self.hcr.start(&command, Stage::Running, now);
+        None
+    }
+
+    fn end_command(&mut self, mut outcome: Result<(), Error>, now: Instant) -> Result<(), Error> {
+        let slot = match (self.in_flight, self.tables.commands.head()) {
+            (InFlight::Queued, Some(slot)) => slot,
+            (InFlight::PortQuery(port), _) => {
+                let reply = self.hcr.reply();
+                let reply = outcome.is_ok().then_some(&reply);
+                self.ports[port.index()].update(port, reply, now, &mut self.tables.backlog);
+                return Ok(());
+            }
+            _ => return outcome,
+        };
+        let request = slot.request;
+        match (outcome, &slot.purpose) {
+            // `fail` ends the command. A group that cannot be left no longer matches our list.
+            (Err(error), Purpose::Leave(_)) => return Err(error),
+            (Err(error), _) if is_fatal(error) => return Err(error),
+            (Err(_), Purpose::PlannedWrite) => self.tables.groups.undo_join(),
+            (Err(_), _) => {}
+            (Ok(()), &Purpose::Join(member)) => {
+                let bucket = self.hcr.immediate_result() as u16;
+                outcome = self.tables.groups.join(member, bucket);
+            }
+            (Ok(()), _) => {
+                if request.opcode == Opcode::MadIfc {
+                    crate::port::snoop(&mut self.ports, &self.capabilities, &request, slot.input());
+                }
+                if request.has_reply {
+                    self.hcr.read_reply(slot.reply_mut());
+                }
+                if let Some((kind, given)) = hand_over(request.opcode)
+                    && let Some(entry) = self.tables.numbers_mut(kind).entry_mut(request.subject)
+                {
+                    entry.on_card = given;
+                }
+            }
+        }
+        self.end_head(outcome);
+        Ok(())
+    }
+
+    /// Ends the head of the queue, whether it ran, was skipped or is being abandoned.
+    pub(super) fn end_head(&mut self, outcome: Result<(), Error>) {
+        let Some(slot) = self.tables.commands.head() else {
+            return;
+        };
+        let purpose = mem::take(&mut slot.purpose);
+        self.tables.commands.pop(outcome);
+        match purpose {
+            Purpose::Retire(retiree) if outcome.is_ok() => retiree.release(self),
+            Purpose::Retire(retiree) => self.stuck.push(retiree),
+            Purpose::Open(port, open) if outcome.is_ok() => {
+                self.ports[port.index()].set_open(port, open, &mut self.tables.backlog);
+            }
+            Purpose::ChangePort(port) => self.ports[port.index()].suspect_change(None),
+            _ => {}
+        }
+    }
+}

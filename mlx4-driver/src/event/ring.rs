@@ -1,0 +1,255 @@
+//! The one event queue, which takes completion events and all others.
+
+use bareverbs_hal::{Bus, BusAddress, Coherent, Platform};
+use zerocopy::big_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::{Event, PortEvent, QpEvent};
+use crate::firmware::EVENT_QUEUES_PER_PAGE;
+use crate::icm::{MttRange, PAGE};
+use crate::registers::{DOORBELL_BAR, Page};
+use crate::{Capabilities, CqNumber, Error, Feature, PortNumber, Qpn, SrqNumber};
+
+pub(crate) const ENTRY_BYTES: usize = 32;
+const OWNER_WORD: usize = ENTRY_BYTES - size_of::<u32>();
+/// Equals the parity of the pass over the ring when the entry is the driver's.
+const OWNER_BIT: u32 = 0x80;
+
+const FIRST_DOORBELL: usize = 0x800;
+const DOORBELL_STRIDE: usize = 8;
+const DOORBELL_INDEX: u32 = 0xff_ffff;
+const DOORBELL_ARM: u32 = 1 << 31;
+
+mod kind {
+    pub(super) const COMPLETION: u8 = 0x00;
+    pub(super) const PATH_MIGRATED: u8 = 0x01;
+    pub(super) const ESTABLISHED: u8 = 0x02;
+    pub(super) const DRAINED: u8 = 0x03;
+    pub(super) const CQ_ERROR: u8 = 0x04;
+    pub(super) const QP_FATAL: u8 = 0x05;
+    pub(super) const MIGRATION_FAILED: u8 = 0x07;
+    pub(super) const PORT_STATE: u8 = 0x09;
+    pub(super) const MEMORY_ERROR: u8 = 0x0e;
+    pub(super) const OVERFLOW: u8 = 0x0f;
+    pub(super) const INVALID_REQUEST: u8 = 0x10;
+    pub(super) const ACCESS_VIOLATION: u8 = 0x11;
+    pub(super) const SRQ_ERROR: u8 = 0x12;
+    pub(super) const LAST_RECEIVE: u8 = 0x13;
+    pub(super) const SRQ_LIMIT: u8 = 0x14;
+    pub(super) const WARNING: u8 = 0x1b;
+    pub(super) const PORT_MANAGEMENT: u8 = 0x1d;
+    pub(super) const CABLE: u8 = 0x3e;
+}
+
+mod subtype {
+    pub(super) const OVERHEATING: u8 = 0x00;
+    pub(super) const GUIDS: u8 = 0x14;
+    pub(super) const PORT_INFO: u8 = 0x15;
+    pub(super) const PARTITIONS: u8 = 0x16;
+    pub(super) const SERVICE_LEVELS: u8 = 0x17;
+}
+
+/// The kinds of event to ask `card` for. Completion events need no asking.
+pub(crate) fn event_mask(card: &Capabilities) -> u64 {
+    const ALWAYS: u64 = 1 << kind::PATH_MIGRATED
+        | 1 << kind::ESTABLISHED
+        | 1 << kind::DRAINED
+        | 1 << kind::CQ_ERROR
+        | 1 << kind::QP_FATAL
+        | 1 << kind::MIGRATION_FAILED
+        | 1 << kind::PORT_STATE
+        | 1 << kind::MEMORY_ERROR
+        | 1 << kind::INVALID_REQUEST
+        | 1 << kind::ACCESS_VIOLATION
+        | 1 << kind::SRQ_ERROR
+        | 1 << kind::LAST_RECEIVE
+        | 1 << kind::SRQ_LIMIT
+        | 1 << kind::WARNING;
+    ALWAYS
+        | u64::from(card.has(Feature::PortManagementEvents)) << kind::PORT_MANAGEMENT
+        | u64::from(card.has(Feature::CableEvents)) << kind::CABLE
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Entry {
+    _reserved0: u8,
+    kind: u8,
+    _reserved1: u8,
+    subtype: u8,
+    /// The queue's number, the port's, or two temperatures.
+    subject: U32,
+    _reserved2: U32,
+    /// A syndrome, a port in the top four bits, or a mask of changed attributes.
+    detail: U32,
+}
+
+/// What an entry says.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Report {
+    /// Complete as it stands.
+    Event(Event),
+    /// The port must be queried again, and perhaps this be reported afterwards.
+    Port(PortNumber, Option<PortEvent>),
+}
+
+impl Entry {
+    const CQ_OVERRUN: u8 = 1;
+    const PORT_SHIFT: u32 = 28;
+    const REREGISTER: u32 = 1 << 3;
+
+    fn report(&self) -> Report {
+        let (subject, detail) = (self.subject.get(), self.detail.get());
+        let unknown = Event::Unknown {
+            kind: self.kind,
+            subtype: self.subtype,
+        };
+        let qp = |event| Event::Qp {
+            qpn: Qpn::new(subject),
+            event,
+        };
+        let port = |number: u32, event| match PortNumber::new(number as u8) {
+            Some(port) => Report::Port(port, event),
+            None => Report::Event(unknown),
+        };
+        Report::Event(match (self.kind, self.subtype) {
+            (kind::PATH_MIGRATED, _) => qp(QpEvent::PathMigrated),
+            (kind::ESTABLISHED, _) => qp(QpEvent::CommunicationEstablished),
+            (kind::DRAINED, _) => qp(QpEvent::SendQueueDrained),
+            (kind::QP_FATAL, _) => qp(QpEvent::Fatal),
+            (kind::MIGRATION_FAILED, _) => qp(QpEvent::PathMigrationFailed),
+            (kind::INVALID_REQUEST, _) => qp(QpEvent::InvalidRequest),
+            (kind::ACCESS_VIOLATION, _) => qp(QpEvent::AccessViolation),
+            (kind::LAST_RECEIVE, _) => qp(QpEvent::LastReceiveTaken),
+            (kind::PORT_STATE, _) => return port(detail >> Self::PORT_SHIFT, None),
+            (kind::CABLE, _) => return port(subject, Some(PortEvent::BadCable)),
+            (kind::PORT_MANAGEMENT, subtype) => {
+                let event = match subtype {
+                    subtype::GUIDS => Some(PortEvent::Gid),
+                    subtype::PARTITIONS => Some(PortEvent::Partitions),
+                    subtype::SERVICE_LEVELS => Some(PortEvent::ServiceLevels),
+                    subtype::PORT_INFO if detail & Self::REREGISTER != 0 => {
+                        Some(PortEvent::Reregister)
+                    }
+                    _ => None,
+                };
+                return port(subject, event);
+            }
+            (kind::COMPLETION, _) => Event::Completion(CqNumber::new(subject)),
+            (kind::CQ_ERROR, _) => Event::CqError {
+                cq: CqNumber::new(subject),
+                overrun: detail as u8 == Self::CQ_OVERRUN,
+            },
+            (kind::SRQ_ERROR, _) => Event::SrqError(SrqNumber::new(subject)),
+            (kind::SRQ_LIMIT, _) => Event::SrqLimit(SrqNumber::new(subject)),
+            (kind::MEMORY_ERROR, _) => Event::MemoryError,
+            (kind::OVERFLOW, _) => Event::Lost(1),
+            (kind::WARNING, subtype::OVERHEATING) => Event::Overheating {
+                celsius: (subject >> 16) as u16,
+                threshold: subject as u16,
+            },
+            _ => unknown,
+        })
+    }
+}
+
+#[derive(FromZeros, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct EqContext {
+    state: U32,
+    _reserved0: [u8; 8],
+    log_entries: u8,
+    _reserved1: [u8; 9],
+    vector: U16,
+    /// The top byte is the log of the page size in 4 KiB units, which is zero.
+    mtt_address: U64,
+}
+const _: () = assert!(size_of::<EqContext>() == 0x20);
+
+impl EqContext {
+    const ARMED: u32 = 9 << 8;
+    /// Raises no interrupt until it is armed.
+    const FIRED: u32 = 10 << 8;
+}
+
+pub(crate) struct EventRing<P: Platform> {
+    ring: Coherent<P::Bus>,
+    ring_on_bus: BusAddress,
+    pub(crate) number: u32,
+    doorbell: Option<Page<P::Bar>>,
+    interrupts: bool,
+    consumed: u32,
+}
+
+impl<P: Platform> EventRing<P> {
+    pub(crate) fn new(ring: Coherent<P::Bus>, ring_on_bus: BusAddress, interrupts: bool) -> Self {
+        Self {
+            ring,
+            ring_on_bus,
+            number: 0,
+            doorbell: None,
+            interrupts,
+            consumed: 0,
+        }
+    }
+
+    fn entries(&self) -> u32 {
+        (self.ring.len() / ENTRY_BYTES) as u32
+    }
+
+    pub(crate) fn pages(&self) -> impl ExactSizeIterator<Item = BusAddress> + use<P> {
+        let start = self.ring_on_bus;
+        (0..self.ring.len() / PAGE).map(move |page| start.offset(page * PAGE))
+    }
+
+    /// Maps the doorbell, and describes the ring for SW2HW_EQ.
+    pub(crate) fn prepare(&mut self, platform: &mut P, mtt: &MttRange) -> Result<EqContext, Error> {
+        let page = u64::from(self.number / EVENT_QUEUES_PER_PAGE) * PAGE as u64;
+        self.doorbell = Some(Page::map(platform, DOORBELL_BAR, page)?);
+        self.clear();
+        let state = match self.interrupts {
+            true => EqContext::ARMED,
+            false => EqContext::FIRED,
+        };
+        Ok(EqContext {
+            state: state.into(),
+            log_entries: self.entries().ilog2() as u8,
+            mtt_address: mtt.address().into(),
+            ..EqContext::new_zeroed()
+        })
+    }
+
+    /// Gives every entry to the card. SW2HW_EQ scribbles on the ring, so this follows it too.
+    pub(crate) fn clear(&mut self) {
+        self.consumed = 0;
+        for entry in (0..self.ring.len()).step_by(ENTRY_BYTES) {
+            self.ring.store32(entry + OWNER_WORD, OWNER_BIT);
+        }
+    }
+
+    pub(crate) fn next(&mut self) -> Option<Report> {
+        let entries = self.entries();
+        let offset = (self.consumed & (entries - 1)) as usize * ENTRY_BYTES;
+        let owner = self.ring.load32(offset + OWNER_WORD) & OWNER_BIT != 0;
+        if owner != (self.consumed & entries != 0) {
+            return None;
+        }
+        self.ring.bus().order_loads();
+        self.consumed = self.consumed.wrapping_add(1);
+        Some(self.ring.read::<Entry>(offset).report())
+    }
+
+    /// Returns the entries read so far to the card, and asks for the next interrupt.
+    pub(crate) fn acknowledge(&self) {
+        let Some(doorbell) = &self.doorbell else {
+            return;
+        };
+        let arm = if self.interrupts { DOORBELL_ARM } else { 0 };
+        let slot = (self.number % EVENT_QUEUES_PER_PAGE) as usize;
+        self.ring.bus().order_all();
+        doorbell.write(
+            FIRST_DOORBELL + slot * DOORBELL_STRIDE,
+            self.consumed & DOORBELL_INDEX | arm,
+        );
+    }
+}

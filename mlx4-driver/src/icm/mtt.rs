@@ -1,0 +1,99 @@
+//! Ranges of the memory translation table (MTT), from a buddy allocator.
+
+use bareverbs_hal::{Table, TableMemory};
+
+use crate::{Error, ResourceKind};
+
+/// A power-of-two run of entries, aligned to its size. It leaks unless it is freed.
+#[derive(Debug, PartialEq, Eq)]
+#[must_use]
+pub(crate) struct MttRange {
+    first: u32,
+    order: u8,
+}
+
+impl MttRange {
+    pub(crate) const ENTRY_BYTES: usize = size_of::<u64>();
+
+    /// The entries really allocated, which may be more than were asked for.
+    pub(crate) const fn len(&self) -> u32 {
+        1 << self.order
+    }
+
+    /// The byte offset into the table, which is how contexts name a range.
+    pub(crate) const fn address(&self) -> u64 {
+        self.first as u64 * Self::ENTRY_BYTES as u64
+    }
+}
+
+pub(crate) struct MttAllocator {
+    /// A binary tree in heap order from index 1. Each node holds the order of the largest free run
+    /// beneath it, plus one; zero if nothing is free.
+    tree: Table<u8>,
+    order: u8,
+    free: u32,
+}
+
+impl MttAllocator {
+    pub(crate) const fn table_bytes(entries: u32) -> usize {
+        Table::<u8>::bytes_for(2 * entries as usize)
+    }
+
+    /// `entries` is a power of two.
+    pub(crate) fn new(memory: &mut dyn TableMemory, entries: u32) -> Result<Self, Error> {
+        let order = entries.ilog2() as u8;
+        let tree = Table::from_fn(memory, 2 * entries as usize, |node| {
+            order + 1 - node.max(1).ilog2() as u8
+        })?;
+        Ok(Self {
+            tree,
+            order,
+            free: entries,
+        })
+    }
+
+    /// The lowest free range of at least `entries`.
+    pub(crate) fn allocate(&mut self, entries: u32) -> Result<MttRange, Error> {
+        let size = entries.checked_next_power_of_two().unwrap_or(u32::MAX);
+        let order = size.ilog2() as u8;
+        if self.tree[1] <= order {
+            return Err(Error::Exhausted {
+                resource: ResourceKind::TranslationEntry,
+                needed: size,
+                free: self.free,
+                capacity: 1 << self.order,
+            });
+        }
+        let depth = self.order - order;
+        let mut node = 1;
+        for _ in 0..depth {
+            node = 2 * node + usize::from(self.tree[2 * node] <= order);
+        }
+        self.set(node, order, 0);
+        self.free -= size;
+        let first = (node as u32 - (1 << depth)) << order;
+        Ok(MttRange { first, order })
+    }
+
+    pub(crate) fn free(&mut self, range: MttRange) {
+        let node = ((1 << self.order) + range.first) >> range.order;
+        self.set(node as usize, range.order, range.order + 1);
+        self.free += range.len();
+    }
+
+    fn set(&mut self, mut node: usize, mut order: u8, value: u8) {
+        self.tree[node] = value;
+        while node > 1 {
+            node /= 2;
+            order += 1;
+            let (left, right) = (self.tree[2 * node], self.tree[2 * node + 1]);
+            let both_whole = left == order && right == order;
+            self.tree[node] = left.max(right) + u8::from(both_whole);
+        }
+    }
+
+    /// Entries in use, and entries in all.
+    pub(crate) fn usage(&self) -> (u32, u32) {
+        ((1 << self.order) - self.free, 1 << self.order)
+    }
+}

@@ -1,0 +1,192 @@
+//! Numbers of queues, keys and domains, and whether the card holds the object of each.
+//!
+//! Freed numbers go to the back of the line, so that a late packet or event finds no successor.
+
+use bareverbs_hal::{Table, TableMemory};
+
+use crate::{Error, ResourceKind};
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Entry {
+    /// The last number given out, tag bits included.
+    pub(crate) number: u32,
+    next_free: u32,
+    in_use: bool,
+    /// Whether it takes a command to destroy the object.
+    pub(crate) on_card: bool,
+}
+
+pub(crate) struct Numbers {
+    kind: ResourceKind,
+    entries: Table<Entry>,
+    /// The number of entry 0.
+    first: u32,
+    /// The bits of a number that select its entry; the card keeps the others as a tag.
+    index_mask: u32,
+    /// Entries below this are only ever claimed by number.
+    fixed: u32,
+    capacity: u32,
+    /// Entries from here on have never been used.
+    untouched: u32,
+    free: u32,
+    /// The queue of freed entries.
+    oldest: u32,
+    newest: u32,
+}
+
+impl Numbers {
+    pub(crate) const fn table_bytes(entries: u32) -> usize {
+        Table::<Entry>::bytes_for(entries as usize)
+    }
+
+    pub(crate) const fn empty(kind: ResourceKind) -> Self {
+        Self {
+            kind,
+            entries: Table::empty(),
+            first: 0,
+            index_mask: 0,
+            fixed: 0,
+            capacity: 0,
+            untouched: 0,
+            free: 0,
+            oldest: 0,
+            newest: 0,
+        }
+    }
+
+    pub(crate) fn make_room(
+        &mut self,
+        memory: &mut dyn TableMemory,
+        fixed: u32,
+        count: u32,
+    ) -> Result<(), Error> {
+        self.entries = Table::from_fn(memory, (fixed + count) as usize, |_| Entry::default())?;
+        self.fixed = fixed;
+        self.untouched = fixed;
+        Ok(())
+    }
+
+    /// Places the entries in `first..end`, as many as fit. Done once, before any is used.
+    pub(crate) fn place(&mut self, first: u32, end: u32) {
+        let entries = end.saturating_sub(first).min(self.entries.len() as u32);
+        self.first = first;
+        self.index_mask = end.next_power_of_two() - 1;
+        self.capacity = entries.saturating_sub(self.fixed);
+        self.free = self.capacity;
+    }
+
+    /// Takes a number. Those of `tag_bits` that select no entry come from `random`, and differ
+    /// from what the entry had before.
+    pub(crate) fn allocate(&mut self, tag_bits: u32, random: u32) -> Result<u32, Error> {
+        if self.free == 0 {
+            return Err(Error::Exhausted {
+                resource: self.kind,
+                needed: 1,
+                free: 0,
+                capacity: self.capacity,
+            });
+        }
+        self.free -= 1;
+        let mut index = self.untouched;
+        if index < self.fixed + self.capacity {
+            self.untouched += 1;
+        } else {
+            index = self.oldest;
+            self.oldest = self.entries[index as usize].next_free;
+        }
+        let tag_bits = tag_bits & !self.index_mask;
+        let entry = &mut self.entries[index as usize];
+        let repeats = (random ^ entry.number) & tag_bits == 0;
+        let tag = if repeats { !random } else { random } & tag_bits;
+        *entry = Entry {
+            number: (self.first + index) | tag,
+            in_use: true,
+            ..Entry::default()
+        };
+        Ok(entry.number)
+    }
+
+    /// Sets `bits`, which are tag bits, in a number that was just allocated.
+    pub(crate) fn mark(&mut self, number: u32, bits: u32) -> u32 {
+        if let Some(entry) = self.entry_mut(number) {
+            entry.number |= bits;
+        }
+        number | bits
+    }
+
+    /// Takes one of the fixed numbers, unless it is in use.
+    pub(crate) fn claim(&mut self, index: u32) -> Option<u32> {
+        let entry = self.entries.get_mut(index as usize)?;
+        if entry.in_use {
+            return None;
+        }
+        *entry = Entry {
+            number: self.first + index,
+            in_use: true,
+            ..Entry::default()
+        };
+        Some(entry.number)
+    }
+
+    pub(crate) fn free(&mut self, number: u32) {
+        let index = self.index(number);
+        let Some(entry) = self.entry_mut(number) else {
+            return;
+        };
+        entry.in_use = false;
+        if index < self.fixed {
+            return;
+        }
+        let never_used = self.fixed + self.capacity - self.untouched;
+        match self.free == never_used {
+            true => self.oldest = index,
+            false => self.entries[self.newest as usize].next_free = index,
+        }
+        self.newest = index;
+        self.free += 1;
+    }
+
+    fn index(&self, number: u32) -> u32 {
+        (number & self.index_mask).wrapping_sub(self.first)
+    }
+
+    /// `number` without its tag.
+    pub(crate) fn untagged(&self, number: u32) -> u32 {
+        number & self.index_mask
+    }
+
+    /// The entry in use that `number` selects, whatever its tag.
+    pub(crate) fn entry_mut(&mut self, number: u32) -> Option<&mut Entry> {
+        let index = self.index(number) as usize;
+        self.entries.get_mut(index).filter(|entry| entry.in_use)
+    }
+
+    /// Whether exactly `number` is in use.
+    pub(crate) fn holds(&self, number: u32) -> bool {
+        let entry = self.entries.get(self.index(number) as usize);
+        entry.is_some_and(|entry| entry.in_use && entry.number == number)
+    }
+
+    /// A place for `number` in a table as long as this one, which no other number in use shares.
+    pub(crate) fn position(&self, number: u32) -> usize {
+        self.index(number) as usize
+    }
+
+    /// The first entry from `position` on whose object the card holds, and its position.
+    pub(crate) fn next_on_card(&self, position: usize) -> Option<(usize, u32)> {
+        let mut rest = self.entries.iter().enumerate().skip(position);
+        rest.find_map(|(position, entry)| entry.on_card.then_some((position, entry.number)))
+    }
+
+    /// Records that the card has lost every object.
+    pub(crate) fn clear_card(&mut self) {
+        self.entries
+            .iter_mut()
+            .for_each(|entry| entry.on_card = false);
+    }
+
+    /// Numbers in use, and numbers in all; the fixed ones are not counted.
+    pub(crate) fn usage(&self) -> (u32, u32) {
+        (self.capacity - self.free, self.capacity)
+    }
+}

@@ -1,0 +1,264 @@
+//! Multicast groups, and Ethernet addresses, which the card looks up in the same table.
+//!
+//! The lower half of the table is a hash table whose chains overflow into the upper half. The
+//! driver keeps the list of members and derives each entry from it, so it never reads one back.
+//! A chain runs in order of entry number.
+
+use bareverbs_hal::{Platform, Table, TableMemory};
+use zerocopy::big_endian::U32;
+use zerocopy::{FromZeros, Immutable, IntoBytes};
+
+use crate::command::{Command, Opcode, Purpose};
+use crate::{Device, Error, Feature, Gid, Pending, Qpn, ResourceKind};
+
+pub(crate) const ENTRY_BYTES: u16 = size_of::<GroupEntry>() as u16;
+/// iPXE found that a ConnectX-2 needs at least this many.
+pub(crate) const BUCKETS: u16 = 128;
+pub(crate) const TABLE_ENTRIES: u16 = 2 * BUCKETS;
+/// What fits in the smallest entry that Linux allows.
+const MEMBERS_PER_GROUP: usize = 24;
+const NEXT_SHIFT: u32 = 6;
+const PROTOCOL_SHIFT: u32 = 30;
+
+#[derive(FromZeros, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct GroupEntry {
+    next: U32,
+    protocol_and_count: U32,
+    _reserved: [u8; 8],
+    address: [u8; 16],
+    members: [U32; MEMBERS_PER_GROUP],
+}
+
+/// A queue pair's wish to receive what is sent to an address.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Membership {
+    pub(crate) address: [u8; 16],
+    /// Whether `address` holds a port and a MAC address rather than a GID.
+    pub(crate) ethernet: bool,
+    pub(crate) qpn: Qpn,
+}
+
+#[derive(Clone, Copy)]
+struct Member {
+    membership: Membership,
+    bucket: u16,
+    entry: u16,
+    /// Its queue pair is gone, so it is due to leave.
+    orphaned: bool,
+}
+
+pub(crate) struct Groups {
+    members: Table<Option<Member>>,
+    /// The member being added, and the entries still to be written for it, last first.
+    joining: usize,
+    planned: heapless::Vec<u16, 2, u8>,
+    orphans: bool,
+}
+
+impl Groups {
+    pub(crate) const fn table_bytes(members: u32) -> usize {
+        Table::<Option<Member>>::bytes_for(members as usize)
+    }
+
+    pub(crate) fn new(memory: &mut dyn TableMemory, members: u32) -> Result<Self, Error> {
+        Ok(Self {
+            members: Table::from_fn(memory, members as usize, |_| None)?,
+            joining: 0,
+            planned: heapless::Vec::new(),
+            orphans: false,
+        })
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().flatten()
+    }
+
+    fn chain(&self, bucket: u16) -> impl Iterator<Item = u16> {
+        let members = self.iter().filter(move |member| member.bucket == bucket);
+        members.map(|member| member.entry)
+    }
+
+    fn before(&self, bucket: u16, entry: u16) -> Option<u16> {
+        self.chain(bucket).filter(|&other| other < entry).max()
+    }
+
+    fn after(&self, bucket: u16, entry: u16) -> Option<u16> {
+        self.chain(bucket).filter(|&other| other > entry).min()
+    }
+
+    fn population(&self, entry: u16) -> usize {
+        self.iter().filter(|member| member.entry == entry).count()
+    }
+
+    fn find(&self, membership: &Membership) -> Option<usize> {
+        let matches = |member: &Member| member.membership == *membership;
+        let mut members = self.members.iter();
+        members.position(|member| member.as_ref().is_some_and(matches))
+    }
+
+    /// What the card must hold in `entry`.
+    pub(crate) fn entry(&self, entry: u16) -> GroupEntry {
+        let mut layout = GroupEntry::new_zeroed();
+        let members = self.iter().filter(|member| member.entry == entry);
+        for ((count, slot), member) in (1..).zip(&mut layout.members).zip(members) {
+            let protocol = u32::from(member.membership.ethernet) << PROTOCOL_SHIFT;
+            let next = self.after(member.bucket, entry).unwrap_or(0);
+            *slot = member.membership.qpn.get().into();
+            layout.address = member.membership.address;
+            layout.protocol_and_count = (protocol | count).into();
+            layout.next = (u32::from(next) << NEXT_SHIFT).into();
+        }
+        layout
+    }
+
+    /// Adds a member whose address hashes to `bucket`, and plans the writes that tell the card.
+    pub(crate) fn join(&mut self, membership: Membership, bucket: u16) -> Result<(), Error> {
+        if bucket >= BUCKETS {
+            return Err(Error::BadReply {
+                command: Opcode::MgidHash,
+                field: "hash",
+            });
+        }
+        if self.find(&membership).is_some() {
+            return Ok(());
+        }
+        let full = Error::Exhausted {
+            resource: ResourceKind::MulticastAttachment,
+            needed: 1,
+            free: 0,
+            capacity: self.usage().0,
+        };
+        let place = self.members.iter().position(Option::is_none).ok_or(full)?;
+        let group = self.iter().find(|member| {
+            let other = &member.membership;
+            (other.address, other.ethernet) == (membership.address, membership.ethernet)
+        });
+        let entry = match group {
+            Some(member) => member.entry,
+            None => [bucket]
+                .into_iter()
+                .chain(BUCKETS..TABLE_ENTRIES)
+                .find(|&entry| self.population(entry) == 0)
+                .ok_or(full)?,
+        };
+        let population = self.population(entry) as u32;
+        let limit = MEMBERS_PER_GROUP as u32;
+        Error::check_limit("members of one group", population + 1, limit)?;
+        // A new entry is written before the one that leads to it.
+        let link = self.before(bucket, entry).filter(|_| population == 0);
+        self.planned = link.into_iter().chain([entry]).collect();
+        self.joining = place;
+        self.members[place] = Some(Member {
+            membership,
+            bucket,
+            entry,
+            orphaned: false,
+        });
+        Ok(())
+    }
+
+    pub(crate) fn next_planned(&mut self) -> Option<u16> {
+        self.planned.pop()
+    }
+
+    /// Forgets the member whose write failed. The card's chains do not lead to it.
+    pub(crate) fn undo_join(&mut self) {
+        self.planned.clear();
+        self.members[self.joining] = None;
+    }
+
+    /// Removes a member, and returns the one entry that has to be written for it.
+    pub(crate) fn leave(&mut self, membership: &Membership) -> Option<u16> {
+        let place = self.find(membership)?;
+        let Member { bucket, entry, .. } = self.members[place].take()?;
+        if self.population(entry) > 0 {
+            return Some(entry);
+        }
+        if entry != bucket {
+            return self.before(bucket, entry);
+        }
+        // The head of a chain cannot be unlinked, so the next group moves into it.
+        let successor = self.after(bucket, entry);
+        for member in self.members.iter_mut().flatten() {
+            if Some(member.entry) == successor {
+                member.entry = bucket;
+            }
+        }
+        Some(bucket)
+    }
+
+    /// Marks the memberships of `qpn`, or all of them, as due to end.
+    pub(crate) fn orphan(&mut self, qpn: Option<Qpn>) {
+        for member in self.members.iter_mut().flatten() {
+            member.orphaned |= qpn.is_none_or(|qpn| qpn == member.membership.qpn);
+            self.orphans |= member.orphaned;
+        }
+    }
+
+    /// Removes one such member, as [`leave`](Self::leave) does, unless a join is under way.
+    pub(crate) fn remove_orphan(&mut self) -> Option<u16> {
+        if !self.orphans || !self.planned.is_empty() {
+            return None;
+        }
+        let orphan = self.iter().find(|member| member.orphaned).copied();
+        self.orphans = orphan.is_some();
+        self.leave(&orphan?.membership)
+    }
+
+    /// Records that the card has lost its table.
+    pub(crate) fn clear(&mut self) {
+        self.members.fill(None);
+        self.planned.clear();
+    }
+
+    /// Attachments in use, and attachments in all.
+    pub(crate) fn usage(&self) -> (u32, u32) {
+        (self.iter().count() as u32, self.members.len() as u32)
+    }
+}
+
+impl<P: Platform> Device<P> {
+    /// Has the datagram queue pair `qpn` receive what is sent to `group`.
+    ///
+    /// This tells only the card: on InfiniBand the port must also join the group through the
+    /// subnet administrator. Attaching twice is harmless, and a queue pair that is destroyed
+    /// leaves its groups.
+    pub fn attach_multicast(&mut self, qpn: Qpn, group: Gid) -> Result<Pending<()>, Error> {
+        let membership = self.group_membership(qpn, group)?;
+        self.join(membership)
+    }
+
+    /// Undoes [`attach_multicast`](Self::attach_multicast).
+    pub fn detach_multicast(&mut self, qpn: Qpn, group: Gid) -> Result<Pending<()>, Error> {
+        let membership = self.group_membership(qpn, group)?;
+        self.leave(membership)
+    }
+
+    fn group_membership(&self, qpn: Qpn, group: Gid) -> Result<Membership, Error> {
+        self.ensure_running()?;
+        self.capabilities().require(Feature::Multicast)?;
+        if !group.is_multicast() {
+            return Err(Error::Invalid("the GID is not a multicast address"));
+        }
+        Ok(Membership {
+            address: group.octets(),
+            ethernet: false,
+            qpn,
+        })
+    }
+
+    pub(crate) fn join(&mut self, membership: Membership) -> Result<Pending<()>, Error> {
+        self.ensure_qpn_in_use(membership.qpn)?;
+        let hash = Command::new(Opcode::MgidHash, 0)
+            .variant(membership.ethernet.into())
+            .input(&membership.address)
+            .purpose(Purpose::Join(membership));
+        let write = || Command::new(Opcode::WriteMcg, 0).purpose(Purpose::PlannedWrite);
+        self.submit(&mut [hash, write(), write()])
+    }
+
+    pub(crate) fn leave(&mut self, membership: Membership) -> Result<Pending<()>, Error> {
+        self.submit(&mut [Command::new(Opcode::WriteMcg, 0).purpose(Purpose::Leave(membership))])
+    }
+}

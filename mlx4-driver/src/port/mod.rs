@@ -1,0 +1,298 @@
+//! Ports: opening them, and following their state.
+
+mod agent;
+mod counters;
+#[cfg(feature = "roce")]
+mod ethernet;
+mod status;
+
+use core::time::Duration;
+
+use bareverbs_hal::{Instant, Platform};
+use bitfield_struct::bitfield;
+use zerocopy::FromBytes;
+use zerocopy::big_endian::{U16, U32};
+
+pub use self::agent::{MAD_BYTES, MadOrigin};
+pub(crate) use self::agent::{Query, read_node_info, snoop};
+pub use self::counters::{PortErrors, PortTraffic};
+#[cfg(feature = "roce")]
+pub use self::ethernet::{FIRST_VLAN_INDEX, MAX_GIDS, RoceVersion};
+pub use self::status::{LinkLayer, PortCapabilities, PortState, PortStatus};
+use crate::command::{Command, Opcode, Purpose, Reply, parse};
+use crate::event::Backlog;
+use crate::{Device, Error, Event, Gid, MacAddress, Mtu, Pending, PortEvent, PortNumber};
+
+/// Some firmware raises no event when a link comes up, and polling flat out starves the other port.
+const LINK_POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+/// News that is announced once the port has been queried again.
+const DEFERRED: [PortEvent; 5] = [
+    PortEvent::Gid,
+    PortEvent::Partitions,
+    PortEvent::ServiceLevels,
+    PortEvent::Reregister,
+    PortEvent::BadCable,
+];
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct QueryPort {
+    flags: u8,
+    mtu: u8,
+    ethernet_mtu: U16,
+    _reserved0: u8,
+    ethernet_speed: u8,
+    _width: u8,
+    log_gids_and_pkeys: u8,
+    _reserved1: [u8; 10],
+    mac: [u8; 6],
+}
+
+impl QueryPort {
+    const INFINIBAND: u8 = 1 << 0;
+    const ETHERNET: u8 = 1 << 1;
+    const PREFERS_ETHERNET: u8 = 1 << 3;
+    const LINK_UP: u8 = 1 << 7;
+
+    fn ethernet_rate_mbps(&self) -> u32 {
+        match self.ethernet_speed & 0x6f {
+            0x04 => 100,
+            0x02 => 1_000,
+            0x00 | 0x01 => 10_000,
+            0x08 => 20_000,
+            0x40 => 40_000,
+            0x20 => 56_000,
+            _ => 0,
+        }
+    }
+}
+
+/// The first word of SET_PORT's input for InfiniBand. The second is the capability mask.
+#[bitfield(u32, debug = false)]
+struct Changes {
+    #[bits(4)]
+    _reserved0: u8,
+    #[bits(4)]
+    virtual_lanes: u8,
+    #[bits(4)]
+    _reserved1: u8,
+    #[bits(4)]
+    mtu: u8,
+    #[bits(5)]
+    _reserved2: u8,
+    change_virtual_lanes: bool,
+    change_mtu: bool,
+    #[bits(9)]
+    _reserved3: u16,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Port {
+    pub(crate) status: PortStatus,
+    pub(crate) next_query: Instant,
+    /// The capability mask as last sent, which may be ahead of `status`.
+    offered: PortCapabilities,
+    /// One bit for each of `DEFERRED`.
+    deferred: u8,
+}
+
+impl Default for Port {
+    fn default() -> Self {
+        Self {
+            status: PortStatus::UNKNOWN,
+            next_query: Instant::NEVER,
+            offered: PortCapabilities::empty(),
+            deferred: 0,
+        }
+    }
+}
+
+impl Port {
+    pub(crate) fn is_open(&self) -> bool {
+        self.status.state != PortState::Closed
+    }
+
+    pub(crate) fn set_open(&mut self, port: PortNumber, open: bool, backlog: &mut Backlog) {
+        if open == self.is_open() {
+            return;
+        }
+        (self.status.state, self.next_query) = match open {
+            true => (PortState::NoLink, Instant::ZERO),
+            false => (PortState::Closed, Instant::NEVER),
+        };
+        self.status.rate_mbps = 0;
+        let event = PortEvent::State(self.status.state);
+        backlog.push(Event::Port { port, event });
+    }
+
+    /// Has the port queried at once, and `event` announced after that.
+    pub(crate) fn suspect_change(&mut self, event: Option<PortEvent>) {
+        if self.is_open() {
+            self.next_query = Instant::ZERO;
+        }
+        if let Some(bit) = DEFERRED.iter().position(|&known| Some(known) == event) {
+            self.deferred |= 1 << bit;
+        }
+    }
+
+    /// Takes in the reply to a query, if it succeeded, and announces what has changed.
+    pub(crate) fn update(
+        &mut self,
+        port: PortNumber,
+        reply: Option<&Reply>,
+        now: Instant,
+        backlog: &mut Backlog,
+    ) {
+        let old = self.status;
+        let answered = reply.is_some_and(|reply| match old.link_layer {
+            LinkLayer::InfiniBand => self.read_port_info(reply).is_ok(),
+            LinkLayer::Ethernet => {
+                let raw: QueryPort = parse(reply);
+                (self.status.state, self.status.rate_mbps) = match raw.flags & QueryPort::LINK_UP {
+                    0 => (PortState::NoLink, 0),
+                    _ => (PortState::Active, raw.ethernet_rate_mbps()),
+                };
+                true
+            }
+        });
+        let new = &self.status;
+        if !answered || new.state != PortState::Active {
+            self.next_query = self.next_query.min(now + LINK_POLL_INTERVAL);
+        }
+        // Something newer than this reply may be waiting to be announced.
+        let current = answered && self.next_query != Instant::ZERO;
+        let deferred = if current {
+            core::mem::take(&mut self.deferred)
+        } else {
+            0
+        };
+        let deferred = deferred | u8::from(new.gid != old.gid);
+        let manager = |status: &PortStatus| (status.sm_lid, status.sm_service_level);
+        let changes = [
+            ((new.lid, new.lmc) != (old.lid, old.lmc), PortEvent::Lid),
+            (manager(new) != manager(&old), PortEvent::SubnetManager),
+            (new.state != old.state, PortEvent::State(new.state)),
+        ];
+        let deferred = (0..)
+            .map(|bit| deferred >> bit & 1 != 0)
+            .take(DEFERRED.len())
+            .zip(DEFERRED);
+        for (happened, event) in changes.into_iter().chain(deferred) {
+            if happened {
+                backlog.push(Event::Port { port, event });
+            }
+        }
+    }
+
+    /// SET_PORT's input for an InfiniBand port that is about to be opened.
+    pub(crate) fn settings(&self, max_mtu: Mtu, virtual_lanes: u8) -> [U32; 2] {
+        let changes = Changes::new()
+            .with_change_mtu(true)
+            .with_mtu(max_mtu.code())
+            .with_change_virtual_lanes(true)
+            .with_virtual_lanes(virtual_lanes);
+        [changes.into_bits(), self.offered.bits()].map(U32::new)
+    }
+}
+
+impl<P: Platform> Device<P> {
+    /// A port as the driver last saw it. This reads no register.
+    ///
+    /// An open port is queried when the card reports a change, and twice a second until it is
+    /// active; [`Event::Port`] announces each difference.
+    pub fn port(&self, port: PortNumber) -> Result<&PortStatus, Error> {
+        match self.capabilities().port_count {
+            0 => Err(self.fault().unwrap_or(Error::NotRunning)),
+            count if port.get() > count => Err(Error::NoSuchPort(port)),
+            _ => Ok(&self.ports[port.index()].status),
+        }
+    }
+
+    /// Lets a port train its link. On InfiniBand its QP0 should exist by now, since the subnet
+    /// manager's first packets go there.
+    pub fn open_port(&mut self, port: PortNumber) -> Result<Pending<()>, Error> {
+        let open = Command::new(Opcode::InitPort, port.get().into());
+        let open = open.purpose(Purpose::Open(port, true));
+        match self.port(port)?.link_layer {
+            LinkLayer::InfiniBand => self.submit(&mut [open]),
+            #[cfg(feature = "roce")]
+            LinkLayer::Ethernet => self.open_ethernet(port, open),
+            #[cfg(not(feature = "roce"))]
+            LinkLayer::Ethernet => Err(Error::Invalid("Ethernet ports need the `roce` feature")),
+        }
+    }
+
+    /// Takes a port's link down.
+    pub fn close_port(&mut self, port: PortNumber) -> Result<Pending<()>, Error> {
+        self.port(port)?;
+        let close = Command::new(Opcode::ClosePort, port.get().into());
+        self.submit(&mut [close.purpose(Purpose::Open(port, false))])
+    }
+
+    /// Sets or clears `bits` in an InfiniBand port's capability mask.
+    pub fn set_port_capabilities(
+        &mut self,
+        port: PortNumber,
+        bits: PortCapabilities,
+        offered: bool,
+    ) -> Result<Pending<()>, Error> {
+        self.require_link_layer(port, LinkLayer::InfiniBand)?;
+        let mut mask = self.ports[port.index()].offered;
+        mask.set(bits, offered);
+        let input = [Changes::new().into_bits(), mask.bits()].map(U32::new);
+        let set = Command::new(Opcode::SetPort, port.get().into()).input(&input);
+        let pending = self.submit(&mut [set.purpose(Purpose::ChangePort(port))])?;
+        self.ports[port.index()].offered = mask;
+        Ok(pending)
+    }
+
+    fn require_link_layer(&self, port: PortNumber, needed: LinkLayer) -> Result<(), Error> {
+        match self.port(port)?.link_layer == needed {
+            true => Ok(()),
+            false => Err(Error::WrongLinkLayer { port, needed }),
+        }
+    }
+
+    /// Takes in QUERY_PORT's reply at bring-up, and settles what the port will speak.
+    pub(crate) fn describe_port(&mut self, port: PortNumber, reply: &Reply) -> Result<(), Error> {
+        let raw: QueryPort = parse(reply);
+        let can = |link_layer| match link_layer {
+            LinkLayer::InfiniBand => raw.flags & QueryPort::INFINIBAND != 0,
+            LinkLayer::Ethernet => raw.flags & QueryPort::ETHERNET != 0,
+        };
+        // The preference means nothing on a port that can do only one.
+        let prefers_ethernet =
+            cfg!(feature = "roce") && raw.flags & QueryPort::PREFERS_ETHERNET != 0;
+        let usual =
+            match can(LinkLayer::Ethernet) && (prefers_ethernet || !can(LinkLayer::InfiniBand)) {
+                true => LinkLayer::Ethernet,
+                false => LinkLayer::InfiniBand,
+            };
+        let needed = self.profile.link_layers[port.index()].unwrap_or(usual);
+        if !can(needed) {
+            return Err(Error::WrongLinkLayer { port, needed });
+        }
+        let mac = MacAddress::new(raw.mac);
+        let max_mtu = Mtu::from_code(raw.mtu & 0xf).unwrap_or(Mtu::Bytes2048);
+        let mut status = PortStatus {
+            link_layer: needed,
+            mac,
+            max_mtu: max_mtu.min(self.profile.max_mtu),
+            gid_table_len: 1 << (raw.log_gids_and_pkeys >> 4),
+            pkey_table_len: 1 << (raw.log_gids_and_pkeys & 0xf),
+            ..PortStatus::UNKNOWN
+        };
+        if needed == LinkLayer::Ethernet {
+            status.gid = Gid::from_parts(Gid::DEFAULT_PREFIX, mac.to_guid());
+            status.pkey_table_len = 1;
+            #[cfg(feature = "roce")]
+            ethernet::choose_mtu(&mut status, &self.profile, raw.ethernet_mtu.get())?;
+        }
+        self.ports[port.index()] = Port {
+            status,
+            ..Port::default()
+        };
+        Ok(())
+    }
+}

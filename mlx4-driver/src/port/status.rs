@@ -1,0 +1,111 @@
+//! What is known of a port.
+
+use core::fmt;
+
+use crate::error::described;
+use crate::{Gid, Lid, MacAddress, Mtu};
+
+/// What a port speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub enum LinkLayer {
+    /// InfiniBand.
+    InfiniBand,
+    /// Ethernet, and RoCE on top of it.
+    Ethernet,
+}
+
+impl fmt::Display for LinkLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::Ethernet => "Ethernet",
+        })
+    }
+}
+
+described! {
+    /// How far a port is from carrying data.
+    PortState {
+        Closed = "closed",
+        NoLink = "no link",
+        NoManager = "link up, no subnet manager",
+        Armed = "being activated by the subnet manager",
+        Active = "active",
+    }
+}
+
+/// Bits of an InfiniBand port's capability mask, which tell the fabric what the node offers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub struct PortCapabilities(u32);
+
+bitflags::bitflags! {
+    impl PortCapabilities: u32 {
+        /// A subnet manager runs here.
+        const SUBNET_MANAGER = 1 << 1;
+        /// The link can run faster than QDR.
+        const EXTENDED_SPEEDS = 1 << 14;
+        /// A connection manager runs here.
+        const CONNECTION_MANAGER = 1 << 16;
+        /// The port honours a subnet manager's request to register again.
+        const REREGISTRATION = 1 << 25;
+        const _ = !0;
+    }
+}
+
+/// A port as the driver last saw it. What does not apply to its link layer is zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortStatus {
+    /// What it speaks.
+    pub link_layer: LinkLayer,
+    /// How far it is from carrying data.
+    pub state: PortState,
+    /// Its first GID: the subnet prefix and its GUID, or on Ethernet its link-local address.
+    pub gid: Gid,
+    /// The Ethernet address that it left the factory with.
+    pub mac: MacAddress,
+    /// Its base LID.
+    pub lid: Lid,
+    /// It answers to two to this power of LIDs.
+    pub lmc: u8,
+    /// Where the subnet manager is.
+    pub sm_lid: Lid,
+    /// The service level that leads there.
+    pub sm_service_level: u8,
+    /// A packet crosses the subnet within 4.096 µs times two to this power.
+    pub subnet_timeout: u8,
+    /// The MTU of its link.
+    pub mtu: Mtu,
+    /// The largest MTU that it supports.
+    pub max_mtu: Mtu,
+    /// The signalling rate of its link in Mbit/s, as `ibstat` counts it; 0 with no link.
+    pub rate_mbps: u32,
+    /// What it tells the fabric that the node offers.
+    pub capabilities: PortCapabilities,
+    /// Entries in its GID table.
+    pub gid_table_len: u16,
+    /// Entries in its table of partition keys.
+    pub pkey_table_len: u16,
+}
+
+impl PortStatus {
+    pub(super) const UNKNOWN: Self = Self {
+        link_layer: LinkLayer::InfiniBand,
+        state: PortState::Closed,
+        gid: Gid::UNSPECIFIED,
+        mac: MacAddress::new([0; 6]),
+        lid: Lid::UNASSIGNED,
+        lmc: 0,
+        sm_lid: Lid::UNASSIGNED,
+        sm_service_level: 0,
+        subnet_timeout: 0,
+        mtu: Mtu::Bytes256,
+        max_mtu: Mtu::Bytes256,
+        rate_mbps: 0,
+        capabilities: PortCapabilities::empty(),
+        gid_table_len: 0,
+        pkey_table_len: 0,
+    };
+}

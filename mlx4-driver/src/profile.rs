@@ -1,0 +1,228 @@
+//! How large the card's tables are, and what that costs in memory.
+
+use crate::icm::{CardTables, IcmLayout, PAGE};
+use crate::{Error, LinkLayer, Mtu, PortNumber};
+
+/// The firmware area of every card on record.
+const FIRMWARE_PAGES: usize = 1542;
+/// Cards on record want a 512th of the context address space, and up to 92 KiB more.
+const AUXILIARY_RATIO: u64 = 512;
+const AUXILIARY_EXTRA: u64 = 128 << 10;
+/// Slack in the event ring for entries that were read but not yet acknowledged.
+const SPARE_EVENTS: usize = 128;
+const PORT_EVENTS: usize = 32;
+/// No count may exceed this, which keeps every size within a 32-bit address space.
+const MAX_OBJECTS: u32 = 1 << 18;
+const MAX_TRANSLATION_ENTRIES: u32 = 1 << 24;
+const MIN_TRANSLATION_ENTRIES: u32 = 1 << 10;
+const MIN_COMMAND_QUEUE: u32 = 12;
+const MAX_COMMAND_QUEUE: u32 = 1 << 12;
+const MAX_READ_DEPTH: u32 = 128;
+
+/// The sizes of the card's tables, and the choices that are fixed when it starts.
+///
+/// Counts are of objects that the program can have at once; what the firmware reserves comes on
+/// top. [`dma_bytes`](Self::dma_bytes) and [`table_bytes`](Self::table_bytes) give the cost.
+///
+/// ```
+/// use bareverbs_mlx4::Profile;
+///
+/// let profile = Profile::minimal().queue_pairs(40);
+/// assert!(profile.dma_bytes() < 16 << 20);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Profile {
+    pub(crate) queue_pairs: u32,
+    pub(crate) completion_queues: u32,
+    pub(crate) shared_receive_queues: u32,
+    pub(crate) memory_keys: u32,
+    pub(crate) translation_entries: u32,
+    pub(crate) protection_domains: u32,
+    pub(crate) xrc_domains: u32,
+    pub(crate) multicast_attachments: u32,
+    pub(crate) read_depth: u32,
+    pub(crate) command_queue: u32,
+    pub(crate) link_layers: [Option<LinkLayer>; 2],
+    pub(crate) max_mtu: Mtu,
+    #[cfg(feature = "roce")]
+    pub(crate) ethernet_mtu: u16,
+    pub(crate) take_over: bool,
+    pub(crate) interrupts: bool,
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident: $type:ty,)*) => {$(
+        $(#[$doc])*
+        pub const fn $name(mut self, value: $type) -> Self {
+            self.$name = value;
+            self
+        }
+    )*};
+}
+
+impl Profile {
+    /// Room for 240 connections.
+    pub const fn new() -> Self {
+        Self::for_connections(240)
+    }
+
+    /// Room for eight connections, in about half a megabyte beyond what the card itself demands.
+    pub const fn minimal() -> Self {
+        Self {
+            queue_pairs: 16,
+            completion_queues: 16,
+            shared_receive_queues: 8,
+            memory_keys: 64,
+            translation_entries: MIN_TRANSLATION_ENTRIES,
+            protection_domains: 16,
+            xrc_domains: 4,
+            multicast_attachments: 16,
+            read_depth: 16,
+            command_queue: MIN_COMMAND_QUEUE,
+            link_layers: [None; 2],
+            max_mtu: Mtu::Bytes4096,
+            #[cfg(feature = "roce")]
+            ethernet_mtu: 1500,
+            take_over: false,
+            interrupts: false,
+        }
+    }
+
+    /// Room for `count` connections, each with its own queues, domain and a few regions, and for
+    /// the queues that management needs.
+    pub const fn for_connections(count: u32) -> Self {
+        let each = count.saturating_add(8);
+        Self {
+            queue_pairs: each,
+            completion_queues: each,
+            shared_receive_queues: 64,
+            memory_keys: each.saturating_mul(3).saturating_add(256),
+            translation_entries: each.saturating_mul(16).saturating_add(1 << 16),
+            protection_domains: each,
+            xrc_domains: 16,
+            multicast_attachments: 64,
+            command_queue: 64,
+            ..Self::minimal()
+        }
+    }
+
+    setters! {
+        /// Queue pairs, not counting QP0 and QP1.
+        queue_pairs: u32,
+        /// Completion queues, and so queue sets.
+        completion_queues: u32,
+        /// Shared receive queues, XRC ones included.
+        shared_receive_queues: u32,
+        /// Memory regions and windows.
+        memory_keys: u32,
+        /// Entries in the address translation table, rounded up to a power of two. Each ring and
+        /// region takes one for each of its pages; the card and the driver keep a few hundred.
+        translation_entries: u32,
+        /// Protection domains.
+        protection_domains: u32,
+        /// XRC domains.
+        xrc_domains: u32,
+        /// Pairs of a queue pair and a multicast group or Ethernet address that it receives for.
+        multicast_attachments: u32,
+        /// RDMA reads and atomics that each queue pair can serve at once, rounded up to a power of
+        /// two.
+        read_depth: u32,
+        /// Firmware commands that can wait their turn before [`Error::Busy`]; at least 12.
+        command_queue: u32,
+        /// The largest MTU that InfiniBand ports offer.
+        max_mtu: Mtu,
+        /// Starts the card even if its ownership word is taken, as it is after a driver was
+        /// killed. Whoever still uses the card loses it.
+        take_over: bool,
+        /// Has events raise an MSI-X interrupt, so that [`Device::sleep`](crate::Device::sleep)
+        /// needs no polling.
+        interrupts: bool,
+    }
+
+    /// The largest payload of a frame on Ethernet ports; 1,500 unless set.
+    #[cfg(feature = "roce")]
+    pub const fn ethernet_mtu(mut self, bytes: u16) -> Self {
+        self.ethernet_mtu = bytes;
+        self
+    }
+
+    /// What `port` speaks. Unless set, a port that can do both follows its firmware's setting.
+    pub const fn link_layer(mut self, port: PortNumber, link_layer: LinkLayer) -> Self {
+        self.link_layers[port.index()] = Some(link_layer);
+        self
+    }
+
+    /// The most DMA memory that starting the card takes, going by the largest demands on record.
+    ///
+    /// About 14.2 MiB of it is the firmware's own. Rings and buffers come on top.
+    #[must_use]
+    pub fn dma_bytes(&self) -> usize {
+        if self.validate().is_err() {
+            return usize::MAX;
+        }
+        let Ok(layout) = IcmLayout::new(self, &CardTables::LARGEST_KNOWN) else {
+            return usize::MAX;
+        };
+        let auxiliary = (layout.span() / AUXILIARY_RATIO + AUXILIARY_EXTRA) as usize;
+        FIRMWARE_PAGES * PAGE
+            + auxiliary.next_multiple_of(PAGE)
+            + layout.host_bytes()
+            + crate::device::control_bytes(self)
+    }
+
+    /// The table memory that starting the card takes. Queues and regions come on top.
+    #[must_use]
+    pub fn table_bytes(&self) -> usize {
+        match self.validate() {
+            Ok(()) => crate::device::table_bytes(self),
+            Err(_) => usize::MAX,
+        }
+    }
+
+    /// Refuses sizes that no card can have, before anything is computed from them.
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        let entries = self.translation_entries;
+        let attachments = self.multicast_attachments;
+        [
+            ("queue pairs", self.queue_pairs, MAX_OBJECTS),
+            ("completion queues", self.completion_queues, MAX_OBJECTS),
+            ("SRQs", self.shared_receive_queues, MAX_OBJECTS),
+            ("memory keys", self.memory_keys, 4 * MAX_OBJECTS),
+            ("protection domains", self.protection_domains, MAX_OBJECTS),
+            ("XRC domains", self.xrc_domains, MAX_OBJECTS),
+            ("translation entries", entries, MAX_TRANSLATION_ENTRIES),
+            ("multicast attachments", attachments, MAX_COMMAND_QUEUE),
+            ("reads at once", self.read_depth, MAX_READ_DEPTH),
+            ("queued commands", self.command_queue, MAX_COMMAND_QUEUE),
+        ]
+        .iter()
+        .try_for_each(|&(what, requested, limit)| Error::check_limit(what, requested, limit))
+    }
+
+    /// One event for each queue, so that the ring cannot overflow between polls.
+    pub(crate) fn event_entries(&self) -> usize {
+        (self.event_backlog() + SPARE_EVENTS).next_power_of_two()
+    }
+
+    pub(crate) fn event_backlog(&self) -> usize {
+        let queues = self.queue_pairs + self.completion_queues + self.shared_receive_queues;
+        queues as usize + PORT_EVENTS
+    }
+
+    pub(crate) fn translation_table_len(&self) -> u32 {
+        // A 128th of the events is the ring's own pages; the rest of this leaves room beside them.
+        let least = MIN_TRANSLATION_ENTRIES.max(self.event_entries() as u32 / 32);
+        self.translation_entries.max(least).next_power_of_two()
+    }
+
+    pub(crate) fn command_slots(&self) -> usize {
+        self.command_queue.max(MIN_COMMAND_QUEUE) as usize
+    }
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self::new()
+    }
+}
