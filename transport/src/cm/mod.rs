@@ -64,13 +64,11 @@ pub(crate) struct Cm {
 }
 
 impl Cm {
-    /// `ack_delay` is the card's, as an exponent.
+    /// Listeners can be made at once; messages need [`Cm::set_card`] first.
     pub(crate) fn new(
         memory: &mut dyn TableMemory,
         connections: usize,
         listeners: usize,
-        ca_guid: Guid,
-        ack_delay: u8,
         random: Random,
     ) -> Result<Self, bareverbs_hal::Error> {
         let mut cm = Self {
@@ -80,12 +78,17 @@ impl Cm {
             running_timers: 0,
             answer: Mad::default(),
             answer_route: None,
-            ca_guid,
-            ack_delay: ack_delay.min(timers::MAX_EXPONENT),
+            ca_guid: Guid::default(),
+            ack_delay: 0,
             random,
         };
         (0..connections).for_each(|index| cm.lists.push(List::Vacant, index));
         Ok(cm)
+    }
+
+    /// Gives the card's node GUID, and its ACK delay as an exponent.
+    pub(crate) fn set_card(&mut self, ca_guid: Guid, ack_delay: u8) {
+        (self.ca_guid, self.ack_delay) = (ca_guid, ack_delay.min(timers::MAX_EXPONENT));
     }
 
     /// The table memory that [`Cm::new`] takes.

@@ -24,15 +24,9 @@ const ACK_DELAY: u8 = 15;
 
 fn boot(lid: u16, connections: usize, seed: u8) -> Cm {
     let random = Random::new([seed; 16]);
-    Cm::new(
-        &mut Heap,
-        connections,
-        4,
-        Guid::new(lid.into()),
-        ACK_DELAY,
-        random,
-    )
-    .unwrap()
+    let mut cm = Cm::new(&mut Heap, connections, 4, random).unwrap();
+    cm.set_card(Guid::new(lid.into()), ACK_DELAY);
+    cm
 }
 
 fn from_lid(lid: u16) -> Route {
