@@ -1,0 +1,87 @@
+//! Injected failures of the card.
+
+use std::time::Duration;
+
+use bareverbs_sim::{CardType, Fault, Model, Opcode, PortState, Status};
+
+use crate::rig::*;
+
+const ERROR_BUFFER: u64 = 0x1f020;
+
+fn nop_hangs(rig: &mut Rig) -> bool {
+    rig.post(Opcode::NOP.0.into(), 0, 0);
+    rig.wait(Duration::from_secs(60));
+    rig.is_busy()
+}
+
+#[test]
+fn the_chosen_command_fails_once_and_does_nothing() {
+    let mut rig = Rig::booted();
+    let status = Status::RESOURCE_BUSY;
+    rig.card().inject(Fault::CommandFails {
+        opcode: Some(Opcode::INIT_PORT),
+        after: 1,
+        status,
+    });
+    rig.order(Opcode::INIT_PORT, 1).unwrap();
+    rig.order(Opcode::CLOSE_PORT, 1).unwrap();
+    assert!(rig.card().has_pending_fault());
+    assert_eq!(rig.order(Opcode::INIT_PORT, 1), Err(status));
+    assert!(!rig.card().port_is_open(1));
+    assert_eq!(rig.order(Opcode::INIT_PORT, 1), Ok(0));
+}
+
+#[test]
+fn a_reset_cures_a_hung_command_but_not_a_wedged_card() {
+    for (fault, survives) in [
+        (
+            Fault::CommandHangs {
+                opcode: None,
+                after: 0,
+            },
+            false,
+        ),
+        (Fault::Wedge, true),
+    ] {
+        let mut rig = Rig::cold();
+        rig.card().inject(fault);
+        assert!(nop_hangs(&mut rig));
+        rig.reset();
+        assert_eq!(nop_hangs(&mut rig), survives);
+    }
+}
+
+#[test]
+fn after_a_fatal_error_only_the_error_buffer_tells() {
+    let (mut rig, mut peer, _) = Rig::pair(&Model::new(CardType::ConnectX3, 1));
+    rig.train(&mut peer);
+    rig.card().inject(Fault::FatalError);
+    assert!(nop_hangs(&mut rig));
+    assert_eq!(rig.events(), []);
+    assert_eq!(peer.card().port_state(1), Some(PortState::Init));
+    assert_ne!(rig.read(ERROR_BUFFER), 0);
+    rig.reset();
+    assert_eq!(rig.read(ERROR_BUFFER), 0);
+}
+
+#[test]
+fn a_vanished_card_reads_all_ones_and_holds_no_memory() {
+    let mut rig = Rig::booted();
+    rig.card().inject(Fault::Vanish);
+    assert_eq!(
+        [rig.config(0), rig.read(HCR + 24), rig.read(ERROR_BUFFER)],
+        [u32::MAX; 3]
+    );
+    rig.card().host_unmapped(0, u64::MAX);
+    rig.card().clear_faults();
+    rig.reset();
+    assert!(!nop_hangs(&mut rig));
+}
+
+#[test]
+fn memory_withdrawn_after_bus_mastering_stops_kills_firmware_blamelessly() {
+    let rig = Rig::booted();
+    rig.set_config(0x04, 0x2);
+    rig.card().host_unmapped(0, u64::MAX);
+    assert_ne!(rig.read(ERROR_BUFFER), 0);
+}

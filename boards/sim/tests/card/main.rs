@@ -1,0 +1,26 @@
+//! The simulated card, driven register by register.
+
+#[macro_use]
+mod breaches;
+
+mod agents;
+mod bring_up;
+mod ethernet;
+mod events;
+mod faults;
+mod firmware_rules;
+mod rig;
+#[cfg(target_os = "linux")]
+mod server;
+
+use bareverbs_sim::Rule;
+
+#[test]
+fn every_rule_has_a_test_that_breaks_it() {
+    let broken = [firmware_rules::BROKEN].concat();
+    let untested: Vec<_> = Rule::ALL
+        .iter()
+        .filter(|rule| !broken.contains(rule))
+        .collect();
+    assert!(untested.is_empty(), "no test breaks {untested:?}");
+}
