@@ -70,6 +70,11 @@ pub struct Unknowns {
     pub groups_collide: bool,
     /// Whether the subnet agent refuses to set a port to the state that it is in.
     pub repeated_port_state_fails: bool,
+    /// Whether a port loops packets back to itself only while it is active, rather than whenever
+    /// the driver has opened it.
+    pub loopback_needs_link: bool,
+    /// Whether a port that no driver has opened still lets the far end of its cable train.
+    pub idle_port_signals: bool,
 }
 
 impl Default for Unknowns {
@@ -88,6 +93,8 @@ impl Default for Unknowns {
             empty_capability_queries: 0,
             groups_collide: false,
             repeated_port_state_fails: false,
+            loopback_needs_link: false,
+            idle_port_signals: false,
         }
     }
 }

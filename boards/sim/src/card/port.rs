@@ -185,6 +185,13 @@ impl Port {
 }
 
 impl Chip {
+    /// Whether a packet for `port`'s own address gets back to it.
+    pub(crate) fn can_loop_back(&self, port: u8) -> bool {
+        let any_state = !self.model.unknowns.loopback_needs_link;
+        self.port(port)
+            .is_some_and(|port| port.state == PortState::Active || port.open && any_state)
+    }
+
     /// Brings each link's state into line with its port, its cable and the time.
     pub(super) fn advance_links(&mut self) {
         for index in 0..self.ports.len() {
@@ -235,9 +242,12 @@ impl Chip {
 }
 
 impl Card {
-    /// Whether the driver has opened `port`, so that the far end of its cable sees a signal.
+    /// Whether the far end of `port`'s cable sees a signal, as it does once the driver opens it.
     pub fn port_is_open(&self, port: u8) -> bool {
-        self.chip.port(port).is_some_and(Port::is_open)
+        let idle_signals = self.chip.model.unknowns.idle_port_signals;
+        self.chip
+            .port(port)
+            .is_some_and(|port| port.is_open() || idle_signals && !port.open)
     }
 
     /// Says whether a cable joins `port` to an open port. The link trains when both hold.

@@ -51,6 +51,9 @@ pub(crate) struct Args {
     /// The share of packets that the cable loses, from 0 to 1
     #[arg(long, value_name = "FRACTION", default_value = "0", value_parser = fraction)]
     loss: f64,
+    /// Model a card whose ports loop nothing back until they are active
+    #[arg(long)]
+    loopback_needs_link: bool,
     /// Decides which packets are lost and how long commands take
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -170,6 +173,7 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
         };
         let mut model = Model::new(card_type, serial).with_link(layer);
         model.dual_port = args.ports == 2;
+        model.unknowns.loopback_needs_link = args.loopback_needs_link;
         ends.push(
             builder
                 .add_card(model, socket)
