@@ -1,8 +1,11 @@
 //! The `bareverbs` command.
 
+#[cfg(target_os = "linux")]
+mod card;
 mod commands;
 mod interrupt;
 mod options;
+mod output;
 mod parse;
 
 use std::process::ExitCode;

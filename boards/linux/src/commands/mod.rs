@@ -1,10 +1,20 @@
 //! One module per subcommand, each with an `Args` and a `run`.
 
 #[cfg(target_os = "linux")]
+mod doctor;
+#[cfg(target_os = "linux")]
+mod list;
+#[cfg(target_os = "linux")]
 mod sim;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    /// List the ConnectX cards in this machine
+    #[cfg(target_os = "linux")]
+    List(list::Args),
+    /// Say what keeps this user from using a card, and how to cure it; changes nothing
+    #[cfg(target_os = "linux")]
+    Doctor(doctor::Args),
     #[cfg(target_os = "linux")]
     Sim(sim::Args),
 }
@@ -12,6 +22,10 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         match self {
+            #[cfg(target_os = "linux")]
+            Self::List(args) => list::run(args),
+            #[cfg(target_os = "linux")]
+            Self::Doctor(args) => doctor::run(args),
             #[cfg(target_os = "linux")]
             Self::Sim(args) => sim::run(args),
         }
