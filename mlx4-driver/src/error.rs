@@ -13,6 +13,9 @@ pub enum Error {
     /// The platform refused.
     #[error(transparent)]
     Platform(#[from] bareverbs_hal::Error),
+    /// A range of memory, or its description, is unusable.
+    #[error(transparent)]
+    Memory(#[from] crate::MemoryError),
     /// The PCI function is not one that this driver knows.
     #[error("PCI device {vendor:04x}:{device:04x} is not a ConnectX-2 or -3 physical function")]
     UnknownDevice {

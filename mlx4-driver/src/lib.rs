@@ -10,6 +10,7 @@ mod event;
 mod firmware;
 mod icm;
 mod id;
+mod memory;
 mod multicast;
 mod port;
 mod profile;
@@ -23,6 +24,10 @@ pub use event::{Event, PortEvent, QpEvent};
 pub use id::{
     CqNumber, Gid, Guid, Lid, LocalKey, MacAddress, Mtu, PKey, ParseIdError, PortNumber, Psn, QKey,
     Qpn, RemoteKey, SrqNumber,
+};
+pub use memory::{
+    Access, Buffer, Chunks, Exposed, MemoryError, PageList, Pd, ReadOnly, Refused, Region,
+    RemoteSlice,
 };
 #[cfg(feature = "roce")]
 pub use port::{FIRST_VLAN_INDEX, MAX_GIDS, RoceVersion};

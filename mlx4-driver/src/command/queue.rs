@@ -22,6 +22,8 @@ pub(crate) enum Purpose {
     Plain,
     /// Frees a dropped resource afterwards.
     Retire(Retiree),
+    /// Sets a flag on success, for a handle that may be on another core.
+    Signal(bareverbs_hal::Shared<core::sync::atomic::AtomicBool>),
     /// Records that a port is open, or closed.
     Open(PortNumber, bool),
     /// Has a port queried afterwards.

@@ -9,8 +9,8 @@ use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 
 use bareverbs_hal::{Platform, Shared, Table, TableMemory};
 
-use crate::command::Opcode;
-use crate::{Device, Error};
+use crate::command::{Command, Opcode, Purpose};
+use crate::{Device, Error, Pending};
 
 /// A count this high can only come from leaked clones, so the resource leaks too.
 const LEAKED: usize = usize::MAX / 2;
@@ -127,6 +127,13 @@ impl<T> Owned<T> {
     /// Whether this is the only handle. If so, all that the others did is visible.
     pub(crate) fn is_unique(&self) -> bool {
         self.node().header.handles.load(Acquire) == 1
+    }
+
+    /// The resource, if this is the only handle.
+    pub(crate) fn get_mut(&mut self) -> Option<&mut T> {
+        // SAFETY: the only handle is borrowed exclusively.
+        self.is_unique()
+            .then(|| unsafe { &mut *(*self.0.as_ptr()).value })
     }
 }
 
@@ -264,6 +271,29 @@ impl<P: Platform> Device<P> {
             resource.release(self);
             error
         })
+    }
+
+    /// Destroys a resource now rather than at a later poll, and tells when it has been released.
+    /// `handle` is its only one.
+    pub(crate) fn retire<T>(&mut self, handle: Owned<T>) -> Result<Pending<()>, (Error, Owned<T>)> {
+        let ready = match handle.is_unique() {
+            _ if *handle.home() != self.home => Err(Error::WrongDevice),
+            true => self.reserve_commands(1),
+            false => Err(Error::Invalid("the object is still in use")),
+        };
+        match ready {
+            Ok(()) => Ok(self.queue_retiree(Retiree(ManuallyDrop::new(handle).0.cast()))),
+            Err(error) => Err((error, handle)),
+        }
+    }
+
+    /// Queues the closing command of `retiree`, for which there is room.
+    pub(super) fn queue_retiree(&mut self, retiree: Retiree) -> Pending<()> {
+        // With no closing command, the slot only marks a place in the queue.
+        let (opcode, subject) = retiree.closing().unwrap_or((Opcode::QueryFw, 0));
+        let command = Command::take_back(opcode, subject).purpose(Purpose::Retire(retiree));
+        let queued = self.tables.commands.push(&mut [command]);
+        queued.unwrap_or_else(|_| unreachable!("the caller reserved a slot"))
     }
 
     /// As [`own`](Self::own), but hands the resource back on failure.

@@ -1,5 +1,6 @@
 //! A running card: events, health, queued commands and dropped resources.
 
+use core::sync::atomic::Ordering;
 use core::{mem, time::Duration};
 
 use bareverbs_hal::{Instant, Platform};
@@ -114,7 +115,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// Queues the destruction of dropped resources, behind every command that may use them.
-    fn queue_dropped(&mut self) {
+    pub(crate) fn queue_dropped(&mut self) {
         if self.retiring.is_empty() {
             self.retiring = self.home.take_dropped();
         }
@@ -122,11 +123,8 @@ impl<P: Platform> Device<P> {
             && self.tables.commands.reserve(1).is_ok()
             && let Some(retiree) = self.retiring.pop()
         {
-            // With no closing command, the slot only marks a place in the queue.
-            let (opcode, subject) = retiree.closing().unwrap_or((Opcode::QueryFw, 0));
-            let command = Command::take_back(opcode, subject).purpose(Purpose::Retire(retiree));
-            // There is room, and nobody waits for the outcome.
-            let _ = self.tables.commands.push(&mut [command]);
+            // Nobody waits for the outcome.
+            drop(self.queue_retiree(retiree));
         }
     }
 
@@ -245,6 +243,7 @@ impl<P: Platform> Device<P> {
         match purpose {
             Purpose::Retire(retiree) if outcome.is_ok() => retiree.release(self),
             Purpose::Retire(retiree) => self.stuck.push(retiree),
+            Purpose::Signal(flag) => flag.store(outcome.is_ok(), Ordering::Release),
             Purpose::Open(port, open) if outcome.is_ok() => {
                 self.ports[port.index()].set_open(port, open, &mut self.tables.backlog);
             }

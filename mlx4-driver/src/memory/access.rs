@@ -1,0 +1,137 @@
+//! Who may do what to a region.
+
+use zerocopy::big_endian::{U32, U64};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::RemoteKey;
+
+bitflags::bitflags! {
+    /// The rights that a region or window grants. The card can always read a region locally, and
+    /// a remote write or atomic right brings local write with it, as InfiniBand demands.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Access: u8 {
+        /// Receives and RDMA reads may land in it.
+        const LOCAL_WRITE = 1 << 0;
+        /// A peer may read it.
+        const REMOTE_READ = 1 << 1;
+        /// A peer may write it.
+        const REMOTE_WRITE = 1 << 2;
+        /// A peer may compare-and-swap and fetch-and-add in it.
+        const REMOTE_ATOMIC = 1 << 3;
+        /// Windows may be bound to it.
+        const BIND = 1 << 4;
+    }
+}
+
+impl Access {
+    pub(crate) const REMOTE: Self = Self::REMOTE_READ
+        .union(Self::REMOTE_WRITE)
+        .union(Self::REMOTE_ATOMIC);
+    const WRITES: Self = Self::LOCAL_WRITE
+        .union(Self::REMOTE_WRITE)
+        .union(Self::REMOTE_ATOMIC);
+
+    /// Whether the card can change the memory under these rights.
+    pub(crate) const fn writes(self) -> bool {
+        self.intersects(Self::WRITES)
+    }
+}
+
+/// Memory as a peer names it: what to send to that peer, and what a write or read is aimed at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub struct RemoteSlice {
+    /// The I/O address of the first byte.
+    pub address: u64,
+    /// The size in bytes.
+    pub len: u64,
+    /// The key that opens it.
+    pub key: RemoteKey,
+}
+
+impl RemoteSlice {
+    /// The size of [`to_bytes`](Self::to_bytes).
+    pub const WIRE_LEN: usize = size_of::<WireSlice>();
+
+    /// `len` bytes from `offset`, if they lie inside this slice.
+    #[inline]
+    pub fn slice(self, offset: u64, len: u64) -> Option<Self> {
+        let address = self.address.checked_add(offset)?;
+        (offset.checked_add(len)? <= self.len).then_some(Self {
+            address,
+            len,
+            key: self.key,
+        })
+    }
+
+    /// The address, size and key, each big-endian: a form for private data or a message.
+    pub fn to_bytes(self) -> [u8; Self::WIRE_LEN] {
+        zerocopy::transmute!(WireSlice {
+            address: self.address.into(),
+            len: self.len.into(),
+            key: self.key.get().into(),
+        })
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote from the start of `bytes`, if they suffice.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (wire, _) = WireSlice::read_from_prefix(bytes).ok()?;
+        let key = RemoteKey::new(wire.key.get());
+        Some(Self {
+            address: wire.address.get(),
+            len: wire.len.get(),
+            key,
+        })
+    }
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct WireSlice {
+    address: U64,
+    len: U64,
+    key: U32,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SLICE: RemoteSlice = RemoteSlice {
+        address: 0x1000,
+        len: 16,
+        key: RemoteKey::new(0xa1b2),
+    };
+
+    #[test]
+    fn a_part_never_leaves_the_whole() {
+        assert_eq!(
+            SLICE.slice(6, 10),
+            Some(RemoteSlice {
+                address: 0x1006,
+                len: 10,
+                ..SLICE
+            })
+        );
+        assert_eq!(SLICE.slice(6, 11), None);
+        assert_eq!(SLICE.slice(1, u64::MAX), None);
+        assert_eq!(
+            RemoteSlice {
+                address: u64::MAX,
+                ..SLICE
+            }
+            .slice(1, 1),
+            None
+        );
+    }
+
+    #[test]
+    fn the_wire_form_is_address_size_key() {
+        let bytes = [
+            0, 0, 0, 0, 0, 0, 0x10, 0, 0, 0, 0, 0, 0, 0, 0, 16, 0, 0, 0xa1, 0xb2,
+        ];
+        assert_eq!(SLICE.to_bytes(), bytes);
+        assert_eq!(RemoteSlice::from_bytes(&bytes), Some(SLICE));
+        assert_eq!(RemoteSlice::from_bytes(&bytes[1..]), None);
+    }
+}

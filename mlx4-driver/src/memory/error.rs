@@ -1,0 +1,152 @@
+//! Why memory was refused, and the way it comes back.
+
+use core::fmt;
+
+use bareverbs_hal::BusAddress;
+
+use crate::Error;
+
+/// What is wrong with a range of memory, or with its description.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum MemoryError {
+    /// There are no bytes.
+    #[error("the range of memory is empty")]
+    Empty,
+    /// The range wraps around the address space.
+    #[error("{len} bytes from {start:#x} overflow the address space")]
+    Overflow {
+        /// The first address.
+        start: u64,
+        /// The size in bytes.
+        len: u64,
+    },
+    /// An access or a split falls outside the memory.
+    #[error("{len} bytes at offset {offset} do not fit in {capacity}")]
+    OutOfBounds {
+        /// Where it starts.
+        offset: usize,
+        /// Its size in bytes.
+        len: usize,
+        /// The size of the memory.
+        capacity: usize,
+    },
+    /// On a platform whose caches are not coherent, the card's writes would share a cache line
+    /// with the CPU's.
+    #[error(
+        "memory that the card writes must start and end on this platform's {unit}-byte cache lines"
+    )]
+    SharesCacheLine {
+        /// The size of a cache line.
+        unit: usize,
+    },
+    /// A word is not aligned to its size.
+    #[error("the word at offset {offset} is not 8-byte aligned")]
+    WordMisaligned {
+        /// Where it starts.
+        offset: usize,
+    },
+    /// The memory is in several pieces on the bus, which the reserved key cannot cover.
+    #[error("the memory is scattered on the bus: register it in a protection domain instead")]
+    Scattered,
+    /// A peer may still reach the memory.
+    #[error("a peer may still reach the memory: revoke it and wait for that first")]
+    StillExposed,
+    /// Another handle covers the same memory.
+    #[error("another buffer, window or fast region still covers the memory: drop it first")]
+    StillShared,
+    /// The buffer was not made from a value of the type asked for.
+    #[error("the buffer was not adopted from a value of that type")]
+    NotAdopted,
+    /// A page list's page size is unusable.
+    #[error("a page size of {page_size} is not a power of two of at least 4096")]
+    PageSize {
+        /// The size given.
+        page_size: u64,
+    },
+    /// A page does not start on a multiple of the page size.
+    #[error("page {index} of the list, at {page}, is not aligned to the page size")]
+    PageMisaligned {
+        /// Its place in the list.
+        index: usize,
+        /// Its address.
+        page: BusAddress,
+    },
+    /// A page list is too short or too long for its range.
+    #[error("the list has {given} pages, but its offset and length cover {needed}")]
+    PageCount {
+        /// The pages in the list.
+        given: usize,
+        /// The pages that the range touches.
+        needed: u64,
+    },
+    /// A page list's range starts after its first page.
+    #[error("a first-byte offset of {offset} lies beyond the first page of {page_size} bytes")]
+    OffsetBeyondFirstPage {
+        /// The offset given.
+        offset: u64,
+        /// The size of a page.
+        page_size: u64,
+    },
+    /// The I/O address and the first-byte offset name different places in a page.
+    #[error(
+        "I/O address {io_address:#x} does not lie {offset} bytes into a page, as the first byte does"
+    )]
+    IoAddressOffset {
+        /// The address given.
+        io_address: u64,
+        /// The first-byte offset.
+        offset: u64,
+    },
+}
+
+impl MemoryError {
+    /// Refuses `len` bytes at `offset` unless they lie within `capacity`.
+    #[inline]
+    pub(super) fn check_bounds(offset: usize, len: usize, capacity: usize) -> Result<(), Self> {
+        if offset <= capacity && len <= capacity - offset {
+            return Ok(());
+        }
+        Err(Self::OutOfBounds {
+            offset,
+            len,
+            capacity,
+        })
+    }
+}
+
+/// A refusal that hands back what was moved into the call. `?` keeps only the error.
+pub struct Refused<T, E = Error> {
+    /// The cause.
+    pub error: E,
+    /// The value, unchanged.
+    pub value: T,
+}
+
+impl<T, E: Into<Error>> From<Refused<T, E>> for Error {
+    fn from(refusal: Refused<T, E>) -> Self {
+        refusal.error.into()
+    }
+}
+
+impl<T, E: fmt::Debug> fmt::Debug for Refused<T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T, E: fmt::Display> fmt::Display for Refused<T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T, E: fmt::Debug + fmt::Display> core::error::Error for Refused<T, E> {}
+
+pub(super) fn refuse<R, T>(error: impl Into<Error>, value: T) -> Result<R, Refused<T>> {
+    Err(Refused {
+        error: error.into(),
+        value,
+    })
+}

@@ -1,0 +1,84 @@
+//! Registered memory that nobody writes.
+
+use core::fmt;
+use core::ops::Deref;
+use core::ptr::NonNull;
+
+use super::{Buffer, Home, MemoryError};
+use crate::LocalKey;
+
+/// Registered bytes that never change, so any number of requests can send them at once.
+///
+/// A request takes a clone and drops it on completion.
+pub struct ReadOnly(pub(super) Buffer);
+
+impl ReadOnly {
+    /// `len` of its bytes, from `offset`.
+    pub fn slice(&self, offset: usize, len: usize) -> Result<Self, MemoryError> {
+        MemoryError::check_bounds(offset, len, self.len())?;
+        // SAFETY: checked above, and frozen bytes are never written.
+        Ok(Self(unsafe { self.0.alias(offset, len) }))
+    }
+
+    /// The address by which a raw request names the first byte.
+    #[inline(always)]
+    pub fn address(&self) -> u64 {
+        self.0.address()
+    }
+
+    /// The key that goes with [`address`](Self::address).
+    #[inline(always)]
+    pub fn local_key(&self) -> LocalKey {
+        self.0.local_key()
+    }
+
+    #[inline(always)]
+    pub(crate) fn key_be(&self) -> u32 {
+        self.0.key_be()
+    }
+
+    #[inline(always)]
+    pub(crate) fn belongs_to(&self, home: &Home) -> bool {
+        self.0.belongs_to(home)
+    }
+
+    #[inline(always)]
+    pub(crate) fn memory(&self) -> NonNull<[u8]> {
+        self.0.memory()
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_keep_alive(self) -> Buffer {
+        Buffer::keep_alive(self.0.backing)
+    }
+}
+
+impl Clone for ReadOnly {
+    fn clone(&self) -> Self {
+        // SAFETY: exactly its own bytes, which are never written.
+        Self(unsafe { self.0.alias(0, self.len()) })
+    }
+}
+
+impl Deref for ReadOnly {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl AsRef<[u8]> for ReadOnly {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for ReadOnly {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReadOnly")
+            .field("len", &self.len())
+            .finish_non_exhaustive()
+    }
+}
