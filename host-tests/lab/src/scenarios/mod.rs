@@ -1,5 +1,6 @@
 //! The list of scenarios, in the order that a plain `cargo lab` runs them.
 
+mod captures;
 mod kernel_client;
 mod linux;
 mod linux_on_sim;
@@ -15,6 +16,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("linux-on-sim", "Linux's driver and tools on both simulated cards", linux_on_sim::run),
     Scenario::new("pyverbs", "rdma-core's own tests on a simulated card", pyverbs::run).with_arguments(),
     Scenario::new("kernel-client", "Linux's NVMe over RDMA on simulated cards", kernel_client::run),
+    Scenario::new("captures", "captures of real cards against our parsers and tshark", captures::run).with_arguments().when(When::Unless(captures::missing)),
 
     Scenario::new("script", "your own shell scripts, in one or two guests", script::run).with_arguments().when(When::Named),
 ];
