@@ -49,6 +49,14 @@ counters! {
     local_invalidations,
     /// Keys invalidated by a peer's send.
     remote_invalidations,
+    /// Frames put on a cable.
+    packets_sent,
+    /// Their payload, leaving out management datagrams.
+    payload_bytes_sent,
+    /// RNR NAKs sent, for want of a posted receive.
+    rnr_naks_sent,
+    /// Times that a reliable QP went back to resend, after a timeout or a gap.
+    retransmissions,
     /// Interrupts raised.
     interrupts,
     /// Resets of any kind.

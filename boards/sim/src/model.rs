@@ -75,6 +75,16 @@ pub struct Unknowns {
     pub loopback_needs_link: bool,
     /// Whether a port that no driver has opened still lets the far end of its cable train.
     pub idle_port_signals: bool,
+    /// The longest an idle card takes to act on a doorbell; each takes a seeded share of it.
+    pub doorbell_delay: Duration,
+    /// Whether arming a CQ works with the sequence number of an event that has already fired.
+    pub stale_arming_takes_effect: bool,
+    /// Whether a receive segment of 0 bytes means 2 GiB, as a send segment does, or is skipped.
+    pub empty_receive_segment_is_2_gib: bool,
+    /// Whether a datagram too long for its receive puts the QP in the error state.
+    pub long_datagram_fails_qp: bool,
+    /// Whether a connected QP drops packets whose source LID or GID is not its peer's.
+    pub checks_packet_source: bool,
 }
 
 impl Default for Unknowns {
@@ -95,6 +105,11 @@ impl Default for Unknowns {
             repeated_port_state_fails: false,
             loopback_needs_link: false,
             idle_port_signals: false,
+            doorbell_delay: Duration::from_micros(1),
+            stale_arming_takes_effect: false,
+            empty_receive_segment_is_2_gib: true,
+            long_datagram_fails_qp: false,
+            checks_packet_source: true,
         }
     }
 }

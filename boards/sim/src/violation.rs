@@ -94,6 +94,52 @@ rules! {
 
     /// A context's ICM pages are mapped for as long as the card owns it.
     IcmUnmapped,
+    /// A command finds its key, CQ, SRQ or QP in the state that it needs.
+    ContextState,
+    /// A context's fields are within the card's limits, and name things that exist.
+    ContextField,
+    /// A CQ or SRQ is destroyed only after the QPs that use it.
+    QueueInUse,
+    /// An MPT entry's key field selects that entry.
+    KeyIndex,
+    /// MTT offsets are in bytes and past firmware's entries; entries are present and page-aligned.
+    MttEntry,
+    /// A fast-registration page list is 64-byte aligned and lies within one page.
+    FastRegisterList,
+    /// A send ring has its owner bits set and its chunks stamped before `RST2INIT`.
+    SendRingUnprepared,
+    /// 2 KiB and one more entry of a send ring stay unposted.
+    SendHeadroom,
+    /// A send WQE's size covers exactly its segments.
+    MalformedWqe,
+    /// An inline segment does not cross a 64-byte boundary.
+    InlineCrossesChunk,
+    /// No data segment has a byte count of 0.
+    EmptySegment,
+    /// Fast registration, invalidation and type 2 binds set the strong-ordering bit.
+    StrongOrdering,
+    /// A path or address vector suits its port, and names filled entries of the port's tables.
+    UnusableAddress,
+    /// Headers that software builds agree with their control segment, their QP and their length.
+    SoftwareHeaders,
+    /// A doorbell names a queue that belongs to its UAR.
+    DoorbellTarget,
+    /// A doorbell record is aligned, and holds a count that its queue can have reached.
+    DoorbellRecord,
+    /// A BlueFlame burst is a whole copy of a posted WQE, with its counter and QP number.
+    BlueFlameBurst,
+    /// A CQ always keeps one entry spare.
+    CqOverrun,
+    /// Arming writes the record, then both words of the doorbell, with the right sequence number.
+    CqArming,
+    /// An SRQ's list stays within its ring, and keeps one entry spare.
+    SrqList,
+    /// A chunk of a send WQE is stamped while it is written, and its first word is written last.
+    StoreOrder,
+    /// A barrier comes before each store or doorbell that lets the card read earlier stores.
+    MissingBarrier,
+    /// A send WQE is left alone from its owner bit to its completion.
+    PostedWqeChanged,
     /// The platform is given back only what it handed out, and windows are used within their bounds.
     PlatformMisuse,
     /// A cache line is not discarded while it holds a store that was never written back.

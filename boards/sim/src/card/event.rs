@@ -15,7 +15,6 @@ pub(crate) enum QpEvent {
     CommunicationEstablished = 0x02,
     SendQueueDrained = 0x03,
     Catastrophic = 0x05,
-    PathMigrationFailed = 0x07,
     InvalidRequest = 0x10,
     AccessViolation = 0x11,
     LastWqeReached = 0x13,

@@ -9,7 +9,10 @@ use super::crc::{Covered, icrc};
 use super::ethernet::{self, Ipv4, PROTOCOL_UDP, TYPE_IPV4, TYPE_IPV6, TYPE_ROCE, Udp};
 use super::layout::*;
 use super::parse::Envelope;
-use super::{Frame, Operation, ParseError, Route, Transport};
+use super::{
+    Frame, LocalRoute, MANAGEMENT_LANE, Opcode, Operation, ParseError, Position, Route, Service,
+    Transport,
+};
 
 /// Room for the longest run of headers, the padding and the ICRC.
 const MOST_OVERHEAD: usize = 128;
@@ -25,6 +28,32 @@ impl Frame {
             Ok::<_, Infallible>(())
         });
         frame
+    }
+
+    /// Builds a packet from QP0 to QP0.
+    pub(crate) fn subnet_management(source: u16, destination: u16, mad: &[u8]) -> Self {
+        let route = Route::InfiniBand(
+            LocalRoute {
+                lane: MANAGEMENT_LANE,
+                service_level: 0,
+                destination,
+                source,
+            },
+            None,
+        );
+        let opcode = Opcode {
+            service: Service::UnreliableDatagram,
+            operation: Operation::Send(Position::Only),
+        };
+        Self::build(
+            &route,
+            &Transport {
+                opcode,
+                partition_key: u16::MAX,
+                ..Transport::default()
+            },
+            mad,
+        )
     }
 
     /// Builds a packet whose payload `fill` writes in place.
