@@ -8,10 +8,12 @@ use zerocopy::big_endian::{U16, U32, U64};
 
 use super::multicast::Member;
 use super::port::{Gid, Mac, RoceVersion, TABLE_ENTRIES};
-use super::port_commands::MAX_FRAME_BYTES;
+use super::port_commands::MAX_ETHERNET_MTU;
 use super::{Chip, Command, LinkLayer, Outcome, Status};
 use crate::layout::layout;
 
+/// The most that Linux or iPXE adds to the MTU, for headers, tags and the checksum.
+const MAX_FRAME_BYTES: u16 = MAX_ETHERNET_MTU + 54;
 const QP_MASK: u32 = 0xff_ffff;
 const BROADCAST: Mac = [0xff; 6];
 const VLAN_ID_MASK: u32 = 0xfff;

@@ -10,14 +10,14 @@ use super::{Chip, Command, LinkLayer, Outcome, PortState, Status};
 use crate::Rule;
 use crate::layout::{Nibbles, layout};
 
-pub(super) const MAX_FRAME_BYTES: u16 = 9600;
+pub(super) const MAX_ETHERNET_MTU: u16 = 9600;
 const MAX_VLS: u8 = 8;
 
 layout! {
     struct PortCapabilities[0x100] {
         0x00 => link: u8,
         0x01 => infiniband_mtu: u8,
-        0x02 => max_frame_bytes: U16,
+        0x02 => max_ethernet_mtu: U16,
         0x05 => ethernet_speed: u8,
         0x06 => width: u8,
         0x07 => log_gids_and_pkeys: Nibbles,
@@ -127,7 +127,7 @@ impl Chip {
         let capabilities = PortCapabilities {
             link: link.into_bits(),
             infiniband_mtu: MTU_4096,
-            max_frame_bytes: MAX_FRAME_BYTES.into(),
+            max_ethernet_mtu: MAX_ETHERNET_MTU.into(),
             ethernet_speed: if fast { FORTY_GIGABIT } else { TEN_GIGABIT },
             width: FOUR_LANES | 1,
             log_gids_and_pkeys: Nibbles::new(log_entries, log_entries),
