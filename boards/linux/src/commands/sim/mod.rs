@@ -54,6 +54,9 @@ pub(crate) struct Args {
     /// Model a card whose ports loop nothing back until they are active
     #[arg(long)]
     loopback_needs_link: bool,
+    /// Model a card whose ownership word stays taken across a reset
+    #[arg(long)]
+    reset_keeps_ownership: bool,
     /// Decides which packets are lost and how long commands take
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -173,6 +176,7 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
         };
         let mut model = Model::new(card_type, serial).with_link(layer);
         model.dual_port = args.ports == 2;
+        model.unknowns.reset_frees_ownership = !args.reset_keeps_ownership;
         model.unknowns.loopback_needs_link = args.loopback_needs_link;
         ends.push(
             builder
