@@ -30,6 +30,12 @@ bind_vfio() {
         echo "$card" > /sys/bus/pci/drivers_probe
     done
 }
+unbind_vfio() {
+    for card in $(cards); do
+        echo > "/sys/bus/pci/devices/$card/driver_override"
+        echo "$card" > /sys/bus/pci/drivers/vfio-pci/unbind
+    done
+}
 
 # start_opensm [OPTION...]: sweeps every second, so that a peer that starts late is found soon.
 start_opensm() { opensm --daemon --sweep 1 --timeout 2000 --log_file "/lab/opensm-$guest.log" "$@"; }

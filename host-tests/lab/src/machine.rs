@@ -120,13 +120,16 @@ impl MachineBuilder {
             command.arg("-bios").arg(qemu.ovmf());
         }
         for card in self.cards {
-            let device = json!({
+            let mut device = json!({
                 "driver": "vfio-user-pci",
                 "socket": {"type": "unix", "path": card.socket},
                 "rombar": 0,
                 // The default of 5 s is too short on a busy host.
                 "x-msg-timeout": 60_000,
             });
+            for (property, value) in card.properties {
+                device[property] = value.into();
+            }
             command.args(["-device", &device.to_string()]);
         }
         Process::start(&self.name, &mut command, self.lab.dir())

@@ -41,6 +41,16 @@ impl fmt::Display for Card {
 #[derive(Clone, Debug)]
 pub struct Slot {
     pub(crate) socket: String,
+    pub(crate) properties: Vec<(&'static str, String)>,
+}
+
+impl Slot {
+    /// Sets a property of QEMU's device, such as `bus` and `addr` for a card behind a bridge.
+    #[must_use]
+    pub fn with(mut self, property: &'static str, value: &str) -> Self {
+        self.properties.push((property, value.to_owned()));
+        self
+    }
 }
 
 /// Options for a [`Sim`].
@@ -132,6 +142,7 @@ impl Sim {
     pub fn card(&self, index: usize) -> Slot {
         Slot {
             socket: socket(&self.process.0.name, index),
+            properties: Vec::new(),
         }
     }
 
