@@ -92,6 +92,6 @@ impl Status {
     pub const REGION_BOUND: Self = Self(0x21);
     /// The management datagram is to be dropped.
     pub const BAD_PACKET: Self = Self(0x30);
-    /// The CQ holds more entries than its new size.
+    /// The CQ holds more entries than its new size, or the port has no room for that many VLs.
     pub const BAD_SIZE: Self = Self(0x40);
 }

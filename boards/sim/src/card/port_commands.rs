@@ -192,7 +192,8 @@ impl Chip {
             ));
         }
         if mtu == MTU_4096 && vls > self.limits.vls_at_largest_mtu {
-            return Err(Status::EXCEEDS_LIMIT);
+            // The status that Linux expects here, and retries without complaint.
+            return Err(Status::BAD_SIZE);
         }
         let port = self.commanded_port(command, command.in_modifier)?;
         port.management.set_limits(vls, mtu);

@@ -129,7 +129,7 @@ fn a_connectx2_has_no_room_for_eight_vls_at_the_largest_mtu() {
     };
     assert_eq!(
         rig.give(Opcode::SET_PORT, 0, 1, &settings(8)),
-        Err(Status::EXCEEDS_LIMIT)
+        Err(Status::BAD_SIZE)
     );
     rig.give(Opcode::SET_PORT, 0, 1, &settings(4)).unwrap();
     let info = rig.ask(&Rig::smp(0x15, 1, None)).unwrap();
