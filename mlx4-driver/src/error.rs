@@ -1,7 +1,5 @@
 //! What can go wrong, each with its cause.
 
-use core::fmt;
-
 use crate::command::{Opcode, Status};
 use crate::{Feature, LinkLayer, PortNumber, Qpn};
 
@@ -125,6 +123,20 @@ pub enum Error {
     /// The queue pair is not a member of the group it was to leave.
     #[error("queue pair {0} is not attached to that address")]
     NotAttached(Qpn),
+    /// A queue set was made for fewer queues or requests. A destroyed queue keeps its share until
+    /// the set has been polled empty.
+    #[error("the queue set has room for {room} {what}, and {needed} are needed")]
+    SetFull {
+        /// What was counted.
+        what: &'static str,
+        /// How many there would be.
+        needed: u32,
+        /// How many there can be.
+        room: u32,
+    },
+    /// The queue pair cannot make that change from this state.
+    #[error("a queue pair in state {0} cannot do that")]
+    QpState(crate::queue::QpState),
     /// The port's own management agent refused a query.
     #[error("the port refused a query of attribute {attribute:#06x} with status {status:#06x}")]
     Management {
@@ -136,6 +148,14 @@ pub enum Error {
 }
 
 impl Error {
+    /// Refuses `needed` if a queue set has less `room`.
+    pub(crate) fn check_room(what: &'static str, needed: u32, room: u32) -> Result<(), Self> {
+        if needed <= room {
+            return Ok(());
+        }
+        Err(Self::SetFull { what, needed, room })
+    }
+
     /// Refuses `requested` if it is over `limit`.
     pub(crate) fn check_limit(what: &'static str, requested: u32, limit: u32) -> Result<(), Self> {
         if requested <= limit {
@@ -165,8 +185,8 @@ macro_rules! described {
             pub const ALL: &[Self] = &[$(Self::$variant),*];
         }
 
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl core::fmt::Display for $name {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
                 f.write_str(match self {
                     $(Self::$variant => $text,)*
                 })

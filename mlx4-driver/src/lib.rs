@@ -14,6 +14,7 @@ mod memory;
 mod multicast;
 mod port;
 mod profile;
+pub mod queue;
 mod registers;
 
 pub use capabilities::{Capabilities, Feature, FirmwareVersion, Model};

@@ -15,7 +15,8 @@ const PORT_EVENTS: usize = 32;
 const MAX_OBJECTS: u32 = 1 << 18;
 const MAX_TRANSLATION_ENTRIES: u32 = 1 << 24;
 const MIN_TRANSLATION_ENTRIES: u32 = 1 << 10;
-const MIN_COMMAND_QUEUE: u32 = 12;
+/// Opening the management queues of two ports takes this many at once.
+const MIN_COMMAND_QUEUE: u32 = 13;
 const MAX_COMMAND_QUEUE: u32 = 1 << 12;
 const MAX_READ_DEPTH: u32 = 128;
 
@@ -128,7 +129,7 @@ impl Profile {
         /// RDMA reads and atomics that each queue pair can serve at once, rounded up to a power of
         /// two.
         read_depth: u32,
-        /// Firmware commands that can wait their turn before [`Error::Busy`]; at least 12.
+        /// Firmware commands that can wait their turn before [`Error::Busy`]; at least 13.
         command_queue: u32,
         /// The largest MTU that InfiniBand ports offer.
         max_mtu: Mtu,

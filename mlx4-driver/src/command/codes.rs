@@ -70,6 +70,7 @@ opcodes! {
     Hw2SwSrq = 0x036 "HW2SW_SRQ",
     QuerySrq = 0x037 "QUERY_SRQ",
     ConfigDev = 0x03a "CONFIG_DEV",
+    Sqd2SqdQp = 0x038 "SQD2SQD_QP",
     ArmSrq = 0x040 "ARM_SRQ",
     QueryPort = 0x043 "QUERY_PORT",
     SetVlanFilter = 0x047 "SET_VLAN_FLTR",

@@ -24,6 +24,8 @@ pub(crate) enum Purpose {
     Retire(Retiree),
     /// Sets a flag on success, for a handle that may be on another core.
     Signal(bareverbs_hal::Shared<core::sync::atomic::AtomicBool>),
+    /// Tells a queue set how it ended.
+    Queue(crate::queue::Notice),
     /// Records that a port is open, or closed.
     Open(PortNumber, bool),
     /// Has a port queried afterwards.
@@ -137,6 +139,14 @@ impl CommandQueue {
             slot: self.tail,
             serial: self.serial,
         })))
+    }
+
+    /// Makes the batch of `earlier` part of the next one, which has been queued since with no poll
+    /// in between: its failure skips that batch and is reported by it.
+    pub(crate) fn merge(&mut self, earlier: Pending<()>) {
+        if let Some(ticket) = &earlier.ticket {
+            self.slots[usize::from(ticket.slot)].ends_batch = false;
+        }
     }
 
     fn append(&mut self, command: &mut Command<'_>) {

@@ -246,7 +246,8 @@ impl<P: Platform> Device<P> {
 
     /// The oldest event that [`poll`](Self::poll) has found and nobody has collected.
     pub fn next_event(&mut self) -> Option<Event> {
-        self.tables.backlog.pop()
+        let tables = &mut self.tables;
+        tables.backlog.pop().or_else(|| tables.queues.next_event())
     }
 
     /// The outcome of an operation, if [`poll`](Self::poll) has brought it to an end.

@@ -10,7 +10,7 @@ use crate::command::{Command, Opcode, Outcome, Purpose, Request, Status};
 use crate::event::Report;
 use crate::port::Query;
 use crate::registers::ALL_ONES;
-use crate::{Device, Error, LinkLayer, PortNumber, ResourceKind, Stage};
+use crate::{Device, Error, Event, LinkLayer, PortNumber, ResourceKind, Stage};
 
 /// A crashed firmware keeps its link up and says nothing, so its error buffer is polled.
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
@@ -95,7 +95,13 @@ impl<P: Platform> Device<P> {
         {
             count += 1;
             match report {
-                Report::Event(event) => self.tables.backlog.push(event),
+                Report::Event(event) => {
+                    if let Event::Completion(number) = event {
+                        self.note_completion_event(number);
+                    }
+                    self.tables.backlog.push(event);
+                }
+                Report::Qp(number, event) => self.note_qp_event(number, event),
                 Report::Port(port, event) => self.ports[port.index()].suspect_change(event),
             }
         }
@@ -244,6 +250,7 @@ impl<P: Platform> Device<P> {
             Purpose::Retire(retiree) if outcome.is_ok() => retiree.release(self),
             Purpose::Retire(retiree) => self.stuck.push(retiree),
             Purpose::Signal(flag) => flag.store(outcome.is_ok(), Ordering::Release),
+            Purpose::Queue(notice) => notice.deliver(outcome.is_ok()),
             Purpose::Open(port, open) if outcome.is_ok() => {
                 self.ports[port.index()].set_open(port, open, &mut self.tables.backlog);
             }

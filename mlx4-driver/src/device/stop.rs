@@ -156,6 +156,7 @@ impl<P: Platform> Device<P> {
         self.card_is_live = false;
         self.epoch = self.epoch.wrapping_add(1);
         self.tables.clear_card();
+        self.tables.queues.card_stopped();
         self.close_ports();
         let memory = &mut self.bring_up;
         for block in [

@@ -8,6 +8,7 @@ use crate::event::Backlog;
 use crate::firmware::{FIRST_QUEUE_DOORBELL_PAGE, Limits};
 use crate::icm::{IcmLayout, MttAllocator, Numbers, PAGE, SPECIAL_QPS, TableId};
 use crate::multicast::Groups;
+use crate::queue::Registry;
 use crate::{Capabilities, Device, Error, Profile, ResourceKind};
 
 /// The kinds up to here are numbered objects.
@@ -48,6 +49,7 @@ pub(crate) fn table_bytes(profile: &Profile) -> usize {
         + Backlog::table_bytes(profile.event_backlog())
         + MttAllocator::table_bytes(profile.translation_table_len())
         + Groups::table_bytes(profile.multicast_attachments)
+        + Registry::table_bytes(profile)
         + numbers.iter().sum::<usize>()
 }
 
@@ -56,6 +58,7 @@ pub(crate) struct Tables {
     pub(crate) backlog: Backlog,
     pub(crate) mtt: MttAllocator,
     pub(crate) groups: Groups,
+    pub(crate) queues: Registry,
     numbers: [Numbers; NUMBERED],
 }
 
@@ -74,6 +77,7 @@ impl Tables {
             backlog: Backlog::new(memory, profile.event_backlog())?,
             mtt: MttAllocator::new(memory, profile.translation_table_len())?,
             groups: Groups::new(memory, profile.multicast_attachments)?,
+            queues: Registry::new(memory, profile)?,
             numbers,
         })
     }

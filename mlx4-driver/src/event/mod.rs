@@ -5,7 +5,8 @@ mod ring;
 use bareverbs_hal::{Table, TableMemory};
 pub(crate) use ring::{ENTRY_BYTES, EventRing, Report, event_mask};
 
-use crate::{CqNumber, Error, PortNumber, PortState, Qpn, SrqNumber};
+use crate::queue::{Failure, Qp};
+use crate::{CqNumber, Error, PortNumber, PortState, SrqNumber};
 
 /// Something that happened, from [`Device::next_event`](crate::Device::next_event).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +25,7 @@ pub enum Event {
     /// News of a queue pair.
     Qp {
         /// Which queue pair.
-        qpn: Qpn,
+        qp: Qp,
         /// What happened.
         event: QpEvent,
     },
@@ -82,6 +83,10 @@ pub enum QpEvent {
     InvalidRequest,
     /// It failed because the peer asked for memory that it has no right to.
     AccessViolation,
+    /// Its set has been polled for the first request that failed, other than by being flushed.
+    Failed(Failure),
+    /// It is gone: its set has been dropped, or polled empty since it was destroyed.
+    Destroyed,
 }
 
 /// What happened to a port.

@@ -89,6 +89,8 @@ struct Entry {
 pub(crate) enum Report {
     /// Complete as it stands.
     Event(Event),
+    /// News of the queue pair with this number.
+    Qp(Qpn, QpEvent),
     /// The port must be queried again, and perhaps this be reported afterwards.
     Port(PortNumber, Option<PortEvent>),
 }
@@ -104,23 +106,20 @@ impl Entry {
             kind: self.kind,
             subtype: self.subtype,
         };
-        let qp = |event| Event::Qp {
-            qpn: Qpn::new(subject),
-            event,
-        };
+        let qp = |event| Report::Qp(Qpn::new(subject), event);
         let port = |number: u32, event| match PortNumber::new(number as u8) {
             Some(port) => Report::Port(port, event),
             None => Report::Event(unknown),
         };
         Report::Event(match (self.kind, self.subtype) {
-            (kind::PATH_MIGRATED, _) => qp(QpEvent::PathMigrated),
-            (kind::ESTABLISHED, _) => qp(QpEvent::CommunicationEstablished),
-            (kind::DRAINED, _) => qp(QpEvent::SendQueueDrained),
-            (kind::QP_FATAL, _) => qp(QpEvent::Fatal),
-            (kind::MIGRATION_FAILED, _) => qp(QpEvent::PathMigrationFailed),
-            (kind::INVALID_REQUEST, _) => qp(QpEvent::InvalidRequest),
-            (kind::ACCESS_VIOLATION, _) => qp(QpEvent::AccessViolation),
-            (kind::LAST_RECEIVE, _) => qp(QpEvent::LastReceiveTaken),
+            (kind::PATH_MIGRATED, _) => return qp(QpEvent::PathMigrated),
+            (kind::ESTABLISHED, _) => return qp(QpEvent::CommunicationEstablished),
+            (kind::DRAINED, _) => return qp(QpEvent::SendQueueDrained),
+            (kind::QP_FATAL, _) => return qp(QpEvent::Fatal),
+            (kind::MIGRATION_FAILED, _) => return qp(QpEvent::PathMigrationFailed),
+            (kind::INVALID_REQUEST, _) => return qp(QpEvent::InvalidRequest),
+            (kind::ACCESS_VIOLATION, _) => return qp(QpEvent::AccessViolation),
+            (kind::LAST_RECEIVE, _) => return qp(QpEvent::LastReceiveTaken),
             (kind::PORT_STATE, _) => return port(detail >> Self::PORT_SHIFT, None),
             (kind::CABLE, _) => return port(subject, Some(PortEvent::BadCable)),
             (kind::PORT_MANAGEMENT, subtype) => {

@@ -1,0 +1,233 @@
+//! Making queue pairs.
+
+use core::sync::atomic::Ordering::Acquire;
+
+use bareverbs_hal::{Platform, Shared};
+
+use super::hardware::Footing;
+use super::modify::Transition;
+use super::record::QpRecord;
+use super::{QpHardware, QpState, XrcDomain};
+use crate::command::Opcode;
+use crate::memory::Pd;
+use crate::queue::handle::{Handle, next_serial};
+use crate::queue::options::Service;
+use crate::queue::ring::wqe::SizeWord;
+use crate::queue::ring::{Ledger, ReceiveRing, SendRing};
+use crate::queue::set::Pair;
+use crate::queue::signal::Phase;
+use crate::queue::{Qp, QpOptions, QueueSet, Srq};
+use crate::{Device, Error, Feature, LinkLayer, Pending, Provisional, Qpn};
+
+impl Provisional for Qp {}
+impl Provisional for Srq {}
+
+impl<P: Platform> Device<P> {
+    /// Checks that a queue of `requests` may join `set`, and gives it a ring of `bytes`.
+    pub(super) fn footing(
+        &mut self,
+        set: &QueueSet<P>,
+        (pd, domain): (&Pd, &Option<XrcDomain>),
+        requests: u32,
+        bytes: usize,
+    ) -> Result<Footing, Error> {
+        let is_foreign = |domain: &XrcDomain| domain.0.home() != self.home();
+        pd.check_home(self.home())?;
+        if domain.as_ref().is_some_and(is_foreign) {
+            return Err(Error::WrongDevice);
+        }
+        Error::check_room(
+            "requests",
+            set.reserved + requests,
+            set.signals.room.load(Acquire),
+        )?;
+        let ring = self.allocate_ring(bytes)?;
+        Ok(Footing {
+            ring,
+            _pd: pd.clone(),
+            _cq: set.hardware.clone(),
+            domain: domain.clone(),
+        })
+    }
+
+    /// Creates a queue pair in `set`. It takes receives at once. One that has a peer then needs
+    /// [`connect_qp`](Self::connect_qp); any other can send when this operation has ended.
+    ///
+    /// It lives until [`destroy_qp`](Self::destroy_qp), or until the set is dropped.
+    pub fn create_qp(
+        &mut self,
+        set: &mut QueueSet<P>,
+        pd: &Pd,
+        options: &QpOptions,
+    ) -> Result<Pending<Qp>, Error> {
+        let service = options.service;
+        self.check_set(set)?;
+        self.reserve_commands(commands_to_start(service))?;
+        let plan = options.plan(self.capabilities())?;
+        if !service.is_connected() {
+            let port = self.port(options.port)?;
+            if service.is_raw() && port.link_layer != LinkLayer::Ethernet {
+                return Err(Error::WrongLinkLayer {
+                    port: options.port,
+                    needed: LinkLayer::Ethernet,
+                });
+            }
+            self.check_pkey_index(options.port, options.pkey_index)?;
+        }
+        set.tidy();
+        let place = set.queues.pairs.vacancy("queue pairs")?;
+        let srq = options
+            .srq
+            .map(|srq| set.queues.shared.get(srq.0).ok_or(Error::Stale)?.share())
+            .transpose()?;
+
+        let footing = self.footing(
+            set,
+            (pd, &options.domain),
+            options.requests(),
+            plan.send.bytes() + plan.receive.bytes(),
+        )?;
+        let sends = Ledger::new(self.table_memory(), plan.send.entries, plan.segments)?;
+        let receives = Ledger::new(self.table_memory(), plan.receive.entries, plan.segments)?;
+        let number = self.number_for(options)?;
+        let hardware = self.own(QpHardware {
+            number,
+            footing,
+            srq,
+        })?;
+        let handle = Handle {
+            place,
+            serial: next_serial(),
+            number: number.get(),
+            tag: options.tag,
+        };
+        let record = Shared::new(self.table_memory(), || QpRecord {
+            qp: Qp(handle),
+            signals: set.signals.clone(),
+            service,
+            plan,
+            pd: pd.number(),
+            cq: set.number,
+            doorbell_page: set.hardware.doorbell_page.number,
+            srq: hardware.srq.as_ref().map(|srq| srq.number),
+            port: options.port,
+            qkey: options.qkey,
+            pkey_index: options.pkey_index,
+            mac_index: options.mac_index,
+            access: options.access,
+            peer: None,
+            responder_depth: 0,
+            fatal_event: None,
+            destroyed: false,
+        })?;
+        let position = self.register_qp(record);
+
+        let (ring, (send_offset, receive_offset)) = (&hardware.footing.ring, plan.offsets());
+        // SAFETY: the ring and the ledgers were sized by the plan, and the pair holds the ring.
+        let (send, receive) = unsafe {
+            (
+                SendRing::new(ring.spot(send_offset), plan.send, plan.send_depth, sends),
+                ReceiveRing::new(
+                    ring.spot(receive_offset),
+                    plan.receive,
+                    ring.record(),
+                    plan.receive_depth,
+                    receives,
+                ),
+            )
+        };
+        // Raw frames and software headers have other uses for the word that BlueFlame fills in.
+        let bursts = !service.is_raw() && !service.is_management();
+        let pair = Pair {
+            send,
+            receive,
+            handle,
+            forbidden: service.verbs(self.capabilities()).others(),
+            doorbell: SizeWord::new().with_route(number.get()).into_bits().to_be(),
+            burst_limit: if bursts {
+                set.doorbells.burst_limit()
+            } else {
+                0
+            },
+            longest_message: service.longest_message(self.capabilities()),
+            shared: options.srq.map(|srq| srq.0),
+            reliable: service.is_reliable(),
+            phase: Phase::Reset,
+            failure: None,
+            drained: true,
+            watch: None,
+            position,
+            hardware: Some(hardware),
+        };
+        set.adopt(pair);
+        Ok(self.start_qp(set, Qp(handle), true)?.with(Qp(handle)))
+    }
+
+    fn number_for(&mut self, options: &QpOptions) -> Result<Qpn, Error> {
+        match options.service {
+            Service::SubnetManagement => self.claim_special_qpn(options.port, false),
+            Service::GeneralServices => self.claim_special_qpn(options.port, true),
+            service => self.allocate_qpn(service == Service::XrcTarget),
+        }
+    }
+
+    /// Makes a [reset](Self::reset_qp) queue pair as good as new, with the same number. The set
+    /// must have been polled empty since the reset ended.
+    pub fn restart_qp(&mut self, set: &mut QueueSet<P>, qp: Qp) -> Result<Pending<()>, Error> {
+        self.check_set(set)?;
+        let service = self.expect_state(qp, &[QpState::Reset])?.service;
+        self.reserve_commands(commands_to_start(service))?;
+        set.tidy();
+        self.start_qp(set, qp, false)
+    }
+
+    fn start_qp(
+        &mut self,
+        set: &mut QueueSet<P>,
+        qp: Qp,
+        is_new: bool,
+    ) -> Result<Pending<()>, Error> {
+        let pair = set.queues.pairs.get_mut(qp.0).ok_or(Error::Stale)?;
+        if !pair.drained {
+            return Err(Error::Invalid(
+                "the set has not been polled since the queue pair was reset",
+            ));
+        }
+        pair.restart(&set.bus);
+        let record = self.record_mut(qp)?;
+        (record.peer, record.responder_depth, record.fatal_event) = (None, 0, None);
+        record.signal().renew();
+
+        let record = self.record(qp)?;
+        let step = |opcode, state, context| Transition {
+            opcode,
+            state,
+            context,
+            is_new,
+        };
+        let hardware = pair.hardware.as_deref().ok_or(Error::Stale)?;
+        let init = step(Opcode::Rst2InitQp, QpState::Init, record.to_init(hardware));
+        if record.service.is_connected() {
+            return self.transition(qp, &[init]);
+        }
+        let link_layer = self.port(record.port)?.link_layer;
+        let receiving = step(
+            Opcode::Init2RtrQp,
+            QpState::ReadyToReceive,
+            record.to_listening(link_layer),
+        );
+        let sending = record.to_sending(None, self.capabilities().has(Feature::RoceV2));
+        self.transition(
+            qp,
+            &[
+                init,
+                receiving,
+                step(Opcode::Rtr2RtsQp, QpState::ReadyToSend, sending),
+            ],
+        )
+    }
+}
+
+pub(in crate::queue) fn commands_to_start(service: Service) -> usize {
+    if service.is_connected() { 1 } else { 3 }
+}

@@ -1,0 +1,328 @@
+//! The device's half of a queue pair, and the context that each transition sends.
+
+use core::sync::atomic::Ordering::Acquire;
+
+use bareverbs_hal::Shared;
+use zerocopy::FromZeros;
+
+use super::QpHardware;
+use super::context::{Identity, Numbered, PathContext, QpContext, Requester, Sizes};
+use crate::error::described;
+use crate::memory::Access;
+use crate::queue::options::{QpPlan, Service};
+use crate::queue::ring::Shape;
+use crate::queue::ring::wqe::UNIT;
+use crate::queue::signal::{QueueSignal, SetSignals};
+use crate::queue::{Path, Qp, Route};
+use crate::{CqNumber, LinkLayer, Mtu, PortNumber, QKey, QpEvent, Qpn, SrqNumber};
+
+/// There is no alternate path to migrate to.
+const MIGRATED: u8 = 3;
+/// Asks for an acknowledgement every 256 packets of a long message.
+const LOG_ACK_INTERVAL: u8 = 8;
+/// Counts the queue pair's traffic nowhere.
+const NO_COUNTER: u8 = 0xff;
+const SCHEDULE_POLICY: u8 = 3;
+const ALL_RIGHTS: u8 = 0b111;
+#[cfg(feature = "roce")]
+const ROCE_V2: u8 = 2;
+
+described! {
+    /// Where a queue pair stands, in the order of the card's own codes.
+    QpState {
+        Reset = "RESET",
+        Init = "INIT",
+        ReadyToReceive = "RTR",
+        ReadyToSend = "RTS",
+        SendError = "SQE",
+        Paused = "SQD",
+        Error = "ERR",
+        Pausing = "SQD, draining",
+    }
+}
+
+impl QpState {
+    /// The state with the low three bits of `code`.
+    pub(in crate::queue) fn from_code(code: u8) -> Self {
+        Self::ALL[usize::from(code) % Self::ALL.len()]
+    }
+}
+
+pub(in crate::queue) struct QpRecord {
+    pub(in crate::queue) qp: Qp,
+    pub(super) signals: Shared<SetSignals>,
+    pub(in crate::queue) service: Service,
+    pub(in crate::queue) plan: QpPlan,
+    pub(super) pd: u32,
+    pub(super) cq: CqNumber,
+    pub(super) doorbell_page: u32,
+    pub(super) srq: Option<SrqNumber>,
+    pub(in crate::queue) port: PortNumber,
+    pub(super) qkey: QKey,
+    pub(super) pkey_index: u8,
+    pub(super) mac_index: u8,
+    pub(super) access: Access,
+    /// The peer as programmed.
+    pub(in crate::queue) peer: Option<(Path, Qpn)>,
+    pub(super) responder_depth: u8,
+    pub(in crate::queue) fatal_event: Option<QpEvent>,
+    pub(super) destroyed: bool,
+}
+
+fn log_shape(shape: Shape) -> (u8, u8) {
+    (
+        shape.entries.max(1).ilog2() as u8,
+        (shape.stride / UNIT as u32).ilog2() as u8,
+    )
+}
+
+impl QpRecord {
+    pub(super) fn signal(&self) -> &QueueSignal {
+        &self.signals.queues[self.qp.0.place as usize]
+    }
+
+    /// The state that it will be in once the queued commands have run.
+    pub(in crate::queue) fn state(&self) -> QpState {
+        let signal = self.signal();
+        match signal.planned() {
+            state @ (QpState::Reset | QpState::Error) => state,
+            state if signal.syndrome.load(Acquire) == 0 => state,
+            _ if signal.send_only.load(Acquire) => QpState::SendError,
+            _ => QpState::Error,
+        }
+    }
+
+    /// What every transition says.
+    pub(super) fn context(&self, state: QpState) -> QpContext {
+        const MANAGEMENT: (u8, u8) = (Mtu::Bytes4096.code(), 11);
+        const DATAGRAM: (u8, u8) = (Mtu::Bytes4096.code(), 13);
+        const UNLIMITED: (u8, u8) = (7, 31);
+        let (service, (mtu, log_message)) = match self.service {
+            Service::Reliable => (0, (0, 0)),
+            Service::Unreliable => (1, (0, 0)),
+            Service::Datagram => (3, DATAGRAM),
+            Service::XrcInitiator | Service::XrcTarget => (6, (0, 0)),
+            // Software writes every header of the rest.
+            service => (
+                7,
+                if service.is_raw() {
+                    UNLIMITED
+                } else {
+                    MANAGEMENT
+                },
+            ),
+        };
+        let (log_sends, log_send_stride) = log_shape(self.plan.send);
+        let (log_receives, log_receive_stride) = log_shape(self.plan.receive);
+        let mut context = QpContext::new_zeroed();
+        context.identity = Identity::new()
+            .with_state(state as u8)
+            .with_service(service)
+            .with_migration(MIGRATED);
+        context.sizes = Sizes::new()
+            .with_mtu(mtu)
+            .with_log_message(log_message)
+            .with_log_sends(log_sends)
+            .with_log_send_stride(log_send_stride)
+            .with_log_receives(log_receives)
+            .with_log_receive_stride(log_receive_stride);
+        context.pd = self.pd.into();
+        context.doorbell_page = self.doorbell_page.into();
+        context.number = self.qp.number().get().into();
+        context.requester = Requester::new()
+            .with_log_ack_interval(LOG_ACK_INTERVAL)
+            .with_fast_registration(true);
+        context.send_cq = self.cq.get().into();
+        context.receive_cq = self.cq.get().into();
+        context.path.timers.set_ethernet(self.service.is_raw());
+        if let Some(srq) = self.srq {
+            context.responder.set_no_credits(true);
+            context.srq = Numbered::new().with_lead(1).with_number(srq.get());
+        }
+        context
+    }
+
+    /// Reads and atomics need room to be served in.
+    pub(super) fn grant(&self, context: &mut QpContext) {
+        let serves = |right| self.access.contains(right) && self.responder_depth != 0;
+        context.responder.set_read(serves(Access::REMOTE_READ));
+        context.responder.set_atomic(serves(Access::REMOTE_ATOMIC));
+        context
+            .responder
+            .set_write(self.access.contains(Access::REMOTE_WRITE));
+        context.optional.set_rights(ALL_RIGHTS);
+    }
+
+    pub(super) fn set_qkey(&self, context: &mut QpContext) {
+        context.qkey = self.qkey.get().into();
+        context.optional.set_qkey(true);
+    }
+
+    pub(super) fn to_init(&self, hardware: &QpHardware) -> QpContext {
+        let mut context = self.context(QpState::Init);
+        let ring = &hardware.footing.ring;
+        context.translation = ring.translation();
+        if self.plan.receive.entries != 0 {
+            context.record = ring.record_address();
+        }
+        context.xrc_domain = hardware.footing.domain_number().into();
+        context.sizes.set_reserved_key(true);
+        context.offloads.set_keep_vlan_tag(self.service.is_raw());
+        if self.service.is_raw() {
+            return context;
+        }
+        context.path.flags.set_pkey_index(self.pkey_index);
+        context.optional.set_pkey_index(true);
+        if self.service.is_connected() {
+            self.grant(&mut context)
+        } else {
+            self.set_qkey(&mut context)
+        }
+        context
+    }
+
+    /// For a queue pair that has no peer.
+    pub(super) fn to_listening(&self, link_layer: LinkLayer) -> QpContext {
+        const QP0_LEVEL: u8 = 15;
+        let mut context = self.context(QpState::ReadyToReceive);
+        let is_qp0 = self.service == Service::SubnetManagement;
+        schedule(
+            &mut context.path,
+            self.port,
+            if is_qp0 { QP0_LEVEL } else { 0 },
+        );
+        context.path.schedule.set_ordinary(!is_qp0);
+        if cfg!(feature = "roce") && link_layer == LinkLayer::Ethernet {
+            context
+                .path
+                .schedule
+                .set_own_source(self.service.is_management());
+            if self.service == Service::Datagram {
+                context.path.source = mac_source(self.mac_index);
+                context.path.timers.set_ethernet(true);
+                context.optional.set_path(true);
+            }
+        }
+        #[cfg(feature = "roce")]
+        if self.service == Service::GeneralServicesV2 {
+            context.sizes.set_roce_mode(ROCE_V2);
+        }
+        context
+    }
+
+    pub(super) fn to_receiving(&self, route: &Route, longest_message: u32) -> QpContext {
+        let mut context = self.context(QpState::ReadyToReceive);
+        context.sizes.set_mtu(route.mtu.code());
+        context
+            .sizes
+            .set_log_message(longest_message.max(1).ilog2() as u8);
+        context.peer = route.peer.get().into();
+        context.receiving.set_number(route.receive_psn.get());
+        context.optional = context
+            .optional
+            .with_path(true)
+            .with_schedule(true)
+            .with_pkey_index(true);
+        describe(&mut context, &route.path);
+        if self.service != Service::XrcInitiator {
+            self.grant(&mut context);
+        }
+        if matches!(self.service, Service::Reliable | Service::XrcTarget) {
+            context
+                .responder
+                .set_log_depth(u32::from(route.responder_depth).next_power_of_two().ilog2() as u8);
+            context.receiving.set_lead(route.rnr_code);
+            context.optional = context
+                .optional
+                .with_responder_depth(true)
+                .with_rnr_delay(true);
+        }
+        context
+    }
+
+    /// `route` is that of a connected queue pair; `roce_v2` says whether the card has it.
+    pub(super) fn to_sending(&self, route: Option<&Route>, roce_v2: bool) -> QpContext {
+        let mut context = self.context(QpState::ReadyToSend);
+        if cfg!(feature = "roce") && roce_v2 {
+            let peer = route.map_or(Qpn::new(0), |route| route.peer);
+            context.udp_source_port = udp_source_port(self.qp.number(), peer).into();
+        }
+        let Some(route) = route else { return context };
+        context.send_psn = route.send_psn.get().into();
+        if self.service.is_reliable() {
+            context.path.timers.set_ack_timeout(route.ack_timeout);
+            context.optional.set_ack_timeout(true);
+        }
+        if matches!(self.service, Service::Reliable | Service::XrcInitiator) {
+            // Rounding up, as Linux does, could send more reads than the peer has agreed to serve.
+            let log_depth = route.initiator_depth.max(1).ilog2() as u8;
+            context.requester = context
+                .requester
+                .with_log_depth(log_depth)
+                .with_retries(route.retries)
+                .with_rnr_retries(route.rnr_retries);
+            context.optional = context
+                .optional
+                .with_initiator_depth(true)
+                .with_retries(true)
+                .with_rnr_retries(true);
+        }
+        context
+    }
+}
+
+fn schedule(context: &mut PathContext, port: PortNumber, level: u8) {
+    let second_port = port == PortNumber::Two;
+    context.schedule = context
+        .schedule
+        .with_ordinary(true)
+        .with_second_port(second_port)
+        .with_level(level)
+        .with_policy(SCHEDULE_POLICY);
+    context.counter = NO_COUNTER;
+}
+
+fn mac_source(index: u8) -> u8 {
+    crate::queue::path::Source::new()
+        .with_global(true)
+        .with_bits(index % 128)
+        .into()
+}
+
+fn describe(context: &mut QpContext, path: &Path) {
+    let out = &mut context.path;
+    schedule(out, path.port, path.level());
+    out.flags.set_pkey_index(path.pkey_index);
+    out.source = path.source().into();
+    out.lid = path.lid.get().into();
+    out.timers.set_rate(path.rate_code());
+    if let Some(global) = &path.global {
+        out.timers = out
+            .timers
+            .with_gid_index(global.source_index)
+            .with_hop_limit(global.hop_limit);
+        out.class_and_flow = global.class_and_flow().into_bits().into();
+        out.gid = global.destination.octets();
+    }
+    #[cfg(feature = "roce")]
+    if let Some(ethernet) = &path.ethernet {
+        out.source = mac_source(ethernet.source_index);
+        out.mac = ethernet.destination.octets();
+        out.timers.set_ethernet(true);
+        out.schedule.set_force_priority(true);
+        if let Some((index, _)) = ethernet.vlan {
+            out.flags.set_tagged(true);
+            out.schedule = out.schedule.with_vlan_index(index).with_force_vlan(true);
+        }
+        if ethernet.version == crate::RoceVersion::V2 {
+            context.sizes.set_roce_mode(ROCE_V2);
+        }
+    }
+}
+
+/// A dynamic port that both ends derive alike, so that switches keep a connection on one route.
+fn udp_source_port(ours: Qpn, theirs: Qpn) -> u16 {
+    const DYNAMIC: u16 = 0xc000;
+    let fold = |qpn: Qpn| qpn.get() as u16 ^ (qpn.get() >> u16::BITS) as u16;
+    DYNAMIC | fold(ours) ^ if ours == theirs { 0 } else { fold(theirs) }
+}

@@ -1,0 +1,180 @@
+//! How a device finds its queues by number, and turns their news into events.
+
+use core::mem;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use bareverbs_hal::{Platform, Shared, Table, TableMemory};
+
+use super::QpState;
+use super::record::QpRecord;
+use crate::icm::SPECIAL_QPS;
+use crate::queue::signal::{Phase, SetSignals, Worklist};
+use crate::queue::{Failure, Qp};
+use crate::{CqNumber, Device, Error, Event, Profile, QpEvent, Qpn, ResourceKind};
+
+#[derive(Default)]
+pub(super) enum Entry {
+    #[default]
+    Vacant,
+    /// The record is never shared: this is only a box.
+    Live(Shared<QpRecord>),
+    /// Its last event has not been collected.
+    Destroyed(Qp),
+}
+
+/// The queues that the card holds.
+pub(crate) struct Registry {
+    pub(super) qps: Table<Entry>,
+    pub(super) sets: Table<Option<Shared<SetSignals>>>,
+    /// Positions in `qps` that have failed or been destroyed. However many do at once, the
+    /// news is not lost, as it could be in the backlog of events.
+    pub(super) news: Shared<Worklist>,
+}
+
+impl Registry {
+    const fn lens(profile: &Profile) -> (usize, usize) {
+        (
+            (SPECIAL_QPS + profile.queue_pairs) as usize,
+            profile.completion_queues as usize,
+        )
+    }
+
+    pub(crate) const fn table_bytes(profile: &Profile) -> usize {
+        let (qps, sets) = Self::lens(profile);
+        Table::<Entry>::bytes_for(qps)
+            + Table::<Option<Shared<SetSignals>>>::bytes_for(sets)
+            + Shared::<Worklist>::BYTES
+            + Worklist::bytes_for(qps)
+    }
+
+    pub(crate) fn new(memory: &mut dyn TableMemory, profile: &Profile) -> Result<Self, Error> {
+        let (qps, sets) = Self::lens(profile);
+        let news = Worklist::new(memory, qps)?;
+        Ok(Self {
+            qps: Table::from_fn(memory, qps, |_| Entry::Vacant)?,
+            sets: Table::from_fn(memory, sets, |_| None)?,
+            news: Shared::new(memory, || news)?,
+        })
+    }
+
+    /// Makes every handle stale, and has the sets give their buffers back.
+    pub(crate) fn card_stopped(&mut self) {
+        self.qps.fill_with(Entry::default);
+        self.sets
+            .iter_mut()
+            .filter_map(Option::take)
+            .for_each(|set| set.announce_stop());
+    }
+
+    /// A failure or a destruction that has not been reported.
+    pub(crate) fn next_event(&mut self) -> Option<Event> {
+        core::iter::from_fn(|| self.news.take()).find_map(|position| {
+            let entry = &mut self.qps[position as usize];
+            let (qp, event) = match &*entry {
+                Entry::Vacant => return None,
+                Entry::Live(record) => match record.signal().syndrome.load(Acquire) {
+                    0 => return None,
+                    syndrome => (record.qp, QpEvent::Failed(Failure::from_syndrome(syndrome))),
+                },
+                &Entry::Destroyed(qp) => {
+                    *entry = Entry::Vacant;
+                    (qp, QpEvent::Destroyed)
+                }
+            };
+            Some(Event::Qp { qp, event })
+        })
+    }
+}
+
+impl<P: Platform> Device<P> {
+    pub(super) fn qp_position(&self, number: Qpn) -> usize {
+        self.tables
+            .numbers(ResourceKind::QueuePair)
+            .position(number.get())
+    }
+
+    pub(super) fn set_entry(
+        &mut self,
+        number: CqNumber,
+    ) -> Option<&mut Option<Shared<SetSignals>>> {
+        let position = self
+            .tables
+            .numbers(ResourceKind::CompletionQueue)
+            .position(number.get());
+        self.tables.queues.sets.get_mut(position)
+    }
+
+    fn numbered_record(&mut self, number: Qpn) -> Option<&mut QpRecord> {
+        let position = self.qp_position(number);
+        let Entry::Live(record) = self.tables.queues.qps.get_mut(position)? else {
+            return None;
+        };
+        Shared::get_mut(record).filter(|record| record.qp.number() == number)
+    }
+
+    pub(in crate::queue) fn record(&self, qp: Qp) -> Result<&QpRecord, Error> {
+        self.ensure_running()?;
+        match self.tables.queues.qps.get(self.qp_position(qp.number())) {
+            Some(Entry::Live(record)) if record.qp == qp && !record.destroyed => Ok(record),
+            _ => Err(Error::Stale),
+        }
+    }
+
+    pub(super) fn record_mut(&mut self, qp: Qp) -> Result<&mut QpRecord, Error> {
+        self.record(qp)?;
+        self.numbered_record(qp.number()).ok_or(Error::Stale)
+    }
+
+    pub(super) fn forget_set(&mut self, number: CqNumber) {
+        self.set_entry(number).map(Option::take);
+    }
+
+    pub(super) fn forget_qp(&mut self, number: Qpn) {
+        let position = self.qp_position(number);
+        let Registry { qps, news, .. } = &mut self.tables.queues;
+        if let Entry::Live(record) = &qps[position] {
+            qps[position] = Entry::Destroyed(record.qp);
+            news.add(position as u32);
+        }
+    }
+
+    /// Records a new queue pair, and says where.
+    pub(super) fn register_qp(&mut self, record: Shared<QpRecord>) -> u32 {
+        let position = self.qp_position(record.qp.number());
+        if let Entry::Destroyed(qp) =
+            mem::replace(&mut self.tables.queues.qps[position], Entry::Live(record))
+        {
+            self.tables.backlog.push(Event::Qp {
+                qp,
+                event: QpEvent::Destroyed,
+            });
+        }
+        position as u32
+    }
+
+    /// Counts a completion event, which changes how its set must be armed next.
+    pub(crate) fn note_completion_event(&mut self, number: CqNumber) {
+        if let Some(Some(set)) = self.set_entry(number) {
+            set.events
+                .store(set.events.load(Relaxed).wrapping_add(1), Release);
+        }
+    }
+
+    /// Reports the card's news of a queue pair, unless that is gone.
+    pub(crate) fn note_qp_event(&mut self, number: Qpn, event: QpEvent) {
+        let Some(record) = self.numbered_record(number) else {
+            return;
+        };
+        let fatal = matches!(
+            event,
+            QpEvent::Fatal | QpEvent::InvalidRequest | QpEvent::AccessViolation
+        );
+        if fatal && record.state() != QpState::Reset {
+            record.fatal_event.get_or_insert(event);
+            record.signal().plan(QpState::Error);
+            record.signals.announce(record.qp.0.place, Phase::Closed);
+        }
+        let qp = record.qp;
+        self.tables.backlog.push(Event::Qp { qp, event });
+    }
+}

@@ -1,0 +1,193 @@
+//! Making and tuning queue sets.
+
+use core::sync::atomic::Ordering::{Acquire, Release};
+use core::time::Duration;
+
+use bareverbs_hal::{Platform, Shared};
+use zerocopy::FromZeros;
+
+use super::context::{CqContext, Numbered};
+use super::{CqHardware, RingMemory};
+use crate::command::{Command, Opcode};
+use crate::queue::doorbell::Doorbells;
+use crate::queue::ring::CompletionRing;
+use crate::queue::set::{Queues, Recent};
+use crate::queue::signal::{Notice, SetSignals, Worklist};
+use crate::queue::slab::Slab;
+use crate::queue::{QueueSet, SetOptions};
+use crate::{CqNumber, Device, Error, Pending, Provisional, ResourceKind};
+
+/// MODIFY_CQ's opcode modifiers.
+const RESIZE: u8 = 0;
+const MODERATE: u8 = 1;
+/// The card counts entries in 24 bits, and must tell one pass from the next.
+const MOST_ENTRIES: u32 = 1 << 22;
+
+impl<P: Platform> Provisional for QueueSet<P> {}
+
+fn ring_context(ring: &RingMemory, entries: u32) -> CqContext {
+    let mut context = CqContext::new_zeroed();
+    context.size_and_page = Numbered::new().with_lead(entries.ilog2() as u8);
+    context.translation = ring.translation();
+    context
+}
+
+impl<P: Platform> Device<P> {
+    fn completion_entries(&self, requests: u32) -> Result<u32, Error> {
+        let limit =
+            CompletionRing::requests_for(self.capabilities().max_cq_entries.min(MOST_ENTRIES));
+        Error::check_limit("requests in a queue set", requests, limit)?;
+        Ok(CompletionRing::entries_for(requests))
+    }
+
+    /// Creates an empty queue set.
+    pub fn create_queue_set(
+        &mut self,
+        options: &SetOptions,
+    ) -> Result<Pending<QueueSet<P>>, Error> {
+        self.reserve_commands(1)?;
+        let entries = self.completion_entries(options.requests)?;
+        Error::check_limit(
+            "queue pairs in a set",
+            options.qps,
+            self.tables.queues.qps.len() as u32,
+        )?;
+        Error::check_limit(
+            "shared receive queues in a set",
+            options.srqs,
+            self.profile.shared_receive_queues,
+        )?;
+        let (qps, srqs) = (options.qps as usize, options.srqs as usize);
+
+        let memory = self.table_memory();
+        let queues = Queues {
+            pairs: Slab::new(memory, qps)?,
+            shared: Slab::new(memory, srqs)?,
+            ..Queues::default()
+        };
+        let abandoned = Worklist::new(memory, qps + srqs)?;
+        let signals = SetSignals::new(memory, qps + srqs, CompletionRing::requests_for(entries))?;
+        let signals = Shared::new(memory, || signals)?;
+        let ring = self.allocate_ring(CompletionRing::bytes(entries))?;
+        let doorbell_page = self.own_number(ResourceKind::DoorbellPage)?;
+        let (page, blue_flame) = self.map_doorbells(doorbell_page.number)?;
+        let number = CqNumber::new(self.allocate_number(ResourceKind::CompletionQueue)?);
+        let hardware = self.own(CqHardware {
+            number,
+            doorbell_page,
+            ring,
+            signals,
+        })?;
+
+        let (bus, ring) = (self.platform.bus(), &hardware.ring);
+        let register_bytes = self.capabilities().blue_flame_bytes as usize;
+        // SAFETY: the ring was sized for these entries, and the pages are this set's alone.
+        let (completions, doorbells) = unsafe {
+            let completions = CompletionRing::new(ring.spot(0), entries, ring.record(), &bus);
+            (
+                completions,
+                Doorbells::new(page, blue_flame.map(|window| (window, register_bytes))),
+            )
+        };
+        let mut context = ring_context(ring, entries);
+        context
+            .size_and_page
+            .set_number(hardware.doorbell_page.number);
+        context.event_queue = self.event_queue_number().into();
+        context.record = ring.record_address();
+        let pending =
+            self.submit(&mut [Command::new(Opcode::Sw2HwCq, number.get()).input(&context)])?;
+        if let Some(entry) = self.set_entry(number) {
+            *entry = Some(hardware.signals.clone());
+        }
+        Ok(pending.with(QueueSet {
+            queues,
+            completions,
+            recent: Recent::NONE,
+            doorbells,
+            bus,
+            home: self.home().clone(),
+            signals: hardware.signals.clone(),
+            abandoned,
+            draining: None,
+            stopped: false,
+            strays: 0,
+            reserved: 0,
+            news: self.tables.queues.news.clone(),
+            number,
+            hardware,
+        }))
+    }
+
+    /// Refuses a set of another card, or from before this one was last reset.
+    pub(in crate::queue) fn check_set(&self, set: &QueueSet<P>) -> Result<(), Error> {
+        self.ensure_running()?;
+        if set.home != *self.home() {
+            return Err(Error::WrongDevice);
+        }
+        let position = self
+            .tables
+            .numbers(ResourceKind::CompletionQueue)
+            .position(set.number.get());
+        self.tables
+            .queues
+            .sets
+            .get(position)
+            .and_then(Option::as_ref)
+            .map(drop)
+            .ok_or(Error::Stale)
+    }
+
+    /// Gives a set room for `requests`, more or fewer than before, while its queues go on working.
+    ///
+    /// The set must have been polled empty since the last resize.
+    pub fn resize_queue_set(
+        &mut self,
+        set: &mut QueueSet<P>,
+        requests: u32,
+    ) -> Result<Pending<()>, Error> {
+        self.check_set(set)?;
+        self.reserve_commands(1)?;
+        set.tidy();
+        let entries = self.completion_entries(requests)?;
+        let room = CompletionRing::requests_for(entries);
+        Error::check_room("requests", set.reserved, room)?;
+        if set.queues.next_ring.is_some() && !set.signals.resize_failed.load(Acquire) {
+            return Err(Error::Invalid(
+                "the set has not been polled since it was last resized",
+            ));
+        }
+        if entries == set.completions.entries() {
+            return Ok(Pending::ready(()));
+        }
+        let ring = self.allocate_ring(CompletionRing::bytes(entries))?;
+        let context = ring_context(&ring, entries);
+        set.completions.successor = Some((ring.spot(0), entries));
+        set.queues.next_ring = Some(ring);
+        set.signals.resize_failed.store(false, Release);
+        set.signals.room.fetch_min(room, Release);
+        let notice = Notice::resize(&set.signals, room);
+        self.submit(&mut [Command::new(Opcode::ModifyCq, set.number.get())
+            .variant(RESIZE)
+            .input(&context)
+            .purpose(notice)])
+    }
+
+    /// Holds back an [armed](QueueSet::arm) set's event until there are `count` entries, or `delay`
+    /// has passed since the first. The delay counts in microseconds, up to 65,535.
+    pub fn moderate_queue_set(
+        &mut self,
+        set: &QueueSet<P>,
+        count: u16,
+        delay: Duration,
+    ) -> Result<Pending<()>, Error> {
+        self.check_set(set)?;
+        let micros = delay.as_micros().try_into().unwrap_or(u32::MAX);
+        Error::check_limit("microseconds of moderation", micros, u16::MAX.into())?;
+        let mut context = CqContext::new_zeroed();
+        (context.count, context.period) = (count.into(), (micros as u16).into());
+        self.submit(&mut [Command::new(Opcode::ModifyCq, set.number.get())
+            .variant(MODERATE)
+            .input(&context)])
+    }
+}

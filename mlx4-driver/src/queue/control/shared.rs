@@ -1,0 +1,149 @@
+//! Making, arming and destroying shared receive queues.
+
+use bareverbs_hal::{Platform, Table};
+use zerocopy::FromZeros;
+
+use super::context::{Numbered, SrqContext};
+use super::{QpState, SrqHardware};
+use crate::command::{Command, Opcode, parse};
+use crate::device::Owned;
+use crate::memory::Pd;
+use crate::queue::handle::{Handle, next_serial};
+use crate::queue::ring::wqe::UNIT;
+use crate::queue::ring::{Ledger, SharedRing};
+use crate::queue::set::SharedQueue;
+use crate::queue::signal::{Notice, Phase};
+use crate::queue::{QueueSet, Srq, SrqOptions};
+use crate::{Device, Error, Pending, ResourceKind, SrqNumber};
+
+impl SharedQueue {
+    /// Its hold on the card, for a queue pair that is to take receives from it.
+    pub(super) fn share(&self) -> Result<Owned<SrqHardware>, Error> {
+        match &self.hardware {
+            Some(hardware) if hardware.footing.domain.is_some() => Err(Error::Invalid(
+                "an XRC queue serves only the targets of its domain",
+            )),
+            Some(hardware) if self.phase == Phase::Receiving => Ok(hardware.clone()),
+            _ => Err(Error::Stale),
+        }
+    }
+}
+
+impl<P: Platform> Device<P> {
+    /// Creates a shared receive queue in `set`. It takes receives at once, and lives until
+    /// [`destroy_srq`](Self::destroy_srq) or until the set is dropped.
+    pub fn create_srq(
+        &mut self,
+        set: &mut QueueSet<P>,
+        pd: &Pd,
+        options: &SrqOptions,
+    ) -> Result<Pending<Srq>, Error> {
+        self.check_set(set)?;
+        self.reserve_commands(1)?;
+        let shape = options.plan(self.capabilities())?;
+        set.tidy();
+        let place = set.queues.shared.vacancy("shared receive queues")?;
+        let footing = self.footing(set, (pd, &options.domain), options.depth, shape.bytes())?;
+        let ledger = Ledger::new(self.table_memory(), shape.entries, options.segments)?;
+        let links = Table::from_fn(self.table_memory(), shape.entries as usize, |_| None)?;
+        let number = SrqNumber::new(self.allocate_number(ResourceKind::SharedReceiveQueue)?);
+        let hardware = self.own(SrqHardware { number, footing })?;
+
+        let memory = &hardware.footing.ring;
+        // SAFETY: the ring and the tables were sized by the shape, and the queue holds the ring.
+        let ring = unsafe {
+            SharedRing::new(
+                (memory.spot(0), memory.record()),
+                shape,
+                options.depth,
+                (ledger, links),
+                &set.bus,
+            )
+        };
+        let mut context = SrqContext::new_zeroed();
+        context.size_and_number = Numbered::new()
+            .with_lead(shape.entries.ilog2() as u8)
+            .with_number(number.get());
+        context.log_stride = (shape.stride / UNIT as u32).ilog2() as u8;
+        context.translation = memory.translation();
+        context.pd = pd.number().into();
+        context.record = memory.record_address();
+        if options.domain.is_some() {
+            context.xrc_domain = (hardware.footing.domain_number() as u16).into();
+            context.cq = set.number.get().into();
+        }
+
+        let handle = Handle {
+            place,
+            serial: next_serial(),
+            number: number.get(),
+            tag: options.tag,
+        };
+        let queue = SharedQueue {
+            ring,
+            handle,
+            phase: Phase::Receiving,
+            users: 0,
+            hardware: Some(hardware),
+        };
+        set.queues.shared.insert(handle, queue);
+        set.reserved += options.depth;
+        let index = set.queues.pairs.places() + place;
+        set.signals.queues[index as usize].renew();
+        let notice = Notice::enter(&set.signals, index, QpState::Init, true);
+        let pending = self.submit(&mut [Command::new(Opcode::Sw2HwSrq, number.get())
+            .input(&context)
+            .purpose(notice)])?;
+        Ok(pending.with(Srq(handle)))
+    }
+
+    fn live_srq<'a>(&self, set: &'a QueueSet<P>, srq: Srq) -> Result<&'a SharedQueue, Error> {
+        self.check_set(set)?;
+        set.queues
+            .shared
+            .get(srq.0)
+            .filter(|queue| queue.phase == Phase::Receiving)
+            .ok_or(Error::Stale)
+    }
+
+    /// Asks for one [`Event::SrqLimit`](crate::Event::SrqLimit) when fewer than `limit` receives
+    /// are left in the queue.
+    pub fn arm_srq(
+        &mut self,
+        set: &QueueSet<P>,
+        srq: Srq,
+        limit: u32,
+    ) -> Result<Pending<()>, Error> {
+        Error::check_limit(
+            "receives as a limit",
+            limit,
+            self.live_srq(set, srq)?.ring.depth,
+        )?;
+        self.submit(&mut [Command::new(Opcode::ArmSrq, srq.number().get()).immediate(limit.into())])
+    }
+
+    /// Asks the card for the limit that the queue is armed with, which is 0 once it has been met.
+    pub fn query_srq_limit(&mut self, set: &QueueSet<P>, srq: Srq) -> Result<Pending<u32>, Error> {
+        self.live_srq(set, srq)?;
+        let pending =
+            self.submit(&mut [Command::new(Opcode::QuerySrq, srq.number().get()).with_reply()])?;
+        Ok(pending.decode(|reply| Ok(parse::<SrqContext>(reply).limit.get().into())))
+    }
+
+    /// Destroys a shared receive queue whose queue pairs have been destroyed and polled out. Once
+    /// this operation has ended, polling the set flushes the receives that are left.
+    pub fn destroy_srq(&mut self, set: &mut QueueSet<P>, srq: Srq) -> Result<Pending<()>, Error> {
+        set.tidy();
+        if self.live_srq(set, srq)?.users != 0 {
+            return Err(Error::Invalid(
+                "queue pairs still use the shared receive queue",
+            ));
+        }
+        self.reserve_commands(1)?;
+        let index = set.queues.pairs.places() + srq.0.place;
+        set.signals.announce(index, Phase::Closed);
+        set.listen();
+        let notice = Notice::enter(&set.signals, index, QpState::Reset, true);
+        self.submit(&mut [Command::take_back(Opcode::Hw2SwSrq, srq.number().get()).purpose(notice)])
+    }
+}

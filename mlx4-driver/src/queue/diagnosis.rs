@@ -1,0 +1,185 @@
+//! Why nothing is happening.
+
+use core::fmt;
+use core::time::Duration;
+
+use bareverbs_hal::{Instant, Platform};
+
+use super::options::Service;
+use super::{Failure, Path, Qp, QpState, QueueSet};
+use crate::{Device, Error, LinkLayer, PortNumber, PortState, QpEvent, Qpn};
+
+/// The requests of a queue pair that have had no completion yet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub struct Outstanding {
+    /// Sends, writes, reads and the like.
+    pub sends: u32,
+    /// Receives, in its own queue or the shared one.
+    pub receives: u32,
+}
+
+impl<P: Platform> QueueSet<P> {
+    /// What `qp` has outstanding; nothing once it is gone. It has drained when both are 0.
+    #[must_use]
+    pub fn outstanding(&self, qp: Qp) -> Outstanding {
+        let Some(pair) = self.queues.pairs.get(qp.0) else {
+            return Outstanding::default();
+        };
+        let shared = pair.shared.and_then(|srq| self.queues.shared.get(srq));
+        let receives = shared.map_or(pair.receive.outstanding(), |queue| queue.ring.outstanding);
+        Outstanding {
+            sends: pair.send.outstanding(),
+            receives,
+        }
+    }
+
+    /// For how long calls of this method have seen sends outstanding on `qp` and none completing.
+    ///
+    /// A peer with no receives posted can stall a sender for ever, with no error. Call this now and
+    /// then to notice; it costs the data path nothing.
+    pub fn stalled_for(&mut self, qp: Qp, now: Instant) -> Duration {
+        let Some(pair) = self.queues.pairs.get_mut(qp.0) else {
+            return Duration::ZERO;
+        };
+        let tail = pair.send.tail;
+        let watch = pair
+            .watch
+            .filter(|&(seen, _)| seen == tail)
+            .unwrap_or((tail, now));
+        pair.watch = (pair.send.outstanding() != 0).then_some(watch);
+        now.since(watch.1)
+    }
+}
+
+/// One reason why a queue pair may be making no progress.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum Finding {
+    /// Its port cannot carry data.
+    #[error("port {0} is not active: {1}")]
+    PortDown(PortNumber, PortState),
+    /// The card has reported an error that no completion shows.
+    #[error("the card has failed the queue pair with the event {0:?}")]
+    ErrorEvent(QpEvent),
+    /// A request has failed, and with it the queue pair.
+    #[error("a request has failed: {0}")]
+    Failed(Failure),
+    /// It is not in the state in which it sends.
+    #[error("the queue pair is in state {0}, not RTS")]
+    NotSending(QpState),
+    /// The set holds completions.
+    #[error("completions are waiting: poll the set")]
+    NotPolled,
+    /// No request is outstanding, so no completion can come.
+    #[error("nothing is posted, so nothing can complete")]
+    NothingPosted,
+    /// The latest sends will not be reported until a signalled one follows.
+    #[error("the last {0} sends are unsignalled, and complete only with a later signalled one")]
+    Unsignalled(u32),
+    /// Sends are with the card.
+    #[error("{0} sends are outstanding: is the peer there, with receives posted?")]
+    AwaitingPeer(u32),
+    /// A message from the peer would find no receive.
+    #[error("no receive is posted, so the peer's messages cannot arrive")]
+    NoReceives,
+    /// The card has written entries that fit no request.
+    #[error("the card has written {0} completion entries that fit no request")]
+    Strays(u32),
+}
+
+/// What the driver can see of a queue pair. It displays as a report, the likeliest cause first.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Diagnosis {
+    /// Its number.
+    pub number: Qpn,
+    /// Its state, as of the commands queued and the completions polled so far.
+    pub state: QpState,
+    /// The way to its peer and the peer's queue pair, as programmed.
+    pub peer: Option<(Path, Qpn)>,
+    /// Its requests.
+    pub outstanding: Outstanding,
+    findings: heapless::Vec<Finding, 10, u8>,
+}
+
+impl Diagnosis {
+    /// What stands in the way, the likeliest cause first.
+    #[must_use]
+    pub fn findings(&self) -> &[Finding] {
+        &self.findings
+    }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            number,
+            state,
+            outstanding: Outstanding { sends, receives },
+            ..
+        } = self;
+        write!(
+            f,
+            "queue pair {number} in {state}, {sends} sends and {receives} receives outstanding"
+        )?;
+        if let Some((path, qpn)) = &self.peer {
+            write!(f, "; peer {qpn}")?;
+            if path.link_layer() == LinkLayer::InfiniBand {
+                write!(f, " at LID {}", path.lid)?;
+            }
+            if let Some(global) = &path.global {
+                write!(f, " at GID {}", global.destination)?;
+            }
+            write!(f, " through port {}", path.port)?;
+        }
+        self.findings
+            .iter()
+            .try_for_each(|finding| write!(f, "\n- {finding}"))
+    }
+}
+
+impl<P: Platform> Device<P> {
+    /// Says what can be seen of a queue pair that seems stuck. It asks the card nothing, so
+    /// [`poll`](Self::poll) first for the latest events; if the card has failed, the error says how.
+    pub fn diagnose(&self, set: &QueueSet<P>, qp: Qp) -> Result<Diagnosis, Error> {
+        self.check_set(set)?;
+        let (record, pair) = (
+            self.record(qp)?,
+            set.queues.pairs.get(qp.0).ok_or(Error::Stale)?,
+        );
+        let (state, outstanding) = (record.state(), set.outstanding(qp));
+        let Outstanding { sends, receives } = outstanding;
+        let port_state = self.port(record.port)?.state;
+        let has_port = record.peer.is_some() || !record.service.is_connected();
+        let is_target = record.service == Service::XrcTarget;
+        let can_receive = !is_target && record.service != Service::XrcInitiator;
+        let is_ready =
+            state == QpState::ReadyToSend || (is_target && state == QpState::ReadyToReceive);
+        let is_waiting = set.completions.peek(&set.bus).is_some();
+        let unsignalled = pair.send.unsignalled(&set.bus);
+        let findings = [
+            (has_port && port_state != PortState::Active)
+                .then_some(Finding::PortDown(record.port, port_state)),
+            record.fatal_event.map(Finding::ErrorEvent),
+            pair.failure.map(Finding::Failed),
+            (!is_ready).then_some(Finding::NotSending(state)),
+            is_waiting.then_some(Finding::NotPolled),
+            (sends + receives == 0 && !is_target).then_some(Finding::NothingPosted),
+            (sends > unsignalled && !is_waiting).then_some(Finding::AwaitingPeer(sends)),
+            (unsignalled != 0).then_some(Finding::Unsignalled(unsignalled)),
+            (receives == 0 && sends != 0 && can_receive).then_some(Finding::NoReceives),
+            (set.strays != 0).then_some(Finding::Strays(set.strays)),
+        ];
+        let findings = findings.into_iter().flatten().collect();
+        Ok(Diagnosis {
+            number: qp.number(),
+            state,
+            peer: record.peer,
+            outstanding,
+            findings,
+        })
+    }
+}

@@ -1,0 +1,68 @@
+//! Names for the queues of a set.
+
+use core::num::NonZeroU32;
+use core::sync::atomic::{AtomicU32, Ordering};
+
+use crate::{Qpn, SrqNumber};
+
+/// One queue's place in its set and on its card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[repr(C)]
+pub(super) struct Handle {
+    pub(super) place: u32,
+    /// Unique in the program, so a handle is also useless on another set or card.
+    pub(super) serial: NonZeroU32,
+    pub(super) number: u32,
+    pub(super) tag: u32,
+}
+
+pub(super) fn next_serial() -> NonZeroU32 {
+    static ISSUED: AtomicU32 = AtomicU32::new(0);
+    // Odd numbers only, so that the count never wraps to zero.
+    NonZeroU32::MIN | ISSUED.fetch_add(2, Ordering::Relaxed)
+}
+
+/// A queue pair in a [`QueueSet`](super::QueueSet).
+///
+/// Using it after the queue pair is destroyed, or with another set or card, is an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub struct Qp(pub(super) Handle);
+
+impl Qp {
+    /// The number by which peers know it.
+    #[inline]
+    #[must_use]
+    pub const fn number(self) -> Qpn {
+        Qpn::new(self.0.number)
+    }
+
+    /// The value given to [`QpOptions::tag`](super::QpOptions::tag).
+    #[inline]
+    #[must_use]
+    pub const fn tag(self) -> u32 {
+        self.0.tag
+    }
+}
+
+/// A shared receive queue in a [`QueueSet`](super::QueueSet); checked like a [`Qp`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub struct Srq(pub(super) Handle);
+
+impl Srq {
+    /// The number that an XRC peer sends to.
+    #[inline]
+    #[must_use]
+    pub const fn number(self) -> SrqNumber {
+        SrqNumber::new(self.0.number)
+    }
+
+    /// The value given to [`SrqOptions::tag`](super::SrqOptions::tag).
+    #[inline]
+    #[must_use]
+    pub const fn tag(self) -> u32 {
+        self.0.tag
+    }
+}

@@ -1,0 +1,112 @@
+//! The data plane: queue pairs, shared receive queues and their completions.
+//!
+//! A [`QueueSet`] holds everything that one core needs to move data. Its [`Device`](crate::Device)
+//! creates, connects and destroys the queues in it; posting and polling need only the set.
+//!
+//! ```
+//! use bareverbs_hal::Platform;
+//! use bareverbs_mlx4::queue::{Qp, QueueSet, Request};
+//! use bareverbs_mlx4::{Buffer, RemoteSlice};
+//!
+//! /// Writes `data` to the peer, and gives it back when the peer has it.
+//! fn put<P: Platform>(set: &mut QueueSet<P>, qp: Qp, data: Buffer, to: RemoteSlice) -> Option<Buffer> {
+//!     if let Err(refused) = set.post(qp, Request::write(data, to)) {
+//!         return Some(refused.value);
+//!     }
+//!     loop {
+//!         if let Some(completion) = set.poll() {
+//!             return completion.into_buffer();
+//!         }
+//!     }
+//! }
+//! ```
+//!
+//! # Safe code cannot race the card
+//!
+//! A posted buffer has moved into the set, so it cannot be read or written,
+//!
+//! ```compile_fail,E0382
+//! # use bareverbs_mlx4::{Buffer, queue::*};
+//! # fn f<P: bareverbs_hal::Platform>(set: &mut QueueSet<P>, qp: Qp, buffer: Buffer) {
+//! let _ = set.receive(qp, 0, buffer);
+//! let first = buffer[0];
+//! # }
+//! ```
+//!
+//! freed,
+//!
+//! ```compile_fail,E0382
+//! # use bareverbs_mlx4::{Buffer, queue::*};
+//! # fn f<P: bareverbs_hal::Platform>(set: &mut QueueSet<P>, qp: Qp, buffer: Buffer) {
+//! let _ = set.post(qp, Request::send(buffer));
+//! drop(buffer);
+//! # }
+//! ```
+//!
+//! or borrowed from before:
+//!
+//! ```compile_fail,E0505
+//! # use bareverbs_mlx4::{Buffer, queue::*};
+//! # fn f<P: bareverbs_hal::Platform>(set: &mut QueueSet<P>, qp: Qp, mut buffer: Buffer) {
+//! let bytes = &mut buffer[..];
+//! let _ = set.post(qp, Request::send(buffer));
+//! bytes[0] = 1;
+//! # }
+//! ```
+//!
+//! Memory that is merely named takes `unsafe`,
+//!
+//! ```compile_fail,E0277
+//! # use bareverbs_mlx4::{Buffer, queue::*};
+//! # fn f<P: bareverbs_hal::Platform>(set: &mut QueueSet<P>, qp: Qp, buffer: Buffer) {
+//! let _ = set.receive(qp, 0, Segment::from(&buffer));
+//! # }
+//! ```
+//!
+//! and the card never writes to what may be shared:
+//!
+//! ```compile_fail,E0277
+//! # use bareverbs_mlx4::{ReadOnly, RemoteSlice, queue::*};
+//! # fn f<P: bareverbs_hal::Platform>(set: &mut QueueSet<P>, qp: Qp, shared: ReadOnly, from: RemoteSlice) {
+//! let _ = set.post(qp, Request::read(shared, from));
+//! # }
+//! ```
+
+mod completion;
+mod control;
+mod diagnosis;
+mod doorbell;
+mod error;
+mod handle;
+mod mad;
+pub mod operation;
+mod options;
+mod path;
+mod payload;
+mod poll;
+mod post;
+mod request;
+mod ring;
+mod route;
+mod set;
+mod signal;
+mod slab;
+
+pub use completion::{Completion, GRH_LEN, Sender};
+pub(crate) use control::Registry;
+pub use control::{QpState, QpStatus, XrcDomain};
+pub use diagnosis::{Diagnosis, Finding, Outstanding};
+pub use error::{Failure, PostError, Verb};
+pub use handle::{Qp, Srq};
+pub use mad::{MadQp, MadQueues, ReceivedMad};
+pub use options::{QpOptions, SetOptions, SrqOptions};
+#[cfg(feature = "roce")]
+pub use path::Ethernet;
+pub use path::{Destination, Global, Path};
+pub(crate) use payload::Held;
+pub use payload::{Payload, Safe, Segment, Sink};
+pub use post::{Batch, Posted};
+pub use request::Request;
+pub use route::Route;
+pub use set::{QueueSet, Wake};
+pub(crate) use signal::Notice;

@@ -1,0 +1,259 @@
+//! The kinds of [`Request`](super::Request). They appear only in its type.
+
+use bareverbs_hal::Bus;
+
+use super::PostError;
+use super::payload::{Data, Sealed};
+use super::ring::wqe::{
+    self, AtomicSegment, BindSegment, Control, DatagramSegment, Entry, FastSegment,
+    InvalidateSegment, RemoteSegment,
+};
+use crate::memory::RemoteSlice;
+
+const CONTROL: usize = size_of::<Control>();
+const AFTER_REMOTE: usize = CONTROL + size_of::<RemoteSegment>();
+const ATOMIC_BYTES: u32 = 8;
+
+pub(super) use private::Kind;
+
+mod private {
+    use super::*;
+
+    pub trait Kind {
+        /// Whether BlueFlame is worth it even without inline data.
+        const READS: bool = false;
+        const LONGEST: usize = wqe::LONGEST;
+
+        /// Where the payload starts. The queue pairs that allow the operation have room for it and
+        /// for one segment.
+        fn end(&self) -> usize;
+
+        /// Checks lengths against `longest`, the queue pair's largest message.
+        #[inline(always)]
+        fn check(&self, data: &impl Data, longest: u32) -> Result<(), PostError> {
+            fits(data.total(), longest)
+        }
+
+        /// Sets the length of what the card is to fill.
+        #[inline(always)]
+        fn size(&self, _data: &mut impl Data) {}
+
+        /// # Safety
+        ///
+        /// The entry reaches to [`end`](Self::end).
+        #[inline(always)]
+        unsafe fn write<B: Bus>(&self, _entry: Entry<'_, B>) {}
+    }
+}
+
+/// Any of the types in this module.
+pub trait Operation: Kind {}
+
+impl<T: Kind> Operation for T {}
+
+#[inline(always)]
+fn fits(len: u64, limit: u32) -> Result<(), PostError> {
+    if len <= limit.into() {
+        Ok(())
+    } else {
+        Err(PostError::MessageTooLong { limit })
+    }
+}
+
+#[inline(always)]
+fn holds(data: &impl Data, needed: u32) -> Result<(), PostError> {
+    if data.room() >= needed.into() {
+        Ok(())
+    } else {
+        Err(PostError::BufferTooShort { needed })
+    }
+}
+
+#[inline(always)]
+fn covers(remote: &RemoteSlice, needed: u32) -> Result<(), PostError> {
+    if remote.len >= needed.into() {
+        Ok(())
+    } else {
+        Err(PostError::RemoteTooShort { needed })
+    }
+}
+
+/// # Safety
+///
+/// The entry has room for the segment.
+#[inline(always)]
+unsafe fn write_remote<B: Bus>(entry: Entry<'_, B>, remote: &RemoteSlice) {
+    let segment = RemoteSegment {
+        address: remote.address.into(),
+        key: remote.key.get().into(),
+        reserved: 0.into(),
+    };
+    // SAFETY: the caller's promise.
+    unsafe { entry.put(CONTROL, &segment) }
+}
+
+/// A send on a connection.
+#[derive(Debug)]
+pub struct Message(pub(super) ());
+
+impl Sealed for Message {}
+
+impl Kind for Message {
+    #[inline(always)]
+    fn end(&self) -> usize {
+        CONTROL
+    }
+}
+
+/// A raw Ethernet frame.
+#[cfg(feature = "roce")]
+#[derive(Debug)]
+pub struct Frame(pub(super) ());
+
+#[cfg(feature = "roce")]
+impl Sealed for Frame {}
+
+#[cfg(feature = "roce")]
+impl Kind for Frame {
+    #[inline(always)]
+    fn end(&self) -> usize {
+        CONTROL
+    }
+
+    #[inline(always)]
+    fn check(&self, data: &impl Data, longest: u32) -> Result<(), PostError> {
+        const ETHERNET_HEADER: u32 = 14;
+        if data.total() < ETHERNET_HEADER.into() {
+            return Err(PostError::BufferTooShort {
+                needed: ETHERNET_HEADER,
+            });
+        }
+        fits(data.total(), longest)
+    }
+}
+
+/// An RDMA write.
+#[derive(Debug)]
+pub struct Write(pub(super) RemoteSlice);
+
+impl Sealed for Write {}
+
+impl Kind for Write {
+    #[inline(always)]
+    fn end(&self) -> usize {
+        AFTER_REMOTE
+    }
+
+    #[inline(always)]
+    fn check(&self, data: &impl Data, longest: u32) -> Result<(), PostError> {
+        fits(data.total(), longest)?;
+        covers(&self.0, data.total() as u32)
+    }
+
+    #[inline(always)]
+    unsafe fn write<B: Bus>(&self, entry: Entry<'_, B>) {
+        // SAFETY: the caller's promise.
+        unsafe { write_remote(entry, &self.0) }
+    }
+}
+
+/// An RDMA read.
+#[derive(Debug)]
+pub struct Read(pub(super) RemoteSlice);
+
+impl Sealed for Read {}
+
+impl Kind for Read {
+    const READS: bool = true;
+    const LONGEST: usize = wqe::LONGEST_READ;
+
+    #[inline(always)]
+    fn end(&self) -> usize {
+        AFTER_REMOTE
+    }
+
+    #[inline(always)]
+    fn check(&self, data: &impl Data, longest: u32) -> Result<(), PostError> {
+        fits(self.0.len, longest)?;
+        holds(data, self.0.len as u32)
+    }
+
+    #[inline(always)]
+    fn size(&self, data: &mut impl Data) {
+        data.expect(self.0.len as usize);
+    }
+
+    #[inline(always)]
+    unsafe fn write<B: Bus>(&self, entry: Entry<'_, B>) {
+        // SAFETY: the caller's promise.
+        unsafe { write_remote(entry, &self.0) }
+    }
+}
+
+/// A compare-and-swap or a fetch-and-add.
+#[derive(Debug)]
+pub struct Atomic(pub(super) RemoteSlice, pub(super) AtomicSegment);
+
+impl Sealed for Atomic {}
+
+impl Kind for Atomic {
+    #[inline(always)]
+    fn end(&self) -> usize {
+        AFTER_REMOTE + size_of::<AtomicSegment>()
+    }
+
+    #[inline(always)]
+    fn check(&self, data: &impl Data, _: u32) -> Result<(), PostError> {
+        covers(&self.0, ATOMIC_BYTES)?;
+        holds(data, ATOMIC_BYTES)
+    }
+
+    #[inline(always)]
+    fn size(&self, data: &mut impl Data) {
+        data.expect(ATOMIC_BYTES as usize);
+    }
+
+    #[inline(always)]
+    unsafe fn write<B: Bus>(&self, entry: Entry<'_, B>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            write_remote(entry, &self.0);
+            entry.put(AFTER_REMOTE, &self.1);
+        }
+    }
+}
+
+/// Defines operations that are one ready-made segment after the control segment.
+macro_rules! one_segment {
+    ($($(#[$doc:meta])* $name:ident($segment:ty);)*) => {$(
+        $(#[$doc])*
+        #[derive(Debug)]
+        pub struct $name(pub(super) $segment);
+
+        impl Kind for $name {
+            #[inline(always)]
+            fn end(&self) -> usize {
+                CONTROL + size_of::<$segment>()
+            }
+
+            #[inline(always)]
+            unsafe fn write<B: Bus>(&self, entry: Entry<'_, B>) {
+                // SAFETY: the caller's promise.
+                unsafe { entry.put(CONTROL, &self.0) }
+            }
+        }
+    )*};
+}
+
+one_segment! {
+    /// A send to a [`Destination`](super::Destination).
+    Datagram(DatagramSegment);
+    /// Binding a memory window.
+    Bind(BindSegment);
+    /// A fast registration.
+    FastRegister(FastSegment);
+    /// Invalidating a key of this card.
+    Invalidate(InvalidateSegment);
+}
+
+impl Sealed for Datagram {}

@@ -1,0 +1,452 @@
+//! The sizes and settings of new queues.
+
+use super::error::Verbs;
+use super::ring::wqe::{self, CHUNK, Control, DatagramSegment, RemoteSegment, UNIT};
+use super::ring::{ReceiveRing, SendRing, Shape, SharedRing};
+use super::{Srq, Verb, XrcDomain, mad};
+use crate::memory::Access;
+use crate::{Capabilities, Error, Feature, Mtu, PortNumber, QKey};
+
+/// No ring can be deeper, whatever a card claims: completions count entries in 16 bits.
+const DEEPEST: u32 = 1 << 15;
+
+/// How much a [`QueueSet`](super::QueueSet) can hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct SetOptions {
+    pub(super) qps: u32,
+    pub(super) srqs: u32,
+    pub(super) requests: u32,
+}
+
+impl SetOptions {
+    /// Room for one queue pair of the default size.
+    pub const fn new() -> Self {
+        Self {
+            qps: 1,
+            srqs: 0,
+            requests: 2 * QpOptions::DEPTH,
+        }
+    }
+
+    /// Room for `count` queue pairs like `options`.
+    pub fn for_qps(count: u32, options: &QpOptions) -> Self {
+        Self {
+            qps: count,
+            srqs: 0,
+            requests: count.saturating_mul(options.requests()),
+        }
+    }
+
+    /// Sets the number of queue pairs.
+    pub const fn qps(self, qps: u32) -> Self {
+        Self { qps, ..self }
+    }
+
+    /// Sets the number of shared receive queues.
+    pub const fn srqs(self, srqs: u32) -> Self {
+        Self { srqs, ..self }
+    }
+
+    /// Sets the sum of the depths of all its send, receive and shared receive queues. It is rounded
+    /// up to what the completion queue, at 32 bytes a request, then has room for.
+    pub const fn requests(self, requests: u32) -> Self {
+        Self { requests, ..self }
+    }
+}
+
+impl Default for SetOptions {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Service {
+    Reliable,
+    Unreliable,
+    Datagram,
+    XrcInitiator,
+    XrcTarget,
+    SubnetManagement,
+    GeneralServices,
+    /// Sends the general services' RoCE v2 datagrams.
+    #[cfg(feature = "roce")]
+    GeneralServicesV2,
+    #[cfg(feature = "roce")]
+    Ethernet,
+}
+
+impl Service {
+    pub(super) fn is_connected(self) -> bool {
+        self.is_reliable() || self == Self::Unreliable
+    }
+
+    pub(super) fn is_reliable(self) -> bool {
+        matches!(self, Self::Reliable | Self::XrcInitiator | Self::XrcTarget)
+    }
+
+    pub(super) fn is_raw(self) -> bool {
+        #[cfg(feature = "roce")]
+        return self == Self::Ethernet;
+        #[cfg(not(feature = "roce"))]
+        false
+    }
+
+    pub(super) fn is_management(self) -> bool {
+        !self.is_connected() && self != Self::Datagram && !self.is_raw()
+    }
+
+    fn feature(self) -> Option<Feature> {
+        match self {
+            Self::Reliable => Some(Feature::ReliableConnection),
+            Self::Unreliable => Some(Feature::UnreliableConnection),
+            Self::Datagram => Some(Feature::Datagram),
+            Self::XrcInitiator | Self::XrcTarget => Some(Feature::Xrc),
+            _ => None,
+        }
+    }
+
+    /// The most that comes before the payload in a send entry that may have a list or inline data.
+    fn header(self) -> usize {
+        size_of::<Control>()
+            + match self {
+                _ if self.is_connected() => size_of::<RemoteSegment>(),
+                _ if self.is_management() => mad::OVERHEAD,
+                Self::Datagram => size_of::<DatagramSegment>(),
+                _ => 0,
+            }
+    }
+
+    pub(super) fn verbs(self, card: &Capabilities) -> Verbs {
+        let target = if self == Self::XrcInitiator {
+            Verb::Targeted
+        } else {
+            Verb::Untargeted
+        };
+        let verbs = Verbs::NONE.with(target);
+        let reliable = self.is_reliable();
+        match self {
+            Self::XrcTarget => Verbs::NONE,
+            Self::Datagram => verbs.with(Verb::Datagram),
+            _ if self.is_raw() => verbs.with(Verb::Frame),
+            _ if self.is_management() => verbs.with(Verb::Management),
+            _ => verbs
+                .with(Verb::Send)
+                .with(Verb::Write)
+                .with_if(Verb::Read, reliable)
+                .with_if(Verb::Atomic, reliable && card.has(Feature::Atomics))
+                .with_if(
+                    Verb::RemoteInvalidate,
+                    reliable && card.has(Feature::RemoteInvalidate),
+                )
+                .with_if(Verb::Invalidate, card.has(Feature::LocalInvalidate))
+                .with_if(
+                    Verb::Bind,
+                    card.has(Feature::MemoryWindow) || card.has(Feature::MemoryWindowType2),
+                )
+                .with_if(Verb::FastRegister, card.has(Feature::FastRegistration)),
+        }
+    }
+
+    pub(super) fn longest_message(self, card: &Capabilities) -> u32 {
+        match self {
+            Self::Datagram => Mtu::Bytes4096.bytes() as u32,
+            _ => card.max_message_bytes.min(wqe::LONGEST_SEGMENT as u32),
+        }
+    }
+}
+
+/// The kind and sizes of a queue pair.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct QpOptions {
+    pub(super) service: Service,
+    pub(super) port: PortNumber,
+    pub(super) qkey: QKey,
+    pub(super) pkey_index: u8,
+    pub(super) mac_index: u8,
+    pub(super) access: Access,
+    pub(super) tag: u32,
+    pub(super) srq: Option<Srq>,
+    pub(super) domain: Option<XrcDomain>,
+    send_depth: u32,
+    receive_depth: u32,
+    segments: u32,
+    inline: u32,
+}
+
+impl QpOptions {
+    const DEPTH: u32 = 64;
+
+    pub(super) const fn new(service: Service, port: PortNumber, qkey: QKey) -> Self {
+        Self {
+            service,
+            port,
+            qkey,
+            pkey_index: 0,
+            mac_index: 0,
+            access: Access::empty(),
+            tag: 0,
+            srq: None,
+            domain: None,
+            send_depth: Self::DEPTH,
+            receive_depth: Self::DEPTH,
+            segments: 1,
+            inline: 0,
+        }
+    }
+
+    const fn connected(service: Service) -> Self {
+        Self::new(service, PortNumber::One, QKey::new(0))
+    }
+
+    /// A reliable connection (RC). Its [`Route`](super::Route) will choose the port.
+    pub const fn reliable() -> Self {
+        Self::connected(Service::Reliable)
+    }
+
+    /// An unreliable connection (UC): sends and writes, with no acknowledgements.
+    pub const fn unreliable() -> Self {
+        Self::connected(Service::Unreliable)
+    }
+
+    /// Unreliable datagrams (UD) on `port`, from senders that know `qkey`. It is ready at once.
+    pub const fn datagram(port: PortNumber, qkey: QKey) -> Self {
+        Self::new(Service::Datagram, port, qkey)
+    }
+
+    /// The sending end of an XRC connection, which reaches any shared receive queue in the domain
+    /// of its target.
+    pub const fn xrc_initiator() -> Self {
+        Self::connected(Service::XrcInitiator)
+    }
+
+    /// The receiving end of an XRC connection. Its messages complete in the sets of the domain's
+    /// shared receive queues.
+    pub fn xrc_target(domain: &XrcDomain) -> Self {
+        Self {
+            domain: Some(domain.clone()),
+            ..Self::connected(Service::XrcTarget)
+        }
+    }
+
+    /// Raw Ethernet frames on `port`. It is ready at once, and receives for the addresses that it
+    /// is attached to.
+    #[cfg(feature = "roce")]
+    pub const fn ethernet(port: PortNumber) -> Self {
+        Self::new(Service::Ethernet, port, QKey::new(0))
+    }
+
+    /// Sets how many sends can be outstanding: at least 1, and 64 unless set.
+    pub const fn send_depth(mut self, depth: u32) -> Self {
+        self.send_depth = depth;
+        self
+    }
+
+    /// Sets how many receives can be outstanding: at least 1, and 64 unless set.
+    pub const fn receive_depth(mut self, depth: u32) -> Self {
+        self.receive_depth = depth;
+        self
+    }
+
+    /// Sets the longest scatter list, in either direction: at least 1.
+    pub const fn segments(mut self, segments: u32) -> Self {
+        self.segments = segments;
+        self
+    }
+
+    /// Makes room for at least this many bytes of inline data. Unless set there is room for 44 in a
+    /// send on a connection, 28 in a write and 60 in a datagram.
+    pub const fn inline(mut self, bytes: u32) -> Self {
+        self.inline = bytes;
+        self
+    }
+
+    /// Lets the peer read, write or do atomics where a key allows it too. Unless set it cannot.
+    pub const fn access(mut self, access: Access) -> Self {
+        self.access = access;
+        self
+    }
+
+    /// Sets a number of the program's own, which the handle, completions and events carry.
+    pub const fn tag(mut self, tag: u32) -> Self {
+        self.tag = tag;
+        self
+    }
+
+    /// Takes receives from `srq`, in the same set, instead of from a queue of its own.
+    pub const fn srq(mut self, srq: Srq) -> Self {
+        self.srq = Some(srq);
+        self
+    }
+
+    /// Sets the entry of the port's P_Key table that datagrams use; 0 unless set.
+    pub const fn pkey_index(mut self, index: u8) -> Self {
+        self.pkey_index = index;
+        self
+    }
+
+    /// Sets the entry of the port's MAC table that RoCE datagrams come from; 0 unless set.
+    #[cfg(feature = "roce")]
+    pub const fn mac_index(mut self, index: u8) -> Self {
+        self.mac_index = index;
+        self
+    }
+
+    /// Its share of a set's [`requests`](SetOptions::requests).
+    #[must_use]
+    pub fn requests(&self) -> u32 {
+        let (send, receive) = self.depths();
+        send.saturating_add(receive)
+    }
+
+    fn depths(&self) -> (u32, u32) {
+        let has_own_receives = self.srq.is_none()
+            && !matches!(self.service, Service::XrcInitiator | Service::XrcTarget);
+        let send = if self.service == Service::XrcTarget {
+            1
+        } else {
+            self.send_depth.max(1)
+        };
+        (
+            send,
+            if has_own_receives {
+                self.receive_depth.max(1)
+            } else {
+                0
+            },
+        )
+    }
+
+    /// Sizes the rings, unless the card cannot have them.
+    pub(super) fn plan(&self, card: &Capabilities) -> Result<QpPlan, Error> {
+        self.service
+            .feature()
+            .map_or(Ok(()), |feature| card.require(feature))?;
+        if self.srq.is_some()
+            && !matches!(
+                self.service,
+                Service::Reliable | Service::Unreliable | Service::Datagram
+            )
+        {
+            return Err(Error::Invalid(
+                "only RC, UC and UD queue pairs can use a shared receive queue",
+            ));
+        }
+        let ((send_depth, receive_depth), segments) = (self.depths(), self.segments.max(1));
+        let header = self.service.header();
+        let longest = usize::from(card.max_send_entry_bytes).clamp(header + UNIT, wqe::LONGEST);
+        let most_segments = card
+            .max_send_segments
+            .min(card.max_receive_segments)
+            .min(((longest - header) / UNIT) as u8);
+        Error::check_limit("segments in a list", segments, most_segments.into())?;
+        Error::check_limit(
+            "inline bytes",
+            self.inline,
+            wqe::inline_room(header, longest) as u32,
+        )?;
+        let mut stride = (header + segments as usize * UNIT)
+            .next_power_of_two()
+            .max(CHUNK);
+        while wqe::inline_room(header, stride) < self.inline as usize {
+            stride *= 2;
+        }
+        let entries = card.max_queue_entries.min(DEEPEST);
+        let stride = stride as u32;
+        Error::check_limit(
+            "sends in a queue",
+            send_depth,
+            entries.saturating_sub(SendRing::headroom(stride)),
+        )?;
+        Error::check_limit("receives in a queue", receive_depth, entries)?;
+        Ok(QpPlan {
+            send: SendRing::shape(send_depth, stride),
+            receive: ReceiveRing::shape(receive_depth, segments),
+            send_depth,
+            receive_depth,
+            segments,
+        })
+    }
+}
+
+/// The rings of a queue pair. They share one block, the one with the longer entries first.
+#[derive(Clone, Copy)]
+pub(super) struct QpPlan {
+    pub(super) send: Shape,
+    pub(super) receive: Shape,
+    pub(super) send_depth: u32,
+    pub(super) receive_depth: u32,
+    pub(super) segments: u32,
+}
+
+impl QpPlan {
+    /// Where the send ring and the receive ring start.
+    pub(super) fn offsets(&self) -> (usize, usize) {
+        if self.receive.stride > self.send.stride {
+            (self.receive.bytes(), 0)
+        } else {
+            (0, self.send.bytes())
+        }
+    }
+}
+
+/// The sizes of a shared receive queue.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SrqOptions {
+    pub(super) depth: u32,
+    pub(super) segments: u32,
+    pub(super) tag: u32,
+    pub(super) domain: Option<XrcDomain>,
+}
+
+impl SrqOptions {
+    /// A queue for `depth` receives, at least 1.
+    pub const fn new(depth: u32) -> Self {
+        Self {
+            depth: if depth == 0 { 1 } else { depth },
+            segments: 1,
+            tag: 0,
+            domain: None,
+        }
+    }
+
+    /// Sets the longest scatter list: at least 1.
+    pub const fn segments(mut self, segments: u32) -> Self {
+        self.segments = if segments == 0 { 1 } else { segments };
+        self
+    }
+
+    /// Sets a number of the program's own, which the handle carries.
+    pub const fn tag(mut self, tag: u32) -> Self {
+        self.tag = tag;
+        self
+    }
+
+    /// Opens the queue, by its number, to the XRC targets of `domain` instead of to queue pairs of
+    /// its set.
+    pub fn xrc(self, domain: &XrcDomain) -> Self {
+        Self {
+            domain: Some(domain.clone()),
+            ..self
+        }
+    }
+
+    pub(super) fn plan(&self, card: &Capabilities) -> Result<Shape, Error> {
+        card.require(Feature::SharedReceiveQueue)?;
+        // One entry stays spare, and each entry's first segment is its link.
+        Error::check_limit(
+            "receives in a shared queue",
+            self.depth,
+            card.max_srq_entries.min(DEEPEST).saturating_sub(1),
+        )?;
+        Error::check_limit(
+            "segments in a list",
+            self.segments,
+            card.max_receive_segments.saturating_sub(1).into(),
+        )?;
+        Ok(SharedRing::shape(self.depth, self.segments))
+    }
+}

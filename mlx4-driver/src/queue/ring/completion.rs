@@ -1,0 +1,267 @@
+//! The completion queue.
+
+use core::mem::offset_of;
+
+use bareverbs_hal::Bus;
+use bitfield_struct::bitfield;
+use zerocopy::FromBytes;
+use zerocopy::big_endian::{U16, U32};
+
+use super::Spot;
+use super::wqe::Entry;
+
+/// The card hears of our progress once in this many entries, which keeps a shared cache line quiet.
+const REPORT_EVERY: u32 = 32;
+/// Beyond the requests: entries read but not reported, a resize marker, and one the card keeps free.
+const SLACK: u32 = REPORT_EVERY + 2;
+/// What firmware itself fills a new ring with; it has the owner bit set.
+const UNUSED: u32 = 0xcccc_cccc;
+const INDEX_MASK: u32 = (1 << 24) - 1;
+
+#[repr(C)]
+struct Layout {
+    queue: U32,
+    details: Details,
+    len: U32,
+    position: U32,
+    marks: U32,
+}
+
+const ENTRY: usize = size_of::<Layout>();
+
+/// What a receive's entry says about the message. None of it is needed to keep the rings sound.
+#[derive(Clone, Copy, Debug, Default, FromBytes)]
+#[repr(C, align(4))]
+pub(crate) struct Details {
+    /// Also the invalidated key, or a management datagram's P_Key index.
+    pub(crate) immediate: U32,
+    pub(crate) source: U32,
+    pub(crate) level_and_vlan: U16,
+    /// The sender's LID in the first two bytes, or its MAC address.
+    pub(crate) link_address: [u8; 6],
+}
+
+/// The last byte of an entry, with the owner bit clear when the entry is ours.
+#[bitfield(u8, order = Msb)]
+pub(crate) struct Marks {
+    pub(crate) card_owns: bool,
+    pub(crate) is_send: bool,
+    __: bool,
+    #[bits(5)]
+    pub(crate) opcode: u8,
+}
+
+impl Marks {
+    pub(crate) const WRITTEN: u8 = 0x00;
+    pub(crate) const RECEIVED_IMMEDIATE: u8 = 0x02;
+    pub(crate) const RECEIVED_INVALIDATE: u8 = 0x03;
+    pub(crate) const RESIZED: u8 = 0x16;
+    pub(crate) const FAILED: u8 = 0x1e;
+    pub(crate) const SEND: Self = Self::new().with_is_send(true);
+
+    /// Ours, and a send, write, read or atomic that succeeded.
+    #[inline(always)]
+    pub(crate) fn is_plain_send(self) -> bool {
+        self.0.wrapping_sub(Self::SEND.0) < Self::RESIZED
+    }
+
+    /// Ours, and a receive that succeeded.
+    #[inline(always)]
+    pub(crate) fn is_plain_receive(self) -> bool {
+        self.0 <= Self::RECEIVED_INVALIDATE
+    }
+}
+
+/// An entry of the ring. Each field is read once and may hold anything.
+pub(crate) struct Cqe<'a, B> {
+    spot: Spot,
+    bus: &'a B,
+}
+
+impl<B: Bus> Cqe<'_, B> {
+    #[inline(always)]
+    fn load(&self, offset: usize) -> u32 {
+        // SAFETY: callers name a field of `Layout`.
+        unsafe { self.bus.load32(self.spot.add(offset).0.cast()) }
+    }
+
+    /// The queue pair's number and some flags, in the card's byte order.
+    #[inline(always)]
+    pub(crate) fn queue_word(&self) -> u32 {
+        self.load(offset_of!(Layout, queue))
+    }
+
+    #[inline(always)]
+    pub(crate) fn details(&self) -> Details {
+        // SAFETY: the entry is ours, so the card has finished with it; any bytes are valid.
+        unsafe { self.spot.add(offset_of!(Layout, details)).0.cast().read() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(&self) -> u32 {
+        u32::from_be(self.load(offset_of!(Layout, len)))
+    }
+
+    /// The low bits of a send's count, or the entry of a shared receive queue.
+    #[inline(always)]
+    pub(crate) fn position(&self) -> u16 {
+        let [high, low, ..] = self.load(offset_of!(Layout, position)).to_ne_bytes();
+        u16::from_be_bytes([high, low])
+    }
+
+    /// Why a request failed.
+    pub(crate) fn syndrome(&self) -> u8 {
+        let [.., syndrome] = self.load(offset_of!(Layout, position)).to_ne_bytes();
+        syndrome
+    }
+}
+
+/// The second word of the doorbell record, and the first of the doorbell.
+#[bitfield(u32, order = Msb)]
+struct Arm {
+    #[bits(2)]
+    __: u8,
+    #[bits(2)]
+    sequence: u8,
+    #[bits(2)]
+    __: u8,
+    any: bool,
+    solicited: bool,
+    #[bits(24)]
+    subject: u32,
+}
+
+pub(crate) struct CompletionRing {
+    next: Spot,
+    /// The owner bit of this pass.
+    parity: u8,
+    ring: Spot,
+    entries: u32,
+    /// How many entries were consumed before this pass.
+    passed: u32,
+    record: Spot,
+    /// The ring that takes over at a resize marker, and its entries.
+    pub(crate) successor: Option<(Spot, u32)>,
+}
+
+impl CompletionRing {
+    /// The entries of a ring that `requests` outstanding requests cannot overflow.
+    pub(crate) const fn entries_for(requests: u32) -> u32 {
+        (requests + SLACK).next_power_of_two()
+    }
+
+    pub(crate) const fn requests_for(entries: u32) -> u32 {
+        entries.saturating_sub(SLACK)
+    }
+
+    pub(crate) fn entries(&self) -> u32 {
+        self.entries
+    }
+
+    pub(crate) const fn bytes(entries: u32) -> usize {
+        entries as usize * ENTRY
+    }
+
+    /// # Safety
+    ///
+    /// `ring` is page-aligned and holds `entries`, from [`entries_for`](Self::entries_for);
+    /// `record` is two words. A successor is just as good.
+    pub(crate) unsafe fn new(ring: Spot, entries: u32, record: Spot, bus: &impl Bus) -> Self {
+        for offset in (0..Self::bytes(entries)).step_by(size_of::<u32>()) {
+            // SAFETY: the caller's promise.
+            unsafe { Entry::new(ring, bus).word(offset, UNUSED) }
+        }
+        Self {
+            next: ring,
+            parity: 0,
+            ring,
+            entries,
+            passed: 0,
+            record,
+            successor: None,
+        }
+    }
+
+    /// The next entry, if the card has written it.
+    #[inline(always)]
+    pub(crate) fn peek<'a, B: Bus>(&self, bus: &'a B) -> Option<(Cqe<'a, B>, Marks)> {
+        let cqe = Cqe {
+            spot: self.next,
+            bus,
+        };
+        let [.., last] = cqe.load(offset_of!(Layout, marks)).to_ne_bytes();
+        let marks = Marks(last ^ self.parity);
+        (!marks.card_owns()).then(|| {
+            bus.order_loads();
+            (cqe, marks)
+        })
+    }
+
+    /// Passes the entry that [`peek`](Self::peek) found.
+    #[inline(always)]
+    pub(crate) fn consume(&mut self, bus: &impl Bus) {
+        // SAFETY: at most one past the end, which is a boundary, where `report` wraps.
+        self.next = unsafe { self.next.add(ENTRY) };
+        if self
+            .next
+            .0
+            .addr()
+            .get()
+            .is_multiple_of(Self::bytes(REPORT_EVERY))
+        {
+            self.report(bus);
+        }
+    }
+
+    fn consumed(&self) -> u32 {
+        let offset = self.next.0.addr().get() - self.ring.0.addr().get();
+        self.passed.wrapping_add((offset / ENTRY) as u32)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn report(&mut self, bus: &impl Bus) {
+        self.seek(self.consumed(), bus);
+    }
+
+    /// Continues from entry `count`, and tells the card that it may reuse all before.
+    fn seek(&mut self, count: u32, bus: &impl Bus) {
+        let index = count & (self.entries - 1);
+        self.passed = count - index;
+        self.parity = Marks::new().with_card_owns(count & self.entries != 0).0;
+        bus.order_loads();
+        // SAFETY: the index is inside the ring, and the record has two words.
+        unsafe {
+            self.next = self.ring.add(index as usize * ENTRY);
+            Entry::new(self.record, bus).word(0, count & INDEX_MASK);
+        }
+    }
+
+    /// Passes a resize marker: the card has gone on in the successor.
+    pub(crate) fn switch(&mut self, bus: &impl Bus) {
+        let count = self.consumed().wrapping_add(1);
+        (self.ring, self.entries) = self.successor.take().unwrap_or((self.ring, self.entries));
+        self.seek(count, bus);
+    }
+
+    /// Notes a request for an event in the record, and returns the doorbell that must follow.
+    pub(crate) fn arm(
+        &mut self,
+        number: u32,
+        events: u8,
+        solicited: bool,
+        bus: &impl Bus,
+    ) -> [u8; 8] {
+        self.report(bus);
+        let consumed = self.consumed() & INDEX_MASK;
+        let arm = Arm::new()
+            .with_sequence(events.wrapping_add(1) % 4)
+            .with_any(!solicited)
+            .with_solicited(solicited);
+        // SAFETY: the record has two words.
+        unsafe {
+            Entry::new(self.record, bus).word(size_of::<u32>(), arm.with_subject(consumed).0)
+        };
+        (u64::from(arm.with_subject(number).0) << u32::BITS | u64::from(consumed)).to_be_bytes()
+    }
+}

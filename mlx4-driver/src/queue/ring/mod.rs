@@ -1,0 +1,48 @@
+//! The rings that the card reads and writes, and what is kept about each request meanwhile.
+
+mod completion;
+mod ledger;
+mod receive;
+mod send;
+mod shared;
+pub(super) mod wqe;
+
+pub(super) use completion::{CompletionRing, Cqe, Details, Marks};
+pub(super) use ledger::{Ledger, Pocket};
+pub(super) use receive::ReceiveRing;
+pub(super) use send::SendRing;
+pub(super) use shared::SharedRing;
+
+use core::ptr::NonNull;
+
+/// The shape of a ring of work queue entries. Both figures are powers of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Shape {
+    /// Zero for a ring that the queue does not have.
+    pub(super) entries: u32,
+    pub(super) stride: u32,
+}
+
+impl Shape {
+    pub(super) const fn bytes(self) -> usize {
+        self.entries as usize * self.stride as usize
+    }
+}
+
+/// A position in coherent memory that the device keeps allocated for as long as the set uses it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Spot(pub(super) NonNull<u8>);
+
+// SAFETY: coherent memory belongs to no thread, and only the owning set stores through a spot.
+unsafe impl Send for Spot {}
+
+impl Spot {
+    /// # Safety
+    ///
+    /// The result lies in the same block.
+    #[inline(always)]
+    pub(super) unsafe fn add(self, bytes: usize) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { self.0.add(bytes) })
+    }
+}

@@ -1,0 +1,275 @@
+//! The queue set, and how it follows what its device does to its queues.
+
+use core::fmt;
+use core::sync::atomic::Ordering::Acquire;
+
+use bareverbs_hal::{Bus, Instant, Platform, Shared};
+
+use super::control::{CqHardware, QpHardware, RingMemory, SrqHardware};
+use super::doorbell::Doorbells;
+use super::error::Verbs;
+use super::handle::Handle;
+use super::ring::{CompletionRing, ReceiveRing, SendRing, SharedRing};
+use super::signal::{Phase, SetSignals, Worklist};
+use super::slab::Slab;
+use super::{Failure, PostError, Qp};
+use crate::CqNumber;
+use crate::device::{Home, Owned};
+
+/// The data path's half of a queue pair.
+pub(super) struct Pair {
+    pub(super) send: SendRing,
+    pub(super) receive: ReceiveRing,
+    pub(super) handle: Handle,
+    pub(super) forbidden: Verbs,
+    /// Its send doorbell, in the card's byte order.
+    pub(super) doorbell: u32,
+    /// The longest entry to send by BlueFlame.
+    pub(super) burst_limit: u32,
+    pub(super) longest_message: u32,
+    pub(super) shared: Option<Handle>,
+    /// Whether a failed send takes the receive queue with it.
+    pub(super) reliable: bool,
+    pub(super) phase: Phase,
+    pub(super) failure: Option<Failure>,
+    /// The set has completed all that a reset left behind.
+    pub(super) drained: bool,
+    /// The send queue's tail when progress was last looked for, and since when it has been there.
+    pub(super) watch: Option<(u32, Instant)>,
+    /// Its place in the device's registry.
+    pub(super) position: u32,
+    /// Gone only while the set is being dropped.
+    pub(super) hardware: Option<Owned<QpHardware>>,
+}
+
+impl Pair {
+    /// Why nothing can be posted, other than a full queue.
+    pub(super) fn refusal(&self, stopped: bool) -> Option<PostError> {
+        match self.phase {
+            _ if stopped => Some(PostError::CardStopped),
+            Phase::Sending if self.failure.is_none() => None,
+            Phase::Receiving if self.failure.is_none() => Some(PostError::NotReady),
+            _ => Some(PostError::Closed),
+        }
+    }
+
+    /// Readies the rings for a card that does not hold them yet.
+    pub(super) fn restart(&mut self, bus: &impl Bus) {
+        self.send.restart(bus);
+        self.receive.restart(bus);
+        self.receive.set_open(true);
+        (self.phase, self.failure, self.drained, self.watch) =
+            (Phase::Receiving, None, false, None);
+    }
+
+    fn requests(&self) -> u32 {
+        self.send.depth + self.receive.depth
+    }
+
+    fn enter(&mut self, phase: Phase, has_failed: bool) {
+        self.phase = phase;
+        self.send.end_run();
+        if !has_failed && phase <= Phase::Sending {
+            self.failure = self.failure.filter(|&failure| failure == Failure::Flushed);
+        }
+        if phase >= Phase::Closed {
+            self.receive.set_open(false);
+        }
+    }
+}
+
+/// The data path's half of a shared receive queue.
+pub(super) struct SharedQueue {
+    pub(super) ring: SharedRing,
+    pub(super) handle: Handle,
+    pub(super) phase: Phase,
+    /// The queue pairs that take receives from it.
+    pub(super) users: u32,
+    pub(super) hardware: Option<Owned<SrqHardware>>,
+}
+
+#[derive(Default)]
+pub(super) struct Queues {
+    pub(super) pairs: Slab<Pair>,
+    pub(super) shared: Slab<SharedQueue>,
+    /// The completion ring after a resize, and the one that a resize under way will bring.
+    pub(super) ring: Option<Owned<RingMemory>>,
+    pub(super) next_ring: Option<Owned<RingMemory>>,
+}
+
+/// The queue pair of the last completion, if the next can be handled as simply.
+pub(super) struct Recent {
+    /// The first word of its entries, widened so that no entry matches [`NONE`](Self::NONE).
+    pub(super) word: u64,
+    pub(super) place: u32,
+}
+
+impl Recent {
+    pub(super) const NONE: Self = Self {
+        word: u64::MAX,
+        place: 0,
+    };
+}
+
+/// A completion queue, the queue pairs and shared receive queues that report to it, and doorbells
+/// of their own: all that one core needs to move data, with no lock.
+///
+/// The completion queue cannot overflow, because a queue is created only if its whole depth fits.
+/// Dropping the set has its device destroy everything in it; the buffers that it holds are freed
+/// once the card has let go of them.
+pub struct QueueSet<P: Platform> {
+    pub(super) queues: Queues,
+    pub(super) completions: CompletionRing,
+    pub(super) recent: Recent,
+    pub(super) doorbells: Doorbells<P::Bar>,
+    pub(super) bus: P::Bus,
+    pub(super) home: Home,
+    pub(super) signals: Shared<SetSignals>,
+    /// Queues that the card has let go of, by their index in `signals`.
+    pub(super) abandoned: Worklist,
+    /// The one of those whose requests are being completed.
+    pub(super) draining: Option<u32>,
+    pub(super) stopped: bool,
+    pub(super) strays: u32,
+    /// The sum of the depths of its queues.
+    pub(super) reserved: u32,
+    pub(super) news: Shared<Worklist>,
+    pub(super) number: CqNumber,
+    pub(super) hardware: Owned<CqHardware>,
+}
+
+/// What [`QueueSet::arm`] waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub enum Wake {
+    /// Any completion entry.
+    Any,
+    /// A [solicited](super::Request::solicited) message, or a failure.
+    Solicited,
+}
+
+impl<P: Platform> QueueSet<P> {
+    /// The number of its completion queue, as events name it.
+    #[must_use]
+    pub fn number(&self) -> CqNumber {
+        self.number
+    }
+
+    /// Asks for one completion event from the device, at once if an entry is waiting.
+    ///
+    /// Completions that the set makes itself, for a destroyed queue or a stopped card, raise none.
+    pub fn arm(&mut self, wake: Wake) {
+        self.listen();
+        if self.stopped {
+            return;
+        }
+        let events = self.signals.events.load(Acquire);
+        let doorbell = self.completions.arm(
+            self.number.get(),
+            events,
+            wake == Wake::Solicited,
+            &self.bus,
+        );
+        self.bus.before_doorbell();
+        self.doorbells.arm(doorbell);
+    }
+
+    /// Takes in whatever the device has announced.
+    #[inline(always)]
+    pub(super) fn listen(&mut self) {
+        if !self.signals.changed.is_empty() {
+            self.take_announcements();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_announcements(&mut self) {
+        let queues = self.signals.queues.len() as u32;
+        while let Some(index) = self.signals.changed.take() {
+            self.stopped |= index == queues;
+            let changed = if index == queues {
+                0..queues
+            } else {
+                index..index + 1
+            };
+            changed.for_each(|index| self.follow(index));
+        }
+    }
+
+    fn follow(&mut self, index: u32) {
+        let signal = &self.signals.queues[index as usize];
+        let phase = signal.phase().max(if self.stopped {
+            Phase::Reset
+        } else {
+            Phase::Receiving
+        });
+        let Queues { pairs, shared, .. } = &mut self.queues;
+        if let Some(pair) = pairs.at_mut(index) {
+            pair.enter(phase, signal.syndrome.load(Acquire) != 0);
+        } else if let Some(queue) = shared.at_mut(index.wrapping_sub(pairs.places())) {
+            queue.phase = phase;
+        }
+        if phase >= Phase::Botched {
+            self.abandoned.add(index);
+        }
+    }
+
+    pub(super) fn adopt(&mut self, pair: Pair) {
+        self.reserved += pair.requests();
+        if let Some(queue) = pair.shared.and_then(|srq| self.queues.shared.get_mut(srq)) {
+            queue.users += 1;
+        }
+        self.queues.pairs.insert(pair.handle, pair);
+    }
+
+    /// Finishes with an abandoned queue that has nothing left to flush.
+    pub(super) fn retire(&mut self, index: u32) {
+        let Queues { pairs, shared, .. } = &mut self.queues;
+        let place = index.wrapping_sub(pairs.places());
+        if let Some(pair) = pairs.at_mut(index) {
+            pair.drained = pair.phase == Phase::Reset;
+            let is_unused = pair.shared.is_none() && pair.receive.outstanding() == 0;
+            if pair.phase == Phase::Gone || (pair.phase == Phase::Botched && is_unused) {
+                self.recent = Recent::NONE;
+                self.reserved -= pair.requests();
+                if let Some(queue) = pair.shared.and_then(|srq| shared.get_mut(srq)) {
+                    queue.users -= 1;
+                }
+                pairs.remove(index);
+            }
+        } else if let Some(queue) = shared.at(place).filter(|queue| queue.phase == Phase::Gone) {
+            self.reserved -= queue.ring.depth;
+            shared.remove(place);
+        }
+    }
+
+    pub(super) fn is_drained(&mut self, qp: Qp) -> bool {
+        self.tidy();
+        self.queues.pairs.get(qp.0).is_some_and(|pair| pair.drained)
+    }
+}
+
+impl<P: Platform> Drop for QueueSet<P> {
+    fn drop(&mut self) {
+        // The queues go first. The completion queue follows them, and holds the buffers until then.
+        self.queues
+            .pairs
+            .values_mut()
+            .for_each(|pair| pair.hardware = None);
+        self.queues
+            .shared
+            .values_mut()
+            .for_each(|queue| queue.hardware = None);
+        // SAFETY: this is the set, being dropped.
+        unsafe { self.signals.bequeath(&mut self.queues) };
+    }
+}
+
+impl<P: Platform> fmt::Debug for QueueSet<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("QueueSet")
+            .field("number", &self.number)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,242 @@
+//! How a device and its queue sets, perhaps on other cores, tell each other things.
+//!
+//! Each side stores a fact in an atomic and then puts its index on the other's [`Worklist`]. All of
+//! it happens when queues are made, changed or destroyed; an operation only reads one word.
+
+use core::cell::UnsafeCell;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
+
+use bareverbs_hal::{Error, Shared, Table, TableMemory};
+
+use super::QpState;
+use super::set::Queues;
+use super::slab::NOWHERE;
+use crate::command::Purpose;
+
+const UNLISTED: u32 = NOWHERE - 1;
+
+/// A lock-free set of indices that any core adds to and one owner takes from.
+pub(super) struct Worklist {
+    first: AtomicU32,
+    links: Table<AtomicU32>,
+}
+
+impl Worklist {
+    pub(super) fn new(memory: &mut dyn TableMemory, indices: usize) -> Result<Self, Error> {
+        Ok(Self {
+            first: AtomicU32::new(NOWHERE),
+            links: Table::from_fn(memory, indices, |_| AtomicU32::new(UNLISTED))?,
+        })
+    }
+
+    pub(super) const fn bytes_for(indices: usize) -> usize {
+        Table::<AtomicU32>::bytes_for(indices)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.first.load(Relaxed) == NOWHERE
+    }
+
+    /// Whoever takes `index` next sees all that the caller did before.
+    pub(super) fn add(&self, index: u32) {
+        let link = &self.links[index as usize];
+        // A link is rewritten even when it is listed, so that `take` synchronises with this call.
+        let claim = |next| Some(if next == UNLISTED { NOWHERE } else { next });
+        if link.fetch_update(AcqRel, Acquire, claim) != Ok(UNLISTED) {
+            return;
+        }
+        let push = |first| {
+            link.swap(first, AcqRel);
+            Some(index)
+        };
+        let _ = self.first.fetch_update(Release, Relaxed, push);
+    }
+
+    /// Only the owner takes, so the first index cannot leave and return in between.
+    pub(super) fn take(&self) -> Option<u32> {
+        let pop = |first| Some(self.links.get(first as usize)?.load(Relaxed));
+        let index = self.first.fetch_update(AcqRel, Acquire, pop).ok()?;
+        self.links[index as usize].swap(UNLISTED, AcqRel);
+        Some(index)
+    }
+}
+
+/// What the device lets a set do with one queue. Until it is restarted, a queue only moves on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(u8)]
+pub(super) enum Phase {
+    Receiving,
+    Sending,
+    /// No more posts; the card may still complete what it has.
+    Closed,
+    /// As `Closed`, for a queue that was only half made: the set drops it if it was never used.
+    Botched,
+    /// The card has let go: the set completes the rest itself.
+    Reset,
+    /// As `Reset`, and then the set gives up the queue's place.
+    Gone,
+}
+
+/// What is known about one queue on both sides.
+#[derive(Default)]
+pub(super) struct QueueSignal {
+    phase: AtomicU8,
+    /// The state after the commands queued so far, and after those that have succeeded.
+    planned: AtomicU8,
+    confirmed: AtomicU8,
+    /// From the set: the syndrome of the first failure, or zero.
+    pub(super) syndrome: AtomicU8,
+    /// From the set: only the send queue has failed, which can be undone.
+    pub(super) send_only: AtomicBool,
+}
+
+impl QueueSignal {
+    pub(super) fn phase(&self) -> Phase {
+        use Phase::*;
+        [Receiving, Sending, Closed, Botched, Reset, Gone][usize::from(self.phase.load(Acquire))]
+    }
+
+    pub(super) fn planned(&self) -> QpState {
+        QpState::from_code(self.planned.load(Relaxed))
+    }
+
+    pub(super) fn plan(&self, state: QpState) {
+        self.planned.store(state as u8, Relaxed);
+    }
+
+    fn settle(&self, state: QpState, succeeded: bool) {
+        // These two can follow any state, so they stand although a command before them has failed.
+        let is_closing = matches!(self.planned(), QpState::Error | QpState::Reset);
+        if succeeded {
+            self.confirmed.store(state as u8, Relaxed);
+        } else if self.planned() == state || !is_closing {
+            self.planned.store(self.confirmed.load(Relaxed), Relaxed);
+        }
+    }
+
+    pub(super) fn renew(&self) {
+        for byte in [&self.phase, &self.planned, &self.confirmed, &self.syndrome] {
+            byte.store(0, Relaxed);
+        }
+    }
+}
+
+/// What one set shares with its device.
+pub(super) struct SetSignals {
+    /// Indices into `queues` whose phase has changed; one past them means that the card stopped.
+    pub(super) changed: Worklist,
+    /// Queue pairs by place, then shared receive queues.
+    pub(super) queues: Table<QueueSignal>,
+    /// Completion events so far, which the card wants to hear when the set is armed again.
+    pub(super) events: AtomicU8,
+    /// How many requests the completion queue has room for.
+    pub(super) room: AtomicU32,
+    pub(super) resize_failed: AtomicBool,
+    /// The queues of a dropped set: their buffers live until the device lets go of this too.
+    remains: UnsafeCell<Queues>,
+}
+
+// SAFETY: `remains` is written once, by `bequeath`, and otherwise only dropped; `Queues` is `Send`.
+unsafe impl Sync for SetSignals {}
+
+impl SetSignals {
+    pub(super) fn new(
+        memory: &mut dyn TableMemory,
+        queues: usize,
+        room: u32,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            changed: Worklist::new(memory, queues + 1)?,
+            queues: Table::from_fn(memory, queues, |_| QueueSignal::default())?,
+            events: AtomicU8::new(0),
+            room: AtomicU32::new(room),
+            resize_failed: AtomicBool::new(false),
+            remains: UnsafeCell::default(),
+        })
+    }
+
+    pub(super) fn announce(&self, index: u32, phase: Phase) {
+        self.queues[index as usize]
+            .phase
+            .fetch_max(phase as u8, Release);
+        self.changed.add(index);
+    }
+
+    pub(super) fn announce_stop(&self) {
+        self.changed.add(self.queues.len() as u32);
+    }
+
+    /// # Safety
+    ///
+    /// Only the set calls this, as it is dropped.
+    pub(super) unsafe fn bequeath(&self, queues: &mut Queues) {
+        // SAFETY: nothing else reaches `remains` while the set holds its clone.
+        core::mem::swap(unsafe { &mut *self.remains.get() }, queues);
+    }
+}
+
+/// What a command means to a set.
+pub(crate) struct Notice(Shared<SetSignals>, Step);
+
+enum Step {
+    /// The set will have room for this many requests.
+    Resize(u32),
+    /// The queue at `index` enters `state`; if `decisive`, as it is made or destroyed.
+    Enter {
+        index: u32,
+        state: QpState,
+        decisive: bool,
+    },
+}
+
+impl Notice {
+    pub(super) fn resize(signals: &Shared<SetSignals>, room: u32) -> Purpose {
+        Purpose::Queue(Self(signals.clone(), Step::Resize(room)))
+    }
+
+    pub(super) fn enter(
+        signals: &Shared<SetSignals>,
+        index: u32,
+        state: QpState,
+        decisive: bool,
+    ) -> Purpose {
+        Purpose::Queue(Self(
+            signals.clone(),
+            Step::Enter {
+                index,
+                state,
+                decisive,
+            },
+        ))
+    }
+
+    /// The command has ended, or been skipped.
+    pub(crate) fn deliver(self, succeeded: bool) {
+        let Self(signals, step) = self;
+        match step {
+            Step::Resize(room) if succeeded => signals.room.store(room, Release),
+            Step::Resize(_) => signals.resize_failed.store(true, Release),
+            Step::Enter {
+                index,
+                state,
+                decisive,
+            } => {
+                let signal = &signals.queues[index as usize];
+                signal.settle(state, succeeded);
+                let is_reset = signal.planned() == QpState::Reset;
+                let phase = match (succeeded, state, decisive) {
+                    (true, QpState::ReadyToSend, _) => Phase::Sending,
+                    (true, QpState::Reset, false) | (false, QpState::Init, false) if is_reset => {
+                        Phase::Reset
+                    }
+                    (true, QpState::Reset, true) | (false, QpState::Init, true) => Phase::Gone,
+                    (false, QpState::ReadyToSend, true) => Phase::Botched,
+                    _ => return,
+                };
+                signals.announce(index, phase);
+            }
+        }
+    }
+}
