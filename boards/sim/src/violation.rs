@@ -77,7 +77,7 @@ rules! {
     NumberOutOfRange,
     /// EQ commands name the right EQ, with a valid context and present MTT entries.
     EqContext,
-    /// The first 128 UAR pages get only EQ doorbells, with an index that the EQ has reached.
+    /// UAR pages kept for EQs get only their doorbells, with an index that the EQ has reached.
     EqDoorbell,
     /// An EQ's consumer index is updated before the ring fills.
     EqOverrun,

@@ -19,7 +19,7 @@ const FIRED: u8 = 0xa;
 const ALWAYS_ARMED: u8 = 0xb;
 const COUNTER_MASK: u32 = 0xff_ffff;
 const NUMBER_MASK: u32 = 0x3ff;
-const DOORBELLS: u32 = 0x800;
+pub(super) const EQ_DOORBELLS: u32 = 0x800;
 const DOORBELL_STRIDE: u32 = 8;
 /// The part of an entry that holds the event; a 64-byte entry has as much padding first.
 const EVENT_BYTES: usize = 32;
@@ -361,7 +361,7 @@ impl Chip {
     pub(super) fn eq_doorbell(&mut self, page: u32, offset: u32, data: &[u8]) {
         self.counters.eq_doorbells += 1;
         let number = (0..EQS_PER_UAR)
-            .find(|slot| DOORBELLS + slot * DOORBELL_STRIDE == offset)
+            .find(|slot| EQ_DOORBELLS + slot * DOORBELL_STRIDE == offset)
             .map(|slot| page * EQS_PER_UAR + slot);
         let target = number.and_then(|number| Some((number, self.eqs.queues.get_mut(&number)?)));
         let (Some((number, eq)), Some(word)) = (target, data.first_chunk()) else {

@@ -4,7 +4,8 @@ use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U16, U32, U64};
 
 use super::capabilities::{
-    FUNCTION_EQS, FUNCTION_RESERVED_EQS, LOG_MAX_EQS, LOG_MAX_GROUPS, LOG_MAX_MPTS, LOG_MAX_QUEUES,
+    EQS_PER_UAR, FUNCTION_EQS, FUNCTION_RESERVED_EQS, LOG_MAX_EQS, LOG_MAX_GROUPS, LOG_MAX_MPTS,
+    LOG_MAX_QUEUES,
 };
 use super::firmware::Stage;
 use super::icm::{Extent, Object, Setup, Table};
@@ -365,6 +366,11 @@ fn setup_from(parameters: &HcaParameters) -> Setup {
         eqe_bytes: 32 << u8::from(sizes.large_eqes()),
         uar_page_bytes: 4096 << parameters.log_uar_page_4k,
         uar_pages: 1 << parameters.log_uars,
+        // With system EQs, Linux gives queues every page that QUERY_FUNC does not reserve.
+        first_queue_uar: match base_and_log(parameters.eqs).1 {
+            SYSTEM_EQS => FUNCTION_RESERVED_EQS / EQS_PER_UAR,
+            _ => EQ_DOORBELL_PAGES,
+        },
         memory_windows: parameters.windows & WINDOWS_ENABLED != 0,
         check_ud_port: flags.check_ud_port(),
         big_endian_host: flags.big_endian_host(),

@@ -58,6 +58,8 @@ pub(crate) struct Setup {
     pub(crate) uar_page_bytes: u32,
     /// How many UAR pages there are, the 128 that hold EQ doorbells included.
     pub(crate) uar_pages: u32,
+    /// The first UAR page that QPs and CQs may use.
+    pub(crate) first_queue_uar: u32,
     pub(crate) memory_windows: bool,
     pub(crate) check_ud_port: bool,
     /// Whether atomics treat memory as big-endian.

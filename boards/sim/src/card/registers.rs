@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::config::{MSIX_PENDING, MSIX_TABLE};
+use super::eq::EQ_DOORBELLS;
 use crate::{Card, Rule};
 
 const HCR: Range<u64> = 0x80680..0x8069c;
@@ -16,7 +17,7 @@ const MSIX_PAGES: Range<u64> = MSIX_TABLE..MSIX_PENDING + 0x1000;
 
 /// The first half of BAR 2 holds doorbell pages, and the second their BlueFlame pages.
 pub(super) const UAR_AREA_BYTES: u64 = 4 << 20;
-/// These first UAR pages hold only EQ doorbells.
+/// These first UAR pages hold the EQ doorbells.
 pub(super) const EQ_DOORBELL_PAGES: u32 = 128;
 
 /// The word that firmware leaves first in the error buffer when it dies.
@@ -157,7 +158,9 @@ impl Card {
         let within = (offset % page_bytes) as u32;
         if offset >= UAR_AREA_BYTES {
             self.engine.blueflame(&mut self.chip, page, within, data);
-        } else if page < EQ_DOORBELL_PAGES {
+        } else if page < self.chip.setup.first_queue_uar
+            || page < EQ_DOORBELL_PAGES && within >= EQ_DOORBELLS
+        {
             self.chip.eq_doorbell(page, within, data);
         } else {
             self.engine.doorbell(&mut self.chip, page, within, data);

@@ -43,8 +43,6 @@ const BURST_BYTES: usize = 128 << 10;
 const TURN_BYTES: usize = 256;
 /// 40 Gb/s.
 const BYTES_PER_NANOSECOND: u64 = 5;
-/// The UAR pages before this one hold EQ doorbells.
-const FIRST_QUEUE_UAR: u32 = 128;
 
 #[derive(Default)]
 pub(crate) struct Engine {
@@ -210,7 +208,7 @@ fn check_pd(chip: &mut Chip, pd: u32) -> Result<(), Status> {
 }
 
 fn check_uar(chip: &mut Chip, uar: u32) -> Result<(), Status> {
-    let usable = FIRST_QUEUE_UAR..chip.setup.uar_pages;
+    let usable = chip.setup.first_queue_uar..chip.setup.uar_pages;
     require(
         chip,
         usable.contains(&uar),
