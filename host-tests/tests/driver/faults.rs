@@ -71,7 +71,8 @@ fn each_allocation_and_mapping_of_bring_up_can_fail_and_is_unwound() {
         let outcome = Device::open(card.platform(), &Profile::minimal()).map(drop);
         assert_left_clean(&card);
         match outcome {
-            Ok(()) => break assert!(card.allocations() < nth),
+            Ok(()) if card.allocations() < nth => break,
+ Ok(()) => panic!("the failure of allocation {nth} went unnoticed"),
             Err(Error::Platform(cause)) => causes.push(cause),
             Err(other) => panic!("allocation {nth}: {other}"),
         }
