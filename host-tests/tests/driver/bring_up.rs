@@ -25,8 +25,14 @@ fn each_card_type_starts_describes_itself_and_leaves_nothing_behind() {
             assert_eq!(card.firmware.major, 2);
             assert!(card.board_id().starts_with("MT_"), "{}", card.board_id());
             assert_eq!(card.max_message_bytes, 1 << 30);
-            assert_eq!((card.max_initiator_depth, card.max_responder_depth), (128, 16));
-            assert_eq!((card.max_send_entry_bytes, card.blue_flame_bytes), (1008, 512));
+            assert_eq!(
+                (card.max_initiator_depth, card.max_responder_depth),
+                (128, 16)
+            );
+            assert_eq!(
+                (card.max_send_entry_bytes, card.blue_flame_bytes),
+                (1008, 512)
+            );
             assert!(card.has(Feature::Xrc) && card.has(Feature::ReservedLocalKey));
             assert_eq!(card.has(Feature::RoceV2), model == Model::ConnectX3Pro);
             for port in card.ports() {
@@ -54,13 +60,23 @@ fn starting_touches_no_register_until_the_first_poll() {
 
 #[test]
 fn a_profile_states_its_memory_before_the_card_is_touched() {
-    for profile in [Profile::minimal(), Profile::new(), Profile::for_connections(10_000)] {
+    for profile in [
+        Profile::minimal(),
+        Profile::new(),
+        Profile::for_connections(10_000),
+    ] {
         for card_type in CardType::ALL {
             let sim = Simulation::new(3);
             let running = Running::new(sim.add_card(card_type), &profile);
             let (used, stated) = (running.card.peak_dma_bytes(), profile.dma_bytes());
-            assert!(used <= stated && stated - used < 1 << 20, "{used} of {stated}");
-            assert_eq!(running.card.memory_in_use().table_bytes, profile.table_bytes());
+            assert!(
+                used <= stated && stated - used < 1 << 20,
+                "{used} of {stated}"
+            );
+            assert_eq!(
+                running.card.memory_in_use().table_bytes,
+                profile.table_bytes()
+            );
         }
     }
 }
@@ -89,7 +105,10 @@ fn the_tables_hold_what_the_profile_asks_for() {
         ResourceKind::MemoryKey,
     ] {
         let usage = running.device.usage(kind);
-        assert!(usage.used == 0 && usage.capacity > 10_000, "{kind}: {usage:?}");
+        assert!(
+            usage.used == 0 && usage.capacity > 10_000,
+            "{kind}: {usage:?}"
+        );
     }
     running.finish();
 }
@@ -130,7 +149,10 @@ fn bring_up_does_not_depend_on_what_no_source_settles() {
         |unknowns, on| unknowns.empty_capability_queries = if on { 2 } else { 0 },
     ];
     for card_type in CardType::ALL {
-        for (guess, on) in both_ways.iter().flat_map(|guess| [(guess, false), (guess, true)]) {
+        for (guess, on) in both_ways
+            .iter()
+            .flat_map(|guess| [(guess, false), (guess, true)])
+        {
             let sim = Simulation::new(8);
             let card = card_with(&sim, card_type, |model| guess(&mut model.unknowns, on));
             Running::new(card, &Profile::minimal()).finish();
@@ -174,7 +196,10 @@ fn asking_for_interrupts_where_there_are_none_is_a_named_error() {
     let host = Host::default().without_interrupts();
     let card = sim.add_card_with(sim.next_model(CardType::ConnectX3), host);
     let refused = Device::open(card.platform(), &Profile::minimal().interrupts(true));
-    assert_eq!(refused.err(), Some(bareverbs_hal::Error::NoInterrupts.into()));
+    assert_eq!(
+        refused.err(),
+        Some(bareverbs_hal::Error::NoInterrupts.into())
+    );
     assert_left_clean(&card);
 }
 
@@ -184,10 +209,15 @@ fn a_card_that_another_driver_owns_is_left_running() {
     let mut first = running(&sim);
     let mut platform = first.card.platform();
     // Reset may have freed the word, in which case the first read takes it.
-    let page = platform.map_bar(BarIndex(0), 0x8_0000, 4096, BarUse::Registers).unwrap();
+    let page = platform
+        .map_bar(BarIndex(0), 0x8_0000, 4096, BarUse::Registers)
+        .unwrap();
     // SAFETY: the ownership word lies in that page.
     unsafe { page.read(0x69c) };
-    assert_eq!(Device::open(platform, &Profile::minimal()).err(), Some(Error::Owned));
+    assert_eq!(
+        Device::open(platform, &Profile::minimal()).err(),
+        Some(Error::Owned)
+    );
     assert!(first.card.with(|card| card.is_owned()));
     open(&mut first.device, PORT);
 }
@@ -203,7 +233,10 @@ fn open_kill_open_works_a_hundred_times_running() {
         for _ in 0..50 {
             std::mem::forget(Device::open(card.platform(), &profile).unwrap());
         }
-        assert_eq!(Device::open(card.platform(), &profile).unwrap().shutdown(), Ok(()));
+        assert_eq!(
+            Device::open(card.platform(), &profile).unwrap().shutdown(),
+            Ok(())
+        );
         assert!(!card.with(|card| card.is_owned()));
     }
 }
@@ -212,12 +245,18 @@ fn open_kill_open_works_a_hundred_times_running() {
 fn a_flash_update_is_never_interrupted_unless_the_card_is_taken_over() {
     let sim = Simulation::new(14);
     let card = sim.add_card(CardType::ConnectX3);
-    let page = card.platform().map_bar(BarIndex(0), 0xf_0000, 4096, BarUse::Registers).unwrap();
+    let page = card
+        .platform()
+        .map_bar(BarIndex(0), 0xf_0000, 4096, BarUse::Registers)
+        .unwrap();
     // SAFETY: the flash semaphore lies in that page.
     unsafe { page.read(0x3fc) };
     drop(page);
     let profile = Profile::minimal();
-    assert_eq!(Device::open(card.platform(), &profile).err(), Some(Error::FlashBusy));
+    assert_eq!(
+        Device::open(card.platform(), &profile).err(),
+        Some(Error::FlashBusy)
+    );
     assert_left_clean(&card);
     Running::new(card, &profile.take_over(true)).finish();
 }
@@ -257,6 +296,7 @@ fn a_device_dropped_at_any_moment_of_bring_up_leaves_nothing_behind() {
         for _ in 0..polls {
             sim.step(device.poll(sim.now()));
         }
+        assert_eq!(device.fault(), None);
         let was_running = device.state() == State::Running;
         drop(device);
         assert_left_clean(&card);

@@ -15,8 +15,14 @@ fn an_operation_ends_only_through_poll_and_gives_its_result_once() {
     assert_eq!(device.check(&mut pending), Poll::Pending);
     settle(&sim, &mut device);
     let first = |keys: Result<[PKey; 32], Error>| keys.map(|keys| keys[0]);
-    assert_eq!(device.check(&mut pending).map(first), Poll::Ready(Ok(PKey::DEFAULT)));
-    assert_eq!(device.check(&mut pending).map(first), Poll::Ready(Err(Error::AlreadyTaken)));
+    assert_eq!(
+        device.check(&mut pending).map(first),
+        Poll::Ready(Ok(PKey::DEFAULT))
+    );
+    assert_eq!(
+        device.check(&mut pending).map(first),
+        Poll::Ready(Err(Error::AlreadyTaken))
+    );
 }
 
 #[test]
@@ -49,10 +55,18 @@ fn a_failure_waits_to_be_collected_however_many_operations_follow() {
         succeeded.push(device.close_port(PORT).unwrap());
         settle(&sim, &mut device);
     }
-    assert!(succeeded.into_iter().all(|pending| device.wait(pending).is_ok()));
+    assert!(
+        succeeded
+            .into_iter()
+            .all(|pending| device.wait(pending).is_ok())
+    );
     assert!(matches!(
         device.wait(failed),
-        Err(Error::Command { command: Opcode::InitPort, stage: Stage::Running, .. })
+        Err(Error::Command {
+            command: Opcode::InitPort,
+            stage: Stage::Running,
+            ..
+        })
     ));
 }
 
@@ -63,7 +77,11 @@ fn commands_of_a_dropped_operation_still_run_even_at_shutdown() {
     drop(device.open_port(PORT).unwrap());
     let commands = commands_during(&card, || device.shutdown().unwrap());
     assert_eq!(commands[0].opcode, opcode(Opcode::InitPort));
-    assert!(commands.iter().any(|command| command.opcode == opcode(Opcode::ClosePort)));
+    assert!(
+        commands
+            .iter()
+            .any(|command| command.opcode == opcode(Opcode::ClosePort))
+    );
 }
 
 #[test]
@@ -71,6 +89,9 @@ fn an_operation_of_one_card_is_refused_by_another() {
     let sim = Simulation::new(5);
     let (mut first, mut second) = (running(&sim), running(&sim));
     let mut pending = first.device.open_port(PORT).unwrap();
-    assert_eq!(second.device.check(&mut pending), Poll::Ready(Err(Error::WrongDevice)));
+    assert_eq!(
+        second.device.check(&mut pending),
+        Poll::Ready(Err(Error::WrongDevice))
+    );
     assert_eq!(first.device.wait(pending), Ok(()));
 }

@@ -14,7 +14,11 @@ fn two_port_card(sim: &Simulation) -> SimCard {
 
 fn fails(opcode: Option<Opcode>, after: u64, status: Status) -> Fault {
     let opcode = opcode.map(crate::fixture::opcode);
-    Fault::CommandFails { opcode, after, status }
+    Fault::CommandFails {
+        opcode,
+        after,
+        status,
+    }
 }
 
 /// Strikes each command of a start and a shutdown in turn, and returns each outcome.
@@ -42,7 +46,10 @@ fn each_command_of_bring_up_and_shutdown_can_fail_and_is_unwound() {
     // MOD_STAT_CFG is optional, and the capability, port and PortInfo queries are repeated.
     assert_eq!(outcomes.iter().filter(|outcome| outcome.is_ok()).count(), 6);
     for error in outcomes.iter().filter_map(|outcome| outcome.err()) {
-        assert!(matches!(error, Error::Command { status, .. } if status.code() == 1), "{error}");
+        assert!(
+            matches!(error, Error::Command { status, .. } if status.code() == 1),
+            "{error}"
+        );
     }
     assert_eq!(
         outcomes[1].unwrap_err().to_string(),
@@ -52,13 +59,25 @@ fn each_command_of_bring_up_and_shutdown_can_fail_and_is_unwound() {
 
 #[test]
 fn each_command_of_bring_up_and_shutdown_can_hang_and_the_timeout_names_it() {
-    let outcomes = strike_each_command(|after| Fault::CommandHangs { opcode: None, after });
+    let outcomes = strike_each_command(|after| Fault::CommandHangs {
+        opcode: None,
+        after,
+    });
     for outcome in &outcomes {
-        assert!(matches!(outcome, Err(Error::CommandTimeout { .. })), "{outcome:?}");
+        assert!(
+            matches!(outcome, Err(Error::CommandTimeout { .. })),
+            "{outcome:?}"
+        );
     }
     let message = |outcome: Option<&Result<(), Error>>| outcome.unwrap().unwrap_err().to_string();
-    assert_eq!(message(outcomes.first()), "QUERY_FW timed out while starting the firmware");
-    assert_eq!(message(outcomes.last()), "UNMAP_FA timed out while shutting down");
+    assert_eq!(
+        message(outcomes.first()),
+        "QUERY_FW timed out while starting the firmware"
+    );
+    assert_eq!(
+        message(outcomes.last()),
+        "UNMAP_FA timed out while shutting down"
+    );
 }
 
 #[test]
@@ -72,15 +91,23 @@ fn each_allocation_and_mapping_of_bring_up_can_fail_and_is_unwound() {
         assert_left_clean(&card);
         match outcome {
             Ok(()) if card.allocations() < nth => break,
- Ok(()) => panic!("the failure of allocation {nth} went unnoticed"),
+            Ok(()) => panic!("the failure of allocation {nth} went unnoticed"),
             Err(Error::Platform(cause)) => causes.push(cause),
             Err(other) => panic!("allocation {nth}: {other}"),
         }
     }
     use bareverbs_hal::Error::{Bar, OutOfDmaMemory, OutOfTableMemory};
     assert!(causes.iter().any(|cause| matches!(cause, Bar(_))));
-    assert!(causes.iter().any(|cause| matches!(cause, OutOfDmaMemory { .. })));
-    assert!(causes.iter().any(|cause| matches!(cause, OutOfTableMemory { .. })));
+    assert!(
+        causes
+            .iter()
+            .any(|cause| matches!(cause, OutOfDmaMemory { .. }))
+    );
+    assert!(
+        causes
+            .iter()
+            .any(|cause| matches!(cause, OutOfTableMemory { .. }))
+    );
 }
 
 #[test]
@@ -89,7 +116,10 @@ fn too_little_dma_memory_is_reported_with_the_amount() {
     let host = Host::default().with_dma_budget(4 << 20);
     let card = sim.add_card_with(sim.next_model(CardType::ConnectX3), host);
     let error = Device::open(card.platform(), &Profile::minimal()).unwrap_err();
-    assert!(error.to_string().contains(&(1542 * 4096).to_string()), "{error}");
+    assert!(
+        error.to_string().contains(&(1542 * 4096).to_string()),
+        "{error}"
+    );
     assert_left_clean(&card);
 }
 
@@ -103,7 +133,10 @@ fn a_port_is_offered_fewer_lanes_until_it_takes_them_and_then_no_fewer() {
     commands.retain(|command| command.opcode == opcode(Opcode::SetPort));
     let (last, refused) = commands.split_last().unwrap();
     assert!(!refused.is_empty() && refused.iter().all(|command| command.status != Status::OK));
-    assert_eq!((last.status, last.input[3] >> 4), (Status::OK, 8 >> refused.len()));
+    assert_eq!(
+        (last.status, last.input[3] >> 4),
+        (Status::OK, 8 >> refused.len())
+    );
 }
 
 #[test]
@@ -144,7 +177,10 @@ fn crashed_firmware_is_noticed_by_an_idle_device_and_the_card_can_be_restarted()
     let sim = Simulation::new(5);
     let Running { card, mut device } = running(&sim);
     card.with(|card| card.inject(Fault::FatalError));
-    assert_eq!(device.wait_for_event(Duration::from_secs(2)), Ok(Some(Event::Fatal)));
+    assert_eq!(
+        device.wait_for_event(Duration::from_secs(2)),
+        Ok(Some(Event::Fatal))
+    );
     let fault = device.fault().unwrap();
     assert!(matches!(fault, Error::FirmwareCrashed { code } if code != 0));
     assert_eq!(device.open_port(PORT).err(), Some(fault));
@@ -166,7 +202,10 @@ fn a_crash_fails_every_queued_operation_without_waiting_for_a_timeout() {
     let mut queued: Vec<_> = (0..5).map(|_| device.port_errors(PORT).unwrap()).collect();
     poll_for(&sim, &mut device, Duration::from_millis(1100));
     for pending in &mut queued {
-        assert_eq!(device.check(pending), Poll::Ready(Err(device.fault().unwrap())));
+        assert_eq!(
+            device.check(pending),
+            Poll::Ready(Err(device.fault().unwrap()))
+        );
     }
     assert_eq!(device.port(PORT).unwrap().state, PortState::Closed);
 }
@@ -203,11 +242,15 @@ fn a_card_that_vanishes_at_any_moment_of_bring_up_is_an_error() {
         for _ in 0..polls {
             sim.step(device.poll(sim.now()));
         }
+        assert_eq!(device.fault(), None);
         if device.state() == State::Running {
             break;
         }
         card.with(|card| card.inject(Fault::Vanish));
         let error = device.wait_until_running().unwrap_err();
-        assert!(matches!(error, Error::Vanished | Error::ResetFailed), "{error}");
+        assert!(
+            matches!(error, Error::Vanished | Error::ResetFailed),
+            "{error}"
+        );
     }
 }

@@ -30,11 +30,17 @@ fn no_link_no_manager_and_active_are_distinct_even_if_the_card_raises_no_event()
             assert_eq!(device.port(PORT).unwrap().state, PortState::Closed);
             open(&mut device, PORT);
             poll_for(&sim, &mut device, Duration::from_secs(5));
-            assert_eq!(port_events(&mut device), [PortEvent::State(PortState::NoLink)]);
+            assert_eq!(
+                port_events(&mut device),
+                [PortEvent::State(PortState::NoLink)]
+            );
 
             sim.connect(&card, sim.add_tap(sim::LinkLayer::InfiniBand));
             poll_for(&sim, &mut device, Duration::from_secs(60));
-            assert_eq!(port_events(&mut device), [PortEvent::State(PortState::NoManager)]);
+            assert_eq!(
+                port_events(&mut device),
+                [PortEvent::State(PortState::NoManager)]
+            );
 
             activate(&sim, &mut device, PORT, Lid::new(7));
             let seen = port_events(&mut device);
@@ -53,7 +59,7 @@ fn an_unplugged_port_is_queried_twice_a_second_however_often_the_device_is_polle
     let Running { card, mut device } = running(&sim);
     open(&mut device, PORT);
     let commands = commands_during(&card, || {
-        sim.run_until(Duration::from_secs(5), |now| {
+        let _ = sim.run_until(Duration::from_secs(5), |now| {
             device.poll(now);
             None::<()>
         });
@@ -79,7 +85,8 @@ fn an_active_port_costs_no_commands_and_follows_its_cable() {
 fn every_card_reports_each_change_that_a_subnet_manager_makes_exactly_once() {
     for card_type in CardType::ALL {
         let sim = Simulation::new(4);
-        let ([Running { mut device, .. }, _b], _) = linked_pair(&sim, card_type, &Profile::minimal());
+        let ([Running { mut device, .. }, _b], _) =
+            linked_pair(&sim, card_type, &Profile::minimal());
         let mut after = |change: &dyn Fn(&mut Device<SimPlatform>)| {
             settle(&sim, &mut device);
             events(&mut device);
@@ -111,14 +118,22 @@ fn two_ports_are_independent() {
     let card = card_with(&sim, CardType::ConnectX3, |model| model.dual_port = true);
     let Running { card, mut device } = Running::new(card, &Profile::minimal());
     sim.connect(card.port(2), sim.add_tap(sim::LinkLayer::InfiniBand));
-    PortNumber::ALL.into_iter().for_each(|port| open(&mut device, port));
+    PortNumber::ALL
+        .into_iter()
+        .for_each(|port| open(&mut device, port));
     activate(&sim, &mut device, PortNumber::Two, Lid::new(9));
     let first = device.port(PORT).unwrap();
-    assert_eq!((first.state, first.lid), (PortState::NoLink, Lid::UNASSIGNED));
+    assert_eq!(
+        (first.state, first.lid),
+        (PortState::NoLink, Lid::UNASSIGNED)
+    );
     let pending = device.close_port(PortNumber::Two).unwrap();
     device.wait(pending).unwrap();
     assert_eq!(card.port_state(2), Some(sim::PortState::Down));
-    assert_eq!(device.port(PortNumber::Two).unwrap().state, PortState::Closed);
+    assert_eq!(
+        device.port(PortNumber::Two).unwrap().state,
+        PortState::Closed
+    );
 }
 
 #[test]
@@ -141,7 +156,10 @@ fn capability_bits_are_added_to_the_firmwares_own_and_taken_away_again() {
     open(&mut device, PORT);
     let own = device.port(PORT).unwrap().capabilities;
     assert!(!own.is_empty());
-    let (sm, cm) = (PortCapabilities::SUBNET_MANAGER, PortCapabilities::CONNECTION_MANAGER);
+    let (sm, cm) = (
+        PortCapabilities::SUBNET_MANAGER,
+        PortCapabilities::CONNECTION_MANAGER,
+    );
     for (bits, offered) in [(sm, true), (cm, true), (sm, false)] {
         drop(device.set_port_capabilities(PORT, bits, offered).unwrap());
     }
@@ -155,7 +173,10 @@ fn the_profile_limits_the_mtu_that_a_port_offers() {
     let profile = Profile::minimal().max_mtu(Mtu::Bytes2048);
     let Running { mut device, .. } = Running::new(sim.add_card(CardType::ConnectX3), &profile);
     let port_info = ask_agent(&mut device, PORT, &subnet_request(1, 0x15, 1));
-    assert_eq!(Mtu::from_code(port_info[64 + 41] & 0xf), Some(Mtu::Bytes2048));
+    assert_eq!(
+        Mtu::from_code(port_info[64 + 41] & 0xf),
+        Some(Mtu::Bytes2048)
+    );
     assert_eq!(device.port(PORT).unwrap().max_mtu, Mtu::Bytes2048);
 }
 
@@ -189,7 +210,10 @@ fn a_sleeping_device_is_woken_by_each_event_through_msi_x() {
         cable.unplug();
         assert!(sleep(&mut a.device) < nap);
         let event = PortEvent::State(PortState::NoLink);
-        assert_eq!(a.device.wait_for_event(nap), Ok(Some(Event::Port { port: PORT, event })));
+        assert_eq!(
+            a.device.wait_for_event(nap),
+            Ok(Some(Event::Port { port: PORT, event }))
+        );
         cable.plug_in();
         activate(&sim, &mut a.device, PORT, LIDS[0]);
     }
@@ -208,7 +232,11 @@ fn events_keep_coming_after_many_passes_over_the_ring_and_uncollected_ones_are_c
         }
         settle(&sim, &mut a.device);
     });
-    assert!(commands.iter().all(|command| command.opcode == opcode(Opcode::MadIfc)));
+    assert!(
+        commands
+            .iter()
+            .all(|command| command.opcode == opcode(Opcode::MadIfc))
+    );
     let seen = events(&mut a.device);
     let Event::Lost(lost) = seen[0] else {
         panic!("{:?}", seen[0]);
