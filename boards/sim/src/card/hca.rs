@@ -358,8 +358,6 @@ fn setup_from(parameters: &HcaParameters) -> Setup {
     let sizes = EntrySizes::from_bits(parameters.entry_sizes.get());
     Setup {
         log_qps: base_and_log(parameters.qps).1,
-        log_cqs: base_and_log(parameters.cqs).1,
-        log_srqs: base_and_log(parameters.srqs).1,
         log_mpts: parameters.log_mpts,
         log_reads_per_qp: base_and_log(parameters.read_responder).1,
         cqe_bytes: 32 << u8::from(sizes.large_cqes()),

@@ -47,8 +47,6 @@ pub(crate) enum Object {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Setup {
     pub(crate) log_qps: u8,
-    pub(crate) log_cqs: u8,
-    pub(crate) log_srqs: u8,
     pub(crate) log_mpts: u8,
     /// How many reads and atomics each QP has room to answer.
     pub(crate) log_reads_per_qp: u8,
