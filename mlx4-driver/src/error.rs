@@ -14,6 +14,9 @@ pub enum Error {
     /// A range of memory, or its description, is unusable.
     #[error(transparent)]
     Memory(#[from] crate::MemoryError),
+    /// A request that binds, registers or invalidates a key was not posted.
+    #[error(transparent)]
+    Post(#[from] crate::queue::PostError),
     /// The PCI function is not one that this driver knows.
     #[error("PCI device {vendor:04x}:{device:04x} is not a ConnectX-2 or -3 physical function")]
     UnknownDevice {

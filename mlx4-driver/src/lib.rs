@@ -27,8 +27,8 @@ pub use id::{
     Qpn, RemoteKey, SrqNumber,
 };
 pub use memory::{
-    Access, Buffer, Chunks, Exposed, MemoryError, PageList, Pd, ReadOnly, Refused, Region,
-    RemoteSlice,
+    Access, Buffer, Chunks, Exposed, FastRegion, MemoryError, PageList, Pd, ReadOnly, Refused,
+    Region, RemoteSlice, Window, WindowKind,
 };
 #[cfg(feature = "roce")]
 pub use port::{FIRST_VLAN_INDEX, MAX_GIDS, RoceVersion};

@@ -3,6 +3,7 @@
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::MemoryError;
 use crate::RemoteKey;
 
 bitflags::bitflags! {
@@ -23,10 +24,14 @@ bitflags::bitflags! {
     }
 }
 
+#[cfg(feature = "defmt")]
+impl defmt::Format for Access {
+    fn format(&self, f: defmt::Formatter<'_>) {
+        defmt::write!(f, "Access({=u8:#b})", self.bits());
+    }
+}
+
 impl Access {
-    pub(crate) const REMOTE: Self = Self::REMOTE_READ
-        .union(Self::REMOTE_WRITE)
-        .union(Self::REMOTE_ATOMIC);
     const WRITES: Self = Self::LOCAL_WRITE
         .union(Self::REMOTE_WRITE)
         .union(Self::REMOTE_ATOMIC);
@@ -62,6 +67,16 @@ impl RemoteSlice {
             len,
             key: self.key,
         })
+    }
+
+    pub(super) fn part(self, offset: usize, len: usize) -> Result<Self, MemoryError> {
+        let capacity = usize::try_from(self.len).unwrap_or(usize::MAX);
+        let outside = MemoryError::OutOfBounds {
+            offset,
+            len,
+            capacity,
+        };
+        self.slice(offset as u64, len as u64).ok_or(outside)
     }
 
     /// The address, size and key, each big-endian: a form for private data or a message.

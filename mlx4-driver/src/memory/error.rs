@@ -4,6 +4,7 @@ use core::fmt;
 
 use bareverbs_hal::BusAddress;
 
+use super::Access;
 use crate::Error;
 
 /// What is wrong with a range of memory, or with its description.
@@ -56,6 +57,15 @@ pub enum MemoryError {
     /// Another handle covers the same memory.
     #[error("another buffer, window or fast region still covers the memory: drop it first")]
     StillShared,
+    /// A fast region's last registration has not completed, so the card may still read its list.
+    #[error("the fast region's last registration has not completed: poll for it first")]
+    StillRegistering,
+    /// The memory under a window was exposed without a right that the window needs.
+    #[error("the memory was exposed without {missing:?}")]
+    MissingRights {
+        /// The rights that it lacks.
+        missing: Access,
+    },
     /// The buffer was not made from a value of the type asked for.
     #[error("the buffer was not adopted from a value of that type")]
     NotAdopted,
@@ -102,6 +112,13 @@ pub enum MemoryError {
 }
 
 impl MemoryError {
+    pub(super) fn check_rights(needed: Access, held: Access) -> Result<(), Self> {
+        match needed.difference(held) {
+            missing if missing.is_empty() => Ok(()),
+            missing => Err(Self::MissingRights { missing }),
+        }
+    }
+
     /// Refuses `len` bytes at `offset` unless they lie within `capacity`.
     #[inline]
     pub(super) fn check_bounds(offset: usize, len: usize, capacity: usize) -> Result<(), Self> {

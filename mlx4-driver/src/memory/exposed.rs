@@ -115,6 +115,15 @@ impl<P: Platform> Exposed<P> {
         Ok(buffer)
     }
 
+    pub(super) fn pd(&self) -> Result<&Pd, Error> {
+        self.region
+            .backing
+            .entry
+            .as_ref()
+            .map(|entry| &entry.pd)
+            .ok_or(Error::Stale)
+    }
+
     /// `len` bytes from `offset`, as the card last left them.
     fn fresh(&self, offset: usize, len: usize) -> Result<NonNull<[u8]>, MemoryError> {
         MemoryError::check_bounds(offset, len, self.len())?;

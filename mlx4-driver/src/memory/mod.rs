@@ -10,20 +10,24 @@ mod domain;
 mod entry;
 mod error;
 mod exposed;
+mod fast;
 mod local;
 mod owner;
 mod paging;
 mod read_only;
 mod region;
 mod registration;
+mod window;
 
 pub use access::{Access, RemoteSlice};
 pub use buffer::{Buffer, Chunks};
 pub use domain::Pd;
 pub use error::{MemoryError, Refused};
 pub use exposed::Exposed;
+pub use fast::FastRegion;
 pub use paging::PageList;
 pub use read_only::ReadOnly;
 pub use region::Region;
+pub use window::{Window, WindowKind};
 
 pub(crate) use crate::device::Home;

@@ -74,16 +74,17 @@ impl Region {
 
     /// The pages of that size that the range touches.
     pub fn page_count(&self) -> u64 {
+        self.paging().map_or(0, Paging::entries)
+    }
+
+    pub(super) fn paging(&self) -> Option<Paging> {
         let Self {
             io_address, len, ..
         } = *self;
-        self.page_shift.map_or(0, |shift| {
-            Paging {
-                io_address,
-                len,
-                shift,
-            }
-            .entries()
+        self.page_shift.map(|shift| Paging {
+            io_address,
+            len,
+            shift,
         })
     }
 
