@@ -75,18 +75,25 @@ impl Cm {
         Ok(())
     }
 
-    /// Gives the connection up, in any state. The peer is told, and the slot is freed in time.
-    pub(crate) fn release(&mut self, now: Instant, id: ConnectionId) {
-        let Ok(index) = self.index(id) else {
-            return;
-        };
-        if self.disconnect(now, id, &[]).is_err() {
+    /// Ends the connection in any state, and tells the peer.
+    pub(crate) fn end(&mut self, now: Instant, id: ConnectionId) {
+        if let Ok(index) = self.index(id)
+            && self.disconnect(now, id, &[]).is_err()
+        {
             let reason = match self.slots[index].state {
                 State::RequestSent => RejectReason::TIMEOUT,
                 _ => RejectReason::APPLICATION,
             };
             self.abandon(now, index, reason, Ending::Local);
         }
+    }
+
+    /// Ends the connection and gives it up. The slot is freed in time.
+    pub(crate) fn release(&mut self, now: Instant, id: ConnectionId) {
+        let Ok(index) = self.index(id) else {
+            return;
+        };
+        self.end(now, id);
         self.slots[index].held = false;
         self.lists.unlink(Lane::Changed, index);
         match self.slots[index].state {

@@ -45,8 +45,8 @@ use slot::Slot;
 pub use reject::RejectReason;
 pub(crate) use service::Service;
 pub use service::{PortSpace, ServiceId};
-pub(crate) use types::{Agreement, ConnectionId, Ending, ListenerId, Offer, Request, Stage, State};
-pub use types::{Error, Message, Transport};
+pub(crate) use types::{Agreement, ConnectionId, Ending, ListenerId, Offer, Request, State};
+pub use types::{Error, Message, Stage, Transport};
 
 /// The connection manager of one card.
 pub(crate) struct Cm {

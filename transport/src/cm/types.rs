@@ -185,7 +185,7 @@ pub(crate) enum Ending {
 
 /// Which of the peer's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stage {
+pub enum Stage {
     /// REQ, REP, SIDR_REQ or SIDR_REP, without an IP header.
     Opening,
     /// The later of MRA and RTU.

@@ -1,0 +1,204 @@
+//! `async` forms, for any executor.
+//!
+//! One task [runs](AsyncNode::run) the node; others on the same core share it by reference. No
+//! future holds a buffer or a half-done step: all of that stays in the node and the queues, so any
+//! of them can be cancelled at any point.
+
+mod connection;
+mod stream;
+
+use core::cell::{Cell, RefCell};
+use core::future::poll_fn;
+use core::pin::pin;
+use core::task::{Poll, Waker};
+use core::time::Duration;
+
+use bareverbs_hal::{Instant, Platform};
+use bareverbs_mlx4::{Pending, PortNumber};
+
+use crate::{Address, Closed, ConnectionId, Error, Incoming, Listener, Node, NodeState, Options};
+pub use connection::AsyncConnection;
+
+/// Tasks that sleep between two polls of the node. Any more keep waking themselves.
+const SLEEPERS: usize = 16;
+
+/// A [`Node`] that tasks can share.
+pub struct AsyncNode<P: Platform> {
+    node: RefCell<Node<P>>,
+    timeout: Duration,
+    sleepers: RefCell<heapless::Vec<Waker, SLEEPERS>>,
+    runner: Cell<Option<Waker>>,
+    /// A task has given the node something to do.
+    roused: Cell<bool>,
+}
+
+impl<P: Platform> AsyncNode<P> {
+    /// Shares `node`. Each wait ends in [`Error::TimedOut`] after `timeout`.
+    pub fn new(node: Node<P>, timeout: Duration) -> Self {
+        Self {
+            node: RefCell::new(node),
+            timeout,
+            sleepers: RefCell::default(),
+            runner: Cell::new(None),
+            roused: Cell::new(false),
+        }
+    }
+
+    /// Polls the node, and wakes those who wait, until it has stopped or failed.
+    ///
+    /// `pause` is the executor's part. It must let other tasks run, and end by the time it is given.
+    /// A polled card announces nothing, so it should also end as soon as latency demands.
+    pub async fn run(&self, mut pause: impl AsyncFnMut(Instant)) -> Result<(), Error> {
+        loop {
+            self.roused.set(false);
+            let (now, next, state) = {
+                let mut node = self.node.borrow_mut();
+                let now = node.now();
+                (now, node.poll(now), node.node_state())
+            };
+            self.sleepers.take().into_iter().for_each(Waker::wake);
+            match state {
+                NodeState::Stopped if next > now => return Ok(()),
+                NodeState::Failed(fault) if next > now => return Err(fault.into()),
+                _ => {}
+            }
+            let mut pause = pin!(pause(next));
+            poll_fn(|context| {
+                self.runner.set(Some(context.waker().clone()));
+                if self.roused.get() {
+                    Poll::Ready(())
+                } else {
+                    pause.as_mut().poll(context)
+                }
+            })
+            .await;
+        }
+    }
+
+    /// Calls the node's own methods. Those that block would stall every task.
+    ///
+    /// # Panics
+    ///
+    /// If `action` uses this shared node too.
+    pub fn with<T>(&self, action: impl FnOnce(&mut Node<P>) -> T) -> T {
+        self.roused.set(true);
+        if let Some(runner) = self.runner.take() {
+            runner.wake();
+        }
+        action(&mut self.node.borrow_mut())
+    }
+
+    /// Waits until `done` gives a value or an error, as [`Node::wait_for`] does.
+    pub async fn wait_for<T>(
+        &self,
+        what: &'static str,
+        mut done: impl FnMut(&mut Node<P>) -> Result<Option<T>, Error>,
+    ) -> Result<T, Error> {
+        let deadline = self.node.borrow().now() + self.timeout;
+        poll_fn(|context| {
+            let node = &mut self.node.borrow_mut();
+            if let Some(value) = done(node)? {
+                return Poll::Ready(Ok(value));
+            }
+            node.ensure_alive()?;
+            if node.now() >= deadline {
+                return Poll::Ready(Err(Error::TimedOut(what)));
+            }
+            let (waker, mut sleepers) = (context.waker(), self.sleepers.borrow_mut());
+            if !sleepers.iter().any(|sleeper| sleeper.will_wake(waker))
+                && let Err(waker) = sleepers.push(waker.clone())
+            {
+                waker.wake();
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// Waits until one of the card's ports is active, and says which.
+    pub async fn active(&self) -> Result<PortNumber, Error> {
+        self.wait_for("an active port", |node| Ok(node.active_port()))
+            .await
+    }
+
+    /// Waits for an operation of the device.
+    pub async fn wait<T>(&self, mut pending: Pending<T>) -> Result<T, Error> {
+        self.wait_for("the firmware", |node| node.finished(&mut pending))
+            .await
+    }
+
+    /// [`Node::open`], waiting while the card is busy.
+    pub async fn open(&self, options: &Options) -> Result<AsyncConnection<P>, Error> {
+        let connection = self
+            .wait_for("room for commands", |node| {
+                match AsyncConnection::open(node, options) {
+                    Err(error) if error.is_busy() => Ok(None),
+                    opened => opened.map(Some),
+                }
+            })
+            .await;
+        self.with(|_| connection)
+    }
+
+    /// Waits until a peer asks for a connection.
+    pub async fn request(&self, listener: Listener) -> Result<Incoming, Error> {
+        self.wait_for("a connection request", |node| {
+            Ok(node.next_request(listener))
+        })
+        .await
+    }
+
+    /// Connects. If this is cancelled the attempt goes on: see [`connected`](Self::connected).
+    pub async fn connect(
+        &self,
+        connection: impl Into<ConnectionId>,
+        to: Address,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        let id = connection.into();
+        self.with(|node| node.connect(id, to, private_data))?;
+        self.connected(id).await
+    }
+
+    /// Accepts. If this is cancelled the attempt goes on: see [`connected`](Self::connected).
+    pub async fn accept(
+        &self,
+        request: &Incoming,
+        connection: impl Into<ConnectionId>,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        let id = connection.into();
+        self.with(|node| node.accept(request, id, private_data))?;
+        self.connected(id).await
+    }
+
+    /// Waits as [`Node::wait_connected`] does.
+    pub async fn connected(&self, connection: impl Into<ConnectionId>) -> Result<(), Error> {
+        let id = connection.into();
+        self.wait_for("the connection", |node| node.connected(id))
+            .await
+    }
+
+    /// Disconnects, and waits until the connection is over.
+    pub async fn disconnect(
+        &self,
+        connection: impl Into<ConnectionId>,
+        private_data: &[u8],
+    ) -> Result<Closed, Error> {
+        let id = connection.into();
+        self.with(|node| node.disconnect(id, private_data))?;
+        self.closed(id).await
+    }
+
+    /// Waits until a connection is over, and says why it is.
+    pub async fn closed(&self, connection: impl Into<ConnectionId>) -> Result<Closed, Error> {
+        let id = connection.into();
+        self.wait_for("the connection to close", |node| node.closed(id))
+            .await
+    }
+
+    /// The node again.
+    pub fn into_inner(self) -> Node<P> {
+        self.node.into_inner()
+    }
+}

@@ -1,0 +1,455 @@
+//! Messages and bytes over a reliable connection, paced by credits.
+
+mod credits;
+mod format;
+mod options;
+mod stream;
+
+use core::fmt;
+use core::time::Duration;
+
+use bareverbs_hal::Platform;
+use bareverbs_mlx4::queue::{Completion, Failure, Payload, PostError, Request, Safe};
+use bareverbs_mlx4::{Buffer, Refused, RemoteKey, RemoteSlice};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::fifo::Fifo;
+use crate::{Address, Connection, ConnectionId, Error, Incoming, Node, Pd, Stage};
+use credits::{Credits, SPARE_RECEIVES};
+use format::{Greeting, Header, Kind, Offer};
+pub use options::ChannelOptions;
+
+/// Messages up to this size are copied into the send queue.
+const INLINE: usize = 44;
+/// The IDs of requests that are not messages.
+const FETCH: u64 = 1;
+const CREDIT: u64 = 2;
+
+/// How the peer broke the channel's protocol, or how this side was about to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ChannelError {
+    /// The private data is no greeting.
+    #[error("the peer does not speak the channel protocol")]
+    NotAChannel,
+    /// The greeting is of another version.
+    #[error("the peer speaks version {0} of the channel protocol, not 1")]
+    Version(u8),
+    /// The greeting offers no credit, or messages too small for an offer.
+    #[error("the peer has no room for messages")]
+    NoRoom,
+    /// A frame has no header, an unknown kind or the wrong size.
+    #[error("the peer sent a malformed frame")]
+    BadFrame,
+    /// More credits came back than were spent.
+    #[error("the peer returned credits that were never spent")]
+    UnearnedCredit,
+    /// A message came without a credit, or after the end.
+    #[error("the peer sent a message that it had no credit for")]
+    Overrun,
+    /// This side has already sent the end.
+    #[error("this side has finished sending")]
+    Finished,
+    /// The next thing to read is not an offer.
+    #[error("no large message is waiting")]
+    NoOffer,
+    /// The next thing to read is a large message, which a byte stream does not carry.
+    #[error("the peer offered a large message in a byte stream")]
+    OfferInStream,
+}
+
+/// What [`Channel::receive`] found.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Received<'a> {
+    /// A message, where the card put it.
+    Message(&'a [u8]),
+    /// A large message of this many bytes waits in the peer's memory. It stays next in line until
+    /// it is [fetched](Channel::fetch) or [skipped](Channel::skip).
+    Offer(usize),
+    /// The large message that was fetched.
+    Fetched(Buffer),
+    /// The peer has [finished](Channel::finish).
+    End,
+}
+
+/// How far the first of the unread frames has come.
+enum Head {
+    /// This many of its bytes have been read as a stream.
+    Unread(usize),
+    /// It is done with, as soon as the program's borrow of it ends.
+    Spent,
+    Fetching,
+    Fetched(Buffer),
+}
+
+/// Reliable, ordered messages in both directions, or a [byte stream](Self::stream).
+///
+/// Nothing is sent unless the peer has room for it, so a slow reader slows its sender down without
+/// stalling the card. A send that cannot go yet fails with an error that [is busy](Error::is_busy).
+/// A large message is read straight from the sender's memory into the receiver's.
+pub struct Channel<P: Platform> {
+    connection: Connection<P>,
+    greeting: Greeting,
+    /// The longest message that both sides have room for; zero until the connection is up.
+    message_size: usize,
+    credits: Credits,
+    spare: Fifo<Buffer>,
+    sending: usize,
+    unread: Fifo<(Kind, Buffer)>,
+    head: Head,
+    broken: Option<Error>,
+}
+
+impl<P: Platform> Channel<P> {
+    /// Makes a channel, with its receives posted.
+    pub fn open(node: &mut Node<P>, options: &ChannelOptions) -> Result<Self, Error> {
+        let (window, size) = (usize::from(options.window), options.slot_size());
+        let receives = window + SPARE_RECEIVES;
+        let depths = options.connection.clone().send_depth(receives as u32 + 1);
+        let mut connection = node.open(&depths.receive_depth(receives as u32))?;
+        let memory = node.buffer(size.saturating_mul(receives + window))?;
+        let mut slots = memory.into_chunks(size)?;
+        for slot in slots.by_ref().take(receives) {
+            connection.receive(slot)?;
+        }
+        let tables = node.device_mut().table_memory();
+        let mut spare = Fifo::new(tables, window)?;
+        slots.for_each(|slot| spare.push(slot));
+        Ok(Self {
+            connection,
+            greeting: Greeting::new(options.window, size as u32),
+            message_size: 0,
+            credits: Credits::new(options.window),
+            spare,
+            sending: 0,
+            unread: Fifo::new(tables, window)?,
+            head: Head::Unread(0),
+            broken: None,
+        })
+    }
+
+    /// Starts to connect to a peer that accepts with a channel.
+    pub fn connect(&self, node: &mut Node<P>, to: Address) -> Result<(), Error> {
+        node.connect(self, to, self.greeting.as_bytes())
+    }
+
+    /// Starts to accept `request`, or rejects it if it is not for a channel that this one can serve.
+    pub fn accept(&self, node: &mut Node<P>, request: &Incoming) -> Result<(), Error> {
+        if let Err(error) = Greeting::parse(request.private_data()) {
+            node.reject(request, self.greeting.as_bytes())?;
+            return Err(error.into());
+        }
+        node.accept(request, self, self.greeting.as_bytes())
+    }
+
+    /// Whether the connection is up. Once this has said so, the channel no longer needs the node.
+    pub fn is_ready(&mut self, node: &Node<P>) -> Result<bool, Error> {
+        if self.message_size == 0 && node.connected(self.connection.id())?.is_some() {
+            let peer = Greeting::parse(node.private_data(&*self, Stage::Opening))?;
+            self.credits.open(peer.window());
+            self.message_size = peer.message_size().min(self.greeting.message_size());
+        }
+        Ok(self.message_size > 0)
+    }
+
+    /// The longest message that [`send`](Self::send) takes, once the channel is ready.
+    pub fn max_message(&self) -> usize {
+        self.message_size
+    }
+
+    /// The domain in which to publish or expose a large message.
+    pub fn pd(&self) -> &Pd {
+        self.connection.pd()
+    }
+
+    /// Sends a copy of `message`.
+    pub fn send(&mut self, message: &[u8]) -> Result<(), Error> {
+        let header = self.permit(Kind::Data)?;
+        if message.len() > self.message_size {
+            return Err(PostError::MessageTooLong {
+                limit: self.message_size as u32,
+            }
+            .into());
+        }
+        if message.len() <= INLINE {
+            return Ok(self.post(header, message)?);
+        }
+        let mut buffer = self.spare.pop().ok_or(PostError::Full)?;
+        buffer.set(message)?;
+        self.post(header, buffer).map_err(|refused| {
+            self.spare.push(refused.value);
+            refused.error.into()
+        })
+    }
+
+    /// Sends a large message with no copy: the peer reads `message`, which must stay readable in
+    /// the channel's [domain](Self::pd) while it counts among the [open offers](Self::open_offers).
+    pub fn offer(&mut self, message: RemoteSlice) -> Result<(), Error> {
+        const LONGEST: u32 = 1 << 30;
+        if message.len > LONGEST.into() {
+            return Err(PostError::MessageTooLong { limit: LONGEST }.into());
+        }
+        let offer = Offer {
+            address: message.address.into(),
+            key: message.key.get().into(),
+            length: (message.len as u32).into(),
+        };
+        let header = self.permit(Kind::Offer)?;
+        Ok(self.post(header, offer.as_bytes())?)
+    }
+
+    /// Large messages that the peer is not known to be done with: the last none, one or two.
+    pub fn open_offers(&self) -> usize {
+        self.credits.open_offers()
+    }
+
+    /// Tells the peer that no more will be sent. Receiving goes on.
+    pub fn finish(&mut self) -> Result<(), Error> {
+        let header = self.permit(Kind::End)?;
+        Ok(self.post(header, ())?)
+    }
+
+    /// Whether all that was sent has arrived, so that disconnecting now loses nothing.
+    pub fn is_flushed(&mut self) -> Result<bool, Error> {
+        let polled = self.poll();
+        if self.sending == 0 && self.open_offers() == 0 {
+            return Ok(true);
+        }
+        polled.map(|()| false)
+    }
+
+    /// The next thing that the peer has sent. What arrived before an error comes before it.
+    pub fn receive(&mut self) -> Result<Option<Received<'_>>, Error> {
+        if !self.is_readable()? {
+            return Ok(None);
+        }
+        Ok(
+            match (
+                core::mem::replace(&mut self.head, Head::Spent),
+                self.unread.front(),
+            ) {
+                (Head::Fetched(message), _) => {
+                    self.consume();
+                    Some(Received::Fetched(message))
+                }
+                (Head::Unread(offset), Some((Kind::Data, _))) => self
+                    .unread
+                    .front()
+                    .map(|(_, message)| Received::Message(&message[offset..])),
+                (head, _) => {
+                    self.head = head;
+                    Some(
+                        self.next_offer()
+                            .map_or(Received::End, |offer| Received::Offer(offer.len as usize)),
+                    )
+                }
+            },
+        )
+    }
+
+    /// Starts to read the large message that is next in line into `buffer`.
+    pub fn fetch(&mut self, buffer: Buffer) -> Result<(), Refused<Buffer, Error>> {
+        let Some(offer) = self.next_offer() else {
+            return Err(Refused {
+                error: ChannelError::NoOffer.into(),
+                value: buffer,
+            });
+        };
+        let posted = self.connection.post(Request::read(buffer, offer).id(FETCH));
+        posted.map_err(|refused| Refused {
+            error: refused.error.into(),
+            value: refused.value,
+        })?;
+        self.head = Head::Fetching;
+        Ok(())
+    }
+
+    /// Passes over the large message that is next in line.
+    pub fn skip(&mut self) -> Result<(), Error> {
+        self.next_offer().ok_or(ChannelError::NoOffer)?;
+        self.consume();
+        Ok(())
+    }
+
+    /// Takes in what has arrived and returns credits. Every other call does so too.
+    pub fn poll(&mut self) -> Result<(), Error> {
+        if matches!(self.head, Head::Spent) {
+            self.consume();
+        }
+        // However fast the peer sends credit frames, this ends.
+        for _ in 0..2 * (usize::from(self.greeting.window()) + SPARE_RECEIVES) {
+            if self.broken.is_some() || self.message_size == 0 {
+                break;
+            }
+            let Some(completion) = self.connection.poll() else {
+                break;
+            };
+            self.broken = self.complete(completion).err();
+        }
+        self.return_credits();
+        self.broken.map_or(Ok(()), Err)
+    }
+
+    /// Polls `node` until `action` is neither busy nor without a value.
+    ///
+    /// ```no_run
+    /// # use bareverbs::{*, hal::Platform};
+    /// # fn example<P: Platform>(node: &mut Node<P>, channel: &mut Channel<P>) -> Result<(), Error> {
+    /// # let timeout = core::time::Duration::from_secs(1);
+    /// channel.wait(node, timeout, |channel| channel.send(b"hello").map(Some))?;
+    /// # Ok(()) }
+    /// ```
+    pub fn wait<T>(
+        &mut self,
+        node: &mut Node<P>,
+        timeout: Duration,
+        mut action: impl FnMut(&mut Self) -> Result<Option<T>, Error>,
+    ) -> Result<T, Error> {
+        node.wait_for(timeout, "the channel", |node| {
+            self.attempt(node, &mut action)
+        })
+    }
+
+    /// Polls `node` until there is something to [`receive`](Self::receive).
+    pub fn wait_receive(
+        &mut self,
+        node: &mut Node<P>,
+        timeout: Duration,
+    ) -> Result<Received<'_>, Error> {
+        self.wait(node, timeout, Self::readable)?;
+        Ok(self.receive()?.unwrap_or(Received::End))
+    }
+
+    pub(crate) fn readable(&mut self) -> Result<Option<()>, Error> {
+        Ok(self.is_readable()?.then_some(()))
+    }
+
+    /// One try at `action`, with a flush turned into its cause.
+    pub(crate) fn attempt<T>(
+        &mut self,
+        node: &Node<P>,
+        action: impl FnOnce(&mut Self) -> Result<Option<T>, Error>,
+    ) -> Result<Option<T>, Error> {
+        if !self.is_ready(node)? {
+            return Ok(None);
+        }
+        match action(self) {
+            Err(error) if error.is_busy() => Ok(None),
+            Err(
+                Error::Request(Failure::Flushed | Failure::CardStopped)
+                | Error::Post(PostError::Closed | PostError::CardStopped),
+            ) => node.ensure_open(self.connection.id()).map(|()| None),
+            outcome => outcome,
+        }
+    }
+
+    fn is_readable(&mut self) -> Result<bool, Error> {
+        let polled = self.poll();
+        if self.unread.len() > 0 && !matches!(self.head, Head::Fetching) {
+            return Ok(true);
+        }
+        polled.map(|()| false)
+    }
+
+    fn next_offer(&self) -> Option<RemoteSlice> {
+        let (Head::Unread(_), (Kind::Offer, frame)) = (&self.head, self.unread.front()?) else {
+            return None;
+        };
+        let offer = Offer::read_from_bytes(frame).ok()?;
+        Some(RemoteSlice {
+            address: offer.address.get(),
+            len: offer.length.get().into(),
+            key: RemoteKey::new(offer.key.get()),
+        })
+    }
+
+    fn permit(&mut self, kind: Kind) -> Result<Header, Error> {
+        self.poll()?;
+        if self.credits.end_sent() {
+            return Err(ChannelError::Finished.into());
+        }
+        Ok(self.credits.header(kind).ok_or(PostError::Full)?)
+    }
+
+    fn post<D: Payload + Safe>(
+        &mut self,
+        header: Header,
+        payload: D,
+    ) -> Result<(), Refused<D, PostError>> {
+        // Credits are not worth waiting for before a disconnection.
+        let counts = header.kind != Kind::Credit;
+        let request = Request::send(payload).immediate(header.immediate());
+        self.connection
+            .post(request.id(if counts { 0 } else { CREDIT }))?;
+        self.credits.sent(header);
+        self.sending += usize::from(counts);
+        Ok(())
+    }
+
+    fn return_credits(&mut self) {
+        if let Some(header) = self.credits.header(Kind::Credit) {
+            // If the queue is full they go with the next poll; if it is closed nobody wants them.
+            let _ = self.post(header, ());
+        }
+    }
+
+    fn consume(&mut self) {
+        self.head = Head::Unread(0);
+        if let Some((kind, buffer)) = self.unread.pop()
+            && self.connection.receive(buffer).is_ok()
+        {
+            self.credits.consumed(kind);
+            self.return_credits();
+        }
+    }
+
+    fn complete(&mut self, completion: Completion) -> Result<(), Error> {
+        completion.status()?;
+        let (id, is_receive, immediate) = (
+            completion.id(),
+            completion.is_receive(),
+            completion.immediate(),
+        );
+        let is_write = completion.is_write();
+        match (completion.into_buffer(), id) {
+            (Some(frame), _) if is_receive => {
+                let header = Header::parse(
+                    immediate
+                        .filter(|_| !is_write)
+                        .ok_or(ChannelError::BadFrame)?,
+                )?;
+                if header.kind == Kind::Offer && frame.len() != size_of::<Offer>() {
+                    return Err(ChannelError::BadFrame.into());
+                }
+                self.credits.received(header)?;
+                match header.kind {
+                    // If the connection has closed, a flush will say so after the last message.
+                    Kind::Credit => drop(self.connection.receive(frame)),
+                    kind => self.unread.push((kind, frame)),
+                }
+            }
+            (Some(message), FETCH) => self.head = Head::Fetched(message),
+            (_, CREDIT) => {}
+            (buffer, _) => {
+                self.sending -= 1;
+                buffer
+                    .into_iter()
+                    .for_each(|buffer| self.spare.push(buffer));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<P: Platform> From<&Channel<P>> for ConnectionId {
+    fn from(channel: &Channel<P>) -> Self {
+        channel.connection.id()
+    }
+}
+
+impl<P: Platform> fmt::Debug for Channel<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Channel").field(&self.connection).finish()
+    }
+}

@@ -1,0 +1,91 @@
+//! What is fixed when a node starts.
+
+use bareverbs_mlx4::Profile;
+
+/// The size of a [`Node`](crate::Node), and the services it runs.
+///
+/// ```
+/// let config = bareverbs::Config::minimal();
+/// assert!(config.dma_bytes() < 16 << 20 && config.table_bytes() < 64 << 10);
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) profile: Profile,
+    pub(crate) connections: usize,
+    pub(crate) listeners: usize,
+    #[cfg(feature = "subnet-manager")]
+    pub(crate) subnet_manager: bool,
+}
+
+impl Config {
+    /// Room for 240 connections and 16 listeners.
+    pub const fn new() -> Self {
+        Self::for_connections(240)
+    }
+
+    /// Room for two connections and two listeners, in as little memory as possible.
+    pub const fn minimal() -> Self {
+        Self::for_connections(2)
+            .listeners(2)
+            .profile(Profile::minimal())
+    }
+
+    /// Room for `count` connections, and as many requests waiting as connections are unused.
+    pub const fn for_connections(count: u32) -> Self {
+        Self {
+            profile: Profile::for_connections(count),
+            connections: count as usize,
+            listeners: 16,
+            #[cfg(feature = "subnet-manager")]
+            subnet_manager: false,
+        }
+    }
+
+    /// Makes room for `count` listeners.
+    pub const fn listeners(mut self, count: u16) -> Self {
+        self.listeners = count as usize;
+        self
+    }
+
+    /// Replaces the card's profile, which otherwise follows from the number of connections.
+    pub const fn profile(mut self, profile: Profile) -> Self {
+        self.profile = profile;
+        self
+    }
+
+    /// Starts the card even if another driver, perhaps one that was killed, still owns it.
+    pub const fn take_over(self, take_over: bool) -> Self {
+        self.profile(self.profile.take_over(take_over))
+    }
+
+    /// Runs a small subnet manager on each InfiniBand port. It stands down for any other.
+    #[cfg(feature = "subnet-manager")]
+    pub const fn subnet_manager(mut self, run: bool) -> Self {
+        self.subnet_manager = run;
+        self
+    }
+
+    /// The most DMA memory that the node takes. Connections and buffers come on top.
+    #[must_use]
+    pub fn dma_bytes(&self) -> usize {
+        self.profile
+            .dma_bytes()
+            .saturating_add(crate::node::dma_bytes(self))
+    }
+
+    /// The table memory that the node takes. Connections and buffers come on top.
+    #[must_use]
+    pub fn table_bytes(&self) -> usize {
+        match self.profile.table_bytes() {
+            usize::MAX => usize::MAX,
+            device => device.saturating_add(crate::node::table_bytes(self)),
+        }
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new()
+    }
+}

@@ -1,0 +1,141 @@
+//! A connection with queues of its own.
+
+use core::fmt;
+use core::time::Duration;
+
+use bareverbs_hal::Platform;
+use bareverbs_mlx4::queue::operation::Operation;
+use bareverbs_mlx4::queue::{
+    Completion, Failure, Payload, Posted, Qp, QueueSet, Request, Safe, Sink,
+};
+use bareverbs_mlx4::{Buffer, Pd, RemoteSlice};
+
+use crate::{Error, Node};
+
+/// Names a connection to its [`Node`]. It is all there is of a connection on a shared queue set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ConnectionId(pub(crate) Qp);
+
+impl ConnectionId {
+    /// The queue pair to post to.
+    #[inline]
+    pub const fn qp(self) -> Qp {
+        self.0
+    }
+
+    /// A number below the node's count of connections, which no other open connection has. It is
+    /// the [tag](Completion::tag) of the connection's completions.
+    #[inline]
+    pub const fn index(self) -> usize {
+        self.0.tag() as usize
+    }
+}
+
+/// One end of a connection, with a completion queue and doorbells of its own.
+///
+/// Its [`Node`] sets it up and ends it. In between it needs nothing else, takes no lock, and can
+/// move to another thread. Dropping it disconnects.
+pub struct Connection<P: Platform> {
+    pub(crate) queues: QueueSet<P>,
+    pub(crate) id: ConnectionId,
+    pub(crate) pd: Pd,
+}
+
+impl<P: Platform> Connection<P> {
+    /// How events name it.
+    #[inline]
+    pub fn id(&self) -> ConnectionId {
+        self.id
+    }
+
+    /// The domain in which to expose memory to the peer.
+    pub fn pd(&self) -> &Pd {
+        &self.pd
+    }
+
+    /// Its queue set, for batches, raw posts, arming and diagnosis.
+    #[inline]
+    pub fn queues(&mut self) -> &mut QueueSet<P> {
+        &mut self.queues
+    }
+
+    /// Offers all of a buffer for the next message. Do so before connecting or accepting.
+    #[inline]
+    pub fn receive<D: Sink + Safe>(&mut self, sink: D) -> Posted<D> {
+        self.queues.receive(self.id.0, 0, sink)
+    }
+
+    /// Sends a buffer, or a few bytes without one.
+    #[inline]
+    pub fn send<D: Payload + Safe>(&mut self, data: D) -> Posted<D> {
+        self.post(Request::send(data))
+    }
+
+    /// Writes to the peer's memory.
+    #[inline]
+    pub fn write<D: Payload + Safe>(&mut self, data: D, remote: RemoteSlice) -> Posted<D> {
+        self.post(Request::write(data, remote))
+    }
+
+    /// Reads the peer's memory.
+    #[inline]
+    pub fn read(&mut self, sink: Buffer, remote: RemoteSlice) -> Posted<Buffer> {
+        self.post(Request::read(sink, remote))
+    }
+
+    /// Posts any request.
+    #[inline]
+    pub fn post<O: Operation + Safe, D: Payload + Safe>(
+        &mut self,
+        request: Request<O, D>,
+    ) -> Posted<D> {
+        self.queues.post(self.id.0, request)
+    }
+
+    /// The next completion, if there is one. Each request has one, which gives its buffer back.
+    #[inline]
+    pub fn poll(&mut self) -> Option<Completion> {
+        self.queues.poll()
+    }
+
+    /// Polls `node` until a request succeeds.
+    ///
+    /// If one fails its buffer is freed, and the error is why the connection ended.
+    pub fn wait(&mut self, node: &mut Node<P>, timeout: Duration) -> Result<Completion, Error> {
+        node.wait_for(timeout, "a completion", |node| self.next_success(node))
+    }
+
+    pub(crate) fn next_success(&mut self, node: &Node<P>) -> Result<Option<Completion>, Error> {
+        // A request can be flushed before the node has heard why, so a flush is passed over.
+        match self
+            .poll()
+            .map(|completion| (completion.status(), completion))
+        {
+            Some((Ok(()), completion)) => Ok(Some(completion)),
+            Some((Err(Failure::Flushed | Failure::CardStopped), _)) | None => {
+                node.ensure_open(self.id).map(|()| None)
+            }
+            Some((Err(failure), _)) => Err(failure.into()),
+        }
+    }
+}
+
+impl<P: Platform> From<&Connection<P>> for ConnectionId {
+    fn from(connection: &Connection<P>) -> Self {
+        connection.id
+    }
+}
+
+impl<P: Platform> From<&mut Connection<P>> for ConnectionId {
+    fn from(connection: &mut Connection<P>) -> Self {
+        connection.id
+    }
+}
+
+impl<P: Platform> fmt::Debug for Connection<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Connection")
+            .field(&self.id.0.number())
+            .finish()
+    }
+}

@@ -1,0 +1,177 @@
+//! Why a call failed, and why a connection ended.
+
+use core::fmt;
+use core::net::IpAddr;
+
+use bareverbs_mlx4::queue::{Failure, PostError};
+use bareverbs_mlx4::{Gid, MemoryError, PortNumber, PortState, QpEvent, Refused};
+
+use crate::{
+    ChannelError, CmError, DeviceError, ParseAddressError, RejectReason, RoceVersion, SaError,
+};
+
+/// Why a call failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The card, its driver or the platform refused.
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+    /// The connection manager refused; nothing was sent.
+    #[error(transparent)]
+    Cm(#[from] CmError),
+    /// A request was not posted.
+    #[error(transparent)]
+    Post(#[from] PostError),
+    /// A posted request failed.
+    #[error(transparent)]
+    Request(#[from] Failure),
+    /// The connection has ended, or was never made.
+    #[error(transparent)]
+    Closed(#[from] Closed),
+    /// A channel or its peer broke the protocol.
+    #[error(transparent)]
+    Channel(#[from] ChannelError),
+    /// The text is no address.
+    #[error(transparent)]
+    Address(#[from] ParseAddressError),
+    /// The address to connect to is a listener's, or a group's.
+    #[error("the address names no single host to connect to")]
+    NoHost,
+    /// The handle's connection or listener is gone, or belongs to another node.
+    #[error("the handle names no connection or listener of this node")]
+    StaleHandle,
+    /// The request has been rejected, or the peer has given up on it.
+    #[error("the connection request is no longer open")]
+    RequestGone,
+    /// A datagram endpoint cannot serve a look-up that came in on its node's other port.
+    #[error("the look-up came in on port {0}, and the endpoint is on the other")]
+    WrongPort(PortNumber),
+    /// The port cannot carry traffic yet.
+    #[error("port {port} is not active: {state}")]
+    PortNotActive {
+        /// Which port.
+        port: PortNumber,
+        /// How far it has come.
+        state: PortState,
+    },
+    /// A blocking call reached its deadline. What it waited for goes on.
+    #[error("timed out waiting for {0}")]
+    TimedOut(&'static str),
+}
+
+impl Error {
+    /// Whether the same call may succeed after more polling.
+    pub fn is_busy(&self) -> bool {
+        matches!(
+            self,
+            Self::Device(DeviceError::Busy) | Self::Post(PostError::Full)
+        )
+    }
+}
+
+impl From<bareverbs_hal::Error> for Error {
+    fn from(error: bareverbs_hal::Error) -> Self {
+        Self::Device(error.into())
+    }
+}
+
+impl From<MemoryError> for Error {
+    fn from(error: MemoryError) -> Self {
+        Self::Device(error.into())
+    }
+}
+
+/// Keeps the reason, and drops what was refused.
+impl<T, E: Into<Error>> From<Refused<T, E>> for Error {
+    fn from(refused: Refused<T, E>) -> Self {
+        refused.error.into()
+    }
+}
+
+/// Why a connection is over. The first cause is the one that is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Closed {
+    /// This side disconnected, or shut down.
+    #[error("the connection was closed here")]
+    Here,
+    /// The peer disconnected.
+    #[error("the peer disconnected")]
+    ByPeer,
+    /// The peer refused. [`Stage::Closing`](crate::Stage::Closing) has its private data.
+    #[error("the peer rejected the connection: {0}")]
+    Rejected(RejectReason),
+    /// A set-up message was never answered.
+    #[error(transparent)]
+    NoAnswer(Silence),
+    /// The peer has restarted and forgotten the connection.
+    #[error("the peer has restarted")]
+    PeerRestarted,
+    /// The subnet manager gave no path to the peer.
+    #[error("no path to the peer: {0}")]
+    NoPath(SaError),
+    /// Nobody answers for the address, or the port has none from which to ask.
+    #[error("no route to {0}")]
+    NoRoute(IpAddr),
+    /// The port stopped being active, or left the partition, during set-up.
+    #[error("port {0} went down or left the partition")]
+    PortLost(PortNumber),
+    /// A request failed, which ends a connection.
+    #[error("a request failed: {0}")]
+    Failed(Failure),
+    /// The peer asked for memory that it has no right to.
+    #[error("the peer asked for memory that it has no right to")]
+    AccessViolation,
+    /// The peer sent a request that this side cannot serve.
+    #[error("the peer sent an invalid request")]
+    InvalidRequest,
+    /// The card gave up on the queue pair.
+    #[error("the card reported a fatal error on the queue pair")]
+    QueueFault,
+    /// The card refused a command, or has failed.
+    #[error(transparent)]
+    Device(DeviceError),
+}
+
+impl Closed {
+    pub(crate) fn from_event(event: QpEvent) -> Option<Self> {
+        match event {
+            QpEvent::AccessViolation => Some(Self::AccessViolation),
+            QpEvent::InvalidRequest => Some(Self::InvalidRequest),
+            QpEvent::Fatal => Some(Self::QueueFault),
+            QpEvent::Failed(failure) => Some(Self::Failed(failure)),
+            _ => None,
+        }
+    }
+}
+
+/// Who did not answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Silence {
+    /// The address that was used.
+    pub gid: Gid,
+    /// On Ethernet, the version that was used, which the peer may not speak.
+    pub roce: Option<RoceVersion>,
+}
+
+impl fmt::Display for Silence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "no answer from {}", self.gid)?;
+        f.write_str(match self.roce {
+            None => "",
+            Some(RoceVersion::V1) => " over RoCE v1",
+            Some(RoceVersion::V2) => " over RoCE v2",
+        })
+    }
+}
+
+impl core::error::Error for Silence {}
+
+#[cfg(feature = "defmt")]
+impl defmt::Format for Error {
+    fn format(&self, f: defmt::Formatter<'_>) {
+        defmt::Display2Format(self).format(f);
+    }
+}

@@ -1,0 +1,55 @@
+//! Where things stand, and the news that they have moved.
+
+use crate::{Closed, ConnectionId, DeviceError};
+
+/// Something that happened, from [`Node::next_event`](crate::Node::next_event).
+///
+/// All of it can also be read as state, so a program need not collect events. Those of a
+/// connection are never lost and come once each, unless the connection is dropped first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The connection can carry data.
+    Connected(ConnectionId),
+    /// The connection has reached [`State::Replied`].
+    Replied(ConnectionId),
+    /// The connection is over, and polling it gives back every buffer.
+    Closed(ConnectionId, Closed),
+    /// News of the card, a port, or a queue that the program made on the device itself.
+    Device(bareverbs_mlx4::Event),
+}
+
+/// Where a connection stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum State {
+    /// It takes receives, and can connect or accept.
+    Open,
+    /// It is being set up.
+    Connecting,
+    /// With [`manual_replies`](crate::Options::manual_replies): the peer has accepted, and waits
+    /// for [`confirm`](crate::Node::confirm).
+    Replied,
+    /// It can carry data.
+    Connected,
+    /// It is ending.
+    Closing,
+    /// It is over.
+    Closed(Closed),
+}
+
+/// Where a node stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum NodeState {
+    /// The card is being reset and started.
+    Starting,
+    /// The card runs. Each [port](crate::Node::port) has a state of its own.
+    Running,
+    /// Peers are being told, and the card shut down.
+    Stopping,
+    /// The card is shut down.
+    Stopped,
+    /// The card did not start, or has failed. [`restart`](crate::Node::restart) tries again.
+    Failed(DeviceError),
+}

@@ -1,0 +1,56 @@
+//! A first-in, first-out queue whose capacity is chosen at run time.
+
+use bareverbs_hal::{Error, Table, TableMemory};
+
+pub(crate) struct Fifo<T> {
+    items: Table<Option<T>>,
+    first: usize,
+    len: usize,
+}
+
+impl<T> Fifo<T> {
+    pub(crate) fn new(memory: &mut dyn TableMemory, capacity: usize) -> Result<Self, Error> {
+        Ok(Self {
+            items: Table::from_fn(memory, capacity, |_| None)?,
+            first: 0,
+            len: 0,
+        })
+    }
+
+    pub(crate) const fn table_bytes(capacity: usize) -> usize {
+        Table::<Option<T>>::bytes_for(capacity)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn room(&self) -> usize {
+        self.items.len() - self.len
+    }
+
+    /// Adds `item` if there is [room](Self::room), which callers make sure of.
+    pub(crate) fn push(&mut self, item: T) {
+        debug_assert!(self.room() > 0);
+        if self.room() > 0 {
+            let place = (self.first + self.len) % self.items.len();
+            self.items[place] = Some(item);
+            self.len += 1;
+        }
+    }
+
+    pub(crate) fn front(&self) -> Option<&T> {
+        self.items.get(self.first)?.as_ref()
+    }
+
+    pub(crate) fn front_mut(&mut self) -> Option<&mut T> {
+        self.items.get_mut(self.first)?.as_mut()
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<T> {
+        let item = self.items.get_mut(self.first)?.take()?;
+        self.first = (self.first + 1) % self.items.len();
+        self.len -= 1;
+        Some(item)
+    }
+}

@@ -1,0 +1,160 @@
+//! Calls that poll until something has happened, or a deadline has passed.
+
+use core::task::Poll;
+use core::time::Duration;
+
+use bareverbs_hal::Platform;
+use bareverbs_mlx4::{Pending, PortNumber, PortState};
+
+use super::{Incoming, Listener, Node};
+use crate::{Closed, ConnectionId, DeviceError, Error, NodeState, State};
+
+/// What is waited for may be on a queue that raises no interrupt.
+const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+
+impl<P: Platform> Node<P> {
+    /// Polls until `done` gives a value or an error. At the deadline the error names `what`.
+    ///
+    /// If the card fails meanwhile, that is the error.
+    pub fn wait_for<T>(
+        &mut self,
+        timeout: Duration,
+        what: &'static str,
+        mut done: impl FnMut(&mut Self) -> Result<Option<T>, Error>,
+    ) -> Result<T, Error> {
+        let mut value = None;
+        let finished = self.poll_until(timeout, &mut |node| {
+            value = done(node)?;
+            Ok(value.is_some())
+        });
+        finished.and(value.ok_or(Error::TimedOut(what)))
+    }
+
+    /// Polls until the card runs and one of its ports is active, and says which.
+    pub fn wait_active(&mut self, timeout: Duration) -> Result<PortNumber, Error> {
+        let waited = self.wait_for(timeout, "the card to start", |node| Ok(node.active_port()));
+        match (waited, self.furthest_port()) {
+            (Err(Error::TimedOut(_)), Some((port, state))) => {
+                Err(Error::PortNotActive { port, state })
+            }
+            _ => waited,
+        }
+    }
+
+    /// Polls until a peer asks for a connection.
+    pub fn wait_request(
+        &mut self,
+        listener: Listener,
+        timeout: Duration,
+    ) -> Result<Incoming, Error> {
+        self.wait_for(timeout, "a connection request", |node| {
+            Ok(node.next_request(listener))
+        })
+    }
+
+    /// Polls until a connection is up, or in [`State::Replied`]. The error says why it ended.
+    ///
+    /// One that came up and has already ended counts as up, since messages may be waiting on it.
+    /// A datagram endpoint that is not looking a service up is up once it can send.
+    pub fn wait_connected(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        timeout: Duration,
+    ) -> Result<(), Error> {
+        let id = connection.into();
+        self.wait_for(timeout, "the connection", |node| node.connected(id))
+    }
+
+    /// Polls until a connection is over, and says why it is.
+    pub fn wait_closed(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        timeout: Duration,
+    ) -> Result<Closed, Error> {
+        let id = connection.into();
+        self.wait_for(timeout, "the connection to close", |node| node.closed(id))
+    }
+
+    /// Polls until an operation of the [device](Self::device_mut) ends, as it does within the
+    /// firmware's own deadline.
+    pub fn wait<T>(&mut self, mut pending: Pending<T>) -> Result<T, Error> {
+        self.wait_for(Duration::MAX, "the firmware", |node| {
+            node.finished(&mut pending)
+        })
+    }
+
+    /// [`begin_shutdown`](Self::begin_shutdown), then polls until the card has stopped.
+    pub fn shutdown(&mut self) -> Result<(), Error> {
+        self.begin_shutdown();
+        let stopped = |node: &mut Self| Ok((node.node_state() == NodeState::Stopped).then_some(()));
+        self.wait_for(Duration::MAX, "the card to stop", stopped)
+    }
+
+    /// Not generic, so that an image holds the loop once.
+    fn poll_until(
+        &mut self,
+        timeout: Duration,
+        done: &mut dyn FnMut(&mut Self) -> Result<bool, Error>,
+    ) -> Result<(), Error> {
+        let deadline = self.now() + timeout;
+        loop {
+            let now = self.now();
+            let next = self.poll(now);
+            if done(self)? || now >= deadline {
+                return Ok(());
+            }
+            if next > now {
+                self.ensure_alive()?;
+            }
+            self.device
+                .sleep(next.min(deadline).min(now + LONGEST_SLEEP))?;
+        }
+    }
+
+    /// Fails if more polling can change nothing.
+    pub(crate) fn ensure_alive(&self) -> Result<(), Error> {
+        match self.node_state() {
+            NodeState::Failed(fault) => Err(fault.into()),
+            NodeState::Stopped => Err(DeviceError::NotRunning.into()),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn active_port(&self) -> Option<PortNumber> {
+        self.furthest_port()
+            .filter(|&(_, state)| state == PortState::Active)
+            .map(|(port, _)| port)
+    }
+
+    fn furthest_port(&self) -> Option<(PortNumber, PortState)> {
+        self.ensure_running().ok()?;
+        let ports = PortNumber::ALL.into_iter().rev();
+        let states = ports.filter_map(|port| Some((port, self.port(port).ok()?.state)));
+        states.max_by_key(|&(_, state)| state as u8)
+    }
+
+    pub(crate) fn connected(&self, id: ConnectionId) -> Result<Option<()>, Error> {
+        let slot = self.slots.get(id)?;
+        match slot.state {
+            State::Replied | State::Connected => Ok(Some(())),
+            _ if slot.was_connected && !slot.is_datagram() => Ok(Some(())),
+            State::Open if slot.is_datagram() && slot.commands == 0 => Ok(Some(())),
+            State::Closed(reason) => Err(reason.into()),
+            _ => Ok(None),
+        }
+    }
+
+    pub(crate) fn closed(&self, id: ConnectionId) -> Result<Option<Closed>, Error> {
+        Ok(match self.state(id)? {
+            State::Closed(reason) => Some(reason),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn finished<T>(&mut self, pending: &mut Pending<T>) -> Result<Option<T>, Error> {
+        match self.device.check(pending) {
+            Poll::Ready(outcome) => Ok(Some(outcome?)),
+            Poll::Pending => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,311 @@
+//! Opening, connecting and disconnecting.
+
+use core::time::Duration;
+
+use bareverbs_hal::Platform;
+use bareverbs_mlx4::queue::{Completion, Destination, QueueSet, SetOptions};
+use bareverbs_mlx4::{Gid, Mtu, Pd, PortNumber, PortState, Qpn};
+
+use super::Node;
+use super::slots::{QpPhase, Slot};
+use crate::cm::{self, Offer};
+use crate::{
+    Address, Closed, CmError, Connection, ConnectionId, DeviceError, Error, Message, Options,
+    Stage, State, Transport,
+};
+
+/// The most that a completion queue and a queue pair take together.
+const OPENING_COMMANDS: usize = 4;
+
+/// What the two ends of a connection have settled on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Agreed {
+    /// Our port.
+    pub port: PortNumber,
+    /// The peer's port.
+    pub peer_gid: Gid,
+    /// The peer's queue pair.
+    pub peer_qpn: Qpn,
+    /// The largest payload of a packet, in both directions.
+    pub mtu: Mtu,
+    /// Reads and atomics of ours that may be outstanding.
+    pub initiator_depth: u8,
+    /// Reads and atomics of the peer's that may be outstanding.
+    pub responder_depth: u8,
+    /// The longest that a dead peer can go unnoticed while a request is outstanding, if limited.
+    pub detection_time: Option<Duration>,
+}
+
+impl<P: Platform> Node<P> {
+    /// Makes a connection with queues of its own. Post its receives and expose its memory, then
+    /// [`connect`](Self::connect) or [`accept`](Self::accept).
+    ///
+    /// Opening many without polling ends in an error that [is busy](Error::is_busy).
+    pub fn open(&mut self, options: &Options) -> Result<Connection<P>, Error> {
+        self.reserve_opening(OPENING_COMMANDS)?;
+        let set = self
+            .device
+            .create_queue_set(&SetOptions::for_qps(1, &options.queue_pair()))?;
+        let (created, mut queues) = set.into_parts()?;
+        let id = self.open_on(&mut queues, options)?;
+        self.await_command(id.index(), created);
+        let pd = self.pd(id)?.clone();
+        Ok(Connection { queues, id, pd })
+    }
+
+    /// Makes a connection in a set that others share, so that one poll serves thousands.
+    ///
+    /// Post to its [`qp`](ConnectionId::qp) in `queues`. It lasts until it is
+    /// [`release`](Self::release)d or the set is dropped.
+    pub fn open_on(
+        &mut self,
+        queues: &mut QueueSet<P>,
+        options: &Options,
+    ) -> Result<ConnectionId, Error> {
+        let index = self.reserve_opening(1)?;
+        let pd = match &options.pd {
+            Some(pd) => pd.clone(),
+            None => self.device.create_pd()?,
+        };
+        let tagged = options.queue_pair().tag(index as u32);
+        let (created, qp) = self.device.create_qp(queues, &pd, &tagged)?.into_parts()?;
+        let mut terms = options.terms();
+        terms.offer = self.within_limits(Offer {
+            qpn: qp.number(),
+            ..terms.offer
+        });
+        let id = ConnectionId(qp);
+        self.slots
+            .insert(Slot::new(id, pd, terms, options.is_xrc_target()));
+        self.await_command(index, created);
+        Ok(id)
+    }
+
+    /// Destroys a connection made by [`open_on`](Self::open_on), telling the peer if need be. Its
+    /// set gives back its buffers, and its [index](ConnectionId::index) is free once it has.
+    pub fn release(&mut self, id: ConnectionId) -> Result<(), Error> {
+        let slot = self.slots.get_mut(id)?;
+        match self.device.destroy_qp(id.qp()) {
+            Err(busy @ DeviceError::Busy) => return Err(busy.into()),
+            // Else it is gone already. A card that cannot destroy it is reset.
+            destroyed => drop(destroyed),
+        }
+        slot.qp_phase = QpPhase::Stopped;
+        if let Some(cm_id) = slot.cm_id.take() {
+            self.cm.release(self.now, cm_id);
+        }
+        self.slots.fail(id.index(), Closed::Here);
+        Ok(())
+    }
+
+    /// Starts to connect. The outcome shows in the [`state`](Self::state), and as an event.
+    ///
+    /// Private data that would not arrive exactly as given is refused; see [`Address`].
+    pub fn connect(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        to: Address,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        let id = connection.into();
+        let slot = self.unused(id)?;
+        let (terms, earlier) = (slot.terms, slot.cm_id);
+        if slot.is_xrc_target {
+            return Err(CmError::WrongTransport.into());
+        }
+        let service = to.to_service(terms.offer.transport);
+        service.check(terms.offer.transport, private_data)?;
+        if !to.host().is_one_port() {
+            return Err(Error::NoHost);
+        }
+        let (port, state) = (terms.port, self.port(terms.port)?.state);
+        if state != PortState::Active {
+            return Err(Error::PortNotActive { port, state });
+        }
+        if let Some(earlier) = earlier {
+            self.cm.release(self.now, earlier);
+        }
+        let cm_id = self.cm.open(&service, &terms.offer, private_data)?;
+        self.slots.bind(id.index(), cm_id);
+        self.slots.get_mut(id)?.host = Some(to.host());
+        self.progress.resolve(id.index());
+        Ok(())
+    }
+
+    /// In [`State::Replied`], tells the peer that the connection is ready to use.
+    pub fn confirm(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        let id = connection.into();
+        let cm_id = self.in_state(id, State::Replied)?;
+        self.cm.confirm(cm_id, private_data)?;
+        self.slots.announce(id.index(), State::Connected);
+        Ok(())
+    }
+
+    /// Ends a connection in any state. Requests that have not completed are flushed.
+    ///
+    /// Private data needs a peer that can still hear it: one that is connected, or with
+    /// [`manual_replies`](Options::manual_replies) one that waits for an answer.
+    pub fn disconnect(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        let (id, now) = (connection.into(), self.now());
+        let slot = self.slots.get(id)?;
+        match slot
+            .cm_id
+            .filter(|_| !slot.is_datagram())
+            .map(|cm_id| (cm_id, self.cm.state(cm_id)))
+        {
+            Some((cm_id, cm::State::Replied)) => {
+                self.cm
+                    .reject(now, cm_id, crate::RejectReason::APPLICATION, private_data)?;
+            }
+            Some((cm_id, cm::State::DisconnectRequested)) => {
+                self.cm.disconnect(now, cm_id, private_data)?;
+                self.slots.fail(id.index(), Closed::ByPeer);
+            }
+            Some((cm_id, cm::State::Established | cm::State::ReplySent)) => {
+                self.cm.disconnect(now, cm_id, private_data)?
+            }
+            _ if private_data.is_empty() => {}
+            _ => {
+                Message::DisconnectRequest.check(private_data)?;
+                return Err(CmError::WrongState.into());
+            }
+        }
+        self.slots.fail(id.index(), Closed::Here);
+        Ok(())
+    }
+
+    /// Where a connection stands.
+    pub fn state(&self, connection: impl Into<ConnectionId>) -> Result<State, Error> {
+        Ok(self.slots.get(connection.into())?.state)
+    }
+
+    /// The private data of one of the peer's messages; empty if that has not come.
+    ///
+    /// The wire carries no length, so this is the message's whole field, padded with zeros.
+    pub fn private_data(&self, connection: impl Into<ConnectionId>, stage: Stage) -> &[u8] {
+        let cm_id = self
+            .slots
+            .get(connection.into())
+            .ok()
+            .and_then(|slot| slot.cm_id);
+        cm_id.map_or(&[], |cm_id| self.cm.private_data(cm_id, stage))
+    }
+
+    /// The domain in which to expose memory to a connection's peer.
+    pub fn pd(&self, connection: impl Into<ConnectionId>) -> Result<&Pd, Error> {
+        Ok(&self.slots.get(connection.into())?.pd)
+    }
+
+    /// The terms of a connection that is up.
+    pub fn agreed(&self, connection: impl Into<ConnectionId>) -> Result<Agreed, Error> {
+        let id = connection.into();
+        let agreement = self.cm.agreement(self.in_state(id, State::Connected)?)?;
+        let route = self.card_route(agreement, &self.slots.get(id)?.terms)?;
+        Ok(Agreed {
+            port: agreement.path.route.port,
+            peer_gid: agreement.path.route.remote_gid,
+            peer_qpn: agreement.remote_qpn,
+            mtu: agreement.path.mtu,
+            initiator_depth: agreement.initiator_depth,
+            responder_depth: agreement.responder_resources,
+            detection_time: route.detection_time(),
+        })
+    }
+
+    /// Where to send datagrams for the service that an endpoint has last connected to.
+    pub fn destination(&self, endpoint: impl Into<ConnectionId>) -> Result<Destination, Error> {
+        let id = endpoint.into();
+        let slot = self.slots.get(id)?;
+        if !slot.is_datagram() {
+            return Err(CmError::WrongTransport.into());
+        }
+        let agreement = self.cm.agreement(self.in_state(id, State::Connected)?)?;
+        let path = self.full_card_path(&agreement.path)?;
+        Ok(Destination::new(
+            &slot.pd,
+            &path,
+            agreement.remote_qpn,
+            agreement.remote_qkey,
+        ))
+    }
+
+    /// Where to send the answer to a datagram that `endpoint` has received, with its own key.
+    pub fn sender(
+        &self,
+        endpoint: impl Into<ConnectionId>,
+        datagram: &Completion,
+    ) -> Result<Destination, Error> {
+        let slot = self.slots.get(endpoint.into())?;
+        let header = datagram.buffer().and_then(|buffer| buffer.first_chunk());
+        let (port, sender) = (slot.terms.port, datagram.sender());
+        let route = header
+            .filter(|_| slot.is_datagram() && datagram.is_receive())
+            .and_then(|header| self.route_back(port, &sender, sender.is_global().then_some(header)))
+            .ok_or(DeviceError::Invalid(
+                "the completion is not that of a datagram",
+            ))?;
+        Ok(Destination::new(
+            &slot.pd,
+            &self.card_path(&route)?,
+            sender.qpn(),
+            slot.terms.offer.qkey,
+        ))
+    }
+
+    /// Why the connection is over, if it is.
+    pub(crate) fn ensure_open(&self, id: ConnectionId) -> Result<(), Error> {
+        let slot = self.slots.get(id)?;
+        match (slot.state, slot.ending) {
+            (State::Closed(_), Some(reason)) => Err(reason.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// A slot that can connect or accept. A datagram endpoint can do so again and again.
+    pub(super) fn unused(&self, id: ConnectionId) -> Result<&Slot, Error> {
+        let slot = self.slots.get(id)?;
+        match slot.ending {
+            Some(reason) => Err(reason.into()),
+            None if slot.state == State::Open || slot.is_datagram() => Ok(slot),
+            None => Err(CmError::WrongState.into()),
+        }
+    }
+
+    fn in_state(&self, id: ConnectionId, state: State) -> Result<cm::ConnectionId, Error> {
+        let slot = self.slots.get(id)?;
+        match (slot.cm_id, slot.ending) {
+            (_, Some(reason)) => Err(reason.into()),
+            (Some(cm_id), None) if slot.state == state => Ok(cm_id),
+            _ => Err(CmError::WrongState.into()),
+        }
+    }
+
+    /// The index of the next connection, if `commands` for it can be queued.
+    fn reserve_opening(&mut self, commands: usize) -> Result<usize, Error> {
+        self.ensure_running()?;
+        let index = self.slots.next_index()?;
+        self.reserve_commands(commands)?;
+        Ok(index)
+    }
+
+    /// Offers no more reads and atomics than the card and the transport can do.
+    fn within_limits(&self, offer: Offer) -> Offer {
+        let card = self.device.capabilities();
+        let reliable = matches!(offer.transport, Transport::Rc | Transport::Xrc);
+        let limit = |wanted: u8, most| if reliable { wanted.min(most) } else { 0 };
+        Offer {
+            initiator_depth: limit(offer.initiator_depth, card.max_initiator_depth),
+            responder_resources: limit(offer.responder_resources, card.max_responder_depth),
+            ..offer
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Starting, shutting down, failing and starting again.
+
+use core::task::Poll;
+use core::time::Duration;
+
+use bareverbs_hal::{Instant, Platform};
+use bareverbs_mlx4::{LinkLayer, Pending, PortCapabilities, PortNumber, State as CardState};
+
+use super::Node;
+use crate::{Closed, DeviceError, Error, NodeState, State};
+
+/// How long a shutdown waits while no peer answers.
+const FAREWELL: Duration = Duration::from_millis(500);
+
+pub(super) enum Phase {
+    Starting,
+    OpeningQueues,
+    /// The step is one port's capabilities or its link, in turn.
+    OpeningPorts {
+        step: usize,
+        pending: Pending<()>,
+    },
+    Running,
+    /// The connections below `closed` are over.
+    Leaving {
+        closed: usize,
+        deadline: Instant,
+    },
+    /// The rest is up to the device. The node may have stopped it for an error of its own.
+    Stopping(Option<DeviceError>),
+}
+
+impl<P: Platform> Node<P> {
+    /// Where the node stands.
+    pub fn node_state(&self) -> NodeState {
+        match (&self.phase, self.device.state()) {
+            (Phase::Stopping(Some(error)), CardState::Stopped) => NodeState::Failed(*error),
+            (_, CardState::Failed(fault)) => NodeState::Failed(fault),
+            (_, CardState::Stopped) => NodeState::Stopped,
+            (Phase::Leaving { .. } | Phase::Stopping(_), _) | (_, CardState::Stopping) => {
+                NodeState::Stopping
+            }
+            (Phase::Running, _) => NodeState::Running,
+            _ => NodeState::Starting,
+        }
+    }
+
+    /// Starts to disconnect every connection and then to shut the card down.
+    pub fn begin_shutdown(&mut self) {
+        match self.phase {
+            Phase::Running => {
+                self.close_all(Closed::Here);
+                let deadline = self.now() + FAREWELL;
+                self.phase = Phase::Leaving {
+                    closed: 0,
+                    deadline,
+                };
+            }
+            Phase::Leaving { .. } | Phase::Stopping(_) => {}
+            _ => self.stop(None),
+        }
+    }
+
+    /// Starts a node that has failed or stopped again, from the card's reset on.
+    ///
+    /// Listeners and buffers stay good. Connections and exposed memory from before must be dropped.
+    pub fn restart(&mut self) -> Result<(), Error> {
+        self.follow_device();
+        self.device.restart()?;
+        self.phase = Phase::Starting;
+        for index in 0..self.slots.capacity() {
+            if let Some(cm_id) = self.slots.orphan(index) {
+                self.cm.release(self.now, cm_id);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn ensure_running(&self) -> Result<(), DeviceError> {
+        self.device.ensure_running()?;
+        match self.phase {
+            Phase::Running => Ok(()),
+            _ => Err(DeviceError::NotRunning),
+        }
+    }
+
+    pub(super) fn follow_device(&mut self) -> Instant {
+        let outcome = match (&self.phase, self.device.state()) {
+            (Phase::Stopping(_), _) | (Phase::Starting, CardState::Starting) => Ok(()),
+            (Phase::Running, CardState::Running) => Ok(()),
+            (&Phase::Leaving { closed, deadline }, CardState::Running) => {
+                return self.leave(closed, deadline);
+            }
+            (_, CardState::Running) => self.bring_up(),
+            _ => {
+                self.stop(self.device.fault());
+                Ok(())
+            }
+        };
+        if let Err(error) = outcome
+            && error != DeviceError::Busy
+        {
+            self.stop(Some(error));
+        }
+        Instant::NEVER
+    }
+
+    fn bring_up(&mut self) -> Result<(), DeviceError> {
+        self.device.reserve_commands(1)?;
+        self.phase = match &mut self.phase {
+            Phase::OpeningQueues => match self.management.finish_opening(&mut self.device)? {
+                Poll::Pending => return Ok(()),
+                Poll::Ready(()) => self.open_ports(0)?,
+            },
+            Phase::OpeningPorts { step, pending } => match (*step, self.device.check(pending)?) {
+                (_, Poll::Pending) => return Ok(()),
+                (step, Poll::Ready(())) => self.open_ports(step + 1)?,
+            },
+            _ => {
+                let card = self.device.capabilities();
+                self.cm.set_card(card.node_guid, card.ack_delay);
+                self.management.open(&mut self.device)?;
+                Phase::OpeningQueues
+            }
+        };
+        self.stirred = true;
+        Ok(())
+    }
+
+    fn open_ports(&mut self, step: usize) -> Result<Phase, DeviceError> {
+        let Some(port) = self.device.capabilities().ports().nth(step / 2) else {
+            return Ok(Phase::Running);
+        };
+        let pending = match (step % 2, self.device.port(port)?.link_layer) {
+            (0, LinkLayer::InfiniBand) => self.device.set_port_capabilities(
+                port,
+                PortCapabilities::CONNECTION_MANAGER,
+                true,
+            )?,
+            (0, LinkLayer::Ethernet) => Pending::ready(()),
+            _ => self.device.open_port(port)?,
+        };
+        Ok(Phase::OpeningPorts { step, pending })
+    }
+
+    fn leave(&mut self, before: usize, mut deadline: Instant) -> Instant {
+        let mut closed = before;
+        while closed < self.slots.capacity()
+            && self
+                .slots
+                .at(closed)
+                .is_none_or(|slot| matches!(slot.state, State::Closed(_)))
+        {
+            closed += 1;
+            deadline = self.now + FAREWELL;
+        }
+        // The last messages may only now be queued.
+        self.stirred |= closed > before;
+        let said = before == self.slots.capacity() && self.management.is_quiet();
+        self.phase = Phase::Leaving { closed, deadline };
+        if said || self.now >= deadline {
+            self.stop(None);
+        }
+        deadline
+    }
+
+    fn stop(&mut self, error: Option<DeviceError>) {
+        self.phase = Phase::Stopping(error);
+        self.close_all(error.map_or(Closed::Here, Closed::Device));
+        self.management.close();
+        self.device.begin_shutdown();
+        PortNumber::ALL
+            .into_iter()
+            .for_each(|port| self.refresh_port(port));
+    }
+
+    fn close_all(&mut self, reason: Closed) {
+        for index in 0..self.slots.capacity() {
+            self.slots.fail(index, reason);
+            self.slots.due.add(index);
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Listening, and answering those who ask.
+
+use core::net::SocketAddr;
+use core::time::Duration;
+
+use bareverbs_hal::Platform;
+use bareverbs_mlx4::{Gid, PortNumber};
+
+use super::Node;
+use crate::options::doublings;
+use crate::{Address, CmError, ConnectionId, Error, Message, RejectReason, Stage, Transport, cm};
+
+/// Requests that may wait at a listener made by [`Node::listen`].
+const DEFAULT_BACKLOG: usize = 128;
+
+/// Names an address that a [`Node`] listens on, until [`Node::stop_listening`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listener(cm::ListenerId);
+
+/// A peer's request for a connection, or its look-up of a datagram service.
+///
+/// One that is neither accepted nor rejected is given up after about a minute.
+#[derive(Clone, Debug)]
+#[must_use = "the peer waits to be accepted or rejected"]
+pub struct Incoming {
+    id: cm::ConnectionId,
+    port: PortNumber,
+    peer_gid: Gid,
+    peer_ip: Option<SocketAddr>,
+    transport: Transport,
+    private_data: heapless::Vec<u8, { Message::Lookup.capacity() }, u8>,
+}
+
+impl Incoming {
+    /// The request's private data, less the IP header if the listener's address is an IP one.
+    ///
+    /// The wire carries no length, so this is the whole field, padded with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+
+    /// The port that it came in on.
+    pub fn port(&self) -> PortNumber {
+        self.port
+    }
+
+    /// The port that it came from; unspecified for a look-up whose packet did not say.
+    pub fn peer_gid(&self) -> Gid {
+        self.peer_gid
+    }
+
+    /// The address that the peer gives as its own, if the listener's is an IP one.
+    pub fn peer_ip(&self) -> Option<SocketAddr> {
+        self.peer_ip
+    }
+}
+
+impl<P: Platform> Node<P> {
+    /// Listens on every port for reliable connections. This works before the card has started,
+    /// and lasts through a restart.
+    pub fn listen(&mut self, address: Address) -> Result<Listener, Error> {
+        self.listen_for(address, Transport::Rc, DEFAULT_BACKLOG)
+    }
+
+    /// Listens for any transport, and rejects requests while `backlog` are waiting.
+    pub fn listen_for(
+        &mut self,
+        address: Address,
+        transport: Transport,
+        backlog: usize,
+    ) -> Result<Listener, Error> {
+        Ok(Listener(self.cm.listen(
+            &address.to_service(transport),
+            transport,
+            backlog,
+        )?))
+    }
+
+    /// Stops listening, and rejects the requests that still wait.
+    pub fn stop_listening(&mut self, listener: Listener) {
+        self.cm.stop_listening(self.now(), listener.0);
+    }
+
+    /// The next request that waits at `listener`.
+    pub fn next_request(&mut self, listener: Listener) -> Option<Incoming> {
+        let id = self.cm.take_request(listener.0)?;
+        let request = self.cm.request(id).ok()?;
+        let route = request.terms.path.route;
+        Some(Incoming {
+            id,
+            port: route.port,
+            peer_gid: route.remote_gid,
+            peer_ip: request.source,
+            transport: request.transport,
+            private_data: self.cm.private_data(id, Stage::Opening).try_into().ok()?,
+        })
+    }
+
+    /// Starts to accept `request` with an open connection of the same transport.
+    ///
+    /// After an error the request can still be accepted or rejected, unless the peer has given up.
+    pub fn accept(
+        &mut self,
+        request: &Incoming,
+        connection: impl Into<ConnectionId>,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        let id = connection.into();
+        let slot = self.unused(id)?;
+        let (terms, is_datagram) = (slot.terms, slot.is_datagram());
+        if slot.is_xrc_target != (request.transport == Transport::Xrc) {
+            return Err(CmError::WrongTransport.into());
+        }
+        if is_datagram && terms.port != request.port {
+            return Err(Error::WrongPort(request.port));
+        }
+        if self.cm.state(request.id) == cm::State::Vacant {
+            return Err(Error::RequestGone);
+        }
+        // Datagrams to an endpoint that the card is still making would be lost, so one answer waits.
+        let answers_at_once = is_datagram && slot.commands == 0;
+        if !answers_at_once && slot.cm_id.is_some() {
+            return Err(crate::DeviceError::Busy.into());
+        }
+        self.cm.accept(request.id, &terms.offer, private_data)?;
+        if answers_at_once {
+            self.cm.reply(self.now(), request.id)?;
+            self.cm.release(self.now(), request.id);
+        } else {
+            self.slots.bind(id.index(), request.id);
+        }
+        Ok(())
+    }
+
+    /// Refuses `request`.
+    pub fn reject(&mut self, request: &Incoming, private_data: &[u8]) -> Result<(), Error> {
+        let now = self.now();
+        match self.cm.state(request.id) {
+            cm::State::Requested => {
+                self.cm
+                    .reject(now, request.id, RejectReason::APPLICATION, private_data)?
+            }
+            cm::State::Vacant => return Err(Error::RequestGone),
+            _ => return Err(CmError::WrongState.into()),
+        }
+        self.cm.release(now, request.id);
+        Ok(())
+    }
+
+    /// Tells the peer that the answer to `request` may take as long as `wait`.
+    ///
+    /// Without this a peer that asks again is told to wait about a minute.
+    pub fn postpone(
+        &mut self,
+        request: &Incoming,
+        wait: Duration,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        Ok(self
+            .cm
+            .acknowledge(self.now(), request.id, doublings(wait), private_data)?)
+    }
+}

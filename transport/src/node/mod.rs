@@ -1,0 +1,209 @@
+//! A card, joined to the protocols that make it a member of a fabric.
+
+mod blocking;
+mod connect;
+mod lifecycle;
+mod listen;
+mod management;
+mod port;
+mod progress;
+mod resolve;
+mod slots;
+
+use core::fmt;
+
+use bareverbs_hal::{Instant, Platform, Table};
+use bareverbs_mlx4::{Buffer, Device, Event as DeviceEvent, PortNumber, PortStatus, QpEvent};
+
+use crate::cm::Cm;
+use crate::fifo::Fifo;
+use crate::random::Random;
+use crate::{Closed, Config, ConnectionId, Error, Event, Failure};
+pub use connect::Agreed;
+use lifecycle::Phase;
+pub use listen::{Incoming, Listener};
+use management::Management;
+pub(crate) use management::dma_bytes;
+use port::Port;
+use progress::Progress;
+use slots::Slots;
+
+/// One poll does at most this many of each kind of step.
+const BUDGET: usize = 32;
+/// More than the card adds in one poll, so that the device never has to drop any.
+const EVENT_BUDGET: usize = 1024;
+/// Room for the device's events, beyond one for each connection's completion queue.
+const SPARE_EVENTS: usize = 16;
+
+/// One card as a member of a fabric: its ports, listeners and connections.
+///
+/// A node works only while it is [polled](Self::poll), by the program or by one of the blocking
+/// calls. Connections that are up move data without it, but a node that is left alone for seconds
+/// is dropped by its subnet manager.
+///
+/// Dropping a node shuts the card down without a word to peers; [`shutdown`](Self::shutdown) tells
+/// them. Connections and buffers may outlive it.
+pub struct Node<P: Platform> {
+    phase: Phase,
+    management: Management<P>,
+    ports: Table<Port>,
+    cm: Cm,
+    slots: Slots,
+    progress: Progress,
+    device_events: Fifo<DeviceEvent>,
+    lost_events: u32,
+    /// The time of the last poll.
+    now: Instant,
+    /// Something has been done since the poll began that the next one may follow up.
+    stirred: bool,
+    /// Last, so that the queues above are handed to it before it shuts down.
+    device: Device<P>,
+}
+
+pub(crate) fn table_bytes(config: &Config) -> usize {
+    port::table_bytes(config)
+        + management::table_bytes(config)
+        + Cm::table_bytes(config.connections, config.listeners)
+        + Slots::table_bytes(config.connections)
+        + Progress::table_bytes(config.connections)
+        + Fifo::<DeviceEvent>::table_bytes(config.connections + SPARE_EVENTS)
+}
+
+impl<P: Platform> Node<P> {
+    /// Sets up the node's tables. The card is reset and started by the polls that follow.
+    pub fn start(platform: P, config: &Config) -> Result<Self, Error> {
+        let mut device = Device::start(platform, &config.profile).map_err(|start| start.error)?;
+        let mut seed = [0; 16];
+        device.fill_entropy(&mut seed)?;
+        let mut random = Random::new(seed);
+        let (now, memory) = (device.now(), device.table_memory());
+        Ok(Self {
+            phase: Phase::Starting,
+            management: Management::new(memory, config)?,
+            ports: port::make_ports(memory, config, &mut random)?,
+            cm: Cm::new(memory, config.connections, config.listeners, random)?,
+            slots: Slots::new(memory, config.connections)?,
+            progress: Progress::new(memory, config.connections)?,
+            device_events: Fifo::new(memory, config.connections + SPARE_EVENTS)?,
+            lost_events: 0,
+            now,
+            stirred: false,
+            device,
+        })
+    }
+
+    /// Does a bounded amount of work, and returns the latest time at which to call again.
+    ///
+    /// Call sooner after any other call on the node, and as often as packets should be noticed.
+    /// An idle poll costs the same however many connections there are.
+    pub fn poll(&mut self, now: Instant) -> Instant {
+        (self.now, self.stirred) = (now, false);
+        let mut next = self.device.poll(now);
+        next = next.min(self.follow_device());
+        self.take_device_events();
+        self.follow_ports();
+        self.receive_mads();
+        next = next.min(self.advance_connections());
+        next = next.min(self.transmit_mads());
+        if self.stirred { now } else { next }
+    }
+
+    /// Gives the CPU away between polls, until `until` at the latest.
+    ///
+    /// With [`Profile::interrupts`](crate::driver::Profile::interrupts) it sleeps until a
+    /// management datagram comes or an [armed](crate::QueueSet::arm) set has a completion. Without,
+    /// it returns within about a millisecond.
+    pub fn sleep(&mut self, until: Instant) -> Result<(), Error> {
+        self.management.arm();
+        Ok(self.device.sleep(until)?)
+    }
+
+    /// The oldest news that [`poll`](Self::poll) has found and nobody has collected.
+    pub fn next_event(&mut self) -> Option<Event> {
+        if self.lost_events > 0 {
+            return Some(Event::Device(DeviceEvent::Lost(core::mem::take(
+                &mut self.lost_events,
+            ))));
+        }
+        self.device_events
+            .pop()
+            .map(Event::Device)
+            .or_else(|| self.slots.next_event())
+    }
+
+    /// A port's state and addresses. This reads no register.
+    pub fn port(&self, port: PortNumber) -> Result<&PortStatus, Error> {
+        Ok(self.device.port(port)?)
+    }
+
+    /// `len` zeroed bytes that any connection of this node can send from and receive into.
+    pub fn buffer(&mut self, len: usize) -> Result<Buffer, Error> {
+        Ok(self.device.allocate(len)?)
+    }
+
+    /// The platform's clock.
+    pub fn now(&self) -> Instant {
+        self.device.now()
+    }
+
+    /// The card.
+    pub fn device(&self) -> &Device<P> {
+        &self.device
+    }
+
+    /// The card, for memory registration, shared queues and the other verbs.
+    ///
+    /// Collect its events through the node, and start and stop it through the node.
+    pub fn device_mut(&mut self) -> &mut Device<P> {
+        &mut self.device
+    }
+
+    /// Shuts the card down if need be, waits for that, and hands the platform back.
+    pub fn into_platform(mut self) -> P {
+        // A card that has failed is stopped too.
+        let _ = self.shutdown();
+        self.device.into_platform()
+    }
+
+    fn take_device_events(&mut self) {
+        for _ in 0..EVENT_BUDGET {
+            let Some(event) = self.device.next_event() else {
+                return;
+            };
+            self.stirred = true;
+            match event {
+                DeviceEvent::Qp { qp, event } if self.slots.get(ConnectionId(qp)).is_ok() => {
+                    self.on_qp_event(ConnectionId(qp).index(), event);
+                    continue;
+                }
+                DeviceEvent::Port { port, event } => self.on_port_event(port, event),
+                _ if self.management.claims(&event) => continue,
+                _ => {}
+            }
+            if self.device_events.room() == 0 {
+                self.device_events.pop();
+                self.lost_events = self.lost_events.saturating_add(1);
+            }
+            self.device_events.push(event);
+        }
+    }
+
+    fn on_qp_event(&mut self, index: usize, event: QpEvent) {
+        let is_datagram = self.slots.at(index).is_some_and(|slot| slot.is_datagram());
+        match (event, Closed::from_event(event)) {
+            (QpEvent::Destroyed, _) => self.forget(index),
+            // Anybody can send a datagram that is too long.
+            (QpEvent::Failed(Failure::LocalLength), _) if is_datagram => {}
+            (_, Some(reason)) => self.slots.fail(index, reason),
+            (_, None) => {}
+        }
+    }
+}
+
+impl<P: Platform> fmt::Debug for Node<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Node")
+            .field("state", &self.node_state())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,296 @@
+//! Keeps each queue pair in step with its connection manager's state.
+
+use core::task::Poll;
+use core::time::Duration;
+
+use bareverbs_hal::{Instant, Platform, TableMemory};
+use bareverbs_mlx4::queue::QpStatus;
+use bareverbs_mlx4::{Pending, Psn};
+
+use super::slots::{QpPhase, Worklist};
+use super::{BUDGET, Node};
+use crate::cm::{self, Ending};
+use crate::fifo::Fifo;
+use crate::{Closed, ConnectionId, DeviceError, Error, Silence, State};
+
+/// Operations of connections that may be with the firmware at once.
+const MAX_COMMANDS: usize = 32;
+/// Places in the device's queue that connections leave to management and to the program.
+const SPARE_COMMANDS: usize = 4;
+/// Bringing a queue pair up takes two commands.
+const STEP_COMMANDS: usize = 2;
+/// How often the queue pairs that lack the peer's confirmation are looked at.
+const PROBE_INTERVAL: Duration = Duration::from_millis(250);
+
+/// What connections are waiting for.
+pub(super) struct Progress {
+    /// In the order that firmware finishes them.
+    commands: Fifo<(ConnectionId, Pending<()>)>,
+    /// Those that need a path, and how many of them have not asked since the last news.
+    pub(super) resolving: Worklist,
+    pub(super) unasked: usize,
+    /// Those that have replied and await the confirmation, and how many are due a look.
+    unconfirmed: Worklist,
+    unprobed: usize,
+    next_probe: Instant,
+    probe: Option<(ConnectionId, Pending<QpStatus>)>,
+}
+
+impl Progress {
+    pub(super) fn new(memory: &mut dyn TableMemory, connections: usize) -> Result<Self, Error> {
+        Ok(Self {
+            commands: Fifo::new(memory, MAX_COMMANDS)?,
+            resolving: Worklist::new(memory, connections)?,
+            unasked: 0,
+            unconfirmed: Worklist::new(memory, connections)?,
+            unprobed: 0,
+            next_probe: Instant::NEVER,
+            probe: None,
+        })
+    }
+
+    pub(super) const fn table_bytes(connections: usize) -> usize {
+        Fifo::<(ConnectionId, Pending<()>)>::table_bytes(MAX_COMMANDS)
+            + 2 * Worklist::table_bytes(connections)
+    }
+
+    pub(super) fn resolve(&mut self, index: usize) {
+        self.resolving.add(index);
+        self.ask_again();
+    }
+
+    /// Something has happened that may have found a path, or shown that there is none.
+    pub(super) fn ask_again(&mut self) {
+        self.unasked = self.resolving.len();
+    }
+}
+
+impl<P: Platform> Node<P> {
+    pub(super) fn reserve_commands(&mut self, count: usize) -> Result<(), DeviceError> {
+        if self.progress.commands.room() < count {
+            return Err(DeviceError::Busy);
+        }
+        self.device.reserve_commands(count + SPARE_COMMANDS)
+    }
+
+    /// Holds a connection's next step back until `pending` is done.
+    pub(super) fn await_command(&mut self, index: usize, pending: Pending<()>) {
+        if let Some(slot) = self.slots.at(index) {
+            slot.commands += 1;
+            self.progress.commands.push((slot.id, pending));
+            self.stirred = true;
+        }
+    }
+
+    /// The queue pair is gone.
+    pub(super) fn forget(&mut self, index: usize) {
+        if let Some(cm_id) = self.slots.remove(index).and_then(|slot| slot.cm_id) {
+            self.cm.release(self.now, cm_id);
+        }
+    }
+
+    pub(super) fn advance_connections(&mut self) -> Instant {
+        self.collect_commands();
+        self.collect_changes();
+        self.resolve_paths();
+        for _ in 0..BUDGET {
+            let Some(index) = self.slots.due.first() else {
+                break;
+            };
+            if self.reserve_commands(STEP_COMMANDS) == Err(DeviceError::Busy) {
+                break;
+            }
+            self.slots.due.take();
+            self.stirred = true;
+            match self.step(index) {
+                Ok(()) => {}
+                Err(Error::Closed(reason)) => self.slots.fail(index, reason),
+                Err(Error::Device(error)) => self.slots.fail(index, Closed::Device(error)),
+                // The manager's state has moved on, which brings the slot here again.
+                Err(_) => {}
+            }
+        }
+        self.probe()
+    }
+
+    fn collect_commands(&mut self) {
+        while let Some((id, pending)) = self.progress.commands.front_mut()
+            && let (id, Poll::Ready(outcome)) = (*id, self.device.check(pending))
+        {
+            self.progress.commands.pop();
+            self.stirred = true;
+            if let Ok(slot) = self.slots.get_mut(id) {
+                slot.commands -= 1;
+                self.slots.due.add(id.index());
+                if let Err(error) = outcome {
+                    self.slots.fail(id.index(), Closed::Device(error));
+                }
+            }
+        }
+    }
+
+    fn collect_changes(&mut self) {
+        for _ in 0..BUDGET {
+            let Some(cm_id) = self.cm.next_change() else {
+                return;
+            };
+            self.stirred = true;
+            match (self.slots.find(cm_id), self.cm.state(cm_id)) {
+                (Some(index), _) => self.slots.due.add(index),
+                // A request that the program took and left, or that the peer withdrew.
+                (None, cm::State::Closed(_)) => self.cm.release(self.now, cm_id),
+                (None, _) => {}
+            }
+        }
+    }
+
+    fn step(&mut self, index: usize) -> Result<(), Error> {
+        let Some(slot) = self.slots.at(index).filter(|slot| slot.commands == 0) else {
+            return Ok(());
+        };
+        let (is_datagram, manual) = (slot.is_datagram(), slot.terms.manual_replies);
+        let (cm_id, state) = match (slot.ending, slot.cm_id) {
+            (Some(reason), _) => return Ok(self.wind_down(index, reason)),
+            (None, Some(cm_id)) => (cm_id, self.cm.state(cm_id)),
+            (None, None) => return Ok(()),
+        };
+        match (state, slot.qp_phase) {
+            (cm::State::Accepted | cm::State::Replied, QpPhase::Created) => {
+                slot.qp_phase = QpPhase::Ready;
+                let (qp, terms) = (slot.id.qp(), slot.terms);
+                let route = self.card_route(self.cm.agreement(cm_id)?, &terms)?;
+                let connected = self.device.connect_qp(qp, &route)?;
+                self.await_command(index, connected);
+            }
+            (cm::State::Accepted, _) if is_datagram => {
+                (slot.cm_id, slot.state) = (None, State::Open);
+                self.cm.reply(self.now, cm_id)?;
+                self.cm.release(self.now, cm_id);
+            }
+            (cm::State::Accepted, _) => {
+                self.cm.reply(self.now, cm_id)?;
+                self.progress.unconfirmed.add(index);
+                self.progress.next_probe = self.progress.next_probe.min(self.now + PROBE_INTERVAL);
+            }
+            (cm::State::Replied, _) if manual => self.slots.announce(index, State::Replied),
+            (cm::State::Replied, _) => self.cm.confirm(cm_id, &[])?,
+            (cm::State::Established, _) => self.slots.announce(index, State::Connected),
+            (cm::State::DisconnectRequested, phase) => {
+                // Only a peer that was connected disconnects, and its data may be waiting.
+                if phase == QpPhase::Ready && slot.state == State::Connecting {
+                    self.slots.announce(index, State::Connected);
+                }
+                return Err(Closed::ByPeer.into());
+            }
+            (cm::State::Closed(ending), _) => {
+                let reason = self.explain(cm_id, ending)?;
+                if !is_datagram {
+                    return Err(reason.into());
+                }
+                // Only the look-up is over; the endpoint goes on.
+                self.slots.announce(index, State::Closed(reason));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn explain(&self, cm_id: cm::ConnectionId, ending: Ending) -> Result<Closed, Error> {
+        let route = &self.cm.agreement(cm_id)?.path.route;
+        Ok(match ending {
+            Ending::Local => Closed::Here,
+            Ending::Peer => Closed::ByPeer,
+            Ending::Rejected(reason) => Closed::Rejected(reason),
+            Ending::Stale => Closed::PeerRestarted,
+            Ending::TimedOut => Closed::NoAnswer(Silence {
+                gid: route.remote_gid,
+                roce: route.ethernet.map(|ethernet| ethernet.version),
+            }),
+        })
+    }
+
+    /// Stops the queue pair, then tells the peer, then the program.
+    fn wind_down(&mut self, index: usize, reason: Closed) {
+        let Some(slot) = self.slots.at(index) else {
+            return;
+        };
+        let (qp, cm_id) = (slot.id.qp(), slot.cm_id);
+        let answers_itself = slot.terms.manual_replies && reason == Closed::ByPeer;
+        // This fails only if the queue pair or the card is gone, which flushes it too.
+        if core::mem::replace(&mut slot.qp_phase, QpPhase::Stopped) != QpPhase::Stopped
+            && let Ok(flushed) = self.device.flush_qp(qp)
+        {
+            return self.await_command(index, flushed);
+        }
+        if let Some(cm_id) = cm_id.filter(|_| !answers_itself) {
+            self.cm.end(self.now, cm_id);
+            if reason == Closed::Here
+                && self.cm.state(cm_id) == cm::State::DisconnectSent
+                && self.device.ensure_running().is_ok()
+            {
+                return;
+            }
+        }
+        self.slots.announce(index, State::Closed(reason));
+    }
+
+    /// Finds connections whose data has overtaken a lost confirmation.
+    ///
+    /// Their queue pairs can send before the reply goes out, so that a program can answer any
+    /// message it receives; the card reports a first packet only to one that cannot.
+    fn probe(&mut self) -> Instant {
+        if let Some((id, pending)) = &mut self.progress.probe {
+            let (id, Poll::Ready(outcome)) = (*id, self.device.check(pending)) else {
+                return Instant::NEVER;
+            };
+            self.progress.probe = None;
+            if let (Some((cm_id, first)), Ok(info)) = (self.unconfirmed(id.index()), outcome)
+                && info.receive_psn != first
+                && self.slots.get(id).is_ok()
+            {
+                self.cm.data_arrived(cm_id);
+                self.stirred = true;
+            }
+        }
+        if self.progress.next_probe <= self.now {
+            self.progress.unprobed = self.progress.unconfirmed.len();
+            self.progress.next_probe = Instant::NEVER;
+        }
+        for _ in 0..self.progress.unprobed.min(BUDGET) {
+            self.progress.unprobed -= 1;
+            self.stirred = true;
+            if let Some(index) = self.progress.unconfirmed.take()
+                && self.unconfirmed(index).is_some()
+            {
+                self.start_probe(index);
+                break;
+            }
+        }
+        self.progress.next_probe
+    }
+
+    fn start_probe(&mut self, index: usize) {
+        self.progress.unconfirmed.add(index);
+        self.progress.next_probe = self.now + PROBE_INTERVAL;
+        // One that has only just replied is spared the command.
+        if let Some(slot) = self.slots.at(index)
+            && core::mem::replace(&mut slot.overdue, true)
+        {
+            self.progress.probe = self
+                .device
+                .query_qp(slot.id.qp())
+                .ok()
+                .map(|query| (slot.id, query));
+        }
+    }
+
+    /// The sequence number of the first packet, if the connection still awaits its confirmation.
+    fn unconfirmed(&mut self, index: usize) -> Option<(cm::ConnectionId, Psn)> {
+        let cm_id = self
+            .slots
+            .at(index)?
+            .cm_id
+            .filter(|&id| self.cm.state(id) == cm::State::ReplySent)?;
+        Some((cm_id, self.cm.agreement(cm_id).ok()?.receive_psn))
+    }
+}

@@ -1,0 +1,166 @@
+//! From a host to a path, and from a path to what the card needs.
+
+use core::net::IpAddr;
+use core::task::Poll;
+
+use bareverbs_hal::Platform;
+use bareverbs_mlx4::queue::{self, GRH_LEN, Global, Sender};
+use bareverbs_mlx4::{Gid, PortNumber, PortState};
+use bitfield_struct::bitfield;
+use zerocopy::big_endian::U32;
+use zerocopy::{FromBytes, Immutable, KnownLayout, transmute_ref};
+
+use super::{BUDGET, Node};
+use crate::address::Host;
+use crate::cm::Agreement;
+use crate::options::Terms;
+use crate::route::{Path, Route};
+use crate::{Closed, State};
+
+#[bitfield(u32, order = Msb)]
+struct Flow {
+    #[bits(4)]
+    __: u8,
+    class: u8,
+    #[bits(20)]
+    label: u32,
+}
+
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct GlobalHeader {
+    flow: U32,
+    _length_and_hops: U32,
+    source: [u8; 16],
+    _destination: [u8; 16],
+}
+
+impl<P: Platform> Node<P> {
+    /// The path to `host`, and our own address if it has an IP one.
+    ///
+    /// It is asked again after each `Progress::ask_again` until it is ready, and must become ready
+    /// in bounded time.
+    fn resolve(
+        &mut self,
+        port: PortNumber,
+        host: Host,
+    ) -> Poll<Result<(Path, Option<IpAddr>), Closed>> {
+        if !self
+            .device
+            .port(port)
+            .is_ok_and(|status| status.state == PortState::Active)
+        {
+            return Poll::Ready(Err(Closed::PortLost(port)));
+        }
+        match host {
+            Host::Gid(gid) => {
+                let path = self.ports[port.index()].sa.path(self.now, gid);
+                path.map_ok(|path| (path, None)).map_err(Closed::NoPath)
+            }
+            Host::Ip(ip) => Poll::Ready(Err(Closed::NoRoute(ip))),
+        }
+    }
+
+    pub(super) fn resolve_paths(&mut self) {
+        for _ in 0..self.progress.unasked.min(BUDGET) {
+            self.progress.unasked -= 1;
+            self.stirred = true;
+            if let Some(index) = self.progress.resolving.take() {
+                self.resolve_one(index);
+            }
+        }
+    }
+
+    fn resolve_one(&mut self, index: usize) -> Option<()> {
+        let slot = self.slots.at(index).filter(|slot| slot.ending.is_none())?;
+        let (port, host, cm_id, is_datagram) =
+            (slot.terms.port, slot.host?, slot.cm_id?, slot.is_datagram());
+        let Poll::Ready(found) = self.resolve(port, host) else {
+            self.progress.resolving.add(index);
+            return None;
+        };
+        self.slots.at(index)?.host = None;
+        let started = found.and_then(|(path, source)| {
+            self.cm
+                .start(self.now, cm_id, &path, source)
+                .map_err(|_| match host {
+                    Host::Ip(ip) => Closed::NoRoute(ip),
+                    Host::Gid(_) => Closed::Here,
+                })
+        });
+        match started {
+            Err(reason) if is_datagram => self.slots.announce(index, State::Closed(reason)),
+            Err(reason) => self.slots.fail(index, reason),
+            Ok(()) => {}
+        }
+        Some(())
+    }
+
+    /// The way back to the sender of a datagram, in the default partition.
+    pub(super) fn route_back(
+        &self,
+        port: PortNumber,
+        sender: &Sender,
+        grh: Option<&[u8; GRH_LEN]>,
+    ) -> Option<Route> {
+        let mut route = Route::to_lid(port, sender.lid());
+        route.service_level = sender.service_level();
+        route.local_gid = self.device.port(port).ok()?.gid;
+        if let Some(grh) = grh {
+            let header: &GlobalHeader = transmute_ref!(grh);
+            let flow = Flow::from_bits(header.flow.get());
+            route.global = true;
+            route.remote_gid = Gid::new(header.source);
+            (route.traffic_class, route.flow_label) = (flow.class(), flow.label());
+            route.hop_limit = u8::MAX;
+        }
+        Some(route)
+    }
+
+    /// `route` in terms of the port's tables.
+    pub(super) fn card_path(&self, route: &Route) -> Result<queue::Path, Closed> {
+        let index = self.ports[route.port.index()].pkey_index(route.pkey);
+        let path = queue::Path::infiniband(route.port, route.remote_lid)
+            .service_level(route.service_level)
+            .pkey_index(index.ok_or(Closed::PortLost(route.port))?);
+        let global = Global::new(0, route.local_gid, route.remote_gid)
+            .hop_limit(route.hop_limit)
+            .traffic_class(route.traffic_class)
+            .flow_label(route.flow_label);
+        Ok(if route.global {
+            path.global(global)
+        } else {
+            path
+        })
+    }
+
+    pub(super) fn full_card_path(&self, path: &Path) -> Result<queue::Path, Closed> {
+        let lmc = self
+            .device
+            .port(path.route.port)
+            .map_err(Closed::Device)?
+            .lmc;
+        let source_bits = path.local_lid.get() % (1 << lmc);
+        Ok(self
+            .card_path(&path.route)?
+            .source_bits(source_bits as u8)
+            .rate(path.rate))
+    }
+
+    pub(super) fn card_route(
+        &self,
+        agreement: &Agreement,
+        terms: &Terms,
+    ) -> Result<queue::Route, Closed> {
+        let path = self.full_card_path(&agreement.path)?;
+        let route = queue::Route::new(path, agreement.remote_qpn, agreement.path.mtu)
+            .psns(agreement.send_psn, agreement.receive_psn)
+            .read_depths(agreement.initiator_depth, agreement.responder_resources)
+            .ack_timeout(agreement.ack_timeout)
+            .retries(agreement.retry_count)
+            .rnr_retries(agreement.rnr_retry_count);
+        Ok(terms
+            .rnr_delay
+            .map_or(route, |delay| route.rnr_delay(delay)))
+    }
+}

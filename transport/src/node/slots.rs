@@ -1,0 +1,248 @@
+//! What the node knows of each connection.
+
+use core::mem;
+
+use bareverbs_hal::{Table, TableMemory};
+use bareverbs_mlx4::Pd;
+
+use crate::address::Host;
+use crate::fifo::Fifo;
+use crate::options::Terms;
+use crate::{Closed, CmError, ConnectionId, Error, Event, State, Transport, cm};
+
+/// The state that a queue pair is in once its queued commands have run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum QpPhase {
+    Created,
+    Ready,
+    Stopped,
+}
+
+pub(super) struct Slot {
+    pub(super) id: ConnectionId,
+    pub(super) pd: Pd,
+    pub(super) terms: Terms,
+    pub(super) is_xrc_target: bool,
+    pub(super) qp_phase: QpPhase,
+    /// Operations on the queue pair that firmware has not finished.
+    pub(super) commands: u8,
+    pub(super) cm_id: Option<cm::ConnectionId>,
+    /// Whom to connect to, until the path is known.
+    pub(super) host: Option<Host>,
+    /// Set as soon as it is known that the connection must end.
+    pub(super) ending: Option<Closed>,
+    pub(super) state: State,
+    pub(super) was_connected: bool,
+    /// The peer's confirmation has been missing for a while.
+    pub(super) overdue: bool,
+    unreported: Unreported,
+}
+
+impl Slot {
+    pub(super) fn new(id: ConnectionId, pd: Pd, terms: Terms, is_xrc_target: bool) -> Self {
+        let is_datagram = terms.offer.transport == Transport::Ud;
+        Self {
+            id,
+            pd,
+            terms,
+            is_xrc_target,
+            qp_phase: if is_datagram {
+                QpPhase::Ready
+            } else {
+                QpPhase::Created
+            },
+            commands: 0,
+            cm_id: None,
+            host: None,
+            ending: None,
+            state: State::Open,
+            was_connected: false,
+            overdue: false,
+            unreported: Unreported::default(),
+        }
+    }
+
+    pub(super) fn is_datagram(&self) -> bool {
+        self.terms.offer.transport == Transport::Ud
+    }
+}
+
+#[derive(Default)]
+struct Unreported {
+    replied: bool,
+    connected: bool,
+    closed: Option<Closed>,
+}
+
+/// Indices in the order they were added, each at most once.
+pub(super) struct Worklist {
+    order: Fifo<u32>,
+    listed: Table<bool>,
+}
+
+impl Worklist {
+    pub(super) fn new(memory: &mut dyn TableMemory, count: usize) -> Result<Self, Error> {
+        Ok(Self {
+            order: Fifo::new(memory, count)?,
+            listed: Table::from_fn(memory, count, |_| false)?,
+        })
+    }
+
+    pub(super) const fn table_bytes(count: usize) -> usize {
+        Fifo::<u32>::table_bytes(count) + Table::<bool>::bytes_for(count)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.order.len()
+    }
+
+    pub(super) fn add(&mut self, index: usize) {
+        if !mem::replace(&mut self.listed[index], true) {
+            self.order.push(index as u32);
+        }
+    }
+
+    pub(super) fn first(&self) -> Option<usize> {
+        self.order.front().map(|&index| index as usize)
+    }
+
+    pub(super) fn take(&mut self) -> Option<usize> {
+        let index = self.order.pop()? as usize;
+        self.listed[index] = false;
+        Some(index)
+    }
+}
+
+/// A slot lives as long as its queue pair, whose tag is its index.
+pub(super) struct Slots {
+    slots: Table<Option<Slot>>,
+    vacant: Worklist,
+    /// Those that may have a step to take.
+    pub(super) due: Worklist,
+    /// Those that may have events.
+    news: Worklist,
+    /// The slot of each of the connection manager's connections.
+    by_cm_index: Table<u32>,
+}
+
+impl Slots {
+    pub(super) fn new(memory: &mut dyn TableMemory, count: usize) -> Result<Self, Error> {
+        let mut slots = Self {
+            slots: Table::from_fn(memory, count, |_| None)?,
+            vacant: Worklist::new(memory, count)?,
+            due: Worklist::new(memory, count)?,
+            news: Worklist::new(memory, count)?,
+            by_cm_index: Table::from_fn(memory, count, |_| 0)?,
+        };
+        (0..count).for_each(|index| slots.vacant.add(index));
+        Ok(slots)
+    }
+
+    pub(super) const fn table_bytes(count: usize) -> usize {
+        Table::<Option<Slot>>::bytes_for(count)
+            + 3 * Worklist::table_bytes(count)
+            + Table::<u32>::bytes_for(count)
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// The index that the next [`Self::insert`] fills.
+    pub(super) fn next_index(&self) -> Result<usize, Error> {
+        Ok(self
+            .vacant
+            .first()
+            .ok_or(CmError::TooManyConnections(self.capacity()))?)
+    }
+
+    pub(super) fn insert(&mut self, slot: Slot) {
+        if let Some(index) = self.vacant.take() {
+            self.slots[index] = Some(slot);
+        }
+    }
+
+    pub(super) fn remove(&mut self, index: usize) -> Option<Slot> {
+        let slot = self.slots[index].take()?;
+        self.vacant.add(index);
+        Some(slot)
+    }
+
+    pub(super) fn at(&mut self, index: usize) -> Option<&mut Slot> {
+        self.slots[index].as_mut()
+    }
+
+    pub(super) fn get(&self, id: ConnectionId) -> Result<&Slot, Error> {
+        let slot = self.slots.get(id.index()).and_then(Option::as_ref);
+        slot.filter(|slot| slot.id == id).ok_or(Error::StaleHandle)
+    }
+
+    pub(super) fn get_mut(&mut self, id: ConnectionId) -> Result<&mut Slot, Error> {
+        let slot = self.slots.get_mut(id.index()).and_then(Option::as_mut);
+        slot.filter(|slot| slot.id == id).ok_or(Error::StaleHandle)
+    }
+
+    /// Closes a slot whose queue pair went with the card. It can be read until it is reused.
+    pub(super) fn orphan(&mut self, index: usize) -> Option<cm::ConnectionId> {
+        let slot = self.at(index)?;
+        let (reason, cm_id) = (slot.ending?, slot.cm_id.take());
+        slot.qp_phase = QpPhase::Stopped;
+        self.announce(index, State::Closed(reason));
+        self.vacant.add(index);
+        cm_id
+    }
+
+    /// Starts to set the connection up, as the connection manager's `cm_id`.
+    pub(super) fn bind(&mut self, index: usize, cm_id: cm::ConnectionId) {
+        self.by_cm_index[cm_id.index()] = index as u32;
+        if let Some(slot) = self.at(index) {
+            (slot.cm_id, slot.state) = (Some(cm_id), State::Connecting);
+        }
+        self.due.add(index);
+    }
+
+    pub(super) fn find(&self, cm_id: cm::ConnectionId) -> Option<usize> {
+        let index = self.by_cm_index[cm_id.index()] as usize;
+        (self.slots[index].as_ref()?.cm_id == Some(cm_id)).then_some(index)
+    }
+
+    /// Has the connection end, unless it already is.
+    pub(super) fn fail(&mut self, index: usize, reason: Closed) {
+        if let Some(slot) = self.at(index)
+            && slot.ending.is_none()
+        {
+            (slot.ending, slot.state) = (Some(reason), State::Closing);
+            self.due.add(index);
+        }
+    }
+
+    /// Moves to a state that has an event.
+    pub(super) fn announce(&mut self, index: usize, state: State) {
+        let Some(slot) = self.at(index).filter(|slot| slot.state != state) else {
+            return;
+        };
+        slot.state = state;
+        match state {
+            State::Replied => slot.unreported.replied = true,
+            State::Connected => (slot.unreported.connected, slot.was_connected) = (true, true),
+            State::Closed(reason) => slot.unreported.closed = Some(reason),
+            _ => {}
+        }
+        self.news.add(index);
+    }
+
+    pub(super) fn next_event(&mut self) -> Option<Event> {
+        loop {
+            if let Some(Slot { id, unreported, .. }) = self.at(self.news.first()?) {
+                if mem::take(&mut unreported.replied) {
+                    return Some(Event::Replied(*id));
+                } else if mem::take(&mut unreported.connected) {
+                    return Some(Event::Connected(*id));
+                } else if let Some(reason) = unreported.closed.take() {
+                    return Some(Event::Closed(*id, reason));
+                }
+            }
+            self.news.take();
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! The kind, size and patience of one connection.
+
+use core::time::Duration;
+
+use bareverbs_mlx4::queue::{QpOptions, Srq, XrcDomain};
+use bareverbs_mlx4::{Access, Mtu, Pd, PortNumber, QKey};
+
+use crate::Transport;
+use crate::cm::Offer;
+
+/// The key of Linux's UDP port space.
+const DATAGRAM_KEY: QKey = QKey::new(0x0123_4567);
+
+/// InfiniBand gives times as this unit, doubled some number of times.
+const TIME_UNIT_NANOS: u64 = 4096;
+const MAX_DOUBLINGS: u8 = 31;
+
+/// The fewest doublings that last `time`. Never zero, which can mean "for ever".
+pub(crate) fn doublings(time: Duration) -> u8 {
+    let lasts = |&count: &u8| doubled(count) >= time;
+    (1..MAX_DOUBLINGS).find(lasts).unwrap_or(MAX_DOUBLINGS)
+}
+
+pub(crate) fn doubled(count: u8) -> Duration {
+    Duration::from_nanos(TIME_UNIT_NANOS << count)
+}
+
+/// What a node remembers of the options.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Terms {
+    pub(crate) offer: Offer,
+    pub(crate) port: PortNumber,
+    pub(crate) rnr_delay: Option<Duration>,
+    pub(crate) manual_replies: bool,
+}
+
+/// How [`Node::open`](crate::Node::open) makes a connection.
+///
+/// A peer reaches only memory that is exposed in the connection's protection domain, and unless
+/// told otherwise each connection has a new, empty one.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) terms: Terms,
+    pub(crate) pd: Option<Pd>,
+    domain: Option<XrcDomain>,
+    srq: Option<Srq>,
+    access: Access,
+    send_depth: u32,
+    pub(crate) receive_depth: u32,
+    inline: u32,
+    segments: u32,
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident($value:ident: $type:ty) => $($field:ident).+ = $new:expr;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $value: $type) -> Self {
+            self.$($field).+ = $new;
+            self
+        }
+    )*};
+}
+
+impl Options {
+    /// A reliable connection.
+    pub fn new() -> Self {
+        Self::of(Transport::Rc)
+    }
+
+    /// An unreliable connection: sends and writes, which may be lost.
+    pub fn unreliable() -> Self {
+        Self::of(Transport::Uc)
+    }
+
+    /// The side of an XRC connection that connects, and sends.
+    pub fn xrc_initiator() -> Self {
+        Self::of(Transport::Xrc)
+    }
+
+    /// The side of an XRC connection that accepts, and delivers to the shared queues of `domain`.
+    pub fn xrc_target(domain: &XrcDomain) -> Self {
+        Self {
+            domain: Some(domain.clone()),
+            ..Self::of(Transport::Xrc)
+        }
+    }
+
+    /// A datagram endpoint. It can send and receive at once; connecting it looks a service up, and
+    /// accepting with it answers a look-up. Both can be done any number of times.
+    pub fn datagram() -> Self {
+        Self::of(Transport::Ud)
+    }
+
+    fn of(transport: Transport) -> Self {
+        let offer = Offer {
+            transport,
+            qkey: DATAGRAM_KEY,
+            ..Offer::default()
+        };
+        let options = Self {
+            terms: Terms {
+                offer,
+                port: PortNumber::One,
+                rnr_delay: None,
+                manual_replies: false,
+            },
+            pd: None,
+            domain: None,
+            srq: None,
+            access: Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC,
+            send_depth: 64,
+            receive_depth: 64,
+            inline: 0,
+            segments: 1,
+        };
+        options.initiator_depth(16).responder_depth(16)
+    }
+
+    setters! {
+        /// The port to connect from; the first unless set. A connection that accepts uses the port
+        /// that the request came in on.
+        port(port: PortNumber) => terms.port = port;
+        /// Shares a protection domain, so that the peer can use the keys of all memory in it.
+        pd(pd: &Pd) => pd = Some(pd.clone());
+        /// Takes receives from a shared queue, which must be in the set given to
+        /// [`Node::open_on`](crate::Node::open_on).
+        srq(srq: Srq) => srq = Some(srq);
+        /// The operations that the peer may do on exposed memory; all that the memory allows
+        /// unless set.
+        remote_access(access: Access) => access = access;
+        /// Requests that can be outstanding; 64 unless set.
+        send_depth(depth: u32) => send_depth = depth;
+        /// Receives that can be posted; 64 unless set.
+        receive_depth(depth: u32) => receive_depth = depth;
+        /// Bytes that can be sent without a buffer; unless set, 44 in a send and 28 in a write.
+        inline(bytes: u32) => inline = bytes;
+        /// Buffers that one request can list; one unless set.
+        segments(count: u32) => segments = count;
+        /// Reads and atomics that may be outstanding, if the peer agrees; 16 unless set.
+        initiator_depth(depth: u8) => terms.offer.initiator_depth = depth;
+        /// Reads and atomics of the peer's that are served at once; 16 unless set.
+        responder_depth(depth: u8) => terms.offer.responder_resources = depth;
+        /// The largest MTU to propose when connecting.
+        max_mtu(mtu: Mtu) => terms.offer.mtu = mtu;
+        /// How long a packet waits for its acknowledgement; unless set, what the path calls for.
+        ack_timeout(time: Duration) => terms.offer.ack_timeout = Some(doublings(time));
+        /// How often a packet is sent again: 7 at most and unless set. The connecting side decides.
+        retries(count: u8) => terms.offer.retry_count = count;
+        /// How long the peer waits when its message finds no receive here; 0.64 ms unless set.
+        rnr_delay(delay: Duration) => terms.rnr_delay = Some(delay);
+        /// How often the peer then tries again. The default, 7, means for ever.
+        rnr_retries(count: u8) => terms.offer.rnr_retry_count = count;
+        /// How long a set-up message waits for its answer; about a second unless set.
+        setup_timeout(time: Duration) => terms.offer.response_timeout = doublings(time);
+        /// How often a set-up message is sent again: 15 at most and unless set.
+        setup_retries(count: u8) => terms.offer.retries = count;
+        /// The key that datagrams must carry; unless set, that of Linux's UDP port space.
+        qkey(qkey: QKey) => terms.offer.qkey = qkey;
+        /// Leaves two answers to the program, so that they can carry private data. The peer's
+        /// acceptance waits in [`State::Replied`](crate::State::Replied) for
+        /// [`confirm`](crate::Node::confirm), and its disconnection is answered by
+        /// [`disconnect`](crate::Node::disconnect).
+        manual_replies(manual: bool) => terms.manual_replies = manual;
+    }
+
+    pub(crate) fn terms(&self) -> Terms {
+        let mut terms = self.terms;
+        terms.offer.shared_receive_queue = self.srq.is_some();
+        terms
+    }
+
+    pub(crate) fn is_xrc_target(&self) -> bool {
+        self.domain.is_some()
+    }
+
+    /// The queue pair that a connection gets, for sizing a shared set.
+    pub fn queue_pair(&self) -> QpOptions {
+        let Terms { offer, port, .. } = self.terms;
+        let kind = match (offer.transport, &self.domain) {
+            (Transport::Rc, _) => QpOptions::reliable(),
+            (Transport::Uc, _) => QpOptions::unreliable(),
+            (Transport::Xrc, None) => QpOptions::xrc_initiator(),
+            (Transport::Xrc, Some(domain)) => QpOptions::xrc_target(domain),
+            (Transport::Ud, _) => QpOptions::datagram(port, offer.qkey),
+        };
+        let options = kind
+            .send_depth(self.send_depth)
+            .receive_depth(self.receive_depth)
+            .inline(self.inline)
+            .segments(self.segments)
+            .access(self.access);
+        match self.srq {
+            Some(srq) => options.srq(srq),
+            None => options,
+        }
+    }
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_round_up_and_never_become_for_ever() {
+        let times = [0, 67_108, 67_109, u64::MAX].map(Duration::from_micros);
+        assert_eq!(times.map(doublings), [1, 14, 15, 31]);
+    }
+}
