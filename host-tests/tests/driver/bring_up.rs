@@ -53,9 +53,10 @@ fn starting_touches_no_register_until_the_first_poll() {
     let mut device = Device::start(card.platform(), &Profile::minimal()).unwrap();
     assert_eq!(device.state(), State::Starting);
     assert_eq!(device.open_port(PORT).err(), Some(Error::NotRunning));
-    assert!(!card.with(|card| card.is_owned()));
+    let accesses = || card.counters().register_reads + card.counters().register_writes;
+    assert_eq!(accesses(), 0);
     device.poll(sim.now());
-    assert!(card.with(|card| card.is_owned()));
+    assert!(accesses() > 0);
 }
 
 #[test]
@@ -71,7 +72,7 @@ fn a_profile_states_its_memory_before_the_card_is_touched() {
             let (used, stated) = (running.card.peak_dma_bytes(), profile.dma_bytes());
             assert!(
                 used <= stated && stated - used < 1 << 20,
-                "{used} of {stated}"
+                "{card_type:?}: {:?} of {stated}", running.device.card_memory()
             );
             assert_eq!(
                 running.card.memory_in_use().table_bytes,

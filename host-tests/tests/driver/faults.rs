@@ -144,6 +144,7 @@ fn no_memory_is_freed_after_a_timeout_until_the_card_has_been_reset() {
     let sim = Simulation::new(3);
     let Running { card, mut device } = running(&sim);
     let held = card.memory_in_use();
+    let resets = card.counters().resets;
     card.with(|card| card.inject(Fault::Wedge));
     let pending = device.open_port(PORT).unwrap();
     let timeout = Error::CommandTimeout {
@@ -151,8 +152,10 @@ fn no_memory_is_freed_after_a_timeout_until_the_card_has_been_reset() {
         stage: Stage::Running,
     };
     assert_eq!(device.wait(pending), Err(timeout));
-    assert_eq!(device.shutdown(), Err(timeout));
     assert_eq!(card.memory_in_use(), held);
+    assert!(poll_until(&sim, &mut device, Duration::from_secs(5), |_| card.memory_in_use() != held));
+    assert_eq!(card.counters().resets, resets + 1);
+    assert_eq!(device.shutdown(), Err(timeout));
 
     card.with(|card| card.clear_faults());
     device.restart().unwrap();
@@ -166,10 +169,9 @@ fn a_card_that_cannot_be_stopped_keeps_its_memory_when_the_device_is_dropped() {
     let sim = Simulation::new(4);
     let Running { card, device } = running(&sim);
     let held = card.memory_in_use().dma_bytes;
-    card.with(|card| card.inject(Fault::Wedge));
+    card.with(|card| card.inject(Fault::Vanish));
     drop(device);
     assert_eq!(card.memory_in_use().dma_bytes, held);
-    assert!(!card.with(|card| card.is_owned()));
 }
 
 #[test]

@@ -4,4 +4,8 @@ mod bring_up;
 mod commands;
 mod faults;
 mod fixture;
+mod ethernet;
+mod identifiers;
+mod multicast;
 mod ports;
+mod retirement;
