@@ -72,7 +72,8 @@ fn a_profile_states_its_memory_before_the_card_is_touched() {
             let (used, stated) = (running.card.peak_dma_bytes(), profile.dma_bytes());
             assert!(
                 used <= stated && stated - used < 1 << 20,
-                "{card_type:?}: {:?} of {stated}", running.device.card_memory()
+                "{card_type:?}: {:?} of {stated}",
+                running.device.card_memory()
             );
             assert_eq!(
                 running.card.memory_in_use().table_bytes,

@@ -2,7 +2,9 @@
 
 use std::net::IpAddr;
 
-use bareverbs_mlx4::queue::{Ethernet, Global, Path, Qp, QpOptions, QueueSet, Request, Route, SetOptions};
+use bareverbs_mlx4::queue::{
+    Ethernet, Global, Path, Qp, QpOptions, QueueSet, Request, Route, SetOptions,
+};
 use bareverbs_mlx4::{
     Device, Error, FIRST_VLAN_INDEX, Feature, Gid, LinkLayer, MAX_GIDS, MacAddress, Mtu, Pending,
     PortNumber, PortState, Profile, RoceVersion,
@@ -12,7 +14,9 @@ use bareverbs_sim::{self as sim, Cable, CardType, SimPlatform, Simulation};
 use crate::fixture::*;
 
 fn ethernet_card(sim: &Simulation, card_type: CardType, profile: &Profile) -> Running {
-    let card = card_with(sim, card_type, |model| model.links = [sim::LinkLayer::Ethernet; 2]);
+    let card = card_with(sim, card_type, |model| {
+        model.links = [sim::LinkLayer::Ethernet; 2]
+    });
     Running::new(card, profile)
 }
 
@@ -32,7 +36,9 @@ impl Station {
         let stations = ends.map(|Running { mut device, .. }| {
             await_state(sim, &mut device, PORT, PortState::Active);
             let pd = device.create_pd().unwrap();
-            let pending = device.create_queue_set(&SetOptions::for_qps(1, options)).unwrap();
+            let pending = device
+                .create_queue_set(&SetOptions::for_qps(1, options))
+                .unwrap();
             let mut set = device.wait(pending).unwrap();
             let pending = device.create_qp(&mut set, &pd, options).unwrap();
             let qp = device.wait(pending).unwrap();
@@ -40,7 +46,12 @@ impl Station {
                 set.receive(qp, 0, device.allocate(2048).unwrap()).unwrap();
             }
             let mac = device.port(PORT).unwrap().mac;
-            Self { set, qp, mac, device }
+            Self {
+                set,
+                qp,
+                mac,
+                device,
+            }
         });
         (stations, cable)
     }
@@ -55,7 +66,10 @@ impl Station {
         settle(sim, &mut self.device);
         let completions = std::iter::from_fn(|| self.set.poll());
         let completions = completions.inspect(|completion| assert_eq!(completion.status(), Ok(())));
-        completions.filter(|completion| completion.is_receive()).map(|completion| completion.len()).collect()
+        completions
+            .filter(|completion| completion.is_receive())
+            .map(|completion| completion.len())
+            .collect()
     }
 }
 
@@ -65,8 +79,14 @@ fn an_ethernet_port_follows_its_cable_and_needs_no_manager() {
         let sim = Simulation::new(1);
         let ([mut a, _b], cable) = Station::pair(&sim, card_type, &QpOptions::reliable());
         let port = *a.device.port(PORT).unwrap();
-        assert_eq!((port.link_layer, port.mtu), (LinkLayer::Ethernet, Mtu::Bytes1024));
-        assert_eq!(port.gid, Gid::from_parts(Gid::DEFAULT_PREFIX, port.mac.to_guid()));
+        assert_eq!(
+            (port.link_layer, port.mtu),
+            (LinkLayer::Ethernet, Mtu::Bytes1024)
+        );
+        assert_eq!(
+            port.gid,
+            Gid::from_parts(Gid::DEFAULT_PREFIX, port.mac.to_guid())
+        );
         assert!(port.rate_mbps >= 10_000);
         cable.unplug();
         await_state(&sim, &mut a.device, PORT, PortState::NoLink);
@@ -78,8 +98,16 @@ fn an_ethernet_port_follows_its_cable_and_needs_no_manager() {
 #[test]
 fn the_roce_mtu_follows_the_ethernet_mtu() {
     let sim = Simulation::new(2);
-    for (frame, mtu) in [(1119, Mtu::Bytes512), (1120, Mtu::Bytes1024), (9000, Mtu::Bytes4096)] {
-        let running = ethernet_card(&sim, CardType::ConnectX3, &Profile::minimal().ethernet_mtu(frame));
+    for (frame, mtu) in [
+        (1119, Mtu::Bytes512),
+        (1120, Mtu::Bytes1024),
+        (9000, Mtu::Bytes4096),
+    ] {
+        let running = ethernet_card(
+            &sim,
+            CardType::ConnectX3,
+            &Profile::minimal().ethernet_mtu(frame),
+        );
         assert_eq!(running.device.port(PORT).unwrap().mtu, mtu);
     }
     let Running { card, .. } = ethernet_card(&sim, CardType::ConnectX3, &Profile::minimal());
@@ -114,7 +142,8 @@ fn frames_for_attached_addresses_reach_the_queue_pair() {
         let (qpn, own) = (b.qp.number(), b.mac);
         let mut arrives = |b: &mut Station, to: MacAddress| {
             let mut frame = a.device.allocate(1514).unwrap();
-            frame[..14].copy_from_slice(&[&to.octets()[..], &a.mac.octets(), &[0x88, 0xb5]].concat());
+            frame[..14]
+                .copy_from_slice(&[&to.octets()[..], &a.mac.octets(), &[0x88, 0xb5]].concat());
             a.set.post(a.qp, Request::frame(frame)).unwrap();
             b.received(&sim) == [1514]
         };
@@ -139,15 +168,24 @@ fn roce_carries_a_message_by_each_version_address_family_and_vlan() {
         (CardType::ConnectX3Pro, RoceVersion::V2, "10.0.0."),
         (CardType::ConnectX3Pro, RoceVersion::V2, "fd00::"),
     ];
-    for ((card_type, version, network), tagged) in cases.into_iter().flat_map(|case| [(case, false), (case, true)]) {
+    for ((card_type, version, network), tagged) in cases
+        .into_iter()
+        .flat_map(|case| [(case, false), (case, true)])
+    {
         let sim = Simulation::new(5);
         let (mut ends, _) = Station::pair(&sim, card_type, &QpOptions::reliable());
-        let gid = |host: usize| Gid::from(format!("{network}{}", host + 1).parse::<IpAddr>().unwrap());
+        let gid =
+            |host: usize| Gid::from(format!("{network}{}", host + 1).parse::<IpAddr>().unwrap());
         let mac = |host: usize| MacAddress::new([2, 0, 0, 0, 0, host as u8]);
         let qpns = ends.each_ref().map(|end| end.qp.number());
         for (host, end) in ends.iter_mut().enumerate() {
             let (peer, qp, own) = (1 - host, end.qp, end.mac);
-            end.run(|device| device.set_gids(PORT, &[(Gid::UNSPECIFIED, RoceVersion::V1), (gid(host), version)]));
+            end.run(|device| {
+                device.set_gids(
+                    PORT,
+                    &[(Gid::UNSPECIFIED, RoceVersion::V1), (gid(host), version)],
+                )
+            });
             end.run(|device| device.set_macs(PORT, &[own, mac(host)]));
             end.run(|device| device.set_vlans(PORT, &[7, VLAN]));
             let mut ethernet = Ethernet::new(1, mac(host), mac(peer), version);
@@ -158,22 +196,34 @@ fn roce_carries_a_message_by_each_version_address_family_and_vlan() {
             end.run(|device| device.connect_qp(qp, &Route::new(path, qpns[peer], Mtu::Bytes1024)));
         }
         let [a, b] = &mut ends;
-        a.set.post(a.qp, Request::send(a.device.allocate(2000).unwrap())).unwrap();
-        assert_eq!(b.received(&sim), [2000], "{card_type:?} {version:?} {network} {tagged}");
+        a.set
+            .post(a.qp, Request::send(a.device.allocate(2000).unwrap()))
+            .unwrap();
+        assert_eq!(
+            b.received(&sim),
+            [2000],
+            "{card_type:?} {version:?} {network} {tagged}"
+        );
     }
 }
 
 #[test]
 fn tables_that_the_card_cannot_hold_are_refused_before_anything_is_sent() {
     let sim = Simulation::new(6);
-    let Running { card, mut device } = ethernet_card(&sim, CardType::ConnectX3, &Profile::minimal());
+    let Running { card, mut device } =
+        ethernet_card(&sim, CardType::ConnectX3, &Profile::minimal());
     let gid = device.port(PORT).unwrap().gid;
     let commands = commands_during(&card, || {
-        let v2 = device.set_gids(PORT, &[(gid, RoceVersion::V2)]).unwrap_err();
+        let v2 = device
+            .set_gids(PORT, &[(gid, RoceVersion::V2)])
+            .unwrap_err();
         assert_eq!(v2.to_string(), "this card does not support RoCE v2");
         let many = device.set_gids(PORT, &[(gid, RoceVersion::V1); MAX_GIDS + 1]);
         assert!(matches!(many, Err(Error::Limit { limit: 16, .. })));
-        assert!(matches!(device.set_vlans(PORT, &[4096]), Err(Error::Invalid(_))));
+        assert!(matches!(
+            device.set_vlans(PORT, &[4096]),
+            Err(Error::Invalid(_))
+        ));
         settle(&sim, &mut device);
     });
     assert_eq!(commands.len(), 0);

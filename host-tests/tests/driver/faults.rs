@@ -153,7 +153,12 @@ fn no_memory_is_freed_after_a_timeout_until_the_card_has_been_reset() {
     };
     assert_eq!(device.wait(pending), Err(timeout));
     assert_eq!(card.memory_in_use(), held);
-    assert!(poll_until(&sim, &mut device, Duration::from_secs(5), |_| card.memory_in_use() != held));
+    assert!(poll_until(
+        &sim,
+        &mut device,
+        Duration::from_secs(5),
+        |_| card.memory_in_use() != held
+    ));
     assert_eq!(card.counters().resets, resets + 1);
     assert_eq!(device.shutdown(), Err(timeout));
 

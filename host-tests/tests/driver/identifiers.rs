@@ -7,7 +7,12 @@ const GUID: Guid = Guid::new(0x0002_c903_001b_9f11);
 
 #[test]
 fn guids_and_gids_are_read_as_the_usual_tools_print_them() {
-    for text in ["0x0002c903001b9f11", "0002:c903:001b:9f11", "0002C903001B9F11", "00:02:c9:03:00:1b:9f:11"] {
+    for text in [
+        "0x0002c903001b9f11",
+        "0002:c903:001b:9f11",
+        "0002C903001B9F11",
+        "00:02:c9:03:00:1b:9f:11",
+    ] {
         assert_eq!(text.parse(), Ok(GUID), "{text}");
     }
     assert_eq!(GUID.to_string(), "0x0002c903001b9f11");
@@ -24,8 +29,20 @@ fn guids_and_gids_are_read_as_the_usual_tools_print_them() {
 
 #[test]
 fn numbers_that_do_not_fit_are_refused_with_what_was_expected() {
-    assert_eq!(("0x1f".parse(), "31".parse()), (Ok(Lid::new(31)), Ok(Lid::new(31))));
-    for text in ["", "0x", "+1", "-1", " 1", "65536", "1f", "99999999999999999999999"] {
+    assert_eq!(
+        ("0x1f".parse(), "31".parse()),
+        (Ok(Lid::new(31)), Ok(Lid::new(31)))
+    );
+    for text in [
+        "",
+        "0x",
+        "+1",
+        "-1",
+        " 1",
+        "65536",
+        "1f",
+        "99999999999999999999999",
+    ] {
         assert!(text.parse::<Lid>().is_err(), "{text}");
     }
     assert_eq!(
@@ -33,8 +50,16 @@ fn numbers_that_do_not_fit_are_refused_with_what_was_expected() {
         "expected a queue pair number: a 24-bit number, in decimal or after 0x"
     );
     assert!("3".parse::<PortNumber>().is_err() && "257".parse::<PortNumber>().is_err());
-    assert_eq!(("1024".parse(), "1500".parse::<Mtu>().ok()), (Ok(Mtu::Bytes1024), None));
-    for text in ["00:02:c9:1b:9f", "00:02:c9:1b:9f:11:00", "00:02:c9:1b:9f:111", "00:02:c9::9f:11"] {
+    assert_eq!(
+        ("1024".parse(), "1500".parse::<Mtu>().ok()),
+        (Ok(Mtu::Bytes1024), None)
+    );
+    for text in [
+        "00:02:c9:1b:9f",
+        "00:02:c9:1b:9f:11:00",
+        "00:02:c9:1b:9f:111",
+        "00:02:c9::9f:11",
+    ] {
         assert!(text.parse::<MacAddress>().is_err(), "{text}");
     }
 }

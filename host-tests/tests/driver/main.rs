@@ -2,9 +2,9 @@
 
 mod bring_up;
 mod commands;
+mod ethernet;
 mod faults;
 mod fixture;
-mod ethernet;
 mod identifiers;
 mod multicast;
 mod ports;

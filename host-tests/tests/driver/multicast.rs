@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use bareverbs_mlx4::queue::{Destination, Global, Path, Qp, QpOptions, QueueSet, Request, SetOptions};
+use bareverbs_mlx4::queue::{
+    Destination, Global, Path, Qp, QpOptions, QueueSet, Request, SetOptions,
+};
 use bareverbs_mlx4::{Device, Error, Gid, Guid, Lid, Opcode, Pd, Profile, QKey, Qpn, ResourceKind};
 use bareverbs_sim::{CardType, Fault, LinkLayer, SimCard, SimPlatform, Simulation, Status};
 use proptest::prelude::*;
@@ -28,15 +30,23 @@ struct Listeners<'a> {
 
 impl<'a> Listeners<'a> {
     fn new(sim: &'a Simulation, count: u32, groups_collide: bool) -> Self {
-        let card = card_with(sim, CardType::ConnectX3, |model| model.unknowns.groups_collide = groups_collide);
-        let profile = Profile::minimal().queue_pairs(count + 1).multicast_attachments(30);
+        let card = card_with(sim, CardType::ConnectX3, |model| {
+            model.unknowns.groups_collide = groups_collide
+        });
+        let profile = Profile::minimal()
+            .queue_pairs(count + 1)
+            .multicast_attachments(30);
         let Running { card, mut device } = Running::new(card, &profile);
         sim.connect(&card, sim.add_tap(LinkLayer::InfiniBand));
         open(&mut device, PORT);
         activate(sim, &mut device, PORT, LIDS[0]);
-        let options = QpOptions::datagram(PORT, QKEY).send_depth(4).receive_depth(4);
+        let options = QpOptions::datagram(PORT, QKEY)
+            .send_depth(4)
+            .receive_depth(4);
         let pd = device.create_pd().unwrap();
-        let pending = device.create_queue_set(&SetOptions::for_qps(count + 1, &options)).unwrap();
+        let pending = device
+            .create_queue_set(&SetOptions::for_qps(count + 1, &options))
+            .unwrap();
         let mut set = device.wait(pending).unwrap();
         let mut create = |_| {
             let pending = device.create_qp(&mut set, &pd, &options).unwrap();
@@ -45,7 +55,15 @@ impl<'a> Listeners<'a> {
             qp
         };
         let (qps, sender) = ((0..count).map(&mut create).collect(), create(0));
-        Self { sim, set, qps, sender, pd, device, card }
+        Self {
+            sim,
+            set,
+            qps,
+            sender,
+            pd,
+            device,
+            card,
+        }
     }
 
     fn set_member(&mut self, qp: usize, number: u64, member: bool) -> Result<(), Error> {
@@ -70,7 +88,9 @@ impl<'a> Listeners<'a> {
             assert_eq!(completion.status(), Ok(()));
             if let Some(index) = self.qps.iter().position(|&qp| Some(qp) == completion.qp()) {
                 assert!(heard.insert(index));
-                self.set.receive(self.qps[index], 0, self.device.allocate(64).unwrap()).unwrap();
+                self.set
+                    .receive(self.qps[index], 0, self.device.allocate(64).unwrap())
+                    .unwrap();
             }
         }
         heard
@@ -124,7 +144,10 @@ fn a_destroyed_queue_pair_leaves_its_groups_and_its_number_goes_stale() {
     while listeners.set.poll().is_some() {}
     settle(&sim, &mut listeners.device);
     assert_eq!(listeners.attachments(), 2);
-    assert_eq!([1, 2, 3].map(|number| listeners.members(number).len()), [0, 1, 1]);
+    assert_eq!(
+        [1, 2, 3].map(|number| listeners.members(number).len()),
+        [0, 1, 1]
+    );
     assert_eq!(listeners.set_member(0, 1, true), Err(Error::Stale));
 }
 
@@ -143,7 +166,9 @@ fn a_full_group_and_a_full_table_are_different_errors() {
         listeners.set_member(0, 8, true).unwrap_err().to_string(),
         "out of multicast attachments: 1 needed, 0 of 30 free"
     );
-    let unicast = listeners.device.attach_multicast(listeners.sender.number(), Gid::UNSPECIFIED);
+    let unicast = listeners
+        .device
+        .attach_multicast(listeners.sender.number(), Gid::UNSPECIFIED);
     assert!(matches!(unicast, Err(Error::Invalid(_))));
 }
 
@@ -154,11 +179,18 @@ fn an_attachment_that_fails_at_any_command_changes_nothing() {
         let mut listeners = Listeners::new(&sim, 1, true);
         listeners.set_member(0, 1, true).unwrap();
         let status = Status::INTERNAL_ERROR;
-        let fault = Fault::CommandFails { opcode: None, after, status };
+        let fault = Fault::CommandFails {
+            opcode: None,
+            after,
+            status,
+        };
         listeners.card.with(|card| card.inject(fault));
         assert!(matches!(
             listeners.set_member(0, 2, true),
-            Err(Error::Command { command: Opcode::MgidHash | Opcode::WriteMcg, .. })
+            Err(Error::Command {
+                command: Opcode::MgidHash | Opcode::WriteMcg,
+                ..
+            })
         ));
         assert_eq!(listeners.attachments(), 1);
         assert_eq!([1, 2].map(|number| listeners.members(number).len()), [1, 0]);

@@ -25,13 +25,18 @@ fn create(device: &mut Device<SimPlatform>) -> Result<Resources, Error> {
     set.receive(qp, 0, device.allocate(64)?).unwrap();
     let mut buffer = device.allocate(64)?;
     buffer.fill(7);
-    let pending = device.expose(&pd, buffer, Access::REMOTE_WRITE).map_err(|refused| refused.error)?;
+    let pending = device
+        .expose(&pd, buffer, Access::REMOTE_WRITE)
+        .map_err(|refused| refused.error)?;
     let exposed = device.wait(pending)?;
     Ok(Resources { set, qp, exposed })
 }
 
 fn usage(device: &Device<SimPlatform>) -> Vec<u32> {
-    ResourceKind::ALL.iter().map(|&kind| device.usage(kind).used).collect()
+    ResourceKind::ALL
+        .iter()
+        .map(|&kind| device.usage(kind).used)
+        .collect()
 }
 
 #[test]
@@ -39,13 +44,21 @@ fn resources_dropped_on_other_threads_are_destroyed_by_the_next_polls() {
     let sim = Simulation::new(1);
     let mut running = running(&sim);
     let before = (usage(&running.device), running.card.memory_in_use());
-    let all: Vec<_> = (0..8).map(|_| create(&mut running.device).unwrap()).collect();
+    let all: Vec<_> = (0..8)
+        .map(|_| create(&mut running.device).unwrap())
+        .collect();
     let held = running.card.memory_in_use().dma_bytes;
-    std::thread::scope(|scope| all.into_iter().for_each(|each| drop(scope.spawn(|| drop(each)))));
+    std::thread::scope(|scope| {
+        all.into_iter()
+            .for_each(|each| drop(scope.spawn(|| drop(each))))
+    });
     assert_eq!(running.card.memory_in_use().dma_bytes, held);
     settle(&sim, &mut running.device);
     events(&mut running.device);
-    assert_eq!((usage(&running.device), running.card.memory_in_use()), before);
+    assert_eq!(
+        (usage(&running.device), running.card.memory_in_use()),
+        before
+    );
     running.finish();
 }
 
@@ -69,9 +82,14 @@ fn a_full_table_is_named_with_its_size() {
     let sim = Simulation::new(3);
     let profile = Profile::minimal().protection_domains(3);
     let mut running = Running::new(sim.add_card(Default::default()), &profile);
-    let _held: Vec<_> = (0..3).map(|_| running.device.create_pd().unwrap()).collect();
+    let _held: Vec<_> = (0..3)
+        .map(|_| running.device.create_pd().unwrap())
+        .collect();
     let error = running.device.create_pd().unwrap_err();
-    assert_eq!(error.to_string(), "out of protection domains: 1 needed, 0 of 3 free");
+    assert_eq!(
+        error.to_string(),
+        "out of protection domains: 1 needed, 0 of 3 free"
+    );
 }
 
 #[test]
@@ -105,16 +123,28 @@ fn resources_that_outlive_their_device_stay_readable_and_free_their_tables() {
 fn a_closing_command_that_fails_or_hangs_resets_the_card_before_anything_is_freed() {
     for command in [Opcode::ToRstQp, Opcode::Hw2SwCq, Opcode::Hw2SwMpt] {
         let (opcode, after, status) = (Some(opcode(command)), 0, Status::INTERNAL_ERROR);
-        for fault in [Fault::CommandFails { opcode, after, status }, Fault::CommandHangs { opcode, after }] {
+        for fault in [
+            Fault::CommandFails {
+                opcode,
+                after,
+                status,
+            },
+            Fault::CommandHangs { opcode, after },
+        ] {
             let sim = Simulation::new(6);
             let Running { card, mut device } = running(&sim);
             drop(create(&mut device).unwrap());
             card.with(|card| card.inject(fault));
             let limit = std::time::Duration::from_secs(70);
-            assert!(poll_until(&sim, &mut device, limit, |device| device.fault().is_some()));
+            assert!(poll_until(&sim, &mut device, limit, |device| device
+                .fault()
+                .is_some()));
             let held = card.memory_in_use().dma_bytes;
             settle(&sim, &mut device);
-            assert_eq!((device.state(), card.memory_in_use().dma_bytes), (State::Stopping, held));
+            assert_eq!(
+                (device.state(), card.memory_in_use().dma_bytes),
+                (State::Stopping, held)
+            );
             drop(device);
             assert_left_clean(&card);
         }
@@ -130,7 +160,13 @@ fn each_command_and_allocation_of_creating_resources_can_fail_and_is_unwound() {
             let before = (usage(&running.device), running.card.memory_in_use());
             let status = Status::BAD_PARAMETER;
             match commands {
-                true => running.card.with(|card| card.inject(Fault::CommandFails { opcode: None, after: nth, status })),
+                true => running.card.with(|card| {
+                    card.inject(Fault::CommandFails {
+                        opcode: None,
+                        after: nth,
+                        status,
+                    })
+                }),
                 false => running.card.fail_allocation(nth + 1),
             }
             if create(&mut running.device).is_ok() {
@@ -140,7 +176,11 @@ fn each_command_and_allocation_of_creating_resources_can_fail_and_is_unwound() {
             }
             settle(&sim, &mut running.device);
             events(&mut running.device);
-            assert_eq!((usage(&running.device), running.card.memory_in_use()), before, "{commands} {nth}");
+            assert_eq!(
+                (usage(&running.device), running.card.memory_in_use()),
+                before,
+                "{commands} {nth}"
+            );
             running.finish();
         }
     }
