@@ -100,7 +100,7 @@ impl<P: Platform> QueueSet<P> {
             return Quick::Empty;
         };
         let word = cqe.queue_word();
-        if recent.word != word.into() && !queues.recall(word, recent) {
+        if recent.word != u64::from(word) && !queues.recall(word, recent) {
             return Quick::Unusual;
         }
         // SAFETY: `recent` is cleared whenever a queue pair is removed.
