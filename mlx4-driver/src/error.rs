@@ -63,6 +63,11 @@ pub enum Error {
         /// The value's name.
         field: &'static str,
     },
+    /// The card runs commands, but what it writes does not arrive in memory.
+    #[error(
+        "the card's first reply never reached memory: check the platform's bus addresses, its IOMMU and that coherent memory is not cached"
+    )]
+    NoDma,
     /// The firmware reported a fatal error of its own.
     #[error("the firmware crashed: its error buffer starts with {code:#010x}")]
     FirmwareCrashed {

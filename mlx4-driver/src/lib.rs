@@ -2,6 +2,9 @@
 
 #![no_std]
 
+#[cfg(test)]
+extern crate std;
+
 mod capabilities;
 mod command;
 mod device;
@@ -16,6 +19,8 @@ mod port;
 mod profile;
 pub mod queue;
 mod registers;
+#[cfg(test)]
+mod testing;
 
 pub use capabilities::{Capabilities, Feature, FirmwareVersion, Model};
 pub use command::{Opcode, Pending, Provisional, Status};

@@ -5,9 +5,9 @@ use crate::{Error, LinkLayer, Mtu, PortNumber};
 
 /// The firmware area of every card on record.
 const FIRMWARE_PAGES: usize = 1542;
-/// Cards on record want a 512th of the context address space, and up to 92 KiB more.
+/// Cards on record want a 512th of the context address space, and up to 136 KiB more.
 const AUXILIARY_RATIO: u64 = 512;
-const AUXILIARY_EXTRA: u64 = 128 << 10;
+const AUXILIARY_EXTRA: u64 = 192 << 10;
 /// Slack in the event ring for entries that were read but not yet acknowledged.
 const SPARE_EVENTS: usize = 128;
 const PORT_EVENTS: usize = 32;

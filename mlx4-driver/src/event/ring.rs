@@ -252,3 +252,74 @@ impl<P: Platform> EventRing<P> {
         );
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn report(kind: u8, subtype: u8, subject: u32, detail: u32) -> Report {
+        let words = [
+            u32::from_be_bytes([0, kind, 0, subtype]),
+            subject,
+            0,
+            detail,
+        ];
+        let entry: Entry = zerocopy::transmute!(words.map(u32::to_be_bytes));
+        entry.report()
+    }
+
+    #[test]
+    fn each_kind_of_entry_becomes_its_event() {
+        let (cq, srq) = (CqNumber::new(0x80), SrqNumber::new(0x80));
+        for (kind, detail, event) in [
+            (0x00, 0, Event::Completion(cq)),
+            (0x04, 1, Event::CqError { cq, overrun: true }),
+            (0x04, 2, Event::CqError { cq, overrun: false }),
+            (0x0e, 0, Event::MemoryError),
+            (0x0f, 0, Event::Lost(1)),
+            (0x12, 0, Event::SrqError(srq)),
+            (0x14, 0, Event::SrqLimit(srq)),
+        ] {
+            assert_eq!(report(kind, 0, 0xff00_0080, detail), Report::Event(event));
+        }
+        for (kind, event) in [
+            (0x01, QpEvent::PathMigrated),
+            (0x02, QpEvent::CommunicationEstablished),
+            (0x03, QpEvent::SendQueueDrained),
+            (0x05, QpEvent::Fatal),
+            (0x07, QpEvent::PathMigrationFailed),
+            (0x10, QpEvent::InvalidRequest),
+            (0x11, QpEvent::AccessViolation),
+            (0x13, QpEvent::LastReceiveTaken),
+        ] {
+            assert_eq!(
+                report(kind, 0, 0xff12_3456, 0),
+                Report::Qp(Qpn::new(0x12_3456), event)
+            );
+        }
+        let (celsius, threshold) = (110, 105);
+        let hot = Report::Event(Event::Overheating { celsius, threshold });
+        assert_eq!(report(0x1b, 0, 110 << 16 | 105, 0), hot);
+        assert_eq!(
+            report(0x09, 4, 0, 2 << 28),
+            Report::Port(PortNumber::Two, None)
+        );
+        let cable = Report::Port(PortNumber::One, Some(PortEvent::BadCable));
+        assert_eq!(report(0x3e, 1, 1, 0), cable);
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn any_entry_names_a_port_only_if_it_is_about_one(kind in 0..0x40u8, subtype: u8, subject: u32, detail: u32) {
+            match report(kind, subtype, subject & !0xfc, detail) {
+                Report::Port(..) => prop_assert!([0x09, 0x1d, 0x3e].contains(&kind)),
+                Report::Event(Event::Unknown { kind: shown, .. }) => prop_assert_eq!(shown, kind),
+                _ => prop_assert!(kind <= 0x1b),
+            }
+        }
+    }
+}

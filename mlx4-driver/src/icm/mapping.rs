@@ -44,3 +44,34 @@ impl Iterator for Mapping {
         Some(piece)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn pieces_cover_the_range_exactly_and_are_aligned_to_their_size(
+            context_page in prop::option::of(0..1u64 << 21),
+            bus_page in 0..1u64 << 40,
+            pages in 1..3000usize,
+        ) {
+            let (start, len) = (bus_page << 12, pages * PAGE);
+            let context_address = context_page.map(|page| page << 12);
+            let mut done = 0;
+            for piece in (Mapping { context_address, bus_address: start, len }) {
+                let size = 4096 << (piece.bus_address.get() & 0xfff);
+                let context = context_address.map_or(0, |address| address + done);
+                prop_assert_eq!(piece.bus_address.get() & !0xfff, start + done);
+                prop_assert_eq!(piece.context_address.get(), context);
+                prop_assert_eq!(((start + done) % size, context % size), (0, 0));
+                done += size;
+            }
+            prop_assert_eq!(done, len as u64);
+        }
+    }
+}

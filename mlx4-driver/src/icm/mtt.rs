@@ -97,3 +97,42 @@ impl MttAllocator {
         ((1 << self.order) - self.free, 1 << self.order)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::vec::Vec;
+
+    use bareverbs_hal::Heap;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn ranges_are_aligned_never_overlap_and_merge_again(
+            steps in prop::collection::vec((any::<bool>(), 0..70u32), 0..60),
+        ) {
+            let mut table = MttAllocator::new(&mut Heap, 256).unwrap();
+            let mut held: Vec<MttRange> = Vec::new();
+            for (allocate, size) in steps {
+                let is_free = |first: u32, len: u32| {
+                    held.iter().all(|range| first + len <= range.first || range.first + range.len() <= first)
+                };
+                if allocate {
+                    let len = size.next_power_of_two();
+                    let lowest = (0..256).step_by(len as usize).find(|&first| is_free(first, len));
+                    let range = table.allocate(size).ok();
+                    prop_assert_eq!(range.as_ref().map(|range| (range.first, range.len())), lowest.map(|first| (first, len)));
+                    held.extend(range);
+                } else if !held.is_empty() {
+                    table.free(held.swap_remove(size as usize % held.len()));
+                }
+                prop_assert_eq!(table.usage().0, held.iter().map(MttRange::len).sum::<u32>());
+            }
+            held.into_iter().for_each(|range| table.free(range));
+            prop_assert!(table.allocate(u32::MAX).is_err() && table.allocate(256).is_ok());
+        }
+    }
+}

@@ -190,3 +190,62 @@ impl Numbers {
         (self.capacity - self.free, self.capacity)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+    use std::vec::Vec;
+
+    use bareverbs_hal::Heap;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Two fixed numbers from 64, then five that are handed out.
+    fn numbers() -> Numbers {
+        let mut numbers = Numbers::empty(ResourceKind::QueuePair);
+        numbers.make_room(&mut Heap, 2, 5).unwrap();
+        numbers.place(64, 128);
+        numbers
+    }
+
+    #[test]
+    fn a_fixed_number_has_one_holder_at_a_time() {
+        let mut numbers = numbers();
+        assert_eq!([numbers.claim(1), numbers.claim(1)], [Some(65), None]);
+        numbers.free(65);
+        assert_eq!((numbers.claim(1), numbers.usage()), (Some(65), (0, 5)));
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn places_are_reused_oldest_first_and_with_a_new_tag_even_if_entropy_repeats(
+            steps in prop::collection::vec(prop::option::of(0..5usize), 0..80),
+        ) {
+            let mut numbers = numbers();
+            let mut line: VecDeque<u32> = (66..71).collect();
+            let mut held = Vec::new();
+            for step in steps {
+                match step {
+                    None => {
+                        let (number, last) = (numbers.allocate(0xffff, 0x1234).ok(), line.pop_front());
+                        prop_assert_eq!(number.map(|number| number & 127), last.map(|last| last & 127));
+                        prop_assert!(number.is_none() || number != last);
+                        prop_assert!(last.is_none_or(|last| !numbers.holds(last)));
+                        held.extend(number);
+                    }
+                    Some(pick) if pick < held.len() => {
+                        let number = held.swap_remove(pick);
+                        prop_assert!(numbers.holds(number));
+                        numbers.free(number);
+                        line.push_back(number);
+                    }
+                    Some(_) => {}
+                }
+                prop_assert_eq!(numbers.usage(), (held.len() as u32, 5));
+            }
+        }
+    }
+}

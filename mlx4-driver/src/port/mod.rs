@@ -296,3 +296,33 @@ impl<P: Platform> Device<P> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bareverbs_hal::Heap;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn whatever_a_port_answers_it_is_active_or_is_asked_again_later(
+            mut reply: Reply,
+            ethernet: bool,
+            refused: bool,
+        ) {
+            reply[4..6].fill(refused.into());
+            let mut backlog = Backlog::new(&mut Heap, 8).unwrap();
+            let mut port = Port::default();
+            port.status.link_layer = if ethernet { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
+            port.status.state = PortState::NoLink;
+            let now = Instant::from_nanos(1);
+            port.update(PortNumber::One, Some(&reply), now, &mut backlog);
+            let active = port.status.state == PortState::Active;
+            prop_assert_eq!(port.next_query, if active { Instant::NEVER } else { now + LINK_POLL_INTERVAL });
+            prop_assert!(port.is_open() && (ethernet || !refused || backlog.pop().is_none()));
+        }
+    }
+}
