@@ -97,11 +97,9 @@ impl Cm {
         self.slots[index].held = false;
         self.lists.unlink(Lane::Changed, index);
         match self.slots[index].state {
-            State::Closed(_) if self.lists.is_linked(Lane::Timer, index) => {
-                self.lists.push(List::Reclaimable, index)
-            }
-            State::Closed(_) => self.vacate(index),
-            _ => {}
+            State::Closed(_) if !self.lists.is_linked(Lane::Timer, index) => self.vacate(index),
+            // Repeating a DREQ to a dead peer must not keep a new connection out either.
+            _ => self.lists.push(List::Reclaimable, index),
         }
     }
 
@@ -180,6 +178,7 @@ impl Cm {
         self.arm(now, index, self.response_wait(index) + TIMEWAIT_DOUBLINGS);
         self.enter(index, State::Closed(ending));
         if !self.slots[index].held {
+            self.lists.unlink(Lane::Queue, index);
             self.lists.push(List::Reclaimable, index);
         }
     }

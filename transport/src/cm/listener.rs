@@ -89,6 +89,7 @@ impl Cm {
     }
 
     /// Whether [`Cm::take_request`] has one to give.
+    #[cfg(test)]
     pub(crate) fn has_request(&self, id: ListenerId) -> bool {
         self.next_waiting(id).is_some()
     }

@@ -28,7 +28,7 @@ pub(super) enum List {
     Transmit,
     Changed,
     Vacant,
-    /// Released and in timewait, oldest first.
+    /// Released, and disconnecting or in timewait, oldest first.
     Reclaimable,
     /// Timers of one length, which therefore run out in order.
     Timer(u8),

@@ -120,7 +120,8 @@ impl<P: Platform> Node<P> {
         }
     }
 
-    pub(crate) fn active_port(&self) -> Option<PortNumber> {
+    /// The first port that can carry traffic, if the card runs and has one.
+    pub fn active_port(&self) -> Option<PortNumber> {
         self.furthest_port()
             .filter(|&(_, state)| state == PortState::Active)
             .map(|(port, _)| port)
