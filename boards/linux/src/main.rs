@@ -3,6 +3,7 @@
 #[cfg(target_os = "linux")]
 mod card;
 mod commands;
+mod files;
 mod interrupt;
 mod options;
 mod output;

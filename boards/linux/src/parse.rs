@@ -61,6 +61,39 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "expected a time such as 30, 1.5s, 200ms or 2m".into())
 }
 
+/// A number from 0 to 1.
+pub(crate) fn fraction(text: &str) -> Result<f64, String> {
+    let value = text
+        .parse()
+        .ok()
+        .filter(|value| (0.0..=1.0).contains(value));
+    value.ok_or_else(|| format!("{text:?} is not a fraction from 0 to 1"))
+}
+
+/// Bytes in hexadecimal, after an optional `0x`, with any spaces or colons between them.
+pub(crate) fn hex(text: &str) -> Result<Box<[u8]>, String> {
+    let text = text.trim();
+    let text = text
+        .strip_prefix("0x")
+        .or(text.strip_prefix("0X"))
+        .unwrap_or(text);
+    let mut bytes = Vec::new();
+    for group in text.split(|it: char| it == ':' || it.is_whitespace()) {
+        let digit = |it: char| {
+            it.to_digit(16)
+                .ok_or(format!("{it:?} is not a hexadecimal digit"))
+        };
+        let digits = group.chars().map(digit).collect::<Result<Vec<_>, _>>()?;
+        let (pairs, []) = digits.as_chunks() else {
+            return Err(format!(
+                "{group:?} has an odd number of digits; a byte takes two"
+            ));
+        };
+        bytes.extend(pairs.iter().map(|[high, low]| (high << 4 | low) as u8));
+    }
+    Ok(bytes.into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -106,5 +139,15 @@ mod tests {
         assert_eq!(duration("200ms"), Ok(Duration::from_millis(200)));
         assert_eq!(duration("2m"), Ok(Duration::from_secs(120)));
         assert!(duration("soon").is_err());
+    }
+
+    #[test]
+    fn hexadecimal_is_read_as_tools_print_it() {
+        for text in ["00aB10", "0x00ab10", "00:ab:10", " 00 ab\n10 "] {
+            assert_eq!(*hex(text).unwrap(), [0, 0xab, 0x10], "{text:?}");
+        }
+        assert!(hex("").unwrap().is_empty());
+        assert!(hex("0:ab").unwrap_err().contains("odd number"));
+        assert!(hex("0g").unwrap_err().contains("'g'"));
     }
 }

@@ -1,5 +1,6 @@
 //! One module per subcommand, each with an `Args` and a `run`.
 
+mod demo;
 #[cfg(target_os = "linux")]
 mod doctor;
 #[cfg(target_os = "linux")]
@@ -9,6 +10,7 @@ mod sim;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    Demo(demo::Args),
     /// List the ConnectX cards in this machine
     #[cfg(target_os = "linux")]
     List(list::Args),
@@ -22,6 +24,7 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Demo(args) => demo::run(args),
             #[cfg(target_os = "linux")]
             Self::List(args) => list::run(args),
             #[cfg(target_os = "linux")]

@@ -15,6 +15,7 @@ use output::Record;
 use serde_json::json;
 
 use crate::interrupt::Interrupt;
+use crate::parse::fraction;
 
 const CTRL_C_CHECK: Duration = Duration::from_millis(250);
 
@@ -73,14 +74,6 @@ pub(crate) struct Args {
     /// `counters`, `loss FRACTION`, `unplug` or `plug`
     #[arg(long)]
     control: bool,
-}
-
-fn fraction(text: &str) -> Result<f64, String> {
-    let value = text
-        .parse()
-        .ok()
-        .filter(|value| (0.0..=1.0).contains(value));
-    value.ok_or_else(|| format!("{text:?} is not a fraction from 0 to 1"))
 }
 
 enum Input {

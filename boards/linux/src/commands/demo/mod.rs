@@ -1,0 +1,245 @@
+//! `bareverbs demo`: the whole stack, on two simulated cards.
+
+mod bench;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use bareverbs::{Address, Message, Options};
+use bareverbs_apps::copy::{self, Name, Receiver, Sender, Store, Summary};
+use bareverbs_sim::CardType;
+
+use self::bench::Bench;
+use crate::files::{self, Input, Staged};
+use crate::output::say;
+use crate::parse;
+
+const DEFAULT_PRIVATE_DATA: &[u8] = b"WHAZ UP SERVER?";
+/// In simulated time. The connection manager gives up sooner, and names its reason.
+const REQUEST_LIMIT: Duration = Duration::from_secs(120);
+
+/// Copy a file between two simulated cards through the real driver; needs no hardware
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The file to copy [default: generated data]
+    file: Option<PathBuf>,
+    /// Where to put the copy [default: it is verified and discarded]
+    #[arg(long, value_name = "PATH")]
+    out: Option<PathBuf>,
+    /// Write what crosses the cable to a file for Wireshark
+    #[arg(long, value_name = "PATH")]
+    pcap: Option<PathBuf>,
+    /// Up to 92 bytes for the connection request [default: a greeting]
+    #[arg(long, value_name = "HEX", value_parser = parse::hex)]
+    private_data: Option<Box<[u8]>>,
+    /// cx2, cx3 or cx3pro
+    #[arg(long, value_name = "TYPE", default_value = "cx3")]
+    card: CardType,
+    /// The share of packets that the cable loses, from 0 to 1
+    #[arg(long, value_name = "FRACTION", default_value = "0", value_parser = parse::fraction, allow_negative_numbers = true)]
+    loss: f64,
+    /// Decides every random choice: the same seed gives the same packets
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// How much data to generate
+    #[arg(long, default_value = "16MiB", value_parser = parse::size, conflicts_with = "file")]
+    size: u64,
+}
+
+/// The copy's destination. It is committed only once the whole demo has succeeded.
+struct Destination<'a>(Option<&'a mut Staged>);
+
+impl Store for Destination<'_> {
+    type Error = io::Error;
+
+    fn begin(&mut self, _: &Name, _: Option<u64>) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.0.as_mut().map_or(Ok(()), |out| out.write(bytes))
+    }
+
+    fn commit(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let private_data = args.private_data.as_deref().unwrap_or(DEFAULT_PRIVATE_DATA);
+    let capacity = Message::Request.capacity();
+    ensure!(
+        private_data.len() <= capacity,
+        "{} bytes of private data do not fit: a connection request carries {capacity}",
+        private_data.len()
+    );
+    let input = match &args.file {
+        Some(path) => Input::open(path)?,
+        None => Input::generated(args.size, args.seed)?,
+    };
+    check_capture_path(&args)?;
+    let interrupt = crate::interrupt::Interrupt::catch()?;
+    let mut out = args.out.as_deref().map(Staged::replacing).transpose()?;
+    let mut pcap = args.pcap.as_deref().map(Staged::replacing).transpose()?;
+
+    let mut bench = Bench::new(&args, pcap.as_ref().map(Staged::working_path), interrupt)?;
+    let outcome = tell_story(&mut bench, input, private_data, Destination(out.as_mut()));
+    bench.finish(outcome)?;
+    for (label, staged) in [("saved", &mut out), ("captured", &mut pcap)] {
+        if let Some(staged) = staged {
+            staged.commit()?;
+            say!("{label:<13} {}", staged.path().display())?;
+        }
+    }
+    Ok(())
+}
+
+/// The capture would replace the file, or the copy.
+fn check_capture_path(args: &Args) -> Result<()> {
+    let resolve = |path: &Path| {
+        let absolute = std::path::absolute(path).ok()?;
+        let in_folder = || {
+            Some(
+                absolute
+                    .parent()?
+                    .canonicalize()
+                    .ok()?
+                    .join(absolute.file_name()?),
+            )
+        };
+        absolute.canonicalize().ok().or_else(in_folder)
+    };
+    let Some(pcap) = args.pcap.as_deref().and_then(resolve) else {
+        return Ok(());
+    };
+    for (role, other) in [("FILE", &args.file), ("--out", &args.out)] {
+        if other
+            .as_deref()
+            .and_then(resolve)
+            .is_some_and(|other| other == pcap)
+            && !is_device(&pcap)
+        {
+            bail!("--pcap and {role} are the same file, {}", pcap.display());
+        }
+    }
+    Ok(())
+}
+
+fn is_device(path: &Path) -> bool {
+    path.metadata().is_ok_and(|metadata| !metadata.is_file())
+}
+
+fn tell_story(
+    bench: &mut Bench,
+    input: Input,
+    private_data: &[u8],
+    to: Destination<'_>,
+) -> Result<()> {
+    bench.boot()?;
+    for (label, node) in [("card A", &bench.a), ("card B", &bench.b)] {
+        let card = node.device().capabilities();
+        say!(
+            "{label:<13} {}, firmware {}, GUID {}",
+            card.model,
+            card.firmware,
+            card.node_guid
+        )?;
+    }
+    let [a, b] = bench.bring_link_up()?;
+    say!(
+        "link up       LID {} to LID {}, MTU {}, by A's subnet manager",
+        a.lid,
+        b.lid,
+        a.mtu
+    )?;
+
+    let address = Address::service(b.gid, copy::SERVICE);
+    let listener = bench.b.listen(address)?;
+    let (label, name, size) = (input.label.clone(), input.name.clone(), input.size);
+    let mut sender = Sender::connect(
+        &mut bench.a,
+        Options::new(),
+        address,
+        private_data,
+        &name,
+        size,
+        input,
+    )?;
+    let request = bench.run(REQUEST_LIMIT, |a, b| {
+        sender.poll(a)?;
+        Ok(b.next_request(listener))
+    });
+    let request = request.context("cannot connect")?;
+    say!(
+        "private data  {}",
+        show_private_data(request.private_data(), private_data.len())
+    )?;
+    let mut receiver = Receiver::accept(&mut bench.b, &request, to)?;
+
+    let (bar, start) = (files::progress_bar(size), Instant::now());
+    let (mut sent, mut received) = (None, None);
+    let copied = bench.run(Duration::MAX, |a, b| {
+        if received.is_none() {
+            received = receiver.poll(b)?;
+        }
+        if sent.is_none() {
+            // The receiver knows better why it could not store the file.
+            sent = Some(sender.poll(a)).filter(|result| !matches!(result, Ok(None)));
+        }
+        bar.set_position(receiver.bytes());
+        match sent.take() {
+            Some(Err(error)) if !matches!(error, copy::Error::NotStored) => Err(error.into()),
+            result => {
+                sent = result;
+                Ok(received.filter(|_| sent.is_some()))
+            }
+        }
+    });
+    drop(bar);
+    let summary: Summary = copied.context("the copy failed")?;
+    say!(
+        "copied        {label}: {}, the same at both ends",
+        files::describe(summary)
+    )?;
+    say!(
+        "speed         {}, simulated: it says nothing about a card",
+        files::speed(summary.bytes, start.elapsed())
+    )?;
+    let (sent, lost) = bench.packets();
+    say!("cable         {sent} packets, {lost} lost")?;
+
+    drop((sender, receiver));
+    bench.shut_down()?;
+    say!("shut down     disconnected, both cards stopped")
+}
+
+/// The wire carries no length, so the zeros after what was given are counted, not shown.
+fn show_private_data(received: &[u8], given: usize) -> String {
+    let used = received
+        .iter()
+        .rposition(|&byte| byte != 0)
+        .map_or(0, |last| last + 1);
+    let (shown, padding) = received.split_at(used.max(given).min(received.len()));
+    let mut parts = vec![
+        shown
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect::<String>(),
+    ];
+    if shown
+        .iter()
+        .all(|&byte| byte == b' ' || byte.is_ascii_graphic())
+        && !shown.is_empty()
+    {
+        parts.push(format!("(\"{}\")", shown.escape_ascii()));
+    }
+    if !padding.is_empty() {
+        parts.push(format!("+ {} bytes of zero padding", padding.len()));
+    }
+    format!(
+        "{}, as B received it",
+        parts.join(" ").trim_start_matches([' ', '+'])
+    )
+}

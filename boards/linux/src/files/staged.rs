@@ -1,0 +1,112 @@
+//! Output that appears whole or not at all.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use tempfile::TempPath;
+
+use super::input::explain;
+
+/// A file that takes its path only when committed. Dropped before that, it leaves nothing.
+///
+/// A device or a pipe cannot be replaced, so it is written directly.
+pub(crate) struct Staged {
+    file: File,
+    temporary: Option<TempPath>,
+    path: PathBuf,
+    replace: bool,
+}
+
+impl Staged {
+    /// Output for a path that the user named: it replaces what is there, through links, and keeps
+    /// its permissions.
+    pub(crate) fn replacing(path: &Path) -> io::Result<Self> {
+        let staged = match fs::metadata(path) {
+            Ok(old) if old.is_file() => Self::in_place_of(path, &old),
+            Ok(_) => File::options().write(true).open(path).map(|file| Self {
+                file,
+                temporary: None,
+                path: path.into(),
+                replace: true,
+            }),
+            Err(error) if error.kind() == ErrorKind::NotFound => Self::beside(path.into(), true),
+            Err(error) => Err(error),
+        };
+        staged.map_err(|error| explain("write", &path.display(), &error))
+    }
+
+    /// Output for a path that a peer chose: it follows no link, and replaces only if told to.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn plain(path: PathBuf, replace: bool) -> io::Result<Self> {
+        let staged = if !replace && path.symlink_metadata().is_ok() {
+            Err(io::Error::new(
+                ErrorKind::AlreadyExists,
+                "it exists, and --force was not given",
+            ))
+        } else {
+            Self::beside(path.clone(), replace)
+        };
+        staged.map_err(|error| explain("write", &format_args!("{path:?}"), &error))
+    }
+
+    fn in_place_of(path: &Path, old: &fs::Metadata) -> io::Result<Self> {
+        // Renaming would succeed even where the user has protected the file.
+        File::options().write(true).open(path)?;
+        let staged = Self::beside(path.canonicalize()?, true)?;
+        staged.file.set_permissions(old.permissions())?;
+        Ok(staged)
+    }
+
+    fn beside(path: PathBuf, replace: bool) -> io::Result<Self> {
+        let ends_as_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let folder = path
+            .parent()
+            .filter(|_| !ends_as_folder)
+            .ok_or(ErrorKind::IsADirectory)?;
+        let mut builder = tempfile::Builder::new();
+        let made = builder
+            .prefix(".bareverbs-")
+            .make_in(folder, |path| File::create_new(path));
+        let (file, temporary) = made?.into_parts();
+        Ok(Self {
+            file,
+            temporary: Some(temporary),
+            path,
+            replace,
+        })
+    }
+
+    /// Where it will be.
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Where it is until it is committed, for a writer that wants a path.
+    pub(crate) fn working_path(&self) -> &Path {
+        self.temporary.as_deref().unwrap_or(&self.path)
+    }
+
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.file
+            .write_all(bytes)
+            .map_err(|error| self.explain(&error))
+    }
+
+    /// Puts the file on disk, then in its place.
+    pub(crate) fn commit(&mut self) -> io::Result<()> {
+        let Some(temporary) = self.temporary.take() else {
+            return Ok(());
+        };
+        let placed = self.file.sync_all().and_then(|()| match self.replace {
+            true => Ok(temporary.persist(&self.path)?),
+            false => Ok(temporary.persist_noclobber(&self.path)?),
+        });
+        placed.map_err(|error| self.explain(&error))
+    }
+
+    /// The name may be a peer's, so it is quoted and escaped.
+    fn explain(&self, error: &io::Error) -> io::Error {
+        explain("write", &format_args!("{:?}", self.path), error)
+    }
+}
