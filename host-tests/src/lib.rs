@@ -1,1 +1,3 @@
 //! Tests and benchmarks of the whole stack on simulated cards.
+
+pub mod crowd;

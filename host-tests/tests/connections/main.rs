@@ -7,5 +7,6 @@ mod failures;
 mod pair;
 mod ports;
 mod private_data;
+mod scale;
 mod transfers;
 mod transports;
