@@ -9,6 +9,12 @@ mod ethernet;
 mod events;
 mod faults;
 mod firmware_rules;
+mod completions;
+mod keys;
+mod queue_rules;
+mod reliable;
+mod unreliable;
+mod verbs;
 mod rig;
 #[cfg(target_os = "linux")]
 mod server;
@@ -17,7 +23,7 @@ use bareverbs_sim::Rule;
 
 #[test]
 fn every_rule_has_a_test_that_breaks_it() {
-    let broken = [firmware_rules::BROKEN].concat();
+    let broken = [firmware_rules::BROKEN, queue_rules::BROKEN].concat();
     let untested: Vec<_> = Rule::ALL
         .iter()
         .filter(|rule| !broken.contains(rule))
