@@ -13,14 +13,14 @@ macro_rules! layout {
     (@place $head:tt $size:expr, [$($placed:tt)*] $end:expr, [$gap:ident $($gaps:ident)*]
         $(#[$meta:meta])* $offset:literal => $field:ident: $type:ty, $($rest:tt)*) => {
         layout!(@place $head $size,
-            [$($placed)* $gap: [u8; $offset - ($end)], $(#[$meta])* $field: $type,]
+            [$($placed)* pub(crate) $gap: [u8; $offset - ($end)], $(#[$meta])* pub(crate) $field: $type,]
             $offset + size_of::<$type>(), [$($gaps)*] $($rest)*);
     };
     (@place [$($head:tt)*] $size:expr, [$($placed:tt)*] $end:expr, [$gap:ident $($gaps:ident)*]) => {
         #[derive(Clone, Copy, Debug)]
         #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable, zerocopy::Unaligned)]
         #[repr(C)]
-        $($head)* { $($placed)* $gap: [u8; $size - ($end)] }
+        $($head)* { $($placed)* pub(crate) $gap: [u8; $size - ($end)] }
     };
 }
 

@@ -33,6 +33,7 @@ pub mod wire;
 
 pub use card::{Card, Fault, LinkLayer, Opcode, PortState, Status, TracedCommand};
 pub use counters::Counters;
+pub use engine::Barrier;
 pub use fabric::{CableId, Direction, Fabric, Faults, NodeId, Plug, Traffic};
 pub use host::{DmaFault, HostMemory};
 pub use model::{CardType, Model, Unknowns};

@@ -183,6 +183,7 @@ impl Engine {
 fn take_burst(qps: &mut Qps, cx: &mut Cx, uar: u32, control: &Control, wqe: &[u8]) {
     cx.chip.counters.blueflame_bursts += 1;
     let (number, counter) = (control.size.qp(), control.ownership.counter());
+    cx.watch.check_doorbell(cx.chip, number);
     let Some(qp) = target(qps, cx.chip, uar, number) else {
         return;
     };

@@ -31,7 +31,7 @@ use keys::Keys;
 use link::Outbox;
 use qp::Qps;
 use srq::Srqs;
-pub(crate) use watch::Barrier;
+pub use watch::Barrier;
 use watch::Watch;
 
 use crate::card::{Chip, Command, Outcome, Status};
@@ -102,7 +102,7 @@ impl Engine {
     pub(crate) fn reset(&mut self, _chip: &mut Chip) {
         let watching = self.watch.enabled;
         *self = Self::default();
-        self.set_watching(watching);
+        self.watch.enabled = watching;
     }
 
     /// Runs a command that firmware itself does not know. Called only while the HCA is open.

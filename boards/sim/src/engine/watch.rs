@@ -14,8 +14,8 @@ use super::mtt::{Ring, Unreachable};
 use super::receive_queue::ReceiveRing;
 use super::send_queue::SendQueue;
 use super::wqe::{CHUNK_BYTES, Control, SEGMENT_BYTES, STAMP};
-use crate::Rule;
 use crate::card::Chip;
+use crate::{Card, Rule};
 
 const WORD: usize = size_of::<u32>();
 /// BlueFlame adds a counter and a QP number to these bytes of a WQE that is already posted.
@@ -23,8 +23,9 @@ const BLUEFLAME_BYTES: [usize; 5] = [1, 2, 4, 5, 6];
 /// How many stores since the last barrier are remembered.
 const REMEMBERED: usize = 256;
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Barrier {
+/// A memory barrier of the host's CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Barrier {
     /// Orders stores to memory.
     Stores,
     /// Also orders them before register writes.
@@ -243,20 +244,33 @@ impl Watch {
     }
 }
 
-impl Engine {
-    pub(crate) fn set_watching(&mut self, enabled: bool) {
-        self.watch.enabled = enabled;
+/// For a host that can report its CPU's accesses to coherent memory, as a
+/// [`Simulation`](crate::Simulation)'s hosts do.
+impl Card {
+    /// Checks the order of stores to the rings of queues made from now on. The host must then
+    /// report every store and barrier, and deliver each register write before it runs on.
+    pub fn watch_stores(&mut self) {
+        self.engine.watch.enabled = true;
     }
 
-    pub(crate) fn watch_barrier(&mut self, barrier: Barrier) {
-        self.watch.unordered.clear();
-        if matches!(barrier, Barrier::Doorbell) {
-            self.watch.unannounced.clear();
+    /// The CPU is about to store `data` at bus address `address`. It is `atomic` if the card cannot
+    /// see only a part of it.
+    pub fn before_store(&mut self, address: u64, data: &[u8], atomic: bool) {
+        self.engine
+            .check_store(&mut self.chip, address, data, atomic);
+    }
+
+    /// The CPU has passed a barrier.
+    pub fn after_barrier(&mut self, barrier: Barrier) {
+        self.engine.watch.unordered.clear();
+        if barrier == Barrier::Doorbell {
+            self.engine.watch.unannounced.clear();
         }
     }
+}
 
-    /// The CPU is about to store `data` at `address`; `atomic` if the card cannot see only a part.
-    pub(crate) fn watch_store(&mut self, chip: &mut Chip, address: u64, data: &[u8], atomic: bool) {
+impl Engine {
+    fn check_store(&mut self, chip: &mut Chip, address: u64, data: &[u8], atomic: bool) {
         let Some((start, span)) = self.watch.by_address.range(..=address).next_back() else {
             return;
         };
@@ -273,6 +287,7 @@ impl Engine {
         else {
             return;
         };
+        chip.counters.ring_stores_checked += 1;
         let mut data = &data[..data.len().min(room as usize)];
         match (part, queue) {
             (Part::ReceiveRing, _) => remember(

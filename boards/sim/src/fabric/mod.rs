@@ -2,8 +2,9 @@
 
 mod cable;
 mod capture;
+mod node;
+mod switch;
 
-use std::collections::VecDeque;
 use std::io;
 use std::path::Path;
 use std::time::Duration;
@@ -11,6 +12,9 @@ use std::time::Duration;
 use cable::Wiring;
 pub use cable::{Direction, Faults, Traffic};
 use capture::Capture;
+use node::Node;
+use switch::ethernet::EthernetSwitch;
+use switch::infiniband::InfiniBandSwitch;
 
 use crate::rng::Rng;
 use crate::wire::Frame;
@@ -40,61 +44,6 @@ pub struct Plug {
 /// A cable of a [`Fabric`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CableId(usize);
-
-/// A port whose frames the program itself reads and writes.
-struct Tap {
-    layer: LinkLayer,
-    arrived: VecDeque<Frame>,
-}
-
-impl Tap {
-    /// Frames that nobody collects are dropped beyond this many.
-    const DEPTH: usize = 4096;
-}
-
-enum Node {
-    Card(Box<Card>),
-    Tap(Tap),
-}
-
-impl Node {
-    /// The link layer of `port`, if there is such a port.
-    fn layer(&self, port: u8) -> Option<LinkLayer> {
-        match self {
-            Self::Card(card) => card.chip.port(port).map(|port| port.link_layer),
-            Self::Tap(tap) => (port == 1).then_some(tap.layer),
-        }
-    }
-
-    fn is_open(&self, port: u8) -> bool {
-        match self {
-            Self::Card(card) => card.port_is_open(port),
-            Self::Tap(_) => true,
-        }
-    }
-
-    fn set_carrier(&mut self, port: u8, present: bool) {
-        match self {
-            Self::Card(card) => card.set_carrier(port, present),
-            Self::Tap(_) => {}
-        }
-    }
-
-    fn receive(&mut self, now: Duration, port: u8, frame: Frame) {
-        match self {
-            Self::Card(card) => card.receive(now, port, &frame),
-            Self::Tap(tap) if tap.arrived.len() < Tap::DEPTH => tap.arrived.push_back(frame),
-            Self::Tap(_) => {}
-        }
-    }
-
-    fn take_sent(&mut self) -> Option<(u8, Frame)> {
-        match self {
-            Self::Card(card) => card.take_sent(),
-            Self::Tap(_) => None,
-        }
-    }
-}
 
 /// Cards and cables with no host attached: the part that [`Simulation`](crate::Simulation) and the
 /// vfio-user server share. Methods panic when given an ID of the wrong kind or of another fabric.
@@ -135,10 +84,27 @@ impl Fabric {
     /// Adds a one-port node that the program stands behind, through [`Self::tap_send`] and
     /// [`Self::tap_receive`].
     pub fn add_tap(&mut self, layer: LinkLayer) -> NodeId {
-        self.add(Node::Tap(Tap {
+        self.add(Node::Tap {
             layer,
-            arrived: VecDeque::new(),
-        }))
+            arrived: Default::default(),
+        })
+    }
+
+    /// Adds a switch. An InfiniBand one has to be set up by a subnet manager, like a real one.
+    ///
+    /// # Panics
+    /// Unless it has 1 to 63 ports.
+    pub fn add_switch(&mut self, layer: LinkLayer, ports: u8) -> NodeId {
+        const FIRST_GUID: u64 = 0x0002_c902_00b0_0000;
+        assert!(
+            (1..u64::BITS).contains(&ports.into()),
+            "a switch has 1 to 63 ports"
+        );
+        let guid = FIRST_GUID + self.nodes.len() as u64;
+        self.add(match layer {
+            LinkLayer::InfiniBand => Node::InfiniBandSwitch(InfiniBandSwitch::new(guid, ports)),
+            LinkLayer::Ethernet => Node::EthernetSwitch(EthernetSwitch::new(ports)),
+        })
     }
 
     /// The card that `id` names.
@@ -222,7 +188,7 @@ impl Fabric {
     /// Takes the oldest frame that has reached a tap.
     pub fn tap_receive(&mut self, tap: NodeId) -> Option<Frame> {
         match &mut self.nodes[tap.0] {
-            Node::Tap(tap) => tap.arrived.pop_front(),
+            Node::Tap { arrived, .. } => arrived.pop_front(),
             _ => panic!("{tap:?} is not a tap"),
         }
     }
@@ -254,8 +220,9 @@ impl Fabric {
         self.update_carriers();
         let arrivals = self.cables.iter().filter_map(Wiring::next_arrival).min();
         let due = self
-            .cards_mut()
-            .filter_map(|card| card.next_deadline())
+            .nodes
+            .iter()
+            .filter_map(Node::next_deadline)
             .chain(arrivals)
             .min();
         due.map(|due| due.max(self.now))
@@ -298,8 +265,9 @@ impl Fabric {
             let layer = |plug: Plug| self.nodes[plug.node.0].layer(plug.port);
             let joined = cable.is_plugged() && layer(first) == layer(second);
             for (near, far) in [(first, second), (second, first)] {
-                let present = joined && self.nodes[far.node.0].is_open(far.port);
-                self.nodes[near.node.0].set_carrier(near.port, present);
+                let node = &self.nodes[far.node.0];
+                let (open, up) = (joined && node.is_open(far.port), node.is_up(far.port));
+                self.nodes[near.node.0].set_far_end(near.port, open, up);
             }
         }
     }

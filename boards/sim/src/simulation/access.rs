@@ -116,8 +116,7 @@ impl<const COHERENT: bool> SimBus<COHERENT> {
         if self.boot.host().watches_stores {
             self.boot.with(|card, _| {
                 if let Some(address) = memory(card).coherent_address(to.addr().get()) {
-                    card.engine
-                        .watch_store(&mut card.chip, address, data, atomic);
+                    card.before_store(address, data, atomic);
                 }
             });
         }
@@ -125,7 +124,7 @@ impl<const COHERENT: bool> SimBus<COHERENT> {
 
     fn barrier(&self, barrier: Barrier) {
         if self.boot.host().watches_stores {
-            self.boot.with(|card, _| card.engine.watch_barrier(barrier));
+            self.boot.with(|card, _| card.after_barrier(barrier));
         }
     }
 }

@@ -26,7 +26,7 @@ pub use memory::MemoryUse;
 pub use platform::SimPlatform;
 use world::{IDLE_STEP, Shared};
 
-use crate::{Card, CardType, LinkLayer, Model, Plug, Violation};
+use crate::{Card, CardType, LinkLayer, Model, NodeId, Plug, Violation};
 
 /// Cards, their hosts and their cables, on one virtual clock. The same seed and the same calls give
 /// the same run.
@@ -66,7 +66,9 @@ impl Simulation {
     pub fn add_card_with(&self, model: Model, host: Host) -> SimCard {
         let world = &mut *self.shared.lock();
         let mut card = Card::new(model, world.rng.next_u64(), Memory::new(host.clone()));
-        card.engine.set_watching(host.watches_stores);
+        if host.watches_stores {
+            card.watch_stores();
+        }
         let node = world.fabric.add_card(card);
         world
             .machines
@@ -89,6 +91,15 @@ impl Simulation {
             shared: self.shared.clone(),
             id: self.shared.lock().fabric.connect(first, second),
         }
+    }
+
+    /// Adds a switch, whose ports [`NodeId::port`] names. An InfiniBand one has to be set up by a
+    /// subnet manager, like a real one.
+    ///
+    /// # Panics
+    /// Unless it has 1 to 63 ports.
+    pub fn add_switch(&self, layer: LinkLayer, ports: u8) -> NodeId {
+        self.shared.lock().fabric.add_switch(layer, ports)
     }
 
     /// A live port with nothing behind it. Cabled to a card, it brings the link up, and the test

@@ -6,6 +6,7 @@ use crate::rig::*;
 use crate::verbs::*;
 
 const COMPLETION_EVENT: u8 = 0;
+const NOTHING: [u8; 0] = [];
 
 fn complete(end: &mut End, count: usize) {
     (0..count).for_each(|_| end.request(WRITE, &[end.exposed(0)]));
@@ -16,11 +17,15 @@ fn complete(end: &mut End, count: usize) {
 fn an_armed_cq_fires_once_and_at_once_if_it_has_unread_entries() {
     let mut end = End::looped();
     end.arm(1, false);
-    assert_eq!(end.event_types(), []);
+    assert_eq!(end.event_types(), NOTHING);
     complete(&mut end, 2);
     assert_eq!(end.event_types(), [COMPLETION_EVENT]);
     end.arm(1, false);
-    assert_eq!(end.event_types(), [], "the sequence number is that of the event already raised");
+    assert_eq!(
+        end.event_types(),
+        NOTHING,
+        "the sequence number is that of the event already raised"
+    );
     end.arm(2, false);
     assert_eq!(end.event_types(), [COMPLETION_EVENT]);
 }
@@ -39,12 +44,22 @@ fn a_cq_armed_for_solicited_completions_ignores_others() {
 #[test]
 fn moderation_holds_the_event_until_its_count_or_its_period() {
     let mut end = End::looped();
-    end.give(Opcode::MODIFY_CQ, 1, CQ, &Bytes::zeroed(64).with16(16, 5000).with16(18, 3)).unwrap();
+    end.give(
+        Opcode::MODIFY_CQ,
+        1,
+        CQ,
+        &Bytes::zeroed(64).with16(16, 5000).with16(18, 3),
+    )
+    .unwrap();
     for sequence in [1, 2] {
         end.arm(sequence, false);
         complete(&mut end, 2);
-        assert_eq!(end.event_types(), []);
-        if sequence == 1 { complete(&mut end, 1) } else { end.wait(5 * MOMENT) }
+        assert_eq!(end.event_types(), NOTHING);
+        if sequence == 1 {
+            complete(&mut end, 1)
+        } else {
+            end.wait(5 * MOMENT)
+        }
         assert_eq!(end.event_types(), [COMPLETION_EVENT]);
         end.completions();
     }
@@ -57,7 +72,10 @@ fn a_resize_marks_the_old_ring_and_goes_on_in_the_new() {
     let old_ring = end.cq_ring;
     (end.cq_ring, end.cq_entries) = (end.allocate(2 * PAGE), 4);
     let context = end.cq_context();
-    assert_eq!(end.give(Opcode::MODIFY_CQ, 0, CQ, &context), Err(Status::BAD_SIZE));
+    assert_eq!(
+        end.give(Opcode::MODIFY_CQ, 0, CQ, &context),
+        Err(Status::BAD_SIZE)
+    );
 
     end.poke(end.records, &5_u32.to_be_bytes());
     end.give(Opcode::MODIFY_CQ, 0, CQ, &context).unwrap();

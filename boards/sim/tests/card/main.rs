@@ -5,25 +5,35 @@ mod breaches;
 
 mod agents;
 mod bring_up;
+mod completions;
 mod ethernet;
 mod events;
 mod faults;
 mod firmware_rules;
-mod completions;
 mod keys;
+mod platform;
 mod queue_rules;
 mod reliable;
-mod unreliable;
-mod verbs;
 mod rig;
+mod roce;
 #[cfg(target_os = "linux")]
 mod server;
+mod store_order;
+mod switches;
+mod unreliable;
+mod verbs;
 
 use bareverbs_sim::Rule;
 
 #[test]
 fn every_rule_has_a_test_that_breaks_it() {
-    let broken = [firmware_rules::BROKEN, queue_rules::BROKEN].concat();
+    let broken = [
+        firmware_rules::BROKEN,
+        queue_rules::BROKEN,
+        store_order::BROKEN,
+        platform::BROKEN,
+    ]
+    .concat();
     let untested: Vec<_> = Rule::ALL
         .iter()
         .filter(|rule| !broken.contains(rule))

@@ -30,12 +30,18 @@ fn started(outcome: Result<u64, Status>, edit: impl FnOnce(&mut End, Bytes) -> B
 }
 
 fn bad_context(offset: usize, bytes: &[u8]) -> Rig {
-    started(Err(Status::BAD_PARAMETER), |_, context| context.with(offset, bytes))
+    started(Err(Status::BAD_PARAMETER), |_, context| {
+        context.with(offset, bytes)
+    })
 }
 
 fn hangs(edit: impl FnOnce(Bytes) -> Bytes) -> Rig {
     looped(|end| {
-        end.submit(&edit(end.wqe(WRITE, SIGNAL, &[end.exposed(0), end.local(0, 1)])));
+        end.submit(&edit(end.wqe(
+            WRITE,
+            SIGNAL,
+            &[end.exposed(0), end.local(0, 1)],
+        )));
         assert_eq!(end.outcomes(), []);
     })
 }

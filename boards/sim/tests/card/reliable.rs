@@ -12,8 +12,11 @@ fn sends_of_every_awkward_length_arrive_whole() {
     for len in [1, 1023, 1024, 1025, 70_000] {
         b.post_receive(&[b.local(5, 100), b.local(105, 70_000)]);
         assert_eq!(a.run(SEND, &[a.local(0, len)]), Ok(()));
-        assert_eq!(b.only().unwrap().get(20, 4), len.into());
-        assert_eq!(b.contents(5, len as usize + 1), [pattern(len as usize), vec![0]].concat());
+        assert_eq!(b.only().unwrap().get(20, 4), u64::from(len));
+        assert_eq!(
+            b.contents(5, len as usize + 1),
+            [pattern(len as usize), vec![0]].concat()
+        );
     }
 }
 
@@ -23,13 +26,19 @@ fn an_empty_write_delivers_its_immediate_data_with_no_key() {
     b.post_receive(&[]);
     assert_eq!(a.run(WRITE_IMMEDIATE, &[remote(0, 0), inline(&[])]), Ok(()));
     let cqe = b.only().unwrap();
-    assert_eq!((cqe.get(4, 4), cqe.get(20, 4), cqe.get(31, 1)), (0xabcd, 0, 0));
+    assert_eq!(
+        (cqe.get(4, 4), cqe.get(20, 4), cqe.get(31, 1)),
+        (0xabcd, 0, 0)
+    );
 }
 
 #[test]
 fn a_blueflame_burst_needs_no_doorbell() {
     let (mut a, b, _) = End::connected(RC);
-    a.blueflame(a.wqe(WRITE, SIGNAL, &[b.exposed(0), inline(b"at once")]), |burst| burst);
+    a.blueflame(
+        a.wqe(WRITE, SIGNAL, &[b.exposed(0), inline(b"at once")]),
+        |burst| burst,
+    );
     assert_eq!(a.outcomes(), [Ok(())]);
     assert_eq!(b.contents(0, 7), b"at once");
     assert_eq!(a.card().counters().doorbells, 0);
@@ -40,7 +49,11 @@ fn only_signalled_requests_complete_and_the_ring_wraps() {
     let (mut a, b, _) = End::connected(RC);
     for round in 0..10 {
         for index in 0..20 {
-            a.place(&a.wqe(WRITE, if index == 19 { SIGNAL } else { 0 }, &[b.exposed(index), inline(&[round])]));
+            a.place(&a.wqe(
+                WRITE,
+                if index == 19 { SIGNAL } else { 0 },
+                &[b.exposed(index), inline(&[round])],
+            ));
         }
         a.ring();
         assert_eq!(a.only().unwrap().get(24, 2), u64::from(a.sent - 1));
@@ -52,26 +65,46 @@ fn only_signalled_requests_complete_and_the_ring_wraps() {
 fn every_operation_happens_exactly_once_on_a_bad_cable() {
     const PART: u32 = 9000;
     let (mut a, mut b, cable) = End::connected(RC);
-    a.set_faults(cable, Faults::none().loss(0.03).duplication(0.03).reordering(0.03).corruption(0.03));
+    a.set_faults(
+        cable,
+        Faults::none()
+            .loss(0.03)
+            .duplication(0.03)
+            .reordering(0.03)
+            .corruption(0.03),
+    );
     let one = Bytes::zeroed(16).with64(0, 1).0;
     for round in 0..200_u64 {
-        let message: Vec<_> = pattern(PART as usize).iter().map(|byte| byte ^ round as u8).collect();
+        let message: Vec<_> = pattern(PART as usize)
+            .iter()
+            .map(|byte| byte ^ round as u8)
+            .collect();
         a.poke(a.memory, &message);
         b.receive_at(0x2_0000, PART);
         a.request(WRITE, &[b.exposed(0x1_0000), a.local(0, PART)]);
         a.request(READ, &[b.exposed(0x1_0000), a.local(0x1_0000, PART)]);
-        a.request(FETCH_ADD, &[b.exposed(0), one.clone(), a.local(0x3_0000, 8)]);
+        a.request(
+            FETCH_ADD,
+            &[b.exposed(0), one.clone(), a.local(0x3_0000, 8)],
+        );
         a.request(READ, &[b.exposed(0x1_0000), a.local(0x2_0000, PART)]);
         a.request(SEND, &[a.local(0, PART)]);
         assert_eq!(a.outcomes(), [Ok(()); 5], "round {round}");
         assert_eq!(b.outcomes(), [Ok(())]);
         assert_eq!(a.contents(0x3_0000, 8), round.to_le_bytes());
         for (end, offset) in [(&a, 0x1_0000), (&a, 0x2_0000), (&b, 0x2_0000)] {
-            assert!(end.contents(offset, PART as usize) == message, "round {round}");
+            assert!(
+                end.contents(offset, PART as usize) == message,
+                "round {round}"
+            );
         }
     }
     let seen = a.fabric().traffic(cable, Direction::Forward);
-    assert!([seen.lost, seen.duplicated, seen.reordered, seen.corrupted].iter().all(|&count| count > 50));
+    assert!(
+        [seen.lost, seen.duplicated, seen.reordered, seen.corrupted]
+            .iter()
+            .all(|&count| count > 50)
+    );
 }
 
 #[test]
@@ -90,7 +123,10 @@ fn a_write_overtakes_an_earlier_read_unless_it_is_fenced() {
     for (fence, last_byte_read) in [(0, 9), (1 << 6, 0)] {
         let (mut a, b, _) = End::connected(RC);
         a.place(&a.wqe(READ, SIGNAL, &[b.exposed(0), a.local(0, 50_000)]));
-        a.submit(&a.wqe(WRITE, SIGNAL, &[b.exposed(49_999), inline(&[9])]).with8(7, fence | 3));
+        a.submit(
+            &a.wqe(WRITE, SIGNAL, &[b.exposed(49_999), inline(&[9])])
+                .with8(7, fence | 3),
+        );
         assert_eq!(a.outcomes(), [Ok(()); 2]);
         assert_eq!(a.contents(49_999, 1), [last_byte_read]);
     }
@@ -101,8 +137,14 @@ fn compare_and_swap_swaps_only_what_it_expects() {
     let (mut a, b, _) = End::connected(RC);
     for (compare, original, after) in [(5, 0_u64, 0_u64), (0, 0, 7), (0, 7, 7)] {
         let operands = Bytes::zeroed(16).with64(0, 7).with64(8, compare).0;
-        assert_eq!(a.run(COMPARE_SWAP, &[b.exposed(8), operands, a.local(0, 8)]), Ok(()));
-        assert_eq!([a.contents(0, 8), b.contents(8, 8)], [original.to_le_bytes(), after.to_le_bytes()]);
+        assert_eq!(
+            a.run(COMPARE_SWAP, &[b.exposed(8), operands, a.local(0, 8)]),
+            Ok(())
+        );
+        assert_eq!(
+            [a.contents(0, 8), b.contents(8, 8)],
+            [original.to_le_bytes(), after.to_le_bytes()]
+        );
     }
 }
 
@@ -172,7 +214,8 @@ fn an_optional_field_changes_only_under_its_bit() {
     let mut end = End::looped();
     end.modify(Opcode::RTS2RTS_QP, &Bytes::zeroed(256)).unwrap();
     assert_eq!(end.run(WRITE, &[end.exposed(0), inline(b"x")]), Ok(()));
-    end.modify(Opcode::RTS2RTS_QP, &Bytes::zeroed(256).with32(0, 1 << 3)).unwrap();
+    end.modify(Opcode::RTS2RTS_QP, &Bytes::zeroed(256).with32(0, 1 << 3))
+        .unwrap();
     end.request(WRITE, &[end.exposed(0), inline(b"x")]);
     assert!(end.only().is_err());
     assert_eq!(end.event_types(), [0x10]);
@@ -192,14 +235,25 @@ fn a_drained_queue_holds_new_requests_back() {
 fn an_srq_follows_its_list_and_warns_once_below_its_limit() {
     let (mut a, mut b, _) = End::pair();
     b.make_srq(SRQ);
-    let contexts = (a.qp_context(RC, 2), b.qp_context(RC, 1).with32(0xb4, 1 << 24 | SRQ));
+    let contexts = (
+        a.qp_context(RC, 2),
+        b.qp_context(RC, 1).with32(0xb4, 1 << 24 | SRQ),
+    );
     a.start(&contexts.0).unwrap();
     b.start(&contexts.1).unwrap();
     (0..4).for_each(|offset| b.post_shared(offset, 1));
     b.command(Opcode::ARM_SRQ, 0, SRQ, 2).unwrap();
-    for (byte, index, events) in [(1, 0, vec![]), (2, 3, vec![]), (3, 6, vec![0x14]), (4, 1, vec![])] {
+    for (byte, index, events) in [
+        (1, 0, vec![]),
+        (2, 3, vec![]),
+        (3, 6, vec![0x14]),
+        (4, 1, vec![]),
+    ] {
         assert_eq!(a.run(SEND, &[inline(&[byte])]), Ok(()));
-        assert_eq!((b.only().unwrap().get(24, 2), b.event_types()), (index, events));
+        assert_eq!(
+            (b.only().unwrap().get(24, 2), b.event_types()),
+            (index, events)
+        );
     }
     assert_eq!(b.contents(0, 4), [1, 2, 3, 4]);
     b.order(Opcode::TO_ERR_QP, QP).unwrap();
@@ -214,6 +268,9 @@ fn xrc_delivers_only_to_an_srq_of_its_domain() {
         b.post_shared(0, 8);
         a.submit(&a.wqe(SEND, SRQ << 8 | SIGNAL, &[inline(b"xrc")]));
         assert_eq!(a.outcomes(), [outcome]);
-        assert_eq!(b.poll().map(|cqe| cqe.unwrap().get(9, 3)), outcome.ok().map(|()| SRQ.into()));
+        assert_eq!(
+            b.poll().map(|cqe| cqe.unwrap().get(9, 3)),
+            outcome.ok().map(|()| SRQ.into())
+        );
     }
 }

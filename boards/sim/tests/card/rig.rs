@@ -147,6 +147,21 @@ impl Rig {
         (first.boot(), second.boot(), cable)
     }
 
+    /// A booted card like `model` on each port of a switch. Their own ports are still closed.
+    pub(crate) fn star<const CARDS: usize>(model: &Model) -> [(Self, CableId); CARDS] {
+        let fabric = Rc::new(RefCell::new(Fabric::new(0)));
+        let switch = fabric.borrow_mut().add_switch(model.links[0], CARDS as u8);
+        std::array::from_fn(|index| {
+            let mut model = model.clone();
+            model.node_guid += 16 * index as u64;
+            let rig = Self::on(Rc::clone(&fabric), model);
+            let cable = rig
+                .fabric()
+                .connect(rig.node.port(1), switch.port(index as u8 + 1));
+            (rig.boot(), cable)
+        })
+    }
+
     fn on(fabric: Rc<RefCell<Fabric>>, model: Model) -> Self {
         let ram = Ram(vec![0; (RAM.end - RAM.start) as usize]);
         let node = fabric.borrow_mut().add_card(Card::new(model, 0, ram));

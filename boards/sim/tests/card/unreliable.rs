@@ -17,7 +17,10 @@ fn uc_loses_whole_messages_and_never_splices_two() {
         a.poke(a.memory, &[round; 3000]);
         assert_eq!(a.run(SEND, &[a.local(0, 3000)]), Ok(()));
         if let Some(cqe) = b.poll() {
-            assert_eq!((cqe.unwrap().get(20, 4), b.contents(0, 3000)), (3000, vec![round; 3000]));
+            assert_eq!(
+                (cqe.unwrap().get(20, 4), b.contents(0, 3000)),
+                (3000, vec![round; 3000])
+            );
             b.receive_at(0, 3000);
             delivered += 1;
         }
@@ -29,9 +32,15 @@ fn uc_loses_whole_messages_and_never_splices_two() {
 fn a_datagram_lands_after_the_grh_slot_and_names_its_sender() {
     let (mut a, mut b, _) = End::connected(UD);
     b.receive_at(0, 100);
-    assert_eq!(a.run(SEND, &[datagram(2, QP, QUEUE_KEY).0, inline(b"hello")]), Ok(()));
+    assert_eq!(
+        a.run(SEND, &[datagram(2, QP, QUEUE_KEY).0, inline(b"hello")]),
+        Ok(())
+    );
     let cqe = b.only().unwrap();
-    assert_eq!((cqe.get(8, 4), cqe.get(14, 2), cqe.get(20, 4)), (QP.into(), 1, 45));
+    assert_eq!(
+        (cqe.get(8, 4), cqe.get(14, 2), cqe.get(20, 4)),
+        (QP.into(), 1, 45)
+    );
     assert_eq!(b.contents(40, 5), b"hello");
 }
 
@@ -48,7 +57,10 @@ fn a_datagram_needs_the_right_queue_key_or_the_senders_own() {
 #[test]
 fn a_failed_datagram_stops_only_the_send_queue() {
     let (mut a, mut b, _) = End::connected(UD);
-    assert_eq!(a.run(SEND, &[datagram(2, QP, QUEUE_KEY).0, a.local(0, 1025)]), Err(0x01));
+    assert_eq!(
+        a.run(SEND, &[datagram(2, QP, QUEUE_KEY).0, a.local(0, 1025)]),
+        Err(0x01)
+    );
     a.receive_at(0, 100);
     assert_eq!(b.run(SEND, &[datagram(1, QP, QUEUE_KEY).0]), Ok(()));
     assert_eq!((a.outcomes(), a.state()), (vec![Ok(())], 4));
@@ -62,11 +74,16 @@ fn multicast_reaches_members_at_both_ends() {
     let (mut a, mut b, _) = End::connected(UD);
     for end in [&mut a, &mut b] {
         let index = end.give(Opcode::MGID_HASH, 0, 0, &group).unwrap() as u32;
-        let entry = Bytes::zeroed(64).with32(4, 1).with(16, &group.0).with32(32, QP);
+        let entry = Bytes::zeroed(64)
+            .with32(4, 1)
+            .with(16, &group.0)
+            .with32(32, QP);
         end.give(Opcode::WRITE_MCG, 0, index, &entry).unwrap();
         end.receive_at(0, 100);
     }
-    let address = datagram(0xc001, 0xff_ffff, QUEUE_KEY).with8(5, 0x80).with(16, &group.0);
+    let address = datagram(0xc001, 0xff_ffff, QUEUE_KEY)
+        .with8(5, 0x80)
+        .with(16, &group.0);
     a.request(SEND, &[address.0, inline(b"all")]);
     assert_eq!((a.outcomes().len(), b.only().unwrap().get(8, 1)), (2, 0x80));
     for end in [&a, &b] {
@@ -85,7 +102,10 @@ fn special_qps_exchange_packets_that_software_built() {
         a.send_mad(flags, 2, &management_headers(2, qp));
         assert_eq!(a.outcomes(), [Ok(())]);
         let cqe = b.only().unwrap();
-        assert_eq!((cqe.get(0, 4), cqe.get(8, 4), cqe.get(14, 2)), (b.qp.into(), qp.into(), 1));
+        assert_eq!(
+            (cqe.get(0, 4), cqe.get(8, 4), cqe.get(14, 2)),
+            (b.qp.into(), qp.into(), 1)
+        );
         assert_eq!(b.contents(40, 256), pattern(256));
     }
 }

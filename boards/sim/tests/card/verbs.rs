@@ -53,11 +53,18 @@ pub(crate) fn remote(address: u64, key: u32) -> Vec<u8> {
 }
 
 pub(crate) fn data(address: u64, len: u32, key: u32) -> Vec<u8> {
-    Bytes::zeroed(16).with32(0, len).with32(4, key).with64(8, address).0
+    Bytes::zeroed(16)
+        .with32(0, len)
+        .with32(4, key)
+        .with64(8, address)
+        .0
 }
 
 pub(crate) fn inline(bytes: &[u8]) -> Vec<u8> {
-    Bytes::zeroed((4 + bytes.len()).next_multiple_of(16)).with32(0, 1 << 31 | bytes.len() as u32).with(4, bytes).0
+    Bytes::zeroed((4 + bytes.len()).next_multiple_of(16))
+        .with32(0, 1 << 31 | bytes.len() as u32)
+        .with(4, bytes)
+        .0
 }
 
 pub(crate) fn pattern(len: usize) -> Vec<u8> {
@@ -101,10 +108,24 @@ impl End {
         let (memory, records) = (rig.allocate(MEMORY_BYTES), rig.allocate(PAGE));
         let (rings, cq_ring) = (rig.allocate(4 * PAGE), rig.allocate(2 * PAGE));
         let mut end = Self {
-            rig, lid, memory, qp: QP, rings, cq_ring, cq_entries: CQ_ENTRIES, records, sent: 0, polled: 0,
-            received: 0, srq_ring: 0, shared: 0,
+            rig,
+            lid,
+            memory,
+            qp: QP,
+            rings,
+            cq_ring,
+            cq_entries: CQ_ENTRIES,
+            records,
+            sent: 0,
+            polled: 0,
+            received: 0,
+            srq_ring: 0,
+            shared: 0,
         };
-        let (context, region) = (end.cq_context(), end.region(0x100, EVERY_RIGHT, MEMORY_BYTES));
+        let (context, region) = (
+            end.cq_context(),
+            end.region(0x100, EVERY_RIGHT, MEMORY_BYTES),
+        );
         end.give(Opcode::SW2HW_CQ, 0, CQ, &context).unwrap();
         end.give(Opcode::SW2HW_MPT, 0, 0x100, &region).unwrap();
         end
@@ -128,7 +149,10 @@ impl End {
     }
 
     /// Two QPs of `service` that are ready to send to each other, with contexts changed by `edit`.
-    pub(crate) fn connected_with(service: u8, edit: impl Fn(Bytes) -> Bytes) -> (Self, Self, CableId) {
+    pub(crate) fn connected_with(
+        service: u8,
+        edit: impl Fn(Bytes) -> Bytes,
+    ) -> (Self, Self, CableId) {
         let (mut a, mut b, cable) = Self::pair();
         for (end, peer) in [(&mut a, 2), (&mut b, 1)] {
             let context = edit(end.qp_context(service, peer));
@@ -150,7 +174,9 @@ impl End {
     }
 
     pub(crate) fn set_faults(&self, cable: CableId, faults: Faults) {
-        Direction::BOTH.into_iter().for_each(|way| self.fabric().set_faults(cable, way, faults));
+        Direction::BOTH
+            .into_iter()
+            .for_each(|way| self.fabric().set_faults(cable, way, faults));
     }
 
     pub(crate) fn pages(&mut self, start: u64, len: u64) -> u64 {
@@ -160,20 +186,33 @@ impl End {
     /// An MPT entry for the first `len` bytes of [`Self::memory`].
     pub(crate) fn region(&mut self, index: u32, flags: u32, len: u64) -> Bytes {
         let mtts = self.pages(self.memory, len);
-        let entry = Bytes::zeroed(64).with32(0, 0xf << 28 | flags).with32(8, index).with32(12, 3 << 24 | PD);
-        entry.with64(16, self.memory).with64(24, len).with64(44, mtts).with32(56, 12)
+        let entry = Bytes::zeroed(64)
+            .with32(0, 0xf << 28 | flags)
+            .with32(8, index)
+            .with32(12, 3 << 24 | PD);
+        entry
+            .with64(16, self.memory)
+            .with64(24, len)
+            .with64(44, mtts)
+            .with32(56, 12)
     }
 
     pub(crate) fn cq_context(&mut self) -> Bytes {
         let mtts = self.pages(self.cq_ring, 2 * PAGE);
         let context = Bytes::zeroed(64).with32(12, self.cq_entries.ilog2() << 24 | UAR as u32);
-        context.with32(20, EQ).with64(24, mtts).with64(56, self.records)
+        context
+            .with32(20, EQ)
+            .with64(24, mtts)
+            .with64(56, self.records)
     }
 
     /// A mailbox that serves every transition: MTU 1024, 4 reads, a 1 ms timeout and 7 retries of
     /// each kind. It also prepares the send ring.
     pub(crate) fn qp_context(&mut self, service: u8, peer_lid: u16) -> Bytes {
-        self.poke(self.rings, &vec![0xff; (u64::from(SEND_SLOTS) * SEND_STRIDE) as usize]);
+        self.poke(
+            self.rings,
+            &vec![0xff; (u64::from(SEND_SLOTS) * SEND_STRIDE) as usize],
+        );
         self.poke(self.records + 8, &[0; 4]);
         (self.sent, self.received) = (0, 0);
         let mtts = self.pages(self.rings, 4 * PAGE);
@@ -215,16 +254,28 @@ impl End {
     pub(crate) fn make_srq(&mut self, number: u32) {
         self.srq_ring = self.allocate(PAGE);
         for index in 0..8_u16 {
-            self.poke(self.srq_ring + u64::from(index) * 32 + 2, &((index + 3) % 8).to_be_bytes());
+            self.poke(
+                self.srq_ring + u64::from(index) * 32 + 2,
+                &((index + 3) % 8).to_be_bytes(),
+            );
         }
         let mtts = self.pages(self.srq_ring, PAGE);
-        let context = Bytes::zeroed(48).with32(0, 3 << 24 | number).with32(4, 1 << 24 | 5).with32(8, CQ);
-        let context = context.with64(16, mtts).with32(24, PD).with64(40, self.records + 12);
+        let context = Bytes::zeroed(48)
+            .with32(0, 3 << 24 | number)
+            .with32(4, 1 << 24 | 5)
+            .with32(8, CQ);
+        let context = context
+            .with64(16, mtts)
+            .with32(24, PD)
+            .with64(40, self.records + 12);
         self.give(Opcode::SW2HW_SRQ, 0, number, &context).unwrap();
     }
 
     pub(crate) fn post_shared(&mut self, offset: u64, len: u32) {
-        self.poke(self.srq_ring + u64::from(self.shared * 3 % 8) * 32 + 16, &self.local(offset, len));
+        self.poke(
+            self.srq_ring + u64::from(self.shared * 3 % 8) * 32 + 16,
+            &self.local(offset, len),
+        );
         self.shared += 1;
         self.poke(self.records + 12, &self.shared.to_be_bytes());
     }
@@ -244,8 +295,13 @@ impl End {
     }
 
     pub(crate) fn post_receive(&mut self, segments: &[Vec<u8>]) {
-        let slot = self.rings + u64::from(SEND_SLOTS) * SEND_STRIDE + u64::from(self.received % RECEIVE_SLOTS) * 32;
-        self.poke(slot, &[segments.concat(), data(0, 0, 0x100), data(0, 0, 0x100)].concat()[..32]);
+        let slot = self.rings
+            + u64::from(SEND_SLOTS) * SEND_STRIDE
+            + u64::from(self.received % RECEIVE_SLOTS) * 32;
+        self.poke(
+            slot,
+            &[segments.concat(), data(0, 0, 0x100), data(0, 0, 0x100)].concat()[..32],
+        );
         self.received += 1;
         self.poke(self.records + 8, &self.received.to_be_bytes());
     }
@@ -258,12 +314,17 @@ impl End {
     pub(crate) fn wqe(&self, opcode: u8, flags: u32, segments: &[Vec<u8>]) -> Bytes {
         let body = segments.concat();
         let owner = u32::from(self.sent & SEND_SLOTS != 0) << 31;
-        let control = Bytes::zeroed(16 + body.len()).with32(0, owner | u32::from(opcode)).with8(7, 1 + (body.len() / 16) as u8);
+        let control = Bytes::zeroed(16 + body.len())
+            .with32(0, owner | u32::from(opcode))
+            .with8(7, 1 + (body.len() / 16) as u8);
         control.with32(8, flags).with32(12, 0xabcd).with(16, &body)
     }
 
     pub(crate) fn place(&mut self, wqe: &Bytes) {
-        self.poke(self.rings + u64::from(self.sent % SEND_SLOTS) * SEND_STRIDE, &wqe.0);
+        self.poke(
+            self.rings + u64::from(self.sent % SEND_SLOTS) * SEND_STRIDE,
+            &wqe.0,
+        );
         self.sent += 1;
     }
 
@@ -291,7 +352,12 @@ impl End {
     /// Writes `wqe` to the ring and to BlueFlame, changed on the way by `damage`.
     pub(crate) fn blueflame(&mut self, wqe: Bytes, damage: impl FnOnce(Bytes) -> Bytes) {
         let size = wqe.get(7, 1) as u32;
-        let wqe = Bytes::zeroed(64).with(0, &wqe.with16(1, self.sent as u16).with32(4, self.qp << 8 | size).0);
+        let wqe = Bytes::zeroed(64).with(
+            0,
+            &wqe.with16(1, self.sent as u16)
+                .with32(4, self.qp << 8 | size)
+                .0,
+        );
         self.place(&wqe);
         for (offset, piece) in (0..).step_by(8).zip(damage(wqe).0.chunks(8)) {
             self.write_uar((4 << 20) + UAR * PAGE + offset, piece);
@@ -301,17 +367,30 @@ impl End {
     pub(crate) fn arm(&self, sequence: u32, solicited_only: bool) {
         let command = sequence << 28 | if solicited_only { 1 << 24 } else { 2 << 24 };
         self.poke(self.records + 4, &(command | self.polled).to_be_bytes());
-        self.write_uar(UAR * PAGE + 0x20, &Bytes::zeroed(8).with32(0, command | CQ).with32(4, self.polled).0);
+        self.write_uar(
+            UAR * PAGE + 0x20,
+            &Bytes::zeroed(8)
+                .with32(0, command | CQ)
+                .with32(4, self.polled)
+                .0,
+        );
     }
 
     pub(crate) fn poll(&mut self) -> Option<Completion> {
-        let cqe = self.peek(self.cq_ring + u64::from(self.polled % self.cq_entries) * 32, 32);
+        let cqe = self.peek(
+            self.cq_ring + u64::from(self.polled % self.cq_entries) * 32,
+            32,
+        );
         if (cqe.0[31] & 0x80 != 0) != (self.polled & self.cq_entries != 0) {
             return None;
         }
         self.polled += 1;
         self.poke(self.records, &self.polled.to_be_bytes());
-        Some(if cqe.0[31] & 0x1f == 0x1e { Err(cqe.0[27]) } else { Ok(cqe) })
+        Some(if cqe.0[31] & 0x1f == 0x1e {
+            Err(cqe.0[27])
+        } else {
+            Ok(cqe)
+        })
     }
 
     /// Lets the cards finish all that they can, and takes the completions.
@@ -321,13 +400,21 @@ impl End {
     }
 
     pub(crate) fn outcomes(&mut self) -> Vec<Result<(), u8>> {
-        self.completions().into_iter().map(|completion| completion.map(drop)).collect()
+        self.completions()
+            .into_iter()
+            .map(|completion| completion.map(drop))
+            .collect()
     }
 
     #[track_caller]
     pub(crate) fn only(&mut self) -> Completion {
         let mut completions = self.completions();
-        assert_eq!(completions.len(), 1, "{completions:?} with {:#?}", self.card().violations());
+        assert_eq!(
+            completions.len(),
+            1,
+            "{completions:?} with {:#?}",
+            self.card().violations()
+        );
         completions.remove(0)
     }
 
@@ -338,13 +425,25 @@ impl End {
 
 /// A datagram segment for `lid`.
 pub(crate) fn datagram(lid: u16, qp: u32, queue_key: u32) -> Bytes {
-    Bytes::zeroed(48).with32(0, 1 << 24 | PD).with16(6, lid).with32(32, qp).with32(36, queue_key)
+    Bytes::zeroed(48)
+        .with32(0, 1 << 24 | PD)
+        .with16(6, lid)
+        .with32(32, qp)
+        .with32(36, queue_key)
 }
 
 /// The LRH, BTH and DETH of a 256-byte MAD for QP0 or QP1.
 pub(crate) fn management_headers(lid: u16, qp: u32) -> Bytes {
-    let headers = Bytes::zeroed(28).with8(1, 2).with16(2, lid).with16(4, (28 + 256 + 4) / 4);
-    headers.with8(8, 0x64).with16(10, 0xffff).with32(12, qp).with32(20, 0x8001_0000 * qp).with32(24, qp)
+    let headers = Bytes::zeroed(28)
+        .with8(1, 2)
+        .with16(2, lid)
+        .with16(4, (28 + 256 + 4) / 4);
+    headers
+        .with8(8, 0x64)
+        .with16(10, 0xffff)
+        .with32(12, qp)
+        .with32(20, 0x8001_0000 * qp)
+        .with32(24, qp)
 }
 
 impl End {
@@ -359,6 +458,10 @@ impl End {
     /// Sends the MAD at the start of memory, as Linux lays the WQE out.
     pub(crate) fn send_mad(&mut self, flags: u32, lid: u16, headers: &Bytes) {
         let segments = [inline(&headers.0), self.local(0, 256), inline(&[0; 4])];
-        self.submit(&self.wqe(SEND, SIGNAL | flags, &segments).with32(12, u32::from(lid) << 16));
+        self.submit(
+            &self
+                .wqe(SEND, SIGNAL | flags, &segments)
+                .with32(12, u32::from(lid) << 16),
+        );
     }
 }

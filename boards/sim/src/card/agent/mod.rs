@@ -1,7 +1,7 @@
 //! Firmware's management agents, reached through `MAD_IFC` or straight from the wire.
 
 mod performance;
-mod port_info;
+pub(crate) mod port_info;
 mod subnet;
 
 use std::collections::VecDeque;
@@ -17,25 +17,25 @@ use crate::layout::layout;
 
 pub(crate) type Mad = [u8; 256];
 /// An attribute of either agent. None is longer.
-type Data = [u8; 64];
+pub(crate) type Data = [u8; 64];
 
-const LID_ROUTED: u8 = 0x01;
+pub(crate) const LID_ROUTED: u8 = 0x01;
 const PERFORMANCE: u8 = 0x04;
-const DIRECTED_ROUTE: u8 = 0x81;
+pub(crate) const DIRECTED_ROUTE: u8 = 0x81;
 
-const GET: u8 = 0x01;
-const SET: u8 = 0x02;
-const TRAP: u8 = 0x05;
+pub(crate) const GET: u8 = 0x01;
+pub(crate) const SET: u8 = 0x02;
+pub(crate) const TRAP: u8 = 0x05;
 const TRAP_REPRESS: u8 = 0x07;
-const GET_RESPONSE: u8 = 0x81;
+pub(crate) const GET_RESPONSE: u8 = 0x81;
 
 const SM_INFO: u16 = 0x0020;
-const RETURNING: u16 = 0x8000;
+pub(crate) const RETURNING: u16 = 0x8000;
 const TRAPS_KEPT: usize = 4;
 
 /// Why an agent refuses a request, as a MAD's status field says it.
 #[derive(Clone, Copy, Debug)]
-enum Refusal {
+pub(crate) enum Refusal {
     Version = 0x04,
     Method = 0x08,
     Attribute = 0x0c,
@@ -44,7 +44,7 @@ enum Refusal {
 
 layout! {
     /// A MAD. The hops, key and return path are those of subnet management.
-    struct Packet[256] {
+    pub(crate) struct Packet[256] {
         0 => base_version: u8,
         1 => class: u8,
         2 => class_version: u8,
@@ -57,6 +57,7 @@ layout! {
         20 => modifier: U32,
         24 => key: U64,
         64 => data: Data,
+        128 => initial_path: [u8; 64],
         192 => return_path: [u8; 64],
     }
 

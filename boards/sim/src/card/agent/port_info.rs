@@ -12,10 +12,10 @@ use crate::card::port::{Port, TABLE_ENTRIES};
 use crate::card::{Chip, PortState};
 use crate::layout::{Nibbles, layout};
 
-pub(in crate::card) const MTU_4096: u8 = 5;
-pub(in crate::card) const FOUR_LANES: u8 = 2;
+pub(crate) const MTU_4096: u8 = 5;
+pub(crate) const FOUR_LANES: u8 = 2;
 pub(in crate::card) const SDR: u8 = 1;
-const UP_TO_QDR: u8 = 7;
+pub(crate) const UP_TO_QDR: u8 = 7;
 const FDR: u8 = 1;
 const LINK_LOCAL_PREFIX: u64 = 0xfe80 << 48;
 const FIRST_MULTICAST_LID: u16 = 0xc000;
@@ -28,16 +28,16 @@ const VENDOR_CLASS: u32 = 1 << 20;
 const HOST_CAPABILITIES: u32 = 1 << 1 | 1 << 10 | 1 << 16 | 1 << 17 | 1 << 19 | VENDOR_CLASS;
 
 const SLEEP: u8 = 1;
-const POLLING: u8 = 2;
+pub(crate) const POLLING: u8 = 2;
 const DISABLED: u8 = 3;
-const LINK_UP: u8 = 5;
+pub(crate) const LINK_UP: u8 = 5;
 
 const LMC_MASK: u8 = 0x07;
 const PROTECTION_SHIFT: u8 = 6;
 const REREGISTER: u8 = 0x80;
 
 layout! {
-    struct PortInfo[64] {
+    pub(crate) struct PortInfo[64] {
         0 => key: U64,
         8 => prefix: U64,
         16 => lid: U16,

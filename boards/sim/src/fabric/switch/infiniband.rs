@@ -1,0 +1,106 @@
+//! An InfiniBand switch. Until a subnet manager has set it up, it forwards only directed routes.
+
+use std::collections::BTreeMap;
+
+use zerocopy::FromBytes;
+
+use super::Outgoing;
+use super::agent::Settings;
+use crate::PortState;
+use crate::wire::{Frame, Lrh, MANAGEMENT_LANE, MULTICAST_LIDS, PERMISSIVE_LID};
+
+/// A forwarding entry that leads nowhere.
+pub(super) const NO_PORT: u8 = 0xff;
+
+pub(in crate::fabric) struct InfiniBandSwitch {
+    pub(in crate::fabric) outgoing: Outgoing,
+    pub(super) guid: u64,
+    pub(super) lid: u16,
+    /// Port 0 is the switch's own.
+    pub(super) states: Vec<PortState>,
+    /// The port for each unicast LID.
+    pub(super) unicast: Vec<u8>,
+    /// A bit for each port, by multicast LID.
+    pub(super) multicast: BTreeMap<u16, u64>,
+    pub(super) settings: Settings,
+}
+
+impl InfiniBandSwitch {
+    pub(in crate::fabric) fn new(guid: u64, ports: u8) -> Self {
+        let mut states = vec![PortState::Down; usize::from(ports) + 1];
+        states[0] = PortState::Active;
+        let (unicast, settings) = (
+            vec![NO_PORT; MULTICAST_LIDS.start.into()],
+            Settings::default(),
+        );
+        Self {
+            outgoing: Outgoing::new(),
+            guid,
+            lid: 0,
+            states,
+            unicast,
+            multicast: BTreeMap::new(),
+            settings,
+        }
+    }
+
+    pub(in crate::fabric) fn ports(&self) -> u8 {
+        self.states.len() as u8 - 1
+    }
+
+    pub(in crate::fabric) fn set_carrier(&mut self, port: u8, present: bool) {
+        let state = &mut self.states[usize::from(port)];
+        if present == (*state == PortState::Down) {
+            *state = if present {
+                PortState::Init
+            } else {
+                PortState::Down
+            };
+            self.report_link_change();
+        }
+    }
+
+    pub(in crate::fabric) fn receive(&mut self, port: u8, frame: Frame) {
+        let Ok((lrh, _)) = Lrh::read_from_prefix(&frame.bytes) else {
+            return;
+        };
+        let (destination, managing) = (lrh.destination(), lrh.lane() == MANAGEMENT_LANE);
+        if destination == PERMISSIVE_LID || destination == self.lid {
+            if managing {
+                self.manage(port, &frame);
+            }
+        } else if managing {
+            self.forward(destination, frame, PortState::Init);
+        } else if self.states[usize::from(port)] >= PortState::Armed {
+            let members = self.multicast.get(&destination).copied().unwrap_or(0);
+            for other in
+                (1..=self.ports()).filter(|&other| other != port && members >> other & 1 != 0)
+            {
+                self.send(other, frame.clone(), PortState::Active);
+            }
+            self.forward(destination, frame, PortState::Active);
+        }
+    }
+
+    /// Sends a frame towards a unicast LID.
+    pub(super) fn forward(&mut self, lid: u16, frame: Frame, needs: PortState) {
+        if let Some(&port) = self
+            .unicast
+            .get(usize::from(lid))
+            .filter(|_| lid <= self.settings.highest_lid())
+        {
+            self.send(port, frame, needs);
+        }
+    }
+
+    pub(super) fn send(&mut self, port: u8, frame: Frame, needs: PortState) {
+        if port != 0
+            && self
+                .states
+                .get(usize::from(port))
+                .is_some_and(|&state| state >= needs)
+        {
+            self.outgoing.push_back((port, frame));
+        }
+    }
+}
