@@ -33,7 +33,7 @@ fn directed(
     assert_eq!(manager.outcomes(), [Ok(()); 2]);
     assert_eq!(
         manager.peek(manager.memory + PAGE + 40, 8).get(3, 4),
-        0x81_8000_01,
+        0x8180_0001,
         "a good response, at its last hop"
     );
     manager.peek(manager.memory + PAGE + 40 + 64, 64)
