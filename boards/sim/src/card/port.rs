@@ -122,12 +122,12 @@ impl Port {
         }
     }
 
-    pub(super) fn guid(&self) -> u64 {
+    pub(crate) fn guid(&self) -> u64 {
         self.management.guids[0]
     }
 
     /// The address burnt into the card: the GUID without its middle two bytes.
-    pub(super) fn permanent_mac(&self) -> Mac {
+    pub(crate) fn permanent_mac(&self) -> Mac {
         let [a, b, c, _, _, d, e, f] = self.guid().to_be_bytes();
         [a, b, c, d, e, f]
     }

@@ -1,5 +1,6 @@
 //! One card in its host.
 
+use std::net::Ipv6Addr;
 use std::sync::Arc;
 
 use super::memory::{Memory, MemoryUse};
@@ -7,7 +8,7 @@ use super::platform::{SimPlatform, TableLedger};
 use super::world::Shared;
 use super::{Breach, Host};
 use crate::rng::Rng;
-use crate::{Card, Counters, Model, NodeId, Plug, PortState};
+use crate::{Card, Counters, LinkLayer, Model, NodeId, Plug, PortState};
 
 const CONFIG_COMMAND: u16 = 0x04;
 const MEMORY_AND_BUS_MASTER: u16 = 0b110;
@@ -158,6 +159,27 @@ impl SimCard {
     /// The state of a port, if the card has it.
     pub fn port_state(&self, port: u8) -> Option<PortState> {
         self.with(|card| card.port_state(port))
+    }
+
+    /// The link-local GID that a port is born with, known before any driver runs: from its GUID on
+    /// InfiniBand, and from its MAC address on Ethernet.
+    ///
+    /// # Panics
+    /// If the card has no such port.
+    pub fn gid(&self, port: u8) -> Ipv6Addr {
+        const LINK_LOCAL: u128 = 0xfe80 << 112;
+        const UNIVERSAL: u8 = 1 << 1;
+        let interface = self.with(|card| {
+            let port = card.chip.port(port)?;
+            let [a, b, c, d, e, f] = port.permanent_mac();
+            Some(match port.link_layer {
+                LinkLayer::InfiniBand => port.guid(),
+                LinkLayer::Ethernet => {
+                    u64::from_be_bytes([a ^ UNIVERSAL, b, c, 0xff, 0xfe, d, e, f])
+                }
+            })
+        });
+        Ipv6Addr::from(LINK_LOCAL | u128::from(interface.expect("the card has that port")))
     }
 
     /// Port 1 or 2, to plug a cable into.

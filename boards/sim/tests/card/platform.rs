@@ -238,6 +238,18 @@ fn allocations_fail_on_request_and_beyond_the_budget_and_leaks_are_counted() {
 }
 
 #[test]
+fn a_ports_gid_is_known_before_any_driver_runs() {
+    let sim = Simulation::new(1);
+    let mut model = sim.next_model(CardType::ConnectX3).with_two_ports();
+    model.links[1] = bareverbs_sim::LinkLayer::Ethernet;
+    let card = sim.add_card_with(model, Host::default());
+    assert_eq!(
+        [1, 2].map(|port| card.gid(port).to_string()),
+        ["fe80::2:c903:b0:11", "fe80::202:c9ff:feb0:12"]
+    );
+}
+
+#[test]
 fn a_reboot_cuts_the_old_platform_off() {
     let (sim, card) = card_in(Host::default());
     let mut old = card.platform();
