@@ -36,7 +36,8 @@ pub use memory::{
     Region, RemoteSlice, Window, WindowKind,
 };
 #[cfg(feature = "roce")]
-pub use port::{FIRST_VLAN_INDEX, MAX_GIDS, RoceVersion};
+pub use port::{FIRST_VLAN_INDEX, MAX_GIDS};
+pub use port::RoceVersion;
 pub use port::{
     LinkLayer, MAD_BYTES, MadOrigin, PortCapabilities, PortErrors, PortState, PortStatus,
     PortTraffic,

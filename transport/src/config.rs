@@ -16,6 +16,8 @@ pub struct Config {
     pub(crate) listeners: usize,
     #[cfg(feature = "subnet-manager")]
     pub(crate) subnet_manager: bool,
+    #[cfg(feature = "roce")]
+    pub(crate) roce: Option<crate::RoceVersion>,
 }
 
 impl Config {
@@ -39,6 +41,8 @@ impl Config {
             listeners: 16,
             #[cfg(feature = "subnet-manager")]
             subnet_manager: false,
+            #[cfg(feature = "roce")]
+            roce: None,
         }
     }
 
@@ -63,6 +67,14 @@ impl Config {
     #[cfg(feature = "subnet-manager")]
     pub const fn subnet_manager(mut self, run: bool) -> Self {
         self.subnet_manager = run;
+        self
+    }
+
+    /// Has Ethernet ports connect with this version of RoCE, and not with the newest that the card
+    /// has. A card that lacks it fails to start.
+    #[cfg(feature = "roce")]
+    pub const fn roce(mut self, version: crate::RoceVersion) -> Self {
+        self.roce = Some(version);
         self
     }
 

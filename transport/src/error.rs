@@ -35,6 +35,10 @@ pub enum Error {
     /// The text is no address.
     #[error(transparent)]
     Address(#[from] ParseAddressError),
+    /// An IP address or group cannot be used.
+    #[cfg(feature = "ip")]
+    #[error(transparent)]
+    Ip(#[from] crate::IpError),
     /// The address to connect to is a listener's, or a group's.
     #[error("the address names no single host to connect to")]
     NoHost,
@@ -111,8 +115,16 @@ pub enum Closed {
     /// The subnet manager gave no path to the peer.
     #[error("no path to the peer: {0}")]
     NoPath(SaError),
-    /// Nobody answers for the address, or the port has none from which to ask.
-    #[error("no route to {0}")]
+    /// The subnet manager did not let the port join a multicast group.
+    #[cfg(feature = "ipoib")]
+    #[error("cannot join the multicast group: {0}")]
+    NoGroup(SaError),
+    /// Nobody answers for the IP address, or the port cannot use its own.
+    #[cfg(feature = "ip")]
+    #[error(transparent)]
+    Ip(crate::IpError),
+    /// The port has no IP address in the destination's subnet, and no gateway.
+    #[error("no route to {0}: the port has no IP address in its subnet, and no gateway")]
     NoRoute(IpAddr),
     /// The port stopped being active, or left the partition, during set-up.
     #[error("port {0} went down or left the partition")]

@@ -41,6 +41,8 @@ mod connection;
 mod error;
 mod event;
 mod fifo;
+#[cfg(feature = "ip")]
+mod net;
 mod node;
 mod options;
 mod random;
@@ -56,7 +58,7 @@ pub use bareverbs_mlx4 as driver;
 pub use bareverbs_mlx4::queue::{Completion, Failure, PostError, QueueSet, Request};
 pub use bareverbs_mlx4::{
     Access, Buffer, Error as DeviceError, Exposed, Gid, Mtu, Pd, PortNumber, PortState, PortStatus,
-    Refused, RemoteSlice,
+    Refused, RemoteSlice, RoceVersion,
 };
 
 pub use address::{Address, ParseAddressError};
@@ -68,5 +70,11 @@ pub use error::{Closed, Error, Silence};
 pub use event::{Event, NodeState, State};
 pub use node::{Agreed, Incoming, Listener, Node};
 pub use options::Options;
-pub use route::RoceVersion;
 pub use sa::Error as SaError;
+#[cfg(feature = "roce")]
+pub use smoltcp;
+#[cfg(feature = "ip")]
+pub use {
+    net::{Error as IpError, IpAddress, ParseIpAddressError},
+    node::Group,
+};

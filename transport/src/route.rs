@@ -1,15 +1,6 @@
 //! How a peer is reached.
 
-use bareverbs_mlx4::{Gid, Lid, MacAddress, Mtu, PKey, PortNumber};
-
-/// How RDMA packets are carried on Ethernet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RoceVersion {
-    /// Directly in Ethernet frames, within one link.
-    V1,
-    /// In UDP, through routers too.
-    V2,
-}
+use bareverbs_mlx4::{Gid, Lid, MacAddress, Mtu, PKey, PortNumber, RoceVersion};
 
 /// The part of a [`Route`] that only RoCE has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -207,6 +207,12 @@ impl Counters {
         value.with_context(|| format!("the simulator has no counter {key}"))
     }
 
+    /// The frames that the cables have lost.
+    pub fn lost(&self) -> u64 {
+        let lost = self.0.iter().filter(|(key, _)| key.ends_with(".lost"));
+        lost.map(|(_, count)| count).sum()
+    }
+
     /// How far each counter has risen since `earlier`.
     pub fn since(mut self, earlier: &Self) -> Self {
         for (key, value) in &mut self.0 {

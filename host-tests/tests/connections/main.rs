@@ -4,6 +4,7 @@ mod asynch;
 mod channel;
 mod endings;
 mod failures;
+mod ip;
 mod pair;
 mod ports;
 mod private_data;

@@ -6,6 +6,7 @@ use bareverbs_hal::Platform;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
+use super::RoceVersion;
 use super::{LinkLayer, PortStatus};
 use crate::command::{Command, INPUT_BYTES, Opcode};
 use crate::multicast::Membership;
@@ -39,16 +40,6 @@ const VLAN_VALID: u32 = 1 << 31;
 const VLAN_IDS: usize = 4096;
 /// SET_MCAST_FLTR's modifier that lets every group through to the steering table.
 const NO_MULTICAST_FILTER: u8 = 1;
-
-/// How RDMA packets are framed on Ethernet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "defmt", derive(defmt::Format))]
-pub enum RoceVersion {
-    /// With an InfiniBand route header, which routers do not forward.
-    V1,
-    /// In UDP over IPv4 or IPv6. Only a ConnectX-3 Pro has it.
-    V2,
-}
 
 #[derive(FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
@@ -117,6 +108,7 @@ pub(super) fn choose_mtu(
     let frame = u32::from(profile.ethernet_mtu);
     let limit = most.saturating_sub(FRAME_OVERHEAD);
     Error::check_limit("bytes in an Ethernet frame", frame, limit.into())?;
+    status.ethernet_mtu = profile.ethernet_mtu;
     status.max_mtu = Mtu::Bytes4096;
     status.mtu = Mtu::largest_within((frame as usize).saturating_sub(ROCE_OVERHEAD))
         .ok_or(Error::Invalid("the Ethernet MTU is too small for RoCE"))?;

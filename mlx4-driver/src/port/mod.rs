@@ -17,8 +17,8 @@ pub use self::agent::{MAD_BYTES, MadOrigin};
 pub(crate) use self::agent::{Query, read_node_info, snoop};
 pub use self::counters::{PortErrors, PortTraffic};
 #[cfg(feature = "roce")]
-pub use self::ethernet::{FIRST_VLAN_INDEX, MAX_GIDS, RoceVersion};
-pub use self::status::{LinkLayer, PortCapabilities, PortState, PortStatus};
+pub use self::ethernet::{FIRST_VLAN_INDEX, MAX_GIDS};
+pub use self::status::{RoceVersion, LinkLayer, PortCapabilities, PortState, PortStatus};
 use crate::command::{Command, Opcode, Purpose, Reply, parse};
 use crate::event::Backlog;
 use crate::{Device, Error, Event, Gid, MacAddress, Mtu, Pending, PortEvent, PortNumber};

@@ -24,6 +24,16 @@ impl fmt::Display for LinkLayer {
     }
 }
 
+/// How RDMA packets are framed on Ethernet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub enum RoceVersion {
+    /// With an InfiniBand route header, which routers do not forward.
+    V1,
+    /// In UDP over IPv4 or IPv6. Only a ConnectX-3 Pro has it.
+    V2,
+}
+
 described! {
     /// How far a port is from carrying data.
     PortState {
@@ -80,6 +90,8 @@ pub struct PortStatus {
     pub mtu: Mtu,
     /// The largest MTU that it supports.
     pub max_mtu: Mtu,
+    /// The largest payload of an Ethernet frame.
+    pub ethernet_mtu: u16,
     /// The signalling rate of its link in Mbit/s, as `ibstat` counts it; 0 with no link.
     pub rate_mbps: u32,
     /// What it tells the fabric that the node offers.
@@ -103,6 +115,7 @@ impl PortStatus {
         subnet_timeout: 0,
         mtu: Mtu::Bytes256,
         max_mtu: Mtu::Bytes256,
+        ethernet_mtu: 0,
         rate_mbps: 0,
         capabilities: PortCapabilities::empty(),
         gid_table_len: 0,

@@ -118,6 +118,8 @@ impl<P: Platform> Node<P> {
             },
             _ => {
                 let card = self.device.capabilities();
+                #[cfg(feature = "roce")]
+                self.network.check_card(card)?;
                 self.cm.set_card(card.node_guid, card.ack_delay);
                 self.management.open(&mut self.device)?;
                 Phase::OpeningQueues
@@ -168,6 +170,8 @@ impl<P: Platform> Node<P> {
         self.phase = Phase::Stopping(error);
         self.close_all(error.map_or(Closed::Here, Closed::Device));
         self.management.close();
+        #[cfg(feature = "ip")]
+        self.network.close();
         self.device.begin_shutdown();
         PortNumber::ALL
             .into_iter()

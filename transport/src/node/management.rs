@@ -96,7 +96,7 @@ pub(super) fn table_bytes(config: &Config) -> usize {
     Fifo::<Errand>::table_bytes(ERRANDS) + QUEUES + PER_DATAGRAM * datagram_count(config)
 }
 
-pub(crate) fn dma_bytes(config: &Config) -> usize {
+pub(super) fn dma_bytes(config: &Config) -> usize {
     const QUEUES: usize = 48 << 10;
     const PER_DATAGRAM: usize = 1 << 10;
     QUEUES + PER_DATAGRAM * datagram_count(config)

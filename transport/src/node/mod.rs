@@ -5,6 +5,8 @@ mod connect;
 mod lifecycle;
 mod listen;
 mod management;
+#[cfg(feature = "ip")]
+mod network;
 mod port;
 mod progress;
 mod resolve;
@@ -23,7 +25,8 @@ pub use connect::Agreed;
 use lifecycle::Phase;
 pub use listen::{Incoming, Listener};
 use management::Management;
-pub(crate) use management::dma_bytes;
+#[cfg(feature = "ip")]
+pub use network::Group;
 use port::Port;
 use progress::Progress;
 use slots::Slots;
@@ -47,6 +50,8 @@ pub struct Node<P: Platform> {
     phase: Phase,
     management: Management<P>,
     ports: Table<Port>,
+    #[cfg(feature = "ip")]
+    network: network::Network<P>,
     cm: Cm,
     slots: Slots,
     progress: Progress,
@@ -60,8 +65,17 @@ pub struct Node<P: Platform> {
     device: Device<P>,
 }
 
+// What IP takes on both ports, with frames of the usual size.
+const NETWORK_TABLE_BYTES: usize = if cfg!(feature = "ip") { 14 << 10 } else { 0 };
+const NETWORK_DMA_BYTES: usize = if cfg!(feature = "ip") { 144 << 10 } else { 0 };
+
+pub(crate) fn dma_bytes(config: &Config) -> usize {
+    NETWORK_DMA_BYTES + management::dma_bytes(config)
+}
+
 pub(crate) fn table_bytes(config: &Config) -> usize {
-    port::table_bytes(config)
+    NETWORK_TABLE_BYTES
+        + port::table_bytes(config)
         + management::table_bytes(config)
         + Cm::table_bytes(config.connections, config.listeners)
         + Slots::table_bytes(config.connections)
@@ -81,6 +95,8 @@ impl<P: Platform> Node<P> {
             phase: Phase::Starting,
             management: Management::new(memory, config)?,
             ports: port::make_ports(memory, config, &mut random)?,
+            #[cfg(feature = "ip")]
+            network: network::Network::new(memory, config)?,
             cm: Cm::new(memory, config.connections, config.listeners, random)?,
             slots: Slots::new(memory, config.connections)?,
             progress: Progress::new(memory, config.connections)?,
@@ -104,6 +120,10 @@ impl<P: Platform> Node<P> {
         self.follow_ports();
         self.receive_mads();
         next = next.min(self.advance_connections());
+        #[cfg(feature = "ip")]
+        {
+            next = next.min(self.advance_network());
+        }
         next = next.min(self.transmit_mads());
         if self.stirred { now } else { next }
     }
@@ -115,6 +135,8 @@ impl<P: Platform> Node<P> {
     /// it returns within about a millisecond.
     pub fn sleep(&mut self, until: Instant) -> Result<(), Error> {
         self.management.arm();
+        #[cfg(feature = "ip")]
+        self.network.arm();
         Ok(self.device.sleep(until)?)
     }
 
@@ -178,6 +200,8 @@ impl<P: Platform> Node<P> {
                 }
                 DeviceEvent::Port { port, event } => self.on_port_event(port, event),
                 _ if self.management.claims(&event) => continue,
+                #[cfg(feature = "ip")]
+                _ if self.network.claims(&event) => continue,
                 _ => {}
             }
             if self.device_events.room() == 0 {

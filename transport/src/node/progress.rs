@@ -84,6 +84,8 @@ impl<P: Platform> Node<P> {
 
     /// The queue pair is gone.
     pub(super) fn forget(&mut self, index: usize) {
+        #[cfg(feature = "ip")]
+        self.leave_groups(index);
         if let Some(cm_id) = self.slots.remove(index).and_then(|slot| slot.cm_id) {
             self.cm.release(self.now, cm_id);
         }

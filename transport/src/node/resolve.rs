@@ -53,10 +53,19 @@ impl<P: Platform> Node<P> {
             return Poll::Ready(Err(Closed::PortLost(port)));
         }
         match host {
+            #[cfg(feature = "roce")]
+            Host::Gid(gid) if self.is_ethernet(port) => self
+                .resolve_ip(port, gid.to_ip())
+                .map_ok(|(path, _)| (path, None)),
             Host::Gid(gid) => {
                 let path = self.ports[port.index()].sa.path(self.now, gid);
                 path.map_ok(|path| (path, None)).map_err(Closed::NoPath)
             }
+            #[cfg(feature = "ip")]
+            Host::Ip(ip) => self
+                .resolve_ip(port, ip)
+                .map_ok(|(path, source)| (path, Some(source))),
+            #[cfg(not(feature = "ip"))]
             Host::Ip(ip) => Poll::Ready(Err(Closed::NoRoute(ip))),
         }
     }
@@ -103,6 +112,10 @@ impl<P: Platform> Node<P> {
         sender: &Sender,
         grh: Option<&[u8; GRH_LEN]>,
     ) -> Option<Route> {
+        #[cfg(feature = "roce")]
+        if self.is_ethernet(port) {
+            return self.roce_route_back(port, sender, grh?);
+        }
         let mut route = Route::to_lid(port, sender.lid());
         route.service_level = sender.service_level();
         route.local_gid = self.device.port(port).ok()?.gid;
@@ -119,6 +132,12 @@ impl<P: Platform> Node<P> {
 
     /// `route` in terms of the port's tables.
     pub(super) fn card_path(&self, route: &Route) -> Result<queue::Path, Closed> {
+        #[cfg(feature = "roce")]
+        if let Some(ethernet) = route.ethernet {
+            return self
+                .roce_card_path(route, ethernet)
+                .ok_or(Closed::PortLost(route.port));
+        }
         let index = self.ports[route.port.index()].pkey_index(route.pkey);
         let path = queue::Path::infiniband(route.port, route.remote_lid)
             .service_level(route.service_level)

@@ -1,10 +1,13 @@
 //! The list of scenarios, in the order that a plain `cargo lab` runs them.
 
 mod captures;
+mod interop_ip;
+mod ip_peer;
 mod kernel_client;
 mod linux;
 mod linux_on_sim;
 mod pyverbs;
+mod roce;
 mod script;
 
 use anyhow::Result;
@@ -16,6 +19,8 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("linux-on-sim", "Linux's driver and tools on both simulated cards", linux_on_sim::run),
     Scenario::new("pyverbs", "rdma-core's own tests on a simulated card", pyverbs::run).with_arguments(),
     Scenario::new("kernel-client", "Linux's NVMe over RDMA on simulated cards", kernel_client::run),
+    Scenario::new("interop-ip", "rdma-core's programs by IP over InfiniBand, under each subnet manager", interop_ip::run),
+    Scenario::new("roce", "RoCE v1 and v2 against Linux's mlx4 drivers, and against Soft-RoCE", roce::run).with_arguments(),
     Scenario::new("captures", "captures of real cards against our parsers and tshark", captures::run).with_arguments().when(When::Unless(captures::missing)),
 
     Scenario::new("script", "your own shell scripts, in one or two guests", script::run).with_arguments().when(When::Named),

@@ -1,0 +1,166 @@
+//! An IP address of a port, with its subnet.
+
+use core::fmt;
+use core::net::IpAddr;
+use core::str::FromStr;
+
+use bareverbs_mlx4::{PortNumber, RoceVersion};
+
+const HIGHEST_VLAN: u16 = 4094;
+
+/// An IP address for a port, written `10.0.0.1/24` or `fd00::1/64`.
+///
+/// On InfiniBand it is an IPoIB address. On Ethernet it is also a GID, which Linux can connect to
+/// with any version of RoCE that the card has.
+///
+/// ```
+/// use bareverbs::{IpAddress, RoceVersion};
+///
+/// let address = "10.0.0.1/24".parse::<IpAddress>()?.vlan(7).roce(RoceVersion::V1);
+/// assert_eq!(address.to_string(), "10.0.0.1/24");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct IpAddress {
+    pub(crate) address: IpAddr,
+    prefix_length: u8,
+    pub(crate) port: PortNumber,
+    pub(crate) gateway: Option<IpAddr>,
+    pub(crate) vlan: Option<u16>,
+    pub(crate) roce: Option<RoceVersion>,
+}
+
+impl IpAddress {
+    /// An address on port 1, in a subnet of all that share its first `prefix_length` bits.
+    pub const fn new(address: IpAddr, prefix_length: u8) -> Self {
+        Self {
+            address,
+            prefix_length,
+            port: PortNumber::One,
+            gateway: None,
+            vlan: None,
+            roce: None,
+        }
+    }
+
+    /// Puts it on another port.
+    pub const fn port(self, port: PortNumber) -> Self {
+        Self { port, ..self }
+    }
+
+    /// Reaches other subnets through this router, which takes RoCE v2.
+    pub const fn gateway(self, gateway: IpAddr) -> Self {
+        Self {
+            gateway: Some(gateway),
+            ..self
+        }
+    }
+
+    /// Puts it in an Ethernet VLAN, 1 to 4094.
+    pub const fn vlan(self, id: u16) -> Self {
+        Self {
+            vlan: Some(id),
+            ..self
+        }
+    }
+
+    /// Connects from it with this version of RoCE, and not with the newest that the card has.
+    pub const fn roce(self, version: RoceVersion) -> Self {
+        Self {
+            roce: Some(version),
+            ..self
+        }
+    }
+
+    /// The address alone.
+    #[must_use]
+    pub const fn ip(&self) -> IpAddr {
+        self.address
+    }
+
+    pub(super) fn check(&self) -> Result<(), &'static str> {
+        let names_one_port = |address: IpAddr| {
+            let is_broadcast = matches!(address, IpAddr::V4(address) if address.is_broadcast());
+            !(address.is_unspecified()
+                || address.is_multicast()
+                || address.is_loopback()
+                || is_broadcast)
+                && address == address.to_canonical()
+        };
+        let is_neighbour = |gateway: IpAddr| match gateway {
+            IpAddr::V6(gateway) if gateway.is_unicast_link_local() => self.address.is_ipv6(),
+            _ => names_one_port(gateway) && self.is_on_link(gateway) && gateway != self.address,
+        };
+        if !names_one_port(self.address) {
+            Err("it is unspecified, loopback, multicast or IPv4 written as IPv6")
+        } else if self.prefix_length > bits(self.address).1 {
+            Err("the prefix is longer than the address")
+        } else if !self.gateway.is_none_or(is_neighbour) {
+            Err("the gateway is not another address in its subnet")
+        } else if self
+            .vlan
+            .is_some_and(|id| !(1..=HIGHEST_VLAN).contains(&id))
+        {
+            Err("a VLAN ID is 1 to 4094")
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn is_on_link(&self, other: IpAddr) -> bool {
+        let (own, other) = (bits(self.address), bits(other));
+        own.1 == other.1 && (own.0 ^ other.0).leading_zeros() >= self.prefix_length.into()
+    }
+
+    /// How well it suits as the source for `destination`; None if that cannot be reached from it.
+    pub(super) fn rank_for(&self, destination: IpAddr) -> Option<u8> {
+        if self.is_on_link(destination) {
+            return Some(self.prefix_length + 1);
+        }
+        self.gateway
+            .filter(|gateway| gateway.is_ipv4() == destination.is_ipv4())
+            .map(|_| 0)
+    }
+}
+
+/// The address at the top of a number, and its length.
+fn bits(address: IpAddr) -> (u128, u8) {
+    match address {
+        IpAddr::V4(address) => (
+            u128::from(address.to_bits()) << (u128::BITS - u32::BITS),
+            u32::BITS as u8,
+        ),
+        IpAddr::V6(address) => (address.to_bits(), u128::BITS as u8),
+    }
+}
+
+impl fmt::Display for IpAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.address, self.prefix_length)
+    }
+}
+
+/// Text that is no [`IpAddress`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}: write 10.0.0.1/24 or fd00::1/64")]
+pub struct ParseIpAddressError(&'static str);
+
+impl FromStr for IpAddress {
+    type Err = ParseIpAddressError;
+
+    fn from_str(text: &str) -> Result<Self, ParseIpAddressError> {
+        let (address, prefix_length) = text
+            .split_once('/')
+            .ok_or(ParseIpAddressError("no prefix length"))?;
+        let parsed = Self::new(
+            address
+                .parse()
+                .map_err(|_| ParseIpAddressError("not an IP address"))?,
+            prefix_length
+                .parse()
+                .map_err(|_| ParseIpAddressError("not a prefix length"))?,
+        );
+        parsed.check().map(|()| parsed).map_err(ParseIpAddressError)
+    }
+}

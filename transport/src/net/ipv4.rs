@@ -1,0 +1,144 @@
+//! ARP, and answers to ping over IPv4.
+
+use core::net::Ipv4Addr;
+
+use bareverbs_hal::Instant;
+use bareverbs_mlx4::MacAddress;
+use smoltcp::phy::ChecksumCapabilities;
+use smoltcp::wire::{
+    ArpOperation, ArpPacket, EthernetProtocol, IPV4_HEADER_LEN, Icmpv4Message, Icmpv4Packet,
+    IpProtocol, Ipv4Packet, Ipv4Repr,
+};
+
+use super::link::Envelope;
+use super::{Frame, HOP_LIMIT, Hardware, Interface, Outgoing};
+
+const ARP_HEADER_BYTES: usize = 8;
+const ADDRESS_BYTES: usize = size_of::<Ipv4Addr>();
+
+impl Interface {
+    pub(super) fn on_arp(
+        &mut self,
+        now: Instant,
+        own: Hardware,
+        frame: &Frame<'_>,
+        out: &mut [u8],
+    ) -> Option<Outgoing> {
+        let arp = ArpPacket::new_checked(frame.payload).ok()?;
+        if arp.protocol_type() != EthernetProtocol::Ipv4
+            || usize::from(arp.hardware_len()) != own.length()
+        {
+            return None;
+        }
+        let address = |bytes| {
+            <[u8; ADDRESS_BYTES]>::try_from(bytes)
+                .ok()
+                .map(Ipv4Addr::from)
+        };
+        let (sender, target) = (
+            address(arp.source_protocol_addr())?,
+            address(arp.target_protocol_addr())?,
+        );
+        let hardware = own.read_neighbour(arp.source_hardware_addr())?;
+        self.neighbours
+            .learn(now, frame.vlan, sender.into(), hardware);
+        if arp.operation() != ArpOperation::Request || !self.has(frame.vlan, target.into()) {
+            return None;
+        }
+        write_arp(
+            own,
+            &frame.back(),
+            target,
+            sender,
+            Some(arp.source_hardware_addr()),
+            out,
+        )
+    }
+
+    pub(super) fn on_ipv4(
+        &self,
+        own: Hardware,
+        frame: &Frame<'_>,
+        out: &mut [u8],
+    ) -> Option<Outgoing> {
+        let packet = Ipv4Packet::new_checked(frame.payload).ok()?;
+        let (source, destination) = (packet.src_addr(), packet.dst_addr());
+        let is_whole = packet.version() == 4 && !packet.more_frags() && packet.frag_offset() == 0;
+        let is_for_us =
+            packet.next_header() == IpProtocol::Icmp && self.has(frame.vlan, destination.into());
+        if !is_whole
+            || !is_for_us
+            || source.is_multicast()
+            || source.is_broadcast()
+            || !packet.verify_checksum()
+        {
+            return None;
+        }
+        let request = packet.payload();
+        Icmpv4Packet::new_checked(request).ok().filter(|icmp| {
+            icmp.msg_type() == Icmpv4Message::EchoRequest && icmp.verify_checksum()
+        })?;
+
+        let (outgoing, bytes) =
+            own.begin_frame(&frame.back(), IPV4_HEADER_LEN + request.len(), out)?;
+        let header = Ipv4Repr {
+            src_addr: destination,
+            dst_addr: source,
+            next_header: IpProtocol::Icmp,
+            payload_len: request.len(),
+            hop_limit: HOP_LIMIT,
+        };
+        let mut packet = Ipv4Packet::new_unchecked(bytes);
+        header.emit(&mut packet, &ChecksumCapabilities::default());
+        packet.payload_mut().copy_from_slice(request);
+        let mut reply = Icmpv4Packet::new_unchecked(packet.payload_mut());
+        reply.set_msg_type(Icmpv4Message::EchoReply);
+        reply.fill_checksum();
+        Some(outgoing)
+    }
+}
+
+/// Asking for the source itself announces it.
+pub(super) fn ask(
+    own: Hardware,
+    vlan: Option<u16>,
+    source: Ipv4Addr,
+    target: Ipv4Addr,
+    out: &mut [u8],
+) -> Option<Outgoing> {
+    let envelope = Envelope {
+        destination: MacAddress::BROADCAST,
+        vlan,
+        protocol: EthernetProtocol::Arp,
+    };
+    write_arp(own, &envelope, source, target, None, out)
+}
+
+/// A reply to `asker`, or without one a request.
+fn write_arp(
+    own: Hardware,
+    envelope: &Envelope,
+    source: Ipv4Addr,
+    target: Ipv4Addr,
+    asker: Option<&[u8]>,
+    out: &mut [u8],
+) -> Option<Outgoing> {
+    let (outgoing, bytes) = own.begin_frame(
+        envelope,
+        ARP_HEADER_BYTES + 2 * (own.length() + ADDRESS_BYTES),
+        out,
+    )?;
+    let mut arp = ArpPacket::new_unchecked(bytes);
+    arp.set_hardware_type(own.arp_type());
+    arp.set_protocol_type(EthernetProtocol::Ipv4);
+    arp.set_hardware_len(own.length() as u8);
+    arp.set_protocol_len(ADDRESS_BYTES as u8);
+    arp.set_operation(asker.map_or(ArpOperation::Request, |_| ArpOperation::Reply));
+    arp.set_source_hardware_addr(&own.bytes());
+    arp.set_source_protocol_addr(&source.octets());
+    asker
+        .into_iter()
+        .for_each(|asker| arp.set_target_hardware_addr(asker));
+    arp.set_target_protocol_addr(&target.octets());
+    Some(outgoing)
+}

@@ -1,0 +1,191 @@
+//! The queue pair that carries a port's IP frames, and its buffers.
+
+use bareverbs_hal::{Instant, Platform};
+use bareverbs_mlx4::queue::{
+    Destination, GRH_LEN, Path, Qp, QpOptions, QueueSet, Request, Sender, SetOptions, Wake,
+};
+use bareverbs_mlx4::{Buffer, Device, Event, Pd, Pending, QKey, Qpn};
+
+use crate::net::{Frame, Interface, Outgoing, Recipient, Verdict};
+use crate::{Closed, DeviceError};
+
+/// The most buffers for sending. A queue pair has twice as many for receiving.
+pub(super) const SENDS: usize = 8;
+/// So many frames may wait for another IP stack, and this one still hears its questions.
+#[cfg(feature = "roce")]
+pub(super) const KEPT: usize = SENDS;
+/// Buffers start on cache lines of their own, on any platform.
+const ALIGNMENT: usize = 256;
+/// For the completion queue, and for taking the queue pair through its states.
+const OPENING_COMMANDS: usize = 4;
+
+/// How IPoIB frames are addressed: all share the broadcast group's partition and key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Broadcast {
+    pub(super) path: Path,
+    pub(super) qkey: QKey,
+    pub(super) mtu: usize,
+}
+
+pub(super) struct Frames<P: Platform> {
+    pub(super) sender: Transmitter<P>,
+    /// Frames that wait for the program's own IP stack, oldest first.
+    #[cfg(feature = "roce")]
+    pub(super) kept: heapless::Deque<Buffer, KEPT>,
+    /// The one that it is reading.
+    #[cfg(feature = "roce")]
+    pub(super) lent: Option<Buffer>,
+}
+
+pub(super) struct Transmitter<P: Platform> {
+    set: QueueSet<P>,
+    qp: Qp,
+    pd: Pd,
+    idle: heapless::Vec<Buffer, SENDS>,
+    /// None on Ethernet.
+    pub(super) broadcast: Option<Broadcast>,
+}
+
+impl<P: Platform> Frames<P> {
+    /// Makes the queue pair, for frames of up to `longest` bytes.
+    pub(super) fn open(
+        device: &mut Device<P>,
+        options: QpOptions,
+        sends: usize,
+        longest: usize,
+    ) -> Result<(Pending<()>, Self), DeviceError> {
+        device.reserve_commands(OPENING_COMMANDS)?;
+        let size = longest.next_multiple_of(ALIGNMENT);
+        let mut buffers = device.allocate(size * sends * 3)?.into_chunks(size)?;
+        let options = options
+            .send_depth(sends as u32)
+            .receive_depth(2 * sends as u32);
+        let pd = device.create_pd()?;
+        // If the set cannot be made, neither can its queue pair.
+        let (_, mut set) = device
+            .create_queue_set(&SetOptions::for_qps(1, &options))?
+            .into_parts()?;
+        let (created, qp) = device.create_qp(&mut set, &pd, &options)?.into_parts()?;
+        let idle = buffers.by_ref().take(sends).collect();
+        let mut frames = Self {
+            sender: Transmitter {
+                set,
+                qp,
+                pd,
+                idle,
+                broadcast: None,
+            },
+            #[cfg(feature = "roce")]
+            kept: heapless::Deque::new(),
+            #[cfg(feature = "roce")]
+            lent: None,
+        };
+        buffers.for_each(|buffer| frames.repost(buffer));
+        Ok((created, frames))
+    }
+
+    pub(super) fn qpn(&self) -> Qpn {
+        self.sender.qp.number()
+    }
+
+    pub(super) fn claims(&self, event: &Event) -> bool {
+        *event == Event::Completion(self.sender.set.number())
+            || matches!(*event, Event::Qp { qp, .. } if qp == self.sender.qp)
+    }
+
+    pub(super) fn arm(&mut self) {
+        self.sender.set.arm(Wake::Any);
+    }
+
+    pub(super) fn repost(&mut self, buffer: Buffer) {
+        // Only a failed queue pair refuses, and that one is about to be replaced.
+        drop(self.sender.set.receive(self.sender.qp, 0, buffer));
+    }
+
+    #[cfg(feature = "roce")]
+    pub(super) fn keep(&mut self, frame: Buffer) {
+        if let Err(frame) = self.kept.push_back(frame) {
+            self.repost(frame);
+        }
+    }
+
+    /// The next frame that has arrived. An error means that the queue pair has stopped.
+    pub(super) fn next_frame(&mut self) -> Result<Option<(Buffer, Sender)>, Closed> {
+        while let Some(completion) = self.sender.set.poll() {
+            completion.status().map_err(Closed::Failed)?;
+            let (is_receive, sender) = (completion.is_receive(), completion.sender());
+            match completion.into_buffer() {
+                Some(frame) if is_receive => return Ok(Some((frame, sender))),
+                buffer => self.sender.idle.extend(buffer),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Shows a frame to the interface, sends its answer, and says whether there was one.
+    pub(super) fn answer(
+        &mut self,
+        now: Instant,
+        interface: &mut Interface,
+        bytes: &[u8],
+        sender: Sender,
+    ) -> bool {
+        let frame = match self.sender.broadcast {
+            Some(_) => bytes.get(GRH_LEN..).and_then(Frame::ipoib),
+            None => Frame::ethernet(bytes, sender.vlan()),
+        };
+        let verdict = frame.map_or(Verdict::Passed, |frame| {
+            interface.receive(now, &frame, self.sender.room())
+        });
+        if let Verdict::Answered(answer) = verdict {
+            self.sender.send(answer, Some(sender));
+        }
+        verdict != Verdict::Passed
+    }
+
+    /// Sends the interface's own questions. One that finds no buffer is as good as lost.
+    pub(super) fn speak(&mut self, now: Instant, interface: &mut Interface) {
+        while let Some(outgoing) = interface.transmit(now, self.sender.room()) {
+            self.sender.send(outgoing, None);
+        }
+    }
+}
+
+impl<P: Platform> Transmitter<P> {
+    /// Where to write the next frame; empty while every buffer is with the card.
+    pub(super) fn room(&mut self) -> &mut [u8] {
+        let limit = self.broadcast.map_or(usize::MAX, |broadcast| broadcast.mtu);
+        self.idle.last_mut().map_or(&mut [], |buffer| {
+            buffer.reset_len();
+            let length = limit.min(buffer.len());
+            &mut buffer[..length]
+        })
+    }
+
+    /// Sends what has been written to [`room`](Self::room).
+    pub(super) fn send(
+        &mut self,
+        Outgoing { length, to }: Outgoing,
+        asker: Option<Sender>,
+    ) -> Option<()> {
+        self.idle.last_mut()?.set_len(length).ok()?;
+        let buffer = self.idle.pop()?;
+        let posted = match self.broadcast {
+            Some(Broadcast { path, qkey, .. }) => {
+                // Paths within a subnet are reversible, so an answer needs no query.
+                let back = |asker: Sender| {
+                    Path::infiniband(path.port, asker.lid()).service_level(asker.service_level())
+                };
+                let (path, qpn) = asker
+                    .filter(|_| to == Recipient::Sender)
+                    .map_or((path, Qpn::MULTICAST), |asker| (back(asker), asker.qpn()));
+                self.set.post(
+                    self.qp,
+                    Request::send(buffer).to(&Destination::new(&self.pd, &path, qpn, qkey)),
+                )
+            }
+            None => self.set.post(self.qp, Request::frame(buffer)),
+        };
+        posted.map_err(|refused| self.idle.push(refused.value)).ok()
+    }
+}
