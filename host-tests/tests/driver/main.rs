@@ -9,3 +9,4 @@ mod identifiers;
 mod multicast;
 mod ports;
 mod retirement;
+mod queues;

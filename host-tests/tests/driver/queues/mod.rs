@@ -1,0 +1,12 @@
+//! Queue sets, and every verb.
+
+mod datagrams;
+mod ethernet;
+mod hostile;
+mod lifetime;
+mod notices;
+mod refusals;
+mod rig;
+mod shared;
+mod states;
+mod verbs;
