@@ -238,7 +238,8 @@ impl<P: Platform> Device<P> {
     fn group_membership(&self, qpn: Qpn, group: Gid) -> Result<Membership, Error> {
         self.ensure_running()?;
         self.capabilities().require(Feature::Multicast)?;
-        if !group.is_multicast() {
+        // On RoCE v2 an IPv4 group is its mapped address.
+        if !group.to_ip().is_multicast() {
             return Err(Error::Invalid("the GID is not a multicast address"));
         }
         Ok(Membership {

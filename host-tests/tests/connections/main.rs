@@ -9,5 +9,6 @@ mod pair;
 mod ports;
 mod private_data;
 mod scale;
+mod switches;
 mod transfers;
 mod transports;
