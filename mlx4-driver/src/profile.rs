@@ -201,13 +201,13 @@ impl Profile {
         .try_for_each(|&(what, requested, limit)| Error::check_limit(what, requested, limit))
     }
 
-    /// One event for each queue, so that the ring cannot overflow between polls.
+    /// An event for each queue and two for each queue pair, which raises both when it fails.
     pub(crate) fn event_entries(&self) -> usize {
         (self.event_backlog() + SPARE_EVENTS).next_power_of_two()
     }
 
     pub(crate) fn event_backlog(&self) -> usize {
-        let queues = self.queue_pairs + self.completion_queues + self.shared_receive_queues;
+        let queues = 2 * self.queue_pairs + self.completion_queues + self.shared_receive_queues;
         queues as usize + PORT_EVENTS
     }
 

@@ -198,3 +198,16 @@ fn an_attachment_that_fails_at_any_command_changes_nothing() {
         assert_eq!([1, 2].map(|number| listeners.members(number).len()), [1, 1]);
     }
 }
+
+#[test]
+fn the_traffic_counters_count_what_is_sent_to_a_group() {
+    let sim = Simulation::new(5);
+    let mut listeners = Listeners::new(&sim, 1, false);
+    (0..3).for_each(|number| drop(listeners.members(number)));
+    let pending = listeners.device.port_traffic(PORT).unwrap();
+    let traffic = listeners.device.wait(pending).unwrap();
+    // LRH, GRH, BTH, DETH, the payload and the ICRC.
+    let packet = 8 + 40 + 12 + 8 + 8 + 4;
+    assert_eq!((traffic.sent_packets, traffic.sent_bytes), (3, 3 * packet));
+    assert_eq!((traffic.received_packets, traffic.received_bytes), (0, 0));
+}

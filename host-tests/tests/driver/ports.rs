@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bareverbs_mlx4::{
-    Device, Error, Event, Lid, LinkLayer, Mtu, Opcode, PKey, PortCapabilities, PortEvent,
-    PortNumber, PortState, Profile,
+    Device, Error, Event, Lid, LinkLayer, MadOrigin, Mtu, Opcode, PKey, PortCapabilities,
+    PortEvent, PortNumber, PortState, Profile, Status,
 };
 use bareverbs_sim::{self as sim, CardType, SimPlatform, Simulation};
 
@@ -242,4 +242,32 @@ fn events_keep_coming_after_many_passes_over_the_ring_and_uncollected_ones_are_c
         panic!("{:?}", seen[0]);
     };
     assert_eq!(lost as usize + seen.len() - 1, CHANGES);
+}
+
+#[test]
+fn a_management_key_keeps_strangers_out_but_not_the_host_itself() {
+    let sim = Simulation::new(12);
+    let ([mut a, _b], _) = linked_pair(&sim, CardType::ConnectX3, &Profile::minimal());
+    set_port_info(&mut a.device, PORT, |info| {
+        info[7] = 0x55;
+        // The protection level at which a Get needs the key too.
+        info[34] |= 2 << 6;
+    });
+    let mut origin = MadOrigin::default();
+    origin.lid = LIDS[1];
+    let mut get = subnet_request(1, 0x15, 1);
+    let mut ask = |mad: &[u8; 256], origin| {
+        let pending = a.device.process_mad(PORT, mad, origin).unwrap();
+        a.device.wait(pending).map(drop)
+    };
+    assert!(matches!(
+        ask(&get, Some(&origin)),
+        Err(Error::Command {
+            status: Status::BAD_PACKET,
+            ..
+        })
+    ));
+    assert_eq!(ask(&get, None), Ok(()));
+    get[31] = 0x55;
+    assert_eq!(ask(&get, Some(&origin)), Ok(()));
 }

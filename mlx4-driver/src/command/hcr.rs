@@ -87,6 +87,8 @@ impl<P: Platform> Hcr<P> {
     pub(crate) fn ready_after_reset(&mut self) -> bool {
         self.toggle = false;
         self.running = None;
+        // Firmware that an earlier driver left running may have written anywhere.
+        self.dirty = MAILBOX_BYTES;
         self.is_idle(Control::from_bits(self.page.read(CONTROL)))
     }
 

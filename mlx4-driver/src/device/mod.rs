@@ -124,7 +124,6 @@ pub struct Device<P: Platform> {
     fault: Option<Error>,
     /// Whether the card may still reach memory that it has been told of.
     card_is_live: bool,
-    epoch: u32,
     pci: Pci<P>,
     hcr: Hcr<P>,
     in_flight: InFlight,
@@ -171,7 +170,6 @@ impl<P: Platform> Device<P> {
             phase: Phase::FIRST,
             fault: None,
             card_is_live: false,
-            epoch: 0,
             pci,
             hcr: Hcr::new(page, view.slice(0, ring_offset), control.bus()),
             in_flight: InFlight::Queued,

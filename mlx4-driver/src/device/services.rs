@@ -6,10 +6,9 @@ use bareverbs_hal::{BarUse, BusAddress, Coherent, DmaBlock, DmaKind, Platform};
 
 use super::{Home, Phase};
 use crate::command::Command;
-use crate::firmware::MPT_ENTRY_BYTES;
 use crate::icm::{MttRange, PAGE, TableId};
 use crate::registers::DOORBELL_BAR;
-use crate::{Device, Error, Event, Feature, Pending, PortNumber, Qpn, ResourceKind};
+use crate::{Device, Error, Feature, Pending, PortNumber, Qpn, ResourceKind};
 
 /// Large areas are aligned to this, so that the card can map them in few pieces.
 const LARGE_ALIGNMENT: usize = 64 << 10;
@@ -60,11 +59,6 @@ impl<P: Platform> Device<P> {
     /// Stands for this device in handles, and compares equal only to itself.
     pub(crate) fn home(&self) -> &Home {
         &self.home
-    }
-
-    /// Changes whenever the card forgets its objects.
-    pub(crate) fn epoch(&self) -> u32 {
-        self.epoch
     }
 
     /// Takes a number of a kind from [`ResourceKind::QueuePair`] to
@@ -130,12 +124,6 @@ impl<P: Platform> Device<P> {
             .untagged(number)
     }
 
-    /// The card's own copy of a memory key's entry. The view must not be kept.
-    pub(crate) fn mpt_entry(&self, number: u32) -> Result<Coherent<P::Bus>, Error> {
-        let offset = self.mpt_index(number) as usize * MPT_ENTRY_BYTES;
-        self.context_view(TableId::Mpt, offset, MPT_ENTRY_BYTES)
-    }
-
     pub(crate) fn allocate_mtt(&mut self, entries: u32) -> Result<MttRange, Error> {
         self.ensure_running()?;
         self.tables.mtt.allocate(entries)
@@ -154,23 +142,15 @@ impl<P: Platform> Device<P> {
         pages: impl IntoIterator<Item = BusAddress>,
     ) -> Result<(), Error> {
         let len = range.len() as usize * MttRange::ENTRY_BYTES;
-        let entries = self.context_view(TableId::Mtt, range.address() as usize, len)?;
+        let block = self.bring_up.contexts.as_ref().ok_or(Error::NotRunning)?;
+        // SAFETY: the block is coherent, and outlives this call.
+        let contexts = unsafe { Coherent::new(block, self.platform.bus()) };
+        let table = self.bring_up.layout.offset(TableId::Mtt);
+        let entries = contexts.slice(table + range.address() as usize, len);
         for (index, page) in (first..range.len()).zip(pages) {
             entries.store64(index as usize * MttRange::ENTRY_BYTES, page.0 | MTT_PRESENT);
         }
         Ok(())
-    }
-
-    fn context_view(
-        &self,
-        table: TableId,
-        offset: usize,
-        len: usize,
-    ) -> Result<Coherent<P::Bus>, Error> {
-        let block = self.bring_up.contexts.as_ref().ok_or(Error::NotRunning)?;
-        // SAFETY: the block is coherent, and is freed only by a poll, which no view outlives.
-        let contexts = unsafe { Coherent::new(block, self.platform.bus()) };
-        Ok(contexts.slice(self.bring_up.layout.offset(table) + offset, len))
     }
 
     /// Maps the doorbell page (UAR) `number`, and its BlueFlame page if the card has them.
@@ -187,10 +167,5 @@ impl<P: Platform> Device<P> {
     /// The event queue that every completion queue reports to.
     pub(crate) fn event_queue_number(&self) -> u32 {
         self.ring.number
-    }
-
-    /// Events that have been found but not collected, oldest first.
-    pub(crate) fn uncollected_events(&self) -> impl Iterator<Item = &Event> {
-        self.tables.backlog.iter()
     }
 }

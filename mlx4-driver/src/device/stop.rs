@@ -154,7 +154,6 @@ impl<P: Platform> Device<P> {
     /// Frees what the card held, now that it has been shut down or reset.
     pub(super) fn card_has_stopped(&mut self) {
         self.card_is_live = false;
-        self.epoch = self.epoch.wrapping_add(1);
         self.tables.clear_card();
         self.tables.queues.card_stopped();
         self.close_ports();

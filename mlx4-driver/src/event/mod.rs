@@ -154,9 +154,4 @@ impl Backlog {
         self.oldest = (self.oldest + 1) % self.events.len();
         Some(event)
     }
-
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &Event> {
-        let (newer, older) = self.events.split_at(self.oldest);
-        older.iter().chain(newer).take(self.len)
-    }
 }

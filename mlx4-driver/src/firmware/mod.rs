@@ -20,7 +20,7 @@ const COMMAND_INTERFACE: u16 = 3;
 /// Doorbell pages below this serve only event queues.
 pub(crate) const FIRST_QUEUE_DOORBELL_PAGE: u32 = 128;
 pub(crate) const EVENT_QUEUES_PER_PAGE: u32 = 4;
-pub(crate) const MPT_ENTRY_BYTES: usize = 64;
+const MPT_ENTRY_BYTES: usize = 64;
 const LOG_MIB: u8 = 20;
 /// The largest UAR area that a 32-bit offset reaches, with its BlueFlame pages.
 const MAX_LOG_DOORBELL_MIB: u8 = 10;
