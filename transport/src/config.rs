@@ -2,6 +2,9 @@
 
 use bareverbs_mlx4::Profile;
 
+/// No profile has more queue pairs.
+const MAX_CONNECTIONS: usize = 1 << 18;
+
 /// The size of a [`Node`](crate::Node), and the services it runs.
 ///
 /// ```
@@ -89,10 +92,12 @@ impl Config {
     /// The table memory that the node takes. Connections and buffers come on top.
     #[must_use]
     pub fn table_bytes(&self) -> usize {
-        match self.profile.table_bytes() {
-            usize::MAX => usize::MAX,
-            device => device.saturating_add(crate::node::table_bytes(self)),
+        if self.connections > MAX_CONNECTIONS {
+            return usize::MAX;
         }
+        self.profile
+            .table_bytes()
+            .saturating_add(crate::node::table_bytes(self))
     }
 }
 

@@ -2,19 +2,15 @@
  * The Linux half of a bareverbs message channel (docs/channel.md), on librdmacm.
  *
  *     cc -O2 -o channel channel.c -lrdmacm -libverbs
- *     channel listen  ADDRESS PORT     echoes one client's messages until it ends
- *     channel connect ADDRESS PORT     sends small and large messages and checks their echoes
+ *     channel listen  gid|ip ADDRESS PORT    echoes one client's messages until it ends
+ *     channel connect gid|ip ADDRESS PORT    sends small and large messages, and checks the echoes
  */
-#include <endian.h>
-#include <err.h>
+#include "endpoint.h"
+
 #include <rdma/rdma_verbs.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 enum { VERSION = 1, WINDOW = 16, SPARE = 4, SLOTS = WINDOW + SPARE, MESSAGE_SIZE = 4096 };
-enum { LARGE_SIZE = 1 << 20, RNR_RETRY_FOR_EVER = 7, RETRIES = 7 };
+enum { LARGE_SIZE = 1 << 20 };
 enum kind { DATA = 1, CREDIT = 2, OFFER = 3, END = 4 };
 
 struct greeting {
@@ -50,40 +46,21 @@ static struct frame unread[WINDOW];
 static unsigned first_unread, unread_count, owed, unacknowledged, peer_window;
 static size_t peer_message_size;
 
-static void check(bool failed, const char *what)
-{
-	if (failed)
-		err(1, "%s", what);
-}
-
 static void post_receive(size_t slot)
 {
-	check(rdma_post_recv(id, (void *)slot, memory.slots[slot], MESSAGE_SIZE, local), "receive");
-}
-
-static void complete_send(void)
-{
-	struct ibv_wc wc;
-
-	check(rdma_get_send_comp(id, &wc) != 1, "send completion");
-	if (wc.status)
-		errx(1, "send: %s", ibv_wc_status_str(wc.status));
+	must(rdma_post_recv(id, (void *)slot, memory.slots[slot], MESSAGE_SIZE, local));
 }
 
 /* Takes in one frame. */
 static void wait_for_frame(void)
 {
-	struct ibv_wc wc;
-
-	check(rdma_get_recv_comp(id, &wc) != 1, "receive completion");
-	if (wc.status)
-		errx(1, "receive: %s", ibv_wc_status_str(wc.status));
+	struct ibv_wc wc = next_success(id->recv_cq);
 	uint32_t header = wc.wc_flags & IBV_WC_WITH_IMM ? be32toh(wc.imm_data) : 0;
 	unsigned kind = header >> 24, credits = header & 0xffff;
 
 	if (kind < DATA || kind > END || credits > unacknowledged ||
 	    (kind != CREDIT && unread_count + owed == WINDOW))
-		errx(1, "the peer broke the protocol");
+		fail("the peer broke the protocol");
 	unacknowledged -= credits;
 	if (kind == CREDIT)
 		post_receive(wc.wr_id);
@@ -110,8 +87,8 @@ static void send_frame(enum kind kind, const void *payload, size_t length)
 	if (length)
 		memcpy(memory.outgoing, payload, length);
 	owed = 0;
-	check(rdma_seterrno(ibv_post_send(id->qp, &wr, &bad)), "send");
-	complete_send();
+	must(rdma_seterrno(ibv_post_send(id->qp, &wr, &bad)));
+	next_success(id->send_cq);
 }
 
 static void send_message(const void *message, size_t length)
@@ -143,12 +120,12 @@ static ssize_t receive_message(void)
 
 		memcpy(&offer, memory.slots[frame.slot], sizeof offer);
 		if (frame.length != sizeof offer || be32toh(offer.length) > LARGE_SIZE)
-			errx(1, "the peer's offer is malformed or over %d bytes", LARGE_SIZE);
+			fail("the peer's offer is malformed or over %d bytes", LARGE_SIZE);
 		frame.length = be32toh(offer.length);
 		if (frame.length) {
-			check(rdma_post_read(id, NULL, memory.message, frame.length, local, 0,
-					     be64toh(offer.address), be32toh(offer.key)), "read");
-			complete_send();
+			must(rdma_post_read(id, NULL, memory.message, frame.length, local, 0,
+					    be64toh(offer.address), be32toh(offer.key)));
+			next_success(id->send_cq);
 		}
 	} else {
 		memcpy(memory.message, memory.slots[frame.slot], frame.length);
@@ -161,61 +138,27 @@ static ssize_t receive_message(void)
 	return frame.length;
 }
 
-static void read_greeting(void)
+static void open_channel(struct endpoint endpoint)
 {
-	struct rdma_conn_param *param = &id->event->param.conn;
-	struct greeting theirs;
-
-	if (param->private_data_len < sizeof theirs)
-		errx(1, "the peer sent no greeting");
-	memcpy(&theirs, param->private_data, sizeof theirs);
-	peer_window = be16toh(theirs.window);
-	peer_message_size = be32toh(theirs.message_size);
-	if (memcmp(theirs.magic, MAGIC, sizeof theirs.magic) ||
-	    theirs.version != VERSION || !peer_window || peer_message_size < sizeof(struct offer))
-		errx(1, "the peer does not speak version %d of the channel", VERSION);
-}
-
-static void open_channel(bool listen, const char *address, const char *port)
-{
-	struct rdma_addrinfo *info, hints = {
-		.ai_flags = listen ? RAI_PASSIVE : 0,
-		.ai_port_space = RDMA_PS_TCP,
-	};
 	struct ibv_qp_init_attr attr = {
 		.cap = { .max_send_wr = 2, .max_recv_wr = SLOTS, .max_send_sge = 1, .max_recv_sge = 1 },
+		.qp_type = IBV_QPT_RC,
 		.sq_sig_all = 1,
 	};
-	struct greeting ours = { MAGIC, VERSION, 0, htobe16(WINDOW), htobe32(MESSAGE_SIZE) };
-	struct rdma_conn_param param = {
-		.private_data = &ours,
-		.private_data_len = sizeof ours,
-		.responder_resources = 1,
-		.initiator_depth = 1,
-		.retry_count = RETRIES,
-		.rnr_retry_count = RNR_RETRY_FOR_EVER,
-	};
+	struct greeting theirs, ours = { MAGIC, VERSION, 0, htobe16(WINDOW), htobe32(MESSAGE_SIZE) };
 
-	check(rdma_getaddrinfo(address, port, &hints, &info), address);
-	check(rdma_create_ep(&id, info, NULL, &attr), "endpoint");
-	rdma_freeaddrinfo(info);
-	if (listen) {
-		check(rdma_listen(id, 1), "listen");
-		puts("listening");
-		fflush(stdout);
-		check(rdma_get_request(id, &id), "request");
-		read_greeting();
-	}
-	check(!(local = rdma_reg_msgs(id, &memory, sizeof memory)), "register");
-	check(!(offered = rdma_reg_read(id, large, sizeof large)), "register");
+	id = open_endpoint(endpoint, IBV_QPT_RC);
+	must(rdma_create_qp(id, NULL, &attr));
+	local = need(rdma_reg_msgs(id, &memory, sizeof memory));
+	offered = need(rdma_reg_read(id, large, sizeof large));
 	for (size_t slot = 0; slot < SLOTS; slot++)
 		post_receive(slot);
-	if (listen) {
-		check(rdma_accept(id, &param), "accept");
-	} else {
-		check(rdma_connect(id, &param), "connect");
-		read_greeting();
-	}
+	establish(endpoint, id, &ours, &theirs, sizeof ours);
+	peer_window = be16toh(theirs.window);
+	peer_message_size = be32toh(theirs.message_size);
+	if (memcmp(theirs.magic, MAGIC, sizeof theirs.magic) || theirs.version != VERSION ||
+	    !peer_window || peer_message_size < sizeof(struct offer))
+		fail("the peer does not speak version %d of the channel", VERSION);
 }
 
 static void echo(void)
@@ -241,25 +184,26 @@ static void check_echoes(void)
 			sent[i] = i * 7 + count;
 		send_message(sent, length);
 		if (receive_message() != (ssize_t)length || memcmp(sent, memory.message, length))
-			errx(1, "message %u came back changed", count);
+			fail("message %u came back changed", count);
 	}
 	send_frame(END, NULL, 0);
 	if (receive_message() >= 0)
-		errx(1, "the peer sent a message too many");
+		fail("the peer sent a message too many");
 	printf("%u messages came back whole\n", count);
 }
 
 int main(int argc, char **argv)
 {
-	bool listen = argc == 4 && !strcmp(argv[1], "listen");
+	setlinebuf(stdout);
+	if (argc != 1 + ENDPOINT_WORDS)
+		fail("usage: channel " ENDPOINT_USAGE);
+	struct endpoint endpoint = parse_endpoint(argv + 1);
 
-	if (!listen && (argc != 4 || strcmp(argv[1], "connect")))
-		errx(2, "usage: channel listen|connect ADDRESS PORT");
-	open_channel(listen, argv[2], argv[3]);
-	if (listen)
+	open_channel(endpoint);
+	if (endpoint.listens)
 		echo();
 	else
 		check_echoes();
-	rdma_disconnect(id);
+	hang_up(endpoint, id);
 	return 0;
 }

@@ -14,7 +14,9 @@ use bareverbs_mlx4::{Buffer, Refused, RemoteKey, RemoteSlice};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::fifo::Fifo;
-use crate::{Address, Connection, ConnectionId, Error, Incoming, Node, Pd, Stage};
+use crate::{
+    Address, Connection, ConnectionId, DeviceError, Error, Incoming, Node, Pd, Stage, Transport,
+};
 use credits::{Credits, SPARE_RECEIVES};
 use format::{Greeting, Header, Kind, Offer};
 pub use options::ChannelOptions;
@@ -104,6 +106,9 @@ pub struct Channel<P: Platform> {
 impl<P: Platform> Channel<P> {
     /// Makes a channel, with its receives posted.
     pub fn open(node: &mut Node<P>, options: &ChannelOptions) -> Result<Self, Error> {
+        if options.connection.terms.offer.transport != Transport::Rc {
+            return Err(DeviceError::Invalid("a channel needs a reliable connection").into());
+        }
         let (window, size) = (usize::from(options.window), options.slot_size());
         let receives = window + SPARE_RECEIVES;
         let depths = options.connection.clone().send_depth(receives as u32 + 1);

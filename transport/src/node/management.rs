@@ -264,10 +264,12 @@ impl<P: Platform> Node<P> {
 
     /// Sends what is due, and says when more will be.
     pub(super) fn transmit_mads(&mut self) -> Instant {
+        // A query or a request may run out of attempts here, which the next poll must follow up.
         if self.ports.iter().any(|port| port.sa.deadline() <= self.now) {
-            // The query may be about to run out of attempts.
             self.progress.ask_again();
+            self.stirred = true;
         }
+        self.stirred |= self.cm.deadline() <= self.now;
         for _ in 0..BUDGET {
             let held = self.management.held.take();
             let Some((letter, limit)) =

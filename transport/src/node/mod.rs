@@ -15,7 +15,9 @@ mod slots;
 use core::fmt;
 
 use bareverbs_hal::{Instant, Platform, Table};
-use bareverbs_mlx4::{Buffer, Device, Event as DeviceEvent, PortNumber, PortStatus, QpEvent};
+use bareverbs_mlx4::{
+    Buffer, Device, Event as DeviceEvent, PortEvent, PortNumber, PortStatus, QpEvent,
+};
 
 use crate::cm::Cm;
 use crate::fifo::Fifo;
@@ -199,6 +201,9 @@ impl<P: Platform> Node<P> {
                     continue;
                 }
                 DeviceEvent::Port { port, event } => self.on_port_event(port, event),
+                DeviceEvent::Lost(_) => PortNumber::ALL
+                    .into_iter()
+                    .for_each(|port| self.on_port_event(port, PortEvent::Partitions)),
                 _ if self.management.claims(&event) => continue,
                 #[cfg(feature = "ip")]
                 _ if self.network.claims(&event) => continue,
