@@ -3,3 +3,6 @@
 #![no_std]
 
 pub mod copy;
+pub mod ping;
+pub mod selftest;
+pub mod task;

@@ -1,9 +1,9 @@
 //! Finds and opens a real card.
 
 use anyhow::{Context, Result, bail};
+use bareverbs::driver::Model;
 use bareverbs_hal::PciAddress;
 use bareverbs_hal::vfio::{Function, Host, Vfio};
-use bareverbs_mlx4::{Model, Profile};
 
 pub(crate) const NONE: &str = "this machine has no ConnectX-2 or ConnectX-3 card";
 /// Rings and buffers of any subcommand at its default sizes.
@@ -35,7 +35,7 @@ pub(crate) fn not_a_card(address: PciAddress) -> String {
 
 /// The memory that a subcommand locks, and that `doctor` therefore checks for.
 pub(crate) fn dma_bytes() -> usize {
-    Profile::new().dma_bytes() + BUFFER_BYTES
+    crate::target::config().dma_bytes() + BUFFER_BYTES
 }
 
 /// The card at `wanted`, or else the only one, or else the only one that is bound to vfio-pci.

@@ -5,9 +5,13 @@ mod card;
 mod commands;
 mod files;
 mod interrupt;
+#[cfg(target_os = "linux")]
 mod options;
 mod output;
 mod parse;
+#[cfg(target_os = "linux")]
+mod session;
+mod target;
 
 use std::process::ExitCode;
 

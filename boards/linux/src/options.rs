@@ -1,10 +1,16 @@
-//! Options that several subcommands share.
+//! Options of the subcommands that talk to a peer.
 
+use std::time::Duration;
+
+use bareverbs::PortNumber;
 use bareverbs_hal::PciAddress;
 
-/// Which card to drive.
+use crate::parse;
+
+/// Which card and port to talk through.
 #[derive(clap::Args)]
-pub(crate) struct CardOptions {
+#[command(next_help_heading = "Card")]
+pub(crate) struct PortOptions {
     /// The card's PCI address as lspci prints it, such as 03:00.0 [default: the only card]
     #[arg(long, short, value_name = "ADDRESS")]
     pub(crate) device: Option<PciAddress>,
@@ -12,15 +18,16 @@ pub(crate) struct CardOptions {
     /// Reset and use a card that an earlier program left claimed
     #[arg(long)]
     pub(crate) take_over: bool,
-}
-
-/// Which card and port to talk through.
-#[derive(clap::Args)]
-pub(crate) struct PortOptions {
-    #[command(flatten)]
-    pub(crate) card: CardOptions,
 
     /// The card's port
-    #[arg(long, value_name = "1|2", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=2))]
-    pub(crate) card_port: u8,
+    #[arg(long, value_name = "1|2", default_value = "1")]
+    pub(crate) card_port: PortNumber,
+
+    /// Wait for another subnet manager, instead of running one until another appears
+    #[arg(long)]
+    pub(crate) no_subnet_manager: bool,
+
+    /// How long to wait for the port to become active
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = parse::duration)]
+    pub(crate) timeout: Duration,
 }

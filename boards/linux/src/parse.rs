@@ -1,6 +1,10 @@
 //! Values as people write them, for use as clap's `value_parser`.
 
+use std::net::IpAddr;
 use std::time::Duration;
+
+use bareverbs::driver::Guid;
+use bareverbs::{Address, Gid};
 
 /// Splits "1.5 GiB" into its number and its unit.
 fn number_and_unit(text: &str) -> (String, &str) {
@@ -94,6 +98,27 @@ pub(crate) fn hex(text: &str) -> Result<Box<[u8]>, String> {
     Ok(bytes.into())
 }
 
+/// A peer: any [`Address`], or a bare IP address, GID or port GUID, which then gets `port`.
+pub(crate) fn peer(text: &str, port: u16) -> Result<Address, String> {
+    let text = text.trim();
+    match (
+        text.parse::<IpAddr>(),
+        text.parse::<Gid>(),
+        text.parse::<Guid>(),
+    ) {
+        (Ok(_), Ok(gid), _) if gid.prefix() == Gid::DEFAULT_PREFIX => Ok(Address::gid(gid, port)),
+        (Ok(ip), ..) => Ok(Address::ip((ip, port).into())),
+        (_, Ok(gid), _) => Ok(Address::gid(gid, port)),
+        (.., Ok(guid)) => Ok(Address::gid(
+            Gid::from_parts(Gid::DEFAULT_PREFIX, guid),
+            port,
+        )),
+        _ => text
+            .parse()
+            .map_err(|error| format!("{text:?} is no IP address, GID or port GUID: {error}")),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -130,6 +155,27 @@ mod tests {
             "99999999999T",
         ] {
             assert!(size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn peers_are_read_as_the_tools_print_them() {
+        for (text, full) in [
+            ("10.0.0.2", "10.0.0.2:7174"),
+            ("10.0.0.2:99", "10.0.0.2:99"),
+            ("fd00::2", "[fd00::2]:7174"),
+            ("fe80::2:c903:1b:9f11", "[fe80::2:c903:1b:9f11]:7174"),
+            (
+                "fe80:0000:0000:0000:0002:c903:001b:9f11",
+                "[fe80::2:c903:1b:9f11]:7174",
+            ),
+            ("0x0002c903001b9f11", "[fe80::2:c903:1b:9f11]:7174"),
+            ("0002:c903:001b:9f11", "[fe80::2:c903:1b:9f11]:7174"),
+        ] {
+            assert_eq!(peer(text, 7174), Ok(full.parse().unwrap()), "{text}");
+        }
+        for text in ["", "10.0.0", "12", "server"] {
+            assert!(peer(text, 7174).is_err(), "{text}");
         }
     }
 

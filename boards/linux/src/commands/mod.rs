@@ -3,8 +3,12 @@
 mod demo;
 #[cfg(target_os = "linux")]
 mod doctor;
+mod info;
 #[cfg(target_os = "linux")]
 mod list;
+#[cfg(target_os = "linux")]
+mod ping;
+mod selftest;
 #[cfg(target_os = "linux")]
 mod sim;
 
@@ -17,6 +21,13 @@ pub(crate) enum Command {
     /// Say what keeps this user from using a card, and how to cure it; changes nothing
     #[cfg(target_os = "linux")]
     Doctor(doctor::Args),
+    /// Start a card and show its firmware, GUIDs, ports and limits
+    Info(info::Args),
+    /// Move and check data in loopback with each verb, and write a report
+    Selftest(selftest::Args),
+    /// Ping a peer by RDMA, or answer pings, as rping does
+    #[cfg(target_os = "linux")]
+    Ping(ping::Args),
     #[cfg(target_os = "linux")]
     Sim(sim::Args),
 }
@@ -29,6 +40,10 @@ impl Command {
             Self::List(args) => list::run(args),
             #[cfg(target_os = "linux")]
             Self::Doctor(args) => doctor::run(args),
+            Self::Info(args) => info::run(args),
+            Self::Selftest(args) => selftest::run(args),
+            #[cfg(target_os = "linux")]
+            Self::Ping(args) => ping::run(args),
             #[cfg(target_os = "linux")]
             Self::Sim(args) => sim::run(args),
         }

@@ -1,0 +1,148 @@
+//! Gives the port an address to loop back to, whether or not anyone is on the cable.
+
+use core::time::Duration;
+
+use bareverbs::driver::queue::Path;
+use bareverbs::driver::{Lid, LinkLayer};
+use bareverbs::hal::Platform;
+use bareverbs::wire::smp::{PortInfo, Smp, attribute, port_state};
+use bareverbs::wire::{Mad, view_mut};
+use bareverbs::wire::{class, method, status};
+use bareverbs::{DeviceError, Error, PortNumber, PortState, PortStatus};
+use zerocopy::transmute;
+
+use super::Fault;
+use super::rig::{Driver, Rig};
+
+/// Long enough for a link to train, and for a manager that is there to notice it.
+const LINK_WAIT: Duration = Duration::from_secs(10);
+const MANAGER_WAIT: Duration = Duration::from_secs(2);
+const STATUS_WAIT: Duration = Duration::from_secs(10);
+/// The last unicast LID, which no manager is likely to have given anyone else.
+const OWN_LID: Lid = Lid::new(Lid::FIRST_MULTICAST.get() - 1);
+
+pub(super) async fn prepare<P: Platform>(
+    driver: &mut Driver<P>,
+    port: PortNumber,
+) -> Result<Rig<'_, P>, Fault> {
+    let mut status = watch(driver, port, LINK_WAIT, |status| has_link(status.state)).await?;
+    if status.link_layer == LinkLayer::InfiniBand {
+        if has_link(status.state) {
+            status = watch(driver, port, MANAGER_WAIT, |status| {
+                status.state == PortState::Active
+            })
+            .await?;
+        }
+        if status.state != PortState::Active {
+            status = address_it(driver, port, status.state).await?;
+        }
+    }
+    let pd = driver.0.device_mut().create_pd()?;
+    Ok(Rig {
+        path: path_to_self(port, &status),
+        driver,
+        status,
+        pd,
+    })
+}
+
+pub(super) fn has_link(state: PortState) -> bool {
+    !matches!(state, PortState::Closed | PortState::NoLink)
+}
+
+/// The port's status once it is `settled`, or else after `wait`.
+async fn watch<P: Platform>(
+    driver: &mut Driver<P>,
+    port: PortNumber,
+    wait: Duration,
+    settled: impl Fn(&PortStatus) -> bool,
+) -> Result<PortStatus, Fault> {
+    match driver
+        .until(wait, "the port", |node| {
+            Ok(settled(node.port(port)?).then_some(()))
+        })
+        .await
+    {
+        Ok(()) | Err(Fault::Stack(Error::TimedOut(_))) => Ok(driver.0.port(port)?.clone()),
+        Err(fault) => Err(fault),
+    }
+}
+
+/// Does for this one port what a subnet manager would.
+async fn address_it<P: Platform>(
+    driver: &mut Driver<P>,
+    port: PortNumber,
+    state: PortState,
+) -> Result<PortStatus, Fault> {
+    let states: &[u8] = match state {
+        PortState::NoManager => &[port_state::ARMED, port_state::ACTIVE],
+        PortState::Armed => &[port_state::ACTIVE],
+        _ => &[port_state::UNCHANGED],
+    };
+    let mut mad = Mad::default();
+    mad.begin(
+        class::SUBNET_LID_ROUTED,
+        method::GET,
+        attribute::PORT_INFO,
+        0,
+    );
+    mad.header.modifier.set(port.get().into());
+    exchange(driver, port, &mut mad).await?;
+    for &next in states {
+        mad.header.method = method::SET;
+        let info: &mut PortInfo = view_mut(&mut mad.body_mut::<Smp>().data);
+        info.lid.set(OWN_LID.get());
+        info.manager_lid.set(OWN_LID.get());
+        info.states = info
+            .states
+            .with_logical(next)
+            .with_physical(port_state::UNCHANGED);
+        exchange(driver, port, &mut mad).await?;
+    }
+    let wanted = if has_link(state) {
+        PortState::Active
+    } else {
+        state
+    };
+    let mut status = watch(driver, port, STATUS_WAIT, |status| {
+        status.lid == OWN_LID && status.state == wanted
+    })
+    .await?;
+    status.lid = OWN_LID;
+    Ok(status)
+}
+
+async fn exchange<P: Platform>(
+    driver: &mut Driver<P>,
+    port: PortNumber,
+    mad: &mut Mad,
+) -> Result<(), Fault> {
+    *mad = transmute!(
+        driver
+            .ask(|device| device.process_mad(port, zerocopy::transmute_ref!(&*mad), None))
+            .await?
+    );
+    match mad.status() {
+        status::OK => Ok(()),
+        status => Err(DeviceError::Management {
+            attribute: attribute::PORT_INFO,
+            status,
+        }
+        .into()),
+    }
+}
+
+fn path_to_self(port: PortNumber, status: &PortStatus) -> Path {
+    #[cfg(feature = "roce")]
+    if status.link_layer == LinkLayer::Ethernet {
+        use bareverbs::driver::queue::{Ethernet, Global};
+        let frame = Ethernet::new(
+            0,
+            status.mac,
+            status.mac,
+            bareverbs::driver::RoceVersion::V1,
+        );
+        return Path::ethernet(port, Global::new(0, status.gid, status.gid), frame);
+    }
+    Path::infiniband(port, status.lid)
+}

@@ -1,0 +1,102 @@
+//! Starts a card, moves and checks data in loopback with each verb, and shuts the card down.
+//!
+//! It needs no peer and no subnet manager, and sends nothing meant for the cable.
+
+mod keys;
+mod link;
+mod platform;
+mod queues;
+mod report;
+mod rig;
+mod transfers;
+
+use bareverbs::hal::Platform;
+use bareverbs::{Config, Node, PortNumber};
+
+pub use self::report::{Fault, Line, Outcome, Step, Summary};
+use self::rig::{Driver, Rig};
+
+/// Runs every step on `port`, and gives each line of the report to `print` as it comes.
+///
+/// The future never blocks for longer than the platform's pause, and any executor can poll it.
+/// Dropping it shuts the card down. The platform comes back unless the node refused it outright.
+pub async fn run<P: Platform>(
+    mut platform: P,
+    config: &Config,
+    port: PortNumber,
+    print: &mut dyn FnMut(&Line<'_>),
+) -> (Summary, Option<P>) {
+    let mut report = report::Report::new(print);
+    let checked = platform::check(&mut platform);
+    report.is_high = checked.is_ok_and(|address| address.0 > u32::MAX.into());
+    if !report.record(Step::Platform, checked.map(drop)) {
+        return (report.finish("the platform is unfit"), Some(platform));
+    }
+    let mut driver = match Node::start(platform, config) {
+        Ok(node) => Driver(node),
+        Err(error) => {
+            report.record(Step::BringUp, Err(error.into()));
+            return (report.finish("the card did not start"), None);
+        }
+    };
+    if report.record(Step::BringUp, driver.start().await) {
+        report.print(&Line::Card(driver.0.device().capabilities()));
+        verbs(&mut driver, port, &mut report).await;
+        report.record(Step::TearDown, driver.stop().await);
+    }
+    (
+        report.finish("the card did not start"),
+        Some(driver.0.into_platform()),
+    )
+}
+
+async fn verbs<P: Platform>(
+    driver: &mut Driver<P>,
+    port: PortNumber,
+    report: &mut report::Report<'_>,
+) {
+    let rig = link::prepare(driver, port).await;
+    let linked = rig.as_ref().is_ok_and(Rig::has_link);
+    if let Ok(rig) = &rig {
+        report.print(&Line::Port(port, &rig.status));
+    }
+    report.record(Step::Port, rig.as_ref().map(drop).map_err(|&fault| fault));
+    let Ok(mut rig) = rig else {
+        return report.skip_to(Step::TearDown, "the port cannot be used");
+    };
+    match transfers::send(&mut rig).await {
+        // Whether a card loops packets back with no link is the card's own business.
+        Err(fault) if !linked && fault.is_silence() => {
+            return report.skip_to(
+                Step::TearDown,
+                "the port has no link, and loops nothing back without one",
+            );
+        }
+        sent if !report.record(Step::Send, sent) => {
+            return report.skip_to(Step::TearDown, "a plain send failed");
+        }
+        _ => {}
+    }
+    report.record(Step::Inline, transfers::inline(&mut rig).await);
+    report.record(Step::Lists, transfers::lists(&mut rig).await);
+    report.record(Step::Write, transfers::write(&mut rig).await);
+    report.record(Step::Read, transfers::read(&mut rig).await);
+    report.record(Step::Atomics, transfers::atomics(&mut rig).await);
+    report.record(Step::Batch, transfers::batch(&mut rig).await);
+    report.record(Step::Unreliable, queues::unreliable(&mut rig).await);
+    report.record(Step::Datagram, queues::datagram(&mut rig).await);
+    report.record(Step::Multicast, queues::multicast(&mut rig).await);
+    report.record(Step::SharedQueue, queues::shared(&mut rig).await);
+    report.record(Step::Xrc, queues::xrc(&mut rig).await);
+    report.record(Step::Events, queues::events(&mut rig).await);
+    report.record(Step::Resize, queues::resize(&mut rig).await);
+    report.record(Step::Flush, queues::drain_and_flush(&mut rig).await);
+    report.record(Step::Queries, queues::queries(&mut rig).await);
+    report.record(Step::Reregistration, keys::reregistration(&mut rig).await);
+    report.record(Step::WindowType1, keys::window_type_1(&mut rig).await);
+    report.record(Step::WindowType2, keys::window_type_2(&mut rig).await);
+    report.record(
+        Step::FastRegistration,
+        keys::fast_registration(&mut rig).await,
+    );
+}

@@ -1,0 +1,147 @@
+//! `bareverbs ping`: either end of `rping`.
+
+use std::net::Ipv6Addr;
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bareverbs::{Address, Gid};
+use bareverbs_apps::ping::{self, Client, Event, Server};
+use serde_json::json;
+
+use crate::options::PortOptions;
+use crate::output::say;
+use crate::parse;
+use crate::session::Session;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The server: an IP address, a GID or a port GUID
+    #[arg(required_unless_present = "listen", conflicts_with_all = ["listen", "clients"])]
+    server: Option<String>,
+
+    /// Answer pings, by IP address and by GID
+    #[arg(long, short, conflicts_with_all = ["count", "size", "interval", "json"])]
+    listen: bool,
+
+    /// The server's port number
+    #[arg(long, short, default_value_t = ping::DEFAULT_PORT)]
+    port: u16,
+
+    /// Stop listening after this many clients [default: at Ctrl-C]
+    #[arg(long, value_name = "N")]
+    clients: Option<NonZeroU64>,
+
+    /// How many pings to send
+    #[arg(long, short, value_name = "N", default_value = "5")]
+    count: NonZeroU64,
+
+    /// The size of each, such as 64 or 4K; the server's must be no smaller
+    #[arg(long, short, default_value = "64", value_parser = size)]
+    size: usize,
+
+    /// The pause between pings
+    #[arg(long, short, value_name = "TIME", default_value = "0", value_parser = parse::duration)]
+    interval: Duration,
+
+    /// Print only the summary, as JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    card: PortOptions,
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    let size = usize::try_from(parse::size(text)?).unwrap_or(usize::MAX);
+    ping::SIZES
+        .contains(&size)
+        .then_some(size)
+        .ok_or_else(|| ping::Error::Size(size).to_string())
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let Some(server) = &args.server else {
+        return Session::run(&args.card, |session| serve(session, &args));
+    };
+    let server = parse::peer(server, args.port).map_err(anyhow::Error::msg)?;
+    Session::run(&args.card, |session| {
+        send_pings(session, server, &args).with_context(|| format!("cannot ping {server}"))
+    })
+}
+
+fn serve(session: &mut Session, args: &Args) -> Result<()> {
+    let mut servers = [
+        Server::listen(
+            &mut session.node,
+            Address::ip((Ipv6Addr::UNSPECIFIED, args.port).into()),
+        )?,
+        Server::listen(&mut session.node, Address::gid(Gid::UNSPECIFIED, args.port))?,
+    ];
+    say!(
+        "listening on {}",
+        Address::gid(session.node.port(session.port)?.gid, args.port)
+    )?;
+    let (mut served, mut failed) = (0, 0);
+    while args.clients.is_none_or(|clients| served < clients.get()) {
+        session.turn(servers.iter().any(Server::has_client))?;
+        for event in servers
+            .iter_mut()
+            .filter_map(|server| server.poll(&mut session.node))
+        {
+            say!("{event}")?;
+            if let Event::Finished { error, .. } = event {
+                served += 1;
+                failed += u64::from(error.is_some());
+            }
+        }
+    }
+    ensure!(failed == 0, "{failed} of {served} clients failed");
+    Ok(())
+}
+
+fn send_pings(session: &mut Session, server: Address, args: &Args) -> Result<()> {
+    let mut client = Client::connect(&mut session.node, session.port, server, args.size)?;
+    let (mut least, mut most, mut total) = (Duration::MAX, Duration::ZERO, Duration::ZERO);
+    let mut resume = session.node.now();
+    for _ in 0..args.count.get() {
+        while session.node.now() < resume {
+            session.turn(false)?;
+        }
+        let pong = loop {
+            session.turn(true)?;
+            if let Some(pong) = client.poll(&mut session.node)? {
+                break pong;
+            }
+        };
+        (least, most, total) = (
+            least.min(pong.round_trip),
+            most.max(pong.round_trip),
+            total + pong.round_trip,
+        );
+        if !args.json {
+            say!(
+                "ping {}: {} bytes came back intact in {:.1?}",
+                pong.sequence,
+                args.size,
+                pong.round_trip
+            )?;
+        }
+        resume = session.node.now() + args.interval;
+    }
+    session.node.disconnect(client.connection(), &[])?;
+    session
+        .node
+        .wait_closed(client.connection(), args.card.timeout)?;
+
+    let (count, mean) = (args.count, total.div_f64(args.count.get() as f64));
+    if args.json {
+        let [least, mean, most] = [least, mean, most].map(|time| time.as_secs_f64());
+        say!(
+            "{:#}",
+            json!({"pings": count, "bytes": args.size, "seconds": {"least": least, "mean": mean, "most": most}})
+        )
+    } else {
+        say!("{count} pings to {server}: least {least:.1?}, mean {mean:.1?}, most {most:.1?}")
+    }
+}

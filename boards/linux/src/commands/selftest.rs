@@ -1,0 +1,149 @@
+//! `bareverbs selftest`: the self-test, and a report to attach to a bug.
+
+use std::env::consts::{ARCH, OS};
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use bareverbs::{Config, PortNumber};
+use bareverbs_apps::selftest::{self, Fault, Line, Outcome, Step};
+use bareverbs_apps::task;
+use bareverbs_hal::Platform;
+use serde_json::{Value, json};
+
+use crate::interrupt::Interrupt;
+use crate::output::say;
+use crate::target::{self, Job, Target};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    target: Target,
+
+    /// The card's port
+    #[arg(long, value_name = "1|2", default_value = "1")]
+    card_port: PortNumber,
+
+    /// Where to write the report [default: a new bareverbs-selftest-*.txt in the temporary folder]
+    #[arg(long, value_name = "PATH")]
+    report: Option<PathBuf>,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    args.target.run(&args)
+}
+
+/// The report, which goes to its file line by line, so that a test that hangs leaves one too.
+struct Report {
+    file: File,
+    path: PathBuf,
+    echo: bool,
+}
+
+impl Report {
+    fn create(args: &Args) -> Result<Self> {
+        let (file, path) = match &args.report {
+            Some(path) => (
+                File::create(path).with_context(|| format!("cannot create {}", path.display()))?,
+                path.clone(),
+            ),
+            None => {
+                let file = tempfile::Builder::new()
+                    .prefix("bareverbs-selftest-")
+                    .suffix(".txt")
+                    .tempfile();
+                file.context("cannot create the report; name its place with --report")?
+                    .keep()?
+            }
+        };
+        Ok(Self {
+            file,
+            path,
+            echo: !args.json,
+        })
+    }
+
+    fn line(&mut self, text: impl std::fmt::Display) -> Result<()> {
+        writeln!(self.file, "{text}")
+            .with_context(|| format!("cannot write {}", self.path.display()))?;
+        if self.echo { say!("{text}") } else { Ok(()) }
+    }
+}
+
+impl Job for &Args {
+    fn run<P: Platform>(self, platform: P, config: &Config, name: &str) -> Result<()> {
+        let interrupt = Interrupt::catch()?;
+        let mut report = Report::create(self)?;
+        let (version, kernel) = (
+            env!("CARGO_PKG_VERSION"),
+            fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default(),
+        );
+        let host = format!("{ARCH} {OS} {kernel}");
+        report.line(format_args!(
+            "bareverbs {version} on {}, testing {name}",
+            host.trim()
+        ))?;
+
+        let mut facts = json!({"version": version, "host": host.trim(), "device": name, "report": report.path.to_string_lossy()});
+        let (mut steps, mut first_fault, mut written) = (Vec::new(), None, Ok(()));
+        let mut print = |line: &Line<'_>| {
+            match *line {
+                Line::Card(card) => {
+                    facts["card"] = json!({"model": card.model.to_string(), "board_id": card.board_id(), "firmware": card.firmware.to_string()});
+                }
+                Line::Step(step, outcome) => {
+                    steps.push(describe(step, outcome));
+                    if let Outcome::Failed { fault, .. } = outcome {
+                        first_fault.get_or_insert(fault);
+                    }
+                }
+                _ => {}
+            }
+            if written.is_ok() {
+                written = report.line(line);
+            }
+        };
+        let (summary, _) = task::run_while(
+            selftest::run(platform, config, self.card_port, &mut print),
+            || interrupt.check(),
+        )?;
+        written?;
+        report.line(summary)?;
+
+        if self.json {
+            (facts["steps"], facts["passed"]) = (steps.into(), summary.is_pass().into());
+            say!("{facts:#}")?;
+        } else {
+            say!("the report is in {}", report.path.display())?;
+        }
+        match first_fault {
+            Some(Fault::Stack(error)) => {
+                return Err(target::advise(error).context("the self-test failed"));
+            }
+            Some(fault) => return Err(fault).context("the self-test failed"),
+            None => ensure!(
+                summary.is_pass(),
+                "{} steps of the self-test could not be run",
+                summary.not_run
+            ),
+        }
+        Ok(())
+    }
+}
+
+fn describe(step: Step, outcome: Outcome) -> Value {
+    let (result, reason, suspect) = match outcome {
+        Outcome::Passed => ("ok", None, None),
+        Outcome::Unsupported(feature) => {
+            ("absent", Some(format!("the card lacks {feature}")), None)
+        }
+        Outcome::NotRun(reason) => ("not run", Some(reason.into()), None),
+        Outcome::Failed { fault, suspect } => ("failed", Some(fault.to_string()), suspect),
+    };
+    json!({"name": step.name(), "result": result, "reason": reason, "suspect": suspect})
+}

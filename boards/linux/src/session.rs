@@ -1,0 +1,77 @@
+//! A node on a real card for the length of one subcommand.
+
+use std::thread;
+
+use anyhow::Result;
+use bareverbs::{Error, Node, NodeState, PortNumber, PortState};
+use bareverbs_hal::vfio::Vfio;
+
+use crate::interrupt::Interrupt;
+use crate::options::PortOptions;
+use crate::{card, target};
+
+/// A running node whose port is active.
+pub(crate) struct Session {
+    pub(crate) node: Node<Vfio>,
+    pub(crate) port: PortNumber,
+    interrupt: Interrupt,
+}
+
+impl Session {
+    /// Starts the card, waits for its port, and does `work`. However that ends, peers are told
+    /// and the card is shut down.
+    pub(crate) fn run<T>(
+        options: &PortOptions,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let interrupt = Interrupt::catch()?;
+        let config = target::config()
+            .take_over(options.take_over)
+            .subnet_manager(!options.no_subnet_manager);
+        let node = Node::start(card::open(options.device)?, &config)?;
+        let mut session = Self {
+            node,
+            port: options.card_port,
+            interrupt,
+        };
+        let outcome = session.activate(options).and_then(|()| work(&mut session));
+        let stopped = session.node.shutdown();
+        outcome.and_then(|value| Ok(stopped.map(|()| value)?))
+    }
+
+    /// Polls the node once. It fails on Ctrl-C, or if the card has. With nothing under way it
+    /// also sleeps a moment; a transfer would be slowed by that.
+    pub(crate) fn turn(&mut self, busy: bool) -> Result<()> {
+        self.interrupt.check()?;
+        let next = self.node.poll(self.node.now());
+        if let NodeState::Failed(error) = self.node.node_state() {
+            return Err(target::advise(error.into()));
+        }
+        if busy {
+            thread::yield_now();
+        } else {
+            self.node.sleep(next)?;
+        }
+        Ok(())
+    }
+
+    fn activate(&mut self, options: &PortOptions) -> Result<()> {
+        while self.node.node_state() == NodeState::Starting {
+            self.turn(false)?;
+        }
+        let (port, deadline, mut announced) = (self.port, self.node.now() + options.timeout, None);
+        loop {
+            let state = self.node.port(port)?.state;
+            if state == PortState::Active {
+                return Ok(());
+            }
+            if self.node.now() > deadline {
+                return Err(Error::PortNotActive { port, state }.into());
+            }
+            if announced.replace(state) != Some(state) {
+                eprintln!("waiting for port {port}: {state}");
+            }
+            self.turn(false)?;
+        }
+    }
+}
