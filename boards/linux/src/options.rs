@@ -1,11 +1,23 @@
 //! Options of the subcommands that talk to a peer.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
-use bareverbs::PortNumber;
+use bareverbs::driver::{LinkLayer, Profile};
+use bareverbs::{Config, IpAddress, PortNumber, RoceVersion};
 use bareverbs_hal::PciAddress;
 
-use crate::parse;
+use crate::{parse, target};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Link {
+    /// InfiniBand
+    Ib,
+    /// Ethernet, with RoCE v1
+    Roce1,
+    /// Ethernet, with RoCE v2 (ConnectX-3 Pro only)
+    Roce2,
+}
 
 /// Which card and port to talk through.
 #[derive(clap::Args)]
@@ -17,17 +29,63 @@ pub(crate) struct PortOptions {
 
     /// Reset and use a card that an earlier program left claimed
     #[arg(long)]
-    pub(crate) take_over: bool,
+    take_over: bool,
 
     /// The card's port
     #[arg(long, value_name = "1|2", default_value = "1")]
     pub(crate) card_port: PortNumber,
 
+    /// What the port speaks [default: as its firmware is set, with the newest RoCE that it has]
+    #[arg(long)]
+    link: Option<Link>,
+
+    /// An IP address for the port, such as 10.0.0.2/24; may be repeated
+    #[arg(long, value_name = "ADDRESS/PREFIX")]
+    ip: Vec<IpAddress>,
+
+    /// The router to other subnets, for RoCE v2
+    #[arg(long, value_name = "ADDRESS", requires = "ip")]
+    gateway: Option<IpAddr>,
+
+    /// The VLAN of the IP addresses, on Ethernet
+    #[arg(long, value_name = "ID", requires = "ip", value_parser = clap::value_parser!(u16).range(1..=4094))]
+    vlan: Option<u16>,
+
     /// Wait for another subnet manager, instead of running one until another appears
     #[arg(long)]
-    pub(crate) no_subnet_manager: bool,
+    no_subnet_manager: bool,
 
     /// How long to wait for the port to become active
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = parse::duration)]
     pub(crate) timeout: Duration,
+}
+
+impl PortOptions {
+    pub(crate) fn config(&self) -> Config {
+        let speaking = |layer| {
+            target::config().profile(
+                Profile::for_connections(target::CONNECTIONS).link_layer(self.card_port, layer),
+            )
+        };
+        let config = match self.link {
+            None => target::config(),
+            Some(Link::Ib) => speaking(LinkLayer::InfiniBand),
+            Some(Link::Roce1) => speaking(LinkLayer::Ethernet).roce(RoceVersion::V1),
+            Some(Link::Roce2) => speaking(LinkLayer::Ethernet).roce(RoceVersion::V2),
+        };
+        config
+            .take_over(self.take_over)
+            .subnet_manager(!self.no_subnet_manager)
+    }
+
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddress> {
+        self.ip.iter().map(|address| {
+            let address = address.port(self.card_port);
+            let address = self.vlan.map_or(address, |id| address.vlan(id));
+            let gateway = self
+                .gateway
+                .filter(|gateway| gateway.is_ipv4() == address.ip().is_ipv4());
+            gateway.map_or(address, |gateway| address.gateway(gateway))
+        })
+    }
 }

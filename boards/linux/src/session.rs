@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use bareverbs::{Error, Node, NodeState, PortNumber, PortState};
 use bareverbs_hal::vfio::Vfio;
 
@@ -25,10 +25,7 @@ impl Session {
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let interrupt = Interrupt::catch()?;
-        let config = target::config()
-            .take_over(options.take_over)
-            .subnet_manager(!options.no_subnet_manager);
-        let node = Node::start(card::open(options.device)?, &config)?;
+        let node = Node::start(card::open(options.device)?, &options.config())?;
         let mut session = Self {
             node,
             port: options.card_port,
@@ -58,6 +55,11 @@ impl Session {
     fn activate(&mut self, options: &PortOptions) -> Result<()> {
         while self.node.node_state() == NodeState::Starting {
             self.turn(false)?;
+        }
+        for address in options.addresses() {
+            self.node
+                .add_address(address)
+                .with_context(|| format!("cannot use {address}"))?;
         }
         let (port, deadline, mut announced) = (self.port, self.node.now() + options.timeout, None);
         loop {

@@ -7,7 +7,7 @@ use bareverbs::{Config, DeviceError, Error};
 use bareverbs_hal::{ParsePciAddressError, PciAddress, Platform};
 use bareverbs_sim::{CardType, LinkLayer, Simulation};
 
-const CONNECTIONS: u32 = 16;
+pub(crate) const CONNECTIONS: u32 = 16;
 
 /// The size of every subcommand's node.
 pub(crate) fn config() -> Config {

@@ -5,6 +5,7 @@
 //! warning, a simulator violation or a process that dies fails the scenario without its asking.
 
 mod build;
+mod firmware;
 mod guest;
 mod job;
 mod kernel_log;

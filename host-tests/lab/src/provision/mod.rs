@@ -2,6 +2,7 @@
 
 mod guest;
 mod qemu;
+mod toolchain;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -14,6 +15,7 @@ use anyhow::{Context, Result};
 use crate::output_of;
 pub(crate) use guest::guest;
 pub(crate) use qemu::qemu;
+pub(crate) use toolchain::cross_cargo;
 
 const SUITE: &str = "trixie";
 /// More emulators than this at once starve each other into time-outs.

@@ -1,14 +1,20 @@
 //! The list of scenarios, in the order that a plain `cargo lab` runs them.
 
+mod bare_metal;
 mod captures;
+mod device_memory;
+mod doctor;
+mod footprint;
 mod interop_ip;
 mod ip_peer;
 mod kernel_client;
 mod linux;
 mod linux_on_sim;
+mod no_std;
 mod pyverbs;
 mod roce;
 mod script;
+mod vfio;
 
 use anyhow::Result;
 
@@ -22,6 +28,11 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("interop-ip", "rdma-core's programs by IP over InfiniBand, under each subnet manager", interop_ip::run),
     Scenario::new("roce", "RoCE v1 and v2 against Linux's mlx4 drivers, and against Soft-RoCE", roce::run).with_arguments(),
     Scenario::new("captures", "captures of real cards against our parsers and tshark", captures::run).with_arguments().when(When::Unless(captures::missing)),
+    Scenario::new("vfio", "the bareverbs command under vfio-pci, on both cards", vfio::run),
+    Scenario::new("device-memory", "a process's own memory, and another device's, under VFIO", device_memory::run),
+    Scenario::new("no-std", "the libraries and images build, lint-free, for each bare-metal target", no_std::run),
+    Scenario::new("bare-metal", "each firmware image against stock Linux", bare_metal::run).with_arguments(),
+    Scenario::new("footprint", "the code, RAM, stack and DMA memory of a ping image", footprint::run),
 
     Scenario::new("script", "your own shell scripts, in one or two guests", script::run).with_arguments().when(When::Named),
 ];

@@ -1,0 +1,97 @@
+//! The subcommands for a card's owner, as far as they go without a card.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+
+/// Whether it succeeded, its output, and its errors.
+fn bareverbs(arguments: &[&str]) -> (bool, String, String) {
+    let output = Command::new(env!("CARGO_BIN_EXE_bareverbs"))
+        .args(arguments)
+        .output()
+        .unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (
+        output.status.success(),
+        text(output.stdout),
+        text(output.stderr),
+    )
+}
+
+#[test]
+fn selftest_prints_json_and_writes_a_report_that_names_the_card() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("report");
+    let (succeeded, output, errors) = bareverbs(&[
+        "selftest",
+        "-d",
+        "sim",
+        "--card",
+        "cx3pro",
+        "--json",
+        "--report",
+        path.to_str().unwrap(),
+    ]);
+    assert!(succeeded, "{errors}");
+    let printed: Value = serde_json::from_str(&output).unwrap();
+    assert_eq!(
+        (&printed["passed"], &printed["steps"][1]["result"]),
+        (&true.into(), &"ok".into())
+    );
+    let report = fs::read_to_string(path).unwrap();
+    assert!(
+        report.contains("ConnectX-3 Pro") && report.contains("self-test passed"),
+        "{report}"
+    );
+}
+
+#[test]
+fn info_gives_the_same_facts_as_text_and_as_json() {
+    let facts: Value =
+        serde_json::from_str(&bareverbs(&["info", "-d", "sim", "--json"]).1).unwrap();
+    let (_, text, _) = bareverbs(&["info", "-d", "sim"]);
+    for fact in [
+        &facts["firmware"],
+        &facts["node_guid"],
+        &facts["ports"][0]["state"],
+    ] {
+        assert!(
+            text.contains(fact.as_str().unwrap()),
+            "{fact} is not in:\n{text}"
+        );
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn bad_input_is_refused_with_its_cause() {
+    const NOWHERE: &str = "fffe:ff:1f.7";
+    for (arguments, cause) in [
+        (&["info", "-d", "mlx4_0"][..], "as lspci prints it"),
+        (&["info", "-d", NOWHERE], "no PCI device at fffe:ff:1f.7"),
+        (&["doctor", "-d", NOWHERE], "no PCI device at fffe:ff:1f.7"),
+        (
+            &["selftest", "-d", NOWHERE, "--card", "cx2"],
+            "only with --device sim",
+        ),
+        (
+            &["selftest", "-d", "sim", "--report", "/dev/null/report"],
+            "cannot create /dev/null/report",
+        ),
+        (
+            &["ping", "-d", NOWHERE, "server"],
+            "no IP address, GID or port GUID",
+        ),
+        (
+            &["ping", "-d", NOWHERE, "10.0.0.2", "-s", "1M"],
+            "not from 26 to 65535",
+        ),
+    ] {
+        let (succeeded, output, errors) = bareverbs(arguments);
+        assert!(
+            !succeeded && (output + &errors).contains(cause),
+            "{arguments:?}: {errors}"
+        );
+    }
+}

@@ -1,0 +1,68 @@
+//! `footprint`: what the aarch64 InfiniBand `ping` image takes, measured on a run of `rping`.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use object::{Object, ObjectSection, SectionKind};
+
+use super::bare_metal::{Bench, figure};
+use crate::Lab;
+use crate::firmware::Board;
+
+const KIB: u64 = 1024;
+
+pub(super) fn run(lab: &Lab) -> Result<()> {
+    let image = Board::Aarch64.build("ping")?;
+    let bytes = fs::read(&image.path)?;
+    let (mut code, mut ram) = (0, 0);
+    for section in object::File::parse(&*bytes)?.sections() {
+        match section.kind() {
+            SectionKind::Text | SectionKind::ReadOnlyData | SectionKind::ReadOnlyString => {
+                code += section.size()
+            }
+            // The stack's use is measured instead.
+            _ if section.name()? == ".stack" => {}
+            SectionKind::Data | SectionKind::UninitializedData => ram += section.size(),
+            _ => {}
+        }
+    }
+    let arena = image
+        .symbols()?
+        .into_iter()
+        .find(|symbol| symbol.name.contains("DMA_ARENA"));
+    ram -= arena.context("the image has no DMA arena")?.size;
+
+    let bench = Bench::start(lab)?;
+    let firmware = bench.boot(&image, &[])?;
+    bench.rping(&firmware)?;
+    let log = firmware.finish()?;
+    let card = figure(&log, "card")?;
+
+    let figures = [
+        ("code and constants", code, 128 * KIB),
+        ("static RAM outside the DMA arena", ram, 32 * KIB),
+        ("stack, at its deepest", figure(&log, "stack")?, 16 * KIB),
+        (
+            "DMA memory beyond the card's own",
+            figure(&log, "dma")? - card,
+            1024 * KIB,
+        ),
+    ];
+    println!("{:<36}{:>10}{:>10}", "bytes", "measured", "limit");
+    for (what, measured, limit) in figures {
+        println!("{what:<36}{measured:>10}{limit:>10}");
+    }
+    println!(
+        "{:<36}{:>10}",
+        "tables in use, of that static RAM",
+        figure(&log, "tables")?
+    );
+    println!("{:<36}{card:>10}", "firmware area and auxiliary pages");
+    for (what, measured, limit) in figures {
+        ensure!(
+            measured <= limit,
+            "{what}: {measured} bytes is over the limit of {limit}"
+        );
+    }
+    Ok(())
+}

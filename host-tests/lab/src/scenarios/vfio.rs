@@ -1,0 +1,216 @@
+//! `vfio`: the `bareverbs` command under vfio-pci and the guest's IOMMU, on both cards.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::doctor;
+use super::linux::expect_text;
+use crate::{Card, Guest, Job, Lab, Sim};
+
+const INTERRUPTED: i32 = 130;
+const FILE_BYTES: u64 = 5_000_000;
+const PINGS: u64 = 20;
+const PING_BYTES: u64 = 10_000;
+
+/// One guest with both cards: this stack has no short cut past the cable.
+struct Bench<'a> {
+    lab: &'a Lab,
+    sim: Sim,
+    guest: Guest,
+    /// Each card's `--device` option.
+    devices: [String; 2],
+}
+
+pub(super) fn run(lab: &Lab) -> Result<()> {
+    for card in Card::ALL {
+        lab.step(card);
+        // What real cards do in these cases is not known, so each is tried both ways.
+        let quirk = match card {
+            Card::Cx2 => None,
+            Card::Cx3 => Some("--reset-keeps-ownership"),
+            Card::Cx3pro => Some("--loopback-needs-link"),
+        };
+        let bench = Bench::start(lab, card, quirk)?;
+        if card != Card::Cx3pro {
+            let gid = bench.reports()?;
+            bench.copy_a_file(&gid)?;
+            bench.ping(&gid)?;
+            bench.survive_kill(&gid, card == Card::Cx3)?;
+            bench.interrupt_and_hand_back()?;
+        } else {
+            bench.no_link()?;
+        }
+        lab.shut_down()?;
+    }
+    doctor::run(lab)
+}
+
+impl<'a> Bench<'a> {
+    fn start(lab: &'a Lab, card: Card, quirk: Option<&str>) -> Result<Self> {
+        let sim = lab.sim(card).without_capture().args(quirk).start()?;
+        let guest = lab
+            .guest("owner")
+            .card(sim.card(0))
+            .card(sim.card(1))
+            .boot()?;
+        let listed: Value = serde_json::from_str(&guest.run("bind_vfio; bareverbs list --json")?)?;
+        let device = |index: usize| {
+            ensure!(
+                listed[index]["driver"] == "vfio-pci",
+                "unexpected list: {listed:#}"
+            );
+            // As plain lspci prints it.
+            let address = listed[index]["address"]
+                .as_str()
+                .and_then(|it| it.strip_prefix("0000:"));
+            Ok(format!("--device {}", address.context("no address")?))
+        };
+        Ok(Self {
+            lab,
+            sim,
+            guest,
+            devices: [device(0)?, device(1)?],
+        })
+    }
+
+    fn command(&self, card: usize, words: &str) -> String {
+        format!("bareverbs {words} {}", self.devices[card])
+    }
+
+    /// Starts a command on card 1 that says when it is listening, and its peer on card 0.
+    fn pair(&self, server: &str, client: &str) -> Result<[Job; 2]> {
+        let server = self.guest.spawn(self.command(1, server))?;
+        Ok([server, self.guest.spawn(self.command(0, client))?])
+    }
+
+    /// Returns card 1's GID.
+    fn reports(&self) -> Result<String> {
+        expect_text(&self.guest.run("bareverbs doctor")?, "ready")?;
+        for card in 0..2 {
+            let printed = self
+                .guest
+                .run(self.command(card, "selftest --report /tmp/report"))?;
+            expect_text(&printed, "0 failed, 0 not run")?;
+            expect_text(&self.guest.run("cat /tmp/report")?, "0 failed, 0 not run")?;
+        }
+        let info: Value = serde_json::from_str(&self.guest.run(self.command(1, "info --json"))?)?;
+        let firmware = info["firmware"].as_str().context("no firmware version")?;
+        expect_text(&self.guest.run(self.command(0, "info"))?, firmware)?;
+        Ok(info["ports"][0]["gid"]
+            .as_str()
+            .context("no GID")?
+            .to_owned())
+    }
+
+    fn copy_a_file(&self, gid: &str) -> Result<()> {
+        self.lab.step("send and recv");
+        self.guest.run(format!(
+            "mkdir -p /tmp/in; head -c {FILE_BYTES} /dev/urandom > /tmp/data"
+        ))?;
+        self.sim.expect_payload([FILE_BYTES, 0], || {
+            let [receiver, sender] =
+                self.pair("recv --out /tmp/in", &format!("send /tmp/data {gid}"))?;
+            sender.finish_beside(&receiver)?;
+            receiver.finish()
+        })?;
+        self.guest
+            .run("cmp /tmp/data /tmp/in/data && rm /tmp/in/data")
+            .map(drop)
+    }
+
+    fn ping(&self, gid: &str) -> Result<()> {
+        self.lab.step("ping");
+        self.sim.expect_payload([PINGS * PING_BYTES; 2], || {
+            let [server, client] = self.pair(
+                "ping --listen --clients 1",
+                &format!("ping {gid} -c {PINGS} -s 10kB"),
+            )?;
+            expect_text(&client.finish_beside(&server)?, &format!("{PINGS} pings"))?;
+            server.finish().map(drop)
+        })
+    }
+
+    fn survive_kill(&self, gid: &str, stays_owned: bool) -> Result<()> {
+        self.lab.step("kill -9 in mid-transfer, then start again");
+        self.guest.run("truncate -s 200M /tmp/large")?;
+        let before = self.sim.counters()?;
+        let jobs = self.pair("recv --out /tmp/in", &format!("send /tmp/large {gid}"))?;
+        self.lab.wait_until(
+            "the transfer to be under way",
+            std::time::Duration::from_secs(120),
+            || {
+                let sent = self
+                    .sim
+                    .counters()?
+                    .since(&before)
+                    .get(0, "payload_bytes_sent")?;
+                Ok((sent > FILE_BYTES).then_some(()))
+            },
+        )?;
+        self.guest
+            .run("pkill -KILL -x bareverbs; while pgrep -x bareverbs; do sleep 0.2; done")?;
+        for job in jobs {
+            ensure!(
+                job.outcome()?.status != 0,
+                "the transfer ended before it was killed"
+            );
+        }
+        self.guest.run("test ! -e /tmp/in/large")?;
+        if stays_owned {
+            for card in 0..2 {
+                let refused = self.guest.attempt(self.command(card, "info"))?;
+                ensure!(
+                    refused.status != 0,
+                    "a card that was still owned was started"
+                );
+                expect_text(&refused.output, "--take-over")?;
+                self.guest.run(self.command(card, "info --take-over"))?;
+            }
+        }
+        self.copy_a_file(gid)
+    }
+
+    fn interrupt_and_hand_back(&self) -> Result<()> {
+        self.lab.step("Ctrl-C, then Linux takes the cards back");
+        let server = self
+            .guest
+            .spawn(self.command(1, "ping --listen --timeout 1h"))?;
+        server.wait_for("waiting")?;
+        expect_text(
+            &self.guest.attempt(self.command(1, "info"))?.output,
+            "another process",
+        )?;
+        let traced = self.sim.command_trace().len();
+        server.signal("INT")?;
+        let outcome = server.outcome()?;
+        ensure!(
+            outcome.status == INTERRUPTED,
+            "Ctrl-C gave status {}: {}",
+            outcome.status,
+            outcome.output
+        );
+        expect_text(&self.sim.command_trace()[traced..], "UNMAP_FA")?;
+        let devices = self.guest.run("unbind_vfio; load_mlx4; ibv_devices")?;
+        expect_text(&devices, "mlx4_1")
+    }
+
+    fn no_link(&self) -> Result<()> {
+        self.lab.step("selftest with no link");
+        let outcome = self
+            .guest
+            .attempt(self.command(0, "selftest --report /tmp/report"))?;
+        ensure!(outcome.status != 0, "the self-test passed with no link");
+        expect_text(&outcome.output, "no link")?;
+        expect_text(&outcome.output, "0 failed")?;
+
+        self.lab.step("selftest with a link, and no subnet manager");
+        let far_end = self
+            .guest
+            .spawn(self.command(1, "ping --listen --no-subnet-manager --timeout 1h"))?;
+        far_end.wait_for("waiting")?;
+        self.guest
+            .run(self.command(0, "selftest --report /tmp/report"))?;
+        far_end.signal("TERM")?;
+        far_end.outcome().map(drop)
+    }
+}
