@@ -56,6 +56,9 @@ pub struct Fabric {
 }
 
 impl Fabric {
+    /// The most ports that a switch can have.
+    pub const MOST_SWITCH_PORTS: u8 = 63;
+
     /// How many overdue deadlines one call of [`Self::advance`] serves one by one.
     const CATCH_UP_STEPS: usize = 16;
 
@@ -97,7 +100,7 @@ impl Fabric {
     pub fn add_switch(&mut self, layer: LinkLayer, ports: u8) -> NodeId {
         const FIRST_GUID: u64 = 0x0002_c902_00b0_0000;
         assert!(
-            (1..u64::BITS).contains(&ports.into()),
+            (1..=Self::MOST_SWITCH_PORTS).contains(&ports),
             "a switch has 1 to 63 ports"
         );
         let guid = FIRST_GUID + self.nodes.len() as u64;

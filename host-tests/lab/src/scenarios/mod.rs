@@ -15,6 +15,7 @@ mod pyverbs;
 mod roce;
 mod script;
 mod vfio;
+mod switch;
 
 use anyhow::Result;
 
@@ -27,6 +28,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("kernel-client", "Linux's NVMe over RDMA on simulated cards", kernel_client::run),
     Scenario::new("interop-ip", "rdma-core's programs by IP over InfiniBand, under each subnet manager", interop_ip::run),
     Scenario::new("roce", "RoCE v1 and v2 against Linux's mlx4 drivers, and against Soft-RoCE", roce::run).with_arguments(),
+    Scenario::new("switch", "opensm and Linux across the simulated InfiniBand switch", switch::run),
     Scenario::new("captures", "captures of real cards against our parsers and tshark", captures::run).with_arguments().when(When::Unless(captures::missing)),
     Scenario::new("vfio", "the bareverbs command under vfio-pci, on both cards", vfio::run),
     Scenario::new("device-memory", "a process's own memory, and another device's, under VFIO", device_memory::run),

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bareverbs_sim::server::{Notice, Server, ServerBuilder};
-use bareverbs_sim::{CableId, CardType, Direction, Fabric, Faults, LinkLayer, Model};
+use bareverbs_sim::{CableId, CardType, Direction, Fabric, Faults, LinkLayer, Model, Plug};
 use output::Record;
 use serde_json::json;
 
@@ -49,6 +49,9 @@ pub(crate) struct Args {
     /// Cable a single card to a QEMU `-netdev stream` that connects to this socket
     #[arg(long, value_name = "PATH")]
     netdev: Option<PathBuf>,
+    /// Cable every port to one switch instead, which allows more than two cards
+    #[arg(long)]
+    switch: bool,
     /// The share of packets that the cable loses, from 0 to 1
     #[arg(long, value_name = "FRACTION", default_value = "0", value_parser = fraction)]
     loss: f64,
@@ -139,8 +142,8 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
         card_type.name()
     );
     ensure!(
-        args.socket.len() <= 2,
-        "a cable has two ends; give --socket once or twice"
+        args.switch || args.socket.len() <= 2,
+        "a cable has two ends; give --socket once or twice, or add --switch"
     );
     if args.netdev.is_some() {
         ensure!(
@@ -148,7 +151,7 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
             "--netdev carries Ethernet; add --link roce1 or --link roce2"
         );
         ensure!(
-            args.socket.len() == 1,
+            args.switch || args.socket.len() == 1,
             "--netdev takes the second card's place; give --socket once"
         );
     }
@@ -159,14 +162,14 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
             path.display()
         )
     };
+    let layer = if args.link == Link::Ib {
+        LinkLayer::InfiniBand
+    } else {
+        LinkLayer::Ethernet
+    };
     let mut builder = Server::builder(args.seed);
     let mut ends = Vec::new();
     for (serial, socket) in (1..).zip(&args.socket) {
-        let layer = if args.link == Link::Ib {
-            LinkLayer::InfiniBand
-        } else {
-            LinkLayer::Ethernet
-        };
         let mut model = Model::new(card_type, serial).with_link(layer);
         model.dual_port = args.ports == 2;
         model.unknowns.reset_frees_ownership = !args.reset_keeps_ownership;
@@ -187,6 +190,12 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
         cabled_ports = 1;
     }
     let cables = match ends[..] {
+        _ if args.switch => {
+            let ports = ends
+                .iter()
+                .flat_map(|end| (1..=cabled_ports).map(|port| end.port(port)));
+            through_switch(builder.fabric(), layer, ports.collect())?
+        }
         [first, second] => (1..=cabled_ports)
             .map(|port| {
                 builder
@@ -197,6 +206,19 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
         _ => Vec::new(),
     };
     Ok((builder, cables))
+}
+
+fn through_switch(fabric: &mut Fabric, layer: LinkLayer, plugs: Vec<Plug>) -> Result<Vec<CableId>> {
+    let (ports, most) = (plugs.len(), Fabric::MOST_SWITCH_PORTS);
+    ensure!(
+        ports <= most.into(),
+        "a switch has at most {most} ports, not {ports}"
+    );
+    let switch = fabric.add_switch(layer, ports as u8);
+    Ok((1..)
+        .zip(plugs)
+        .map(|(port, plug)| fabric.connect(plug, switch.port(port)))
+        .collect())
 }
 
 fn read_requests(sender: &Sender<Input>) {
