@@ -115,6 +115,10 @@ impl SendQueue {
         if !self.rung {
             return Ok(None);
         }
+        if (self.ring.stride as usize) < CHUNK_BYTES {
+            self.hang(chip, counter, "a queue that sends needs a stride of 64 bytes");
+            return Ok(None);
+        }
         let control: Control = self.ring.get(chip, offset)?;
         let mut bytes =
             vec![0; (control.size.segments() * SEGMENT_BYTES).min(self.ring.bytes() as usize)];

@@ -108,7 +108,7 @@ impl Watch {
     }
 
     pub(super) fn add_send_ring(&mut self, chip: &mut Chip, qp: u32, ring: &Ring) {
-        if self.enabled {
+        if self.enabled && ring.stride as usize >= CHUNK_BYTES {
             self.add_ring(chip, Watched::Qp(qp), Part::SendRing, ring);
         }
     }

@@ -147,6 +147,12 @@ breaches! {
     MalformedWqe: fn a_size_of_zero() { hangs(|wqe| wqe.with8(7, 0)) }
     MalformedWqe: fn a_size_that_leaves_out_the_remote_address() { hangs(|wqe| wqe.with8(7, 1)) }
     MalformedWqe: fn a_size_that_takes_in_a_stamp() { hangs(|wqe| wqe.with8(7, 5)) }
+    MalformedWqe: fn sending_from_an_xrc_target_with_linuxs_short_stride() {
+        let (mut a, ..) = End::connected_with(XRC, |context| context.with8(0x12, 6 << 3 | 1));
+        a.request(SEND, &[]);
+        assert_eq!(a.outcomes(), []);
+        a.rig
+    }
     InlineCrossesChunk: fn one_inline_segment_of_45_bytes() {
         looped(|end| end.request(SEND, &[inline(&[0; 45])]))
     }

@@ -110,11 +110,16 @@ fn rings(
                 name,
             })
         };
+    // Linux gives an XRC target, which never sends, the 32 bytes of an empty request.
+    let shortest_send = match kind_of(context.flags.service()) {
+        Some(Kind::Transport(Service::ExtendedReliable)) => 2 * SEGMENT_BYTES,
+        _ => CHUNK_BYTES,
+    };
     let mut send = ring(
         "a send queue",
         shape.log_sq_size(),
         shape.log_sq_segments(),
-        CHUNK_BYTES..=longest_send,
+        shortest_send..=longest_send,
     )?;
     if !has_receive_ring {
         return Ok((send, None));
