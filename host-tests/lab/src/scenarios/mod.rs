@@ -14,8 +14,8 @@ mod no_std;
 mod pyverbs;
 mod roce;
 mod script;
-mod vfio;
 mod switch;
+mod vfio;
 
 use anyhow::Result;
 
