@@ -1,3 +1,5 @@
 //! Tests and benchmarks of the whole stack on simulated cards.
 
+pub mod bench;
 pub mod crowd;
+mod forward;

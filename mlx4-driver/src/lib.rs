@@ -35,9 +35,9 @@ pub use memory::{
     Access, Buffer, Chunks, Exposed, FastRegion, MemoryError, PageList, Pd, ReadOnly, Refused,
     Region, RemoteSlice, Window, WindowKind,
 };
+pub use port::RoceVersion;
 #[cfg(feature = "roce")]
 pub use port::{FIRST_VLAN_INDEX, MAX_GIDS};
-pub use port::RoceVersion;
 pub use port::{
     LinkLayer, MAD_BYTES, MadOrigin, PortCapabilities, PortErrors, PortState, PortStatus,
     PortTraffic,

@@ -162,6 +162,7 @@ impl<P: Platform> Device<P> {
         let outcome = match (skipped, &slot.purpose) {
             (Some(error), _) => Some(Err(error)),
             (_, Purpose::Retire(retiree)) if retiree.closing().is_none() => Some(Ok(())),
+            (_, Purpose::Queue(notice)) if notice.is_moot() => Some(Err(Error::Stale)),
             (_, Purpose::PlannedWrite) => match self.tables.groups.next_planned() {
                 Some(entry) => self.write_group(entry, now),
                 None => Some(Ok(())),

@@ -18,7 +18,7 @@ pub(crate) use self::agent::{Query, read_node_info, snoop};
 pub use self::counters::{PortErrors, PortTraffic};
 #[cfg(feature = "roce")]
 pub use self::ethernet::{FIRST_VLAN_INDEX, MAX_GIDS};
-pub use self::status::{RoceVersion, LinkLayer, PortCapabilities, PortState, PortStatus};
+pub use self::status::{LinkLayer, PortCapabilities, PortState, PortStatus, RoceVersion};
 use crate::command::{Command, Opcode, Purpose, Reply, parse};
 use crate::event::Backlog;
 use crate::{Device, Error, Event, Gid, MacAddress, Mtu, Pending, PortEvent, PortNumber};

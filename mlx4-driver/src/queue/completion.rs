@@ -83,6 +83,24 @@ impl Completion {
         }
     }
 
+    /// Adds what the card's entry says about a receive.
+    #[inline(always)]
+    pub(super) fn received(
+        self,
+        marks: Marks,
+        queue_word: u32,
+        len: u32,
+        details: Details,
+    ) -> Self {
+        Self {
+            len,
+            marks,
+            queue_word,
+            details,
+            ..self
+        }
+    }
+
     /// The number given when the request was posted.
     #[inline]
     #[must_use]

@@ -8,7 +8,7 @@ use crate::memory::Access;
 use crate::{Capabilities, Error, Feature, Mtu, PortNumber, QKey};
 
 /// No ring can be deeper, whatever a card claims: completions count entries in 16 bits.
-const DEEPEST: u32 = 1 << 15;
+pub(super) const DEEPEST: u32 = 1 << 15;
 
 /// How much a [`QueueSet`](super::QueueSet) can hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -172,8 +172,8 @@ pub struct QpOptions {
     pub(super) domain: Option<XrcDomain>,
     send_depth: u32,
     receive_depth: u32,
-    segments: u32,
-    inline: u32,
+    pub(super) segments: u32,
+    pub(super) inline: u32,
 }
 
 impl QpOptions {
@@ -347,27 +347,34 @@ impl QpOptions {
             self.inline,
             wqe::inline_room(header, longest) as u32,
         )?;
-        let mut stride = (header + segments as usize * UNIT)
+        let entries = card.max_queue_entries.min(DEEPEST);
+        let most_sends = entries.saturating_sub(SendRing::headroom(self.send_stride()));
+        Error::check_limit("sends in a queue", send_depth, most_sends)?;
+        Error::check_limit("receives in a queue", receive_depth, entries)?;
+        Ok(self.layout())
+    }
+
+    fn send_stride(&self) -> u32 {
+        let header = self.service.header();
+        let mut stride = (header + self.segments.max(1) as usize * UNIT)
             .next_power_of_two()
             .max(CHUNK);
-        while wqe::inline_room(header, stride) < self.inline as usize {
+        while stride < wqe::LONGEST && wqe::inline_room(header, stride) < self.inline as usize {
             stride *= 2;
         }
-        let entries = card.max_queue_entries.min(DEEPEST);
-        let stride = stride as u32;
-        Error::check_limit(
-            "sends in a queue",
-            send_depth,
-            entries.saturating_sub(SendRing::headroom(stride)),
-        )?;
-        Error::check_limit("receives in a queue", receive_depth, entries)?;
-        Ok(QpPlan {
-            send: SendRing::shape(send_depth, stride),
+        stride as u32
+    }
+
+    /// The rings for sizes that have been checked.
+    pub(super) fn layout(&self) -> QpPlan {
+        let ((send_depth, receive_depth), segments) = (self.depths(), self.segments.max(1));
+        QpPlan {
+            send: SendRing::shape(send_depth, self.send_stride()),
             receive: ReceiveRing::shape(receive_depth, segments),
             send_depth,
             receive_depth,
             segments,
-        })
+        }
     }
 }
 

@@ -4,7 +4,7 @@
 //! ledger as it does. One that fits no such request is counted and passed over.
 
 use core::hint::cold_path;
-use core::sync::atomic::Ordering::Release;
+use core::sync::atomic::Ordering::{Acquire, Release};
 
 use bareverbs_hal::{Bus, Platform};
 
@@ -16,7 +16,7 @@ use super::signal::Phase;
 use super::{Completion, Failure, QueueSet};
 
 /// The card sets this bit in the number of an XRC target, whose receives belong to a shared queue.
-pub(super) const XRC_TARGET: u32 = 1 << 23;
+const XRC_TARGET: u32 = 1 << 23;
 
 enum Quick {
     Done(Completion),
@@ -60,13 +60,25 @@ impl<P: Platform> QueueSet<P> {
 
     #[inline(always)]
     fn each<const OWNED: bool>(&mut self, limit: usize, mut each: impl FnMut(Completion)) -> usize {
-        for done in 0..limit {
-            match self.next::<OWNED>() {
-                Some(completion) => each(completion),
-                None => return done,
+        let mut done = 0;
+        while done < limit {
+            let streak = self.streak::<OWNED>(limit - done, &mut each);
+            if streak == 0 {
+                let Some(completion) = self.next::<OWNED>() else {
+                    break;
+                };
+                each(completion);
             }
+            done += streak.max(1);
         }
-        limit
+        done
+    }
+
+    /// How many entries the card has written that have not been polled. Unsignalled requests have
+    /// none, so there may be more completions than this.
+    #[must_use]
+    pub fn entries_waiting(&self) -> u32 {
+        self.completions.waiting(&self.bus)
     }
 
     #[inline(always)]
@@ -76,7 +88,30 @@ impl<P: Platform> QueueSet<P> {
             Quick::Empty if self.is_settled() => None,
             _ => {
                 cold_path();
-                self.careful(OWNED)
+                // Taken apart and put together again, so that the quick path's result need not
+                // pass through the memory that this call returns in.
+                let Completion {
+                    id,
+                    buffer,
+                    origin,
+                    len,
+                    status,
+                    marks,
+                    notes,
+                    queue_word,
+                    details,
+                } = self.careful(OWNED)?;
+                Some(Completion {
+                    id,
+                    buffer,
+                    origin,
+                    len,
+                    status,
+                    marks,
+                    notes,
+                    queue_word,
+                    details,
+                })
             }
         }
     }
@@ -100,11 +135,9 @@ impl<P: Platform> QueueSet<P> {
             return Quick::Empty;
         };
         let word = cqe.queue_word();
-        if recent.word != u64::from(word) && !queues.recall(word, recent) {
+        let Some(pair) = queues.recall(word, recent) else {
             return Quick::Unusual;
-        }
-        // SAFETY: `recent` is cleared whenever a queue pair is removed.
-        let pair = unsafe { queues.pairs.at_unchecked(recent.place) };
+        };
         if marks.is_plain_send() {
             let send = &mut pair.send;
             let ahead = u32::from(cqe.position().wrapping_sub(send.tail as u16));
@@ -118,7 +151,8 @@ impl<P: Platform> QueueSet<P> {
             };
             send.tail = count.wrapping_add(1);
             // SAFETY: a ring with a request outstanding has entries, and the mask bounds the index.
-            let (id, buffer) = unsafe { send.ledger.finish::<OWNED>(count & send.mask, None, bus) };
+            let (id, buffer) =
+                unsafe { send.ledger.record(count & send.mask) }.finish::<OWNED>(None, bus);
             // The entry stays until the unsignalled requests before it have had their completions.
             if !OWNED || ahead == 0 {
                 completions.consume(bus);
@@ -129,19 +163,14 @@ impl<P: Platform> QueueSet<P> {
             let index = receive.tail & receive.mask;
             receive.tail = receive.tail.wrapping_add(1);
             // SAFETY: as above.
-            let (id, buffer) = unsafe {
-                receive
-                    .ledger
-                    .finish::<OWNED>(index, Some(filled(marks, len)), bus)
-            };
-            let bare = Completion::bare(pair.handle, false, id, buffer);
-            let completion = Completion {
-                len,
+            let (id, buffer) = unsafe { receive.ledger.record(index) }
+                .finish::<OWNED>(Some(filled(marks, len)), bus);
+            let completion = Completion::bare(pair.handle, false, id, buffer).received(
                 marks,
-                queue_word: word,
-                details: cqe.details(),
-                ..bare
-            };
+                word,
+                len,
+                cqe.details(),
+            );
             completions.consume(bus);
             Quick::Done(completion)
         } else {
@@ -168,6 +197,9 @@ impl<P: Platform> QueueSet<P> {
                 return self.drain();
             };
             if marks.opcode() == Marks::RESIZED {
+                if self.signals.resize_failed.load(Acquire) {
+                    (self.completions.successor, self.queues.next_ring) = (None, None);
+                }
                 self.completions.switch(&bus);
                 self.queues.ring = self.queues.next_ring.take().or(self.queues.ring.take());
                 continue;
@@ -234,15 +266,7 @@ impl<P: Platform> QueueSet<P> {
                 place.inspect(|&place| self.fail(place, syndrome, marks.is_send()));
             }
             None if marks.is_send() => {}
-            None => {
-                completion = Completion {
-                    len,
-                    marks,
-                    queue_word: word,
-                    details,
-                    ..completion
-                }
-            }
+            None => completion = completion.received(marks, word, len, details),
         }
         Some(completion)
     }
@@ -347,7 +371,7 @@ impl<P: Platform> QueueSet<P> {
 
 /// The bytes that a receive's buffers hold: none if an RDMA write used it up.
 #[inline(always)]
-fn filled(marks: Marks, len: u32) -> u32 {
+pub(super) fn filled(marks: Marks, len: u32) -> u32 {
     if marks.opcode() == Marks::WRITTEN {
         0
     } else {
@@ -356,23 +380,25 @@ fn filled(marks: Marks, len: u32) -> u32 {
 }
 
 impl Queues {
-    /// Makes the queue pair of `word` the recent one, if the quick path can serve it.
-    #[inline]
-    fn recall(&self, word: u32, recent: &mut Recent) -> bool {
-        let place = self
-            .pairs
-            .find(QueueWord::from_bits(u32::from_be(word)).number());
-        let simple =
-            |pair: &Pair| !pair.send.ledger.holds_lists() && !pair.receive.ledger.holds_lists();
-        let place = place.filter(|&place| self.pairs.at(place).is_some_and(simple));
-        place
-            .inspect(|&place| {
-                *recent = Recent {
-                    word: word.into(),
-                    place,
-                }
-            })
-            .is_some()
+    /// The queue pair that an entry starting with `word` is for, if it has no lists outstanding.
+    #[inline(always)]
+    pub(super) fn recall(&mut self, word: u32, recent: &mut Recent) -> Option<&mut Pair> {
+        if recent.word != u64::from(word) {
+            cold_path();
+            let place = self
+                .pairs
+                .find(QueueWord::from_bits(u32::from_be(word)).number())?;
+            let pair = self.pairs.at(place)?;
+            if pair.send.ledger.holds_lists() || pair.receive.ledger.holds_lists() {
+                return None;
+            }
+            *recent = Recent {
+                word: word.into(),
+                place,
+            };
+        }
+        // SAFETY: `recent` is cleared whenever a queue pair is removed.
+        Some(unsafe { self.pairs.at_unchecked(recent.place) })
     }
 }
 

@@ -6,7 +6,8 @@ use super::error::Verbs;
 #[cfg(feature = "roce")]
 use super::operation::Frame;
 use super::operation::{Atomic, Bind, Datagram, FastRegister, Invalidate, Message, Read, Write};
-use super::payload::{Held, Piece};
+use super::payload::Held;
+use super::piece::Piece;
 use super::ring::wqe::{
     AtomicSegment, BindMode, BindSegment, FastSegment, Flags, InvalidateSegment, Opcode, Rights,
     SizeWord,

@@ -1,7 +1,7 @@
 //! The queue set, and how it follows what its device does to its queues.
 
 use core::fmt;
-use core::sync::atomic::Ordering::Acquire;
+use core::sync::atomic::Ordering::{Acquire, Release};
 
 use bareverbs_hal::{Bus, Instant, Platform, Shared};
 
@@ -12,7 +12,7 @@ use super::handle::Handle;
 use super::ring::{CompletionRing, ReceiveRing, SendRing, SharedRing};
 use super::signal::{Phase, SetSignals, Worklist};
 use super::slab::Slab;
-use super::{Failure, PostError, Qp};
+use super::{Failure, PostError, Qp, Srq};
 use crate::CqNumber;
 use crate::device::{Home, Owned};
 
@@ -157,7 +157,7 @@ impl<P: Platform> QueueSet<P> {
 
     /// Asks for one completion event from the device, at once if an entry is waiting.
     ///
-    /// Completions that the set makes itself, for a destroyed queue or a stopped card, raise none.
+    /// The operation that creates the set must have ended. Completions that the set makes itself, for a destroyed queue or a stopped card, raise none.
     pub fn arm(&mut self, wake: Wake) {
         self.listen();
         if self.stopped {
@@ -215,6 +215,11 @@ impl<P: Platform> QueueSet<P> {
         }
     }
 
+    /// Where the signals have `srq`.
+    pub(super) fn index_of(&self, srq: Srq) -> u32 {
+        self.queues.pairs.places() + srq.0.place
+    }
+
     pub(super) fn adopt(&mut self, pair: Pair) {
         self.reserved += pair.requests();
         if let Some(queue) = pair.shared.and_then(|srq| self.queues.shared.get_mut(srq)) {
@@ -252,6 +257,7 @@ impl<P: Platform> QueueSet<P> {
 
 impl<P: Platform> Drop for QueueSet<P> {
     fn drop(&mut self) {
+        self.signals.dropped.store(true, Release);
         // The queues go first. The completion queue follows them, and holds the buffers until then.
         self.queues
             .pairs

@@ -12,7 +12,6 @@ use bareverbs_hal::{Error, Shared, Table, TableMemory};
 use super::QpState;
 use super::set::Queues;
 use super::slab::NOWHERE;
-use crate::command::Purpose;
 
 const UNLISTED: u32 = NOWHERE - 1;
 
@@ -106,7 +105,11 @@ impl QueueSignal {
         self.planned.store(state as u8, Relaxed);
     }
 
-    fn settle(&self, state: QpState, succeeded: bool) {
+    pub(super) fn confirmed(&self) -> QpState {
+        QpState::from_code(self.confirmed.load(Relaxed))
+    }
+
+    pub(super) fn settle(&self, state: QpState, succeeded: bool) {
         // These two can follow any state, so they stand although a command before them has failed.
         let is_closing = matches!(self.planned(), QpState::Error | QpState::Reset);
         if succeeded {
@@ -134,6 +137,10 @@ pub(super) struct SetSignals {
     /// How many requests the completion queue has room for.
     pub(super) room: AtomicU32,
     pub(super) resize_failed: AtomicBool,
+    /// The card has taken the completion queue.
+    pub(super) opened: AtomicBool,
+    /// The set is gone, so its queues take no more commands.
+    pub(super) dropped: AtomicBool,
     /// The queues of a dropped set: their buffers live until the device lets go of this too.
     remains: UnsafeCell<Queues>,
 }
@@ -153,8 +160,16 @@ impl SetSignals {
             events: AtomicU8::new(0),
             room: AtomicU32::new(room),
             resize_failed: AtomicBool::new(false),
+            opened: AtomicBool::new(false),
+            dropped: AtomicBool::new(false),
             remains: UnsafeCell::default(),
         })
+    }
+
+    pub(super) const fn bytes_for(queues: usize) -> usize {
+        Shared::<Self>::BYTES
+            + Worklist::bytes_for(queues + 1)
+            + Table::<QueueSignal>::bytes_for(queues)
     }
 
     pub(super) fn announce(&self, index: u32, phase: Phase) {
@@ -174,69 +189,5 @@ impl SetSignals {
     pub(super) unsafe fn bequeath(&self, queues: &mut Queues) {
         // SAFETY: nothing else reaches `remains` while the set holds its clone.
         core::mem::swap(unsafe { &mut *self.remains.get() }, queues);
-    }
-}
-
-/// What a command means to a set.
-pub(crate) struct Notice(Shared<SetSignals>, Step);
-
-enum Step {
-    /// The set will have room for this many requests.
-    Resize(u32),
-    /// The queue at `index` enters `state`; if `decisive`, as it is made or destroyed.
-    Enter {
-        index: u32,
-        state: QpState,
-        decisive: bool,
-    },
-}
-
-impl Notice {
-    pub(super) fn resize(signals: &Shared<SetSignals>, room: u32) -> Purpose {
-        Purpose::Queue(Self(signals.clone(), Step::Resize(room)))
-    }
-
-    pub(super) fn enter(
-        signals: &Shared<SetSignals>,
-        index: u32,
-        state: QpState,
-        decisive: bool,
-    ) -> Purpose {
-        Purpose::Queue(Self(
-            signals.clone(),
-            Step::Enter {
-                index,
-                state,
-                decisive,
-            },
-        ))
-    }
-
-    /// The command has ended, or been skipped.
-    pub(crate) fn deliver(self, succeeded: bool) {
-        let Self(signals, step) = self;
-        match step {
-            Step::Resize(room) if succeeded => signals.room.store(room, Release),
-            Step::Resize(_) => signals.resize_failed.store(true, Release),
-            Step::Enter {
-                index,
-                state,
-                decisive,
-            } => {
-                let signal = &signals.queues[index as usize];
-                signal.settle(state, succeeded);
-                let is_reset = signal.planned() == QpState::Reset;
-                let phase = match (succeeded, state, decisive) {
-                    (true, QpState::ReadyToSend, _) => Phase::Sending,
-                    (true, QpState::Reset, false) | (false, QpState::Init, false) if is_reset => {
-                        Phase::Reset
-                    }
-                    (true, QpState::Reset, true) | (false, QpState::Init, true) => Phase::Gone,
-                    (false, QpState::ReadyToSend, true) => Phase::Botched,
-                    _ => return,
-                };
-                signals.announce(index, phase);
-            }
-        }
     }
 }

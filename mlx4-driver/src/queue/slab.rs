@@ -119,6 +119,10 @@ impl<T> Slab<T> {
         })
     }
 
+    pub(super) const fn bytes_for(places: usize) -> usize {
+        Table::<Slot<T>>::bytes_for(places) + Table::<Link>::bytes_for(Directory::buckets(places))
+    }
+
     pub(super) fn places(&self) -> u32 {
         self.slots.len() as u32
     }

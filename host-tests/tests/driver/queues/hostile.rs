@@ -2,13 +2,9 @@
 
 use std::alloc::Layout;
 use std::collections::BTreeMap;
-use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use bareverbs_hal::{
-    self as hal, BarIndex, BarUse, DmaAccess, DmaBlock, DmaKind, Instant, Pinned, TableBlock,
-    TableMemory,
-};
+use bareverbs_hal::{self as hal, BarIndex, BarUse, DmaBlock, DmaKind, TableBlock, TableMemory};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
@@ -17,17 +13,11 @@ use super::rig::*;
 /// Notes where the last coherent block is, which after `End::new` is the completion ring.
 struct Watched(SimPlatform, Arc<Mutex<usize>>);
 
-macro_rules! forward {
-    ($($(@$unsafe:tt)? fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {$(
-        $($unsafe)? fn $name(&mut self, $($argument: $type),*) $(-> $result)? {
-            $($unsafe)? { self.0.$name($($argument),*) }
-        }
-    )*};
-}
-
 // SAFETY: everything is forwarded.
 unsafe impl TableMemory for Watched {
-    forward! { fn allocate_table(layout: Layout) -> Result<TableBlock, hal::Error>; }
+    fn allocate_table(&mut self, layout: Layout) -> Result<TableBlock, hal::Error> {
+        self.0.allocate_table(layout)
+    }
 }
 
 // SAFETY: everything is forwarded.
@@ -35,16 +25,16 @@ unsafe impl Platform for Watched {
     type Bar = <SimPlatform as Platform>::Bar;
     type Bus = <SimPlatform as Platform>::Bus;
 
-    forward! {
-        fn read_config(offset: u16) -> Result<u32, hal::Error>;
-        @unsafe fn write_config(offset: u16, value: u32) -> Result<(), hal::Error>;
-        fn bar_size(bar: BarIndex) -> Result<u64, hal::Error>;
-        fn map_bar(bar: BarIndex, offset: u64, len: usize, purpose: BarUse) -> Result<Self::Bar, hal::Error>;
-        @unsafe fn free(block: DmaBlock);
-        @unsafe fn pin(memory: NonNull<[u8]>, access: DmaAccess) -> Result<Pinned, hal::Error>;
-        @unsafe fn unpin(pinned: Pinned);
-        fn pause(until: Instant);
-        fn fill_entropy(bytes: &mut [u8]) -> Result<(), hal::Error>;
+    bareverbs_host_tests::forward_platform!();
+
+    fn map_bar(
+        &mut self,
+        bar: BarIndex,
+        offset: u64,
+        len: usize,
+        purpose: BarUse,
+    ) -> Result<Self::Bar, hal::Error> {
+        self.0.map_bar(bar, offset, len, purpose)
     }
 
     fn allocate(&mut self, layout: Layout, kind: DmaKind) -> Result<DmaBlock, hal::Error> {
@@ -55,10 +45,6 @@ unsafe impl Platform for Watched {
 
     fn bus(&self) -> Self::Bus {
         self.0.bus()
-    }
-
-    fn now(&self) -> Instant {
-        self.0.now()
     }
 }
 

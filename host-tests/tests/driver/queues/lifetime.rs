@@ -314,3 +314,85 @@ fn a_queue_pair_whose_creation_fails_leaves_its_place_and_one_whose_connection_f
     a.post(qa, Request::send(b"at last"));
     assert_eq!(b.bytes(0), b"at last");
 }
+
+#[test]
+fn commands_queued_behind_a_failed_creation_never_reach_the_card() {
+    for after in 0..3 {
+        let sim = Simulation::new(8);
+        let ([mut a, b], _) = linked(&sim, CardType::ConnectX3);
+        a.card.with(|card| {
+            card.inject(Fault::CommandFails {
+                opcode: None,
+                after,
+                status: Status::INTERNAL_ERROR,
+            })
+        });
+        let End { device, pd, .. } = &mut a;
+        let (_, mut set) = device
+            .create_queue_set(&SetOptions::new().srqs(1))
+            .unwrap()
+            .into_parts()
+            .unwrap();
+        let (_, srq) = device
+            .create_srq(&mut set, pd, &SrqOptions::new(4))
+            .unwrap()
+            .into_parts()
+            .unwrap();
+        let (_, qp) = device
+            .create_qp(&mut set, pd, &QpOptions::reliable().srq(srq))
+            .unwrap()
+            .into_parts()
+            .unwrap();
+        let query = device.query_qp(qp).unwrap();
+        drop([
+            device.arm_srq(&set, srq, 1),
+            device.connect_qp(qp, &b.route_to(qp)),
+            device.flush_qp(qp),
+        ]);
+        assert_eq!(device.wait(query), Err(Error::Stale));
+        a.idle();
+        drop(set);
+        assert_eq!(a.device.flush_qp(qp).err(), Some(Error::Stale));
+        a.finish();
+    }
+}
+
+#[test]
+fn footprints_are_what_queues_take() {
+    let sim = Simulation::new(9);
+    let ([mut a, _b], _) = linked(&sim, CardType::ConnectX3);
+    let mut check = |footprint: Footprint, make: &dyn Fn(&mut End<'_>)| {
+        let before = a.card.memory_in_use();
+        make(&mut a);
+        let after = a.card.memory_in_use();
+        let taken = (
+            (after.dma_bytes - before.dma_bytes).next_multiple_of(4096),
+            after.table_bytes - before.table_bytes,
+        );
+        assert_eq!((footprint.dma_bytes, footprint.table_bytes), taken);
+    };
+    for options in [
+        QpOptions::reliable(),
+        QpOptions::datagram(PORT, QKEY)
+            .segments(5)
+            .inline(300)
+            .receive_depth(9),
+    ] {
+        check(options.footprint(), &|a| _ = a.qp(&options));
+    }
+    let (srq, set) = (
+        SrqOptions::new(100).segments(3),
+        SetOptions::new().qps(5).srqs(2),
+    );
+    check(srq.footprint(), &|a| _ = a.srq(&srq));
+    check(set.footprint(), &|a| {
+        std::mem::forget(a.run(|device, _| device.create_queue_set(&set)))
+    });
+    assert_eq!(
+        QpOptions::reliable()
+            .send_depth(u32::MAX)
+            .footprint()
+            .dma_bytes,
+        usize::MAX
+    );
+}

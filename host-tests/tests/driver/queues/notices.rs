@@ -104,14 +104,14 @@ fn a_set_filled_to_its_room_and_never_polled_does_not_overflow() {
     let (qa, qb) = connect(
         &mut a,
         &mut b,
-        &QpOptions::reliable().send_depth(495).receive_depth(495),
+        &QpOptions::reliable().send_depth(479).receive_depth(479),
     );
     assert!(matches!(
         a.try_qp(&QpOptions::reliable().send_depth(1)),
         Err(Error::SetFull { .. })
     ));
     // The first round leaves entries that have been read, but that the card has not been told of.
-    for count in [15, 495, 495] {
+    for count in [31, 479, 479] {
         for (end, qp) in [(&mut a, qa), (&mut b, qb)] {
             (0..count).for_each(|id| end.set.receive(qp, id, ()).unwrap());
         }

@@ -232,7 +232,7 @@ fn sizes_and_routes_beyond_the_card_are_refused_with_the_limit() {
         Err(Error::SetFull {
             what: "requests",
             needed: 2064,
-            room: 990
+            room: 958
         })
     );
     assert!(matches!(

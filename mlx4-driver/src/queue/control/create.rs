@@ -93,7 +93,7 @@ impl<P: Platform> Device<P> {
         let hardware = self.own(QpHardware {
             number,
             footing,
-            srq,
+            _srq: srq,
         })?;
         let handle = Handle {
             place,
@@ -109,7 +109,7 @@ impl<P: Platform> Device<P> {
             pd: pd.number(),
             cq: set.number,
             doorbell_page: set.hardware.doorbell_page.number,
-            srq: hardware.srq.as_ref().map(|srq| srq.number),
+            srq: options.srq.map(|srq| (set.index_of(srq), srq.number())),
             port: options.port,
             qkey: options.qkey,
             pkey_index: options.pkey_index,

@@ -28,6 +28,14 @@ pub(crate) struct RingMemory {
 }
 
 impl RingMemory {
+    const fn block_len(ring_bytes: usize) -> usize {
+        ring_bytes.next_multiple_of(RECORD) + RECORD
+    }
+
+    pub(crate) const fn dma_bytes(ring_bytes: usize) -> usize {
+        Self::block_len(ring_bytes).next_multiple_of(PAGE)
+    }
+
     fn record_offset(&self) -> usize {
         self.block.len() - RECORD
     }
@@ -67,7 +75,7 @@ impl<P: Platform> Resource<P> for RingMemory {
 
 impl<P: Platform> Device<P> {
     pub(super) fn allocate_ring(&mut self, bytes: usize) -> Result<Owned<RingMemory>, Error> {
-        let layout = Layout::from_size_align(bytes.next_multiple_of(RECORD) + RECORD, PAGE);
+        let layout = Layout::from_size_align(RingMemory::block_len(bytes), PAGE);
         let layout = layout.map_err(|_| Error::Invalid("the ring is too large"))?;
         let count = bytes.div_ceil(PAGE);
         let pages = self.allocate_mtt(count as u32)?;
@@ -176,7 +184,7 @@ impl<P: Platform> Resource<P> for SrqHardware {
 pub(crate) struct QpHardware {
     pub(super) number: Qpn,
     pub(super) footing: Footing,
-    pub(super) srq: Option<Owned<SrqHardware>>,
+    pub(super) _srq: Option<Owned<SrqHardware>>,
 }
 
 impl<P: Platform> Resource<P> for QpHardware {

@@ -4,6 +4,7 @@ mod context;
 mod create;
 mod hardware;
 mod modify;
+mod notice;
 mod query;
 mod record;
 mod registry;
@@ -12,7 +13,9 @@ mod shared;
 
 pub(super) use create::commands_to_start;
 pub use hardware::XrcDomain;
-pub(super) use hardware::{CqHardware, QpHardware, RingMemory, SrqHardware};
+pub(super) use hardware::{CqHardware, Number, QpHardware, RingMemory, SrqHardware};
+pub(crate) use notice::Notice;
 pub use query::QpStatus;
+pub(super) use record::QpRecord;
 pub use record::QpState;
 pub(crate) use registry::Registry;

@@ -6,11 +6,12 @@ use bareverbs_hal::Platform;
 
 use super::QpState::{self, Init, Paused, ReadyToReceive, ReadyToSend, Reset, SendError};
 use super::context::QpContext;
+use super::notice::Notice;
 use super::record::QpRecord;
 use crate::command::{Command, Opcode};
 use crate::memory::Access;
 use crate::queue::options::Service;
-use crate::queue::signal::{Notice, Phase};
+use crate::queue::signal::Phase;
 use crate::queue::{Qp, Route};
 use crate::{Device, Error, Feature, Pending, PortNumber, QKey};
 
@@ -58,6 +59,7 @@ impl<P: Platform> Device<P> {
         let record = self.record(qp)?;
         let mut commands = heapless::Vec::<_, MOST_TRANSITIONS>::new();
         commands.extend(transitions.iter().map(|transition| {
+            let before = record.signal().planned();
             record.signal().plan(transition.state);
             let report = if transition.opcode == Opcode::Rts2SqdQp {
                 REPORT_DRAINED
@@ -70,9 +72,15 @@ impl<P: Platform> Device<P> {
                 transition.state,
                 transition.is_new,
             );
+            let notice = match (before, transition.state, record.srq) {
+                (Reset, _, None) => notice,
+                (Reset, _, Some((index, _))) => notice.needing(index, None),
+                (_, QpState::Error, _) => notice.needing(qp.0.place, None),
+                _ => notice.needing(qp.0.place, Some(before)),
+            };
             Command::new(transition.opcode, qp.number().get() | report)
                 .input(&transition.context)
-                .purpose(notice)
+                .purpose(notice.into())
         }));
         self.submit(&mut commands)
     }
@@ -283,6 +291,8 @@ impl<P: Platform> Device<P> {
             // The card should not deliver a group's datagrams to a queue pair that it does not hold.
             self.tables.groups.orphan(Some(qp.number()));
         }
-        self.submit(&mut [Command::take_back(Opcode::ToRstQp, qp.number().get()).purpose(notice)])
+        self.submit(&mut [
+            Command::take_back(Opcode::ToRstQp, qp.number().get()).purpose(notice.into())
+        ])
     }
 }

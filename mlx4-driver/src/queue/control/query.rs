@@ -6,6 +6,7 @@ use bareverbs_hal::Platform;
 
 use super::QpState;
 use super::context::QpContext;
+use super::notice::{Notice, Step};
 use crate::command::{Command, Opcode, Reply, parse};
 use crate::memory::Access;
 use crate::queue::Qp;
@@ -87,12 +88,16 @@ fn decode(reply: &Reply) -> Result<QpStatus, Error> {
 impl<P: Platform> Device<P> {
     /// Asks the card about a queue pair.
     pub fn query_qp(&mut self, qp: Qp) -> Result<Pending<QpStatus>, Error> {
-        if self.record(qp)?.state() == QpState::Reset {
+        let record = self.record(qp)?;
+        let notice = Notice::new(&record.signals, Step::Use).needing(qp.0.place, None);
+        if record.state() == QpState::Reset {
             // The card holds no context for it.
             return decode(&[0; size_of::<Reply>()]).map(Pending::ready);
         }
         Ok(self
-            .submit(&mut [Command::new(Opcode::QueryQp, qp.number().get()).with_reply()])?
+            .submit(&mut [Command::new(Opcode::QueryQp, qp.number().get())
+                .with_reply()
+                .purpose(notice.into())])?
             .decode(decode))
     }
 }

@@ -56,7 +56,8 @@ pub(in crate::queue) struct QpRecord {
     pub(super) pd: u32,
     pub(super) cq: CqNumber,
     pub(super) doorbell_page: u32,
-    pub(super) srq: Option<SrqNumber>,
+    /// Its index among the signals, and its number.
+    pub(super) srq: Option<(u32, SrqNumber)>,
     pub(in crate::queue) port: PortNumber,
     pub(super) qkey: QKey,
     pub(super) pkey_index: u8,
@@ -135,7 +136,7 @@ impl QpRecord {
         context.send_cq = self.cq.get().into();
         context.receive_cq = self.cq.get().into();
         context.path.timers.set_ethernet(self.service.is_raw());
-        if let Some(srq) = self.srq {
+        if let Some((_, srq)) = self.srq {
             context.responder.set_no_credits(true);
             context.srq = Numbered::new().with_lead(1).with_number(srq.get());
         }

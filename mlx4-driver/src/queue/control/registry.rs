@@ -115,7 +115,13 @@ impl<P: Platform> Device<P> {
     pub(in crate::queue) fn record(&self, qp: Qp) -> Result<&QpRecord, Error> {
         self.ensure_running()?;
         match self.tables.queues.qps.get(self.qp_position(qp.number())) {
-            Some(Entry::Live(record)) if record.qp == qp && !record.destroyed => Ok(record),
+            Some(Entry::Live(record))
+                if record.qp == qp
+                    && !record.destroyed
+                    && !record.signals.dropped.load(Acquire) =>
+            {
+                Ok(record)
+            }
             _ => Err(Error::Stale),
         }
     }

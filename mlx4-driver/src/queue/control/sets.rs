@@ -7,12 +7,13 @@ use bareverbs_hal::{Platform, Shared};
 use zerocopy::FromZeros;
 
 use super::context::{CqContext, Numbered};
+use super::notice::{Notice, Step};
 use super::{CqHardware, RingMemory};
 use crate::command::{Command, Opcode};
 use crate::queue::doorbell::Doorbells;
 use crate::queue::ring::CompletionRing;
 use crate::queue::set::{Queues, Recent};
-use crate::queue::signal::{Notice, SetSignals, Worklist};
+use crate::queue::signal::{SetSignals, Worklist};
 use crate::queue::slab::Slab;
 use crate::queue::{QueueSet, SetOptions};
 use crate::{CqNumber, Device, Error, Pending, Provisional, ResourceKind};
@@ -20,8 +21,6 @@ use crate::{CqNumber, Device, Error, Pending, Provisional, ResourceKind};
 /// MODIFY_CQ's opcode modifiers.
 const RESIZE: u8 = 0;
 const MODERATE: u8 = 1;
-/// The card counts entries in 24 bits, and must tell one pass from the next.
-const MOST_ENTRIES: u32 = 1 << 22;
 
 impl<P: Platform> Provisional for QueueSet<P> {}
 
@@ -34,8 +33,11 @@ fn ring_context(ring: &RingMemory, entries: u32) -> CqContext {
 
 impl<P: Platform> Device<P> {
     fn completion_entries(&self, requests: u32) -> Result<u32, Error> {
-        let limit =
-            CompletionRing::requests_for(self.capabilities().max_cq_entries.min(MOST_ENTRIES));
+        let limit = CompletionRing::requests_for(
+            self.capabilities()
+                .max_cq_entries
+                .min(CompletionRing::MOST_ENTRIES),
+        );
         Error::check_limit("requests in a queue set", requests, limit)?;
         Ok(CompletionRing::entries_for(requests))
     }
@@ -95,8 +97,9 @@ impl<P: Platform> Device<P> {
             .set_number(hardware.doorbell_page.number);
         context.event_queue = self.event_queue_number().into();
         context.record = ring.record_address();
-        let pending =
-            self.submit(&mut [Command::new(Opcode::Sw2HwCq, number.get()).input(&context)])?;
+        let pending = self.submit(&mut [Command::new(Opcode::Sw2HwCq, number.get())
+            .input(&context)
+            .purpose(Notice::new(&hardware.signals, Step::Open).into())])?;
         if let Some(entry) = self.set_entry(number) {
             *entry = Some(hardware.signals.clone());
         }
@@ -166,7 +169,7 @@ impl<P: Platform> Device<P> {
         set.queues.next_ring = Some(ring);
         set.signals.resize_failed.store(false, Release);
         set.signals.room.fetch_min(room, Release);
-        let notice = Notice::resize(&set.signals, room);
+        let notice = Notice::new(&set.signals, Step::Resize(room)).into();
         self.submit(&mut [Command::new(Opcode::ModifyCq, set.number.get())
             .variant(RESIZE)
             .input(&context)
@@ -188,6 +191,7 @@ impl<P: Platform> Device<P> {
         (context.count, context.period) = (count.into(), (micros as u16).into());
         self.submit(&mut [Command::new(Opcode::ModifyCq, set.number.get())
             .variant(MODERATE)
+            .purpose(Notice::new(&set.signals, Step::Use).into())
             .input(&context)])
     }
 }

@@ -4,15 +4,16 @@ use bareverbs_hal::{Platform, Table};
 use zerocopy::FromZeros;
 
 use super::context::{Numbered, SrqContext};
+use super::notice::{Notice, Step};
 use super::{QpState, SrqHardware};
-use crate::command::{Command, Opcode, parse};
+use crate::command::{Command, Opcode, Purpose, parse};
 use crate::device::Owned;
 use crate::memory::Pd;
 use crate::queue::handle::{Handle, next_serial};
 use crate::queue::ring::wqe::UNIT;
 use crate::queue::ring::{Ledger, SharedRing};
 use crate::queue::set::SharedQueue;
-use crate::queue::signal::{Notice, Phase};
+use crate::queue::signal::Phase;
 use crate::queue::{QueueSet, Srq, SrqOptions};
 use crate::{Device, Error, Pending, ResourceKind, SrqNumber};
 
@@ -27,6 +28,12 @@ impl SharedQueue {
             _ => Err(Error::Stale),
         }
     }
+}
+
+fn using<P: Platform>(set: &QueueSet<P>, srq: Srq) -> Purpose {
+    Notice::new(&set.signals, Step::Use)
+        .needing(set.index_of(srq), None)
+        .into()
 }
 
 impl<P: Platform> Device<P> {
@@ -88,12 +95,12 @@ impl<P: Platform> Device<P> {
         };
         set.queues.shared.insert(handle, queue);
         set.reserved += options.depth;
-        let index = set.queues.pairs.places() + place;
+        let index = set.index_of(Srq(handle));
         set.signals.queues[index as usize].renew();
         let notice = Notice::enter(&set.signals, index, QpState::Init, true);
         let pending = self.submit(&mut [Command::new(Opcode::Sw2HwSrq, number.get())
             .input(&context)
-            .purpose(notice)])?;
+            .purpose(notice.into())])?;
         Ok(pending.with(Srq(handle)))
     }
 
@@ -119,14 +126,17 @@ impl<P: Platform> Device<P> {
             limit,
             self.live_srq(set, srq)?.ring.depth,
         )?;
-        self.submit(&mut [Command::new(Opcode::ArmSrq, srq.number().get()).immediate(limit.into())])
+        self.submit(&mut [Command::new(Opcode::ArmSrq, srq.number().get())
+            .immediate(limit.into())
+            .purpose(using(set, srq))])
     }
 
     /// Asks the card for the limit that the queue is armed with, which is 0 once it has been met.
     pub fn query_srq_limit(&mut self, set: &QueueSet<P>, srq: Srq) -> Result<Pending<u32>, Error> {
         self.live_srq(set, srq)?;
-        let pending =
-            self.submit(&mut [Command::new(Opcode::QuerySrq, srq.number().get()).with_reply()])?;
+        let pending = self.submit(&mut [Command::new(Opcode::QuerySrq, srq.number().get())
+            .with_reply()
+            .purpose(using(set, srq))])?;
         Ok(pending.decode(|reply| Ok(parse::<SrqContext>(reply).limit.get().into())))
     }
 
@@ -140,10 +150,12 @@ impl<P: Platform> Device<P> {
             ));
         }
         self.reserve_commands(1)?;
-        let index = set.queues.pairs.places() + srq.0.place;
+        let index = set.index_of(srq);
         set.signals.announce(index, Phase::Closed);
         set.listen();
         let notice = Notice::enter(&set.signals, index, QpState::Reset, true);
-        self.submit(&mut [Command::take_back(Opcode::Hw2SwSrq, srq.number().get()).purpose(notice)])
+        self.submit(&mut [
+            Command::take_back(Opcode::Hw2SwSrq, srq.number().get()).purpose(notice.into())
+        ])
     }
 }

@@ -11,7 +11,7 @@ use super::Spot;
 use super::wqe::Entry;
 
 /// The card hears of our progress once in this many entries, which keeps a shared cache line quiet.
-const REPORT_EVERY: u32 = 32;
+const REPORT_EVERY: u32 = 64;
 /// Beyond the requests: entries read but not reported, a resize marker, and one the card keeps free.
 const SLACK: u32 = REPORT_EVERY + 2;
 /// What firmware itself fills a new ring with; it has the owner bit set.
@@ -131,10 +131,59 @@ struct Arm {
     subject: u32,
 }
 
-pub(crate) struct CompletionRing {
+/// A place in one pass round the ring.
+#[derive(Clone, Copy)]
+pub(crate) struct Cursor {
     next: Spot,
     /// The owner bit of this pass.
     parity: u8,
+}
+
+impl Cursor {
+    #[inline(always)]
+    fn address(self) -> usize {
+        self.next.0.addr().get()
+    }
+
+    /// The entry here, if the card has written it.
+    #[inline(always)]
+    pub(crate) fn peek<B: Bus>(self, bus: &B) -> Option<(Cqe<'_, B>, Marks)> {
+        self.peek_if(bus, |marks| !marks.card_owns())
+    }
+
+    /// As [`peek`](Self::peek), with a test that also fails if the card owns the entry.
+    #[inline(always)]
+    pub(crate) fn peek_if<B: Bus>(
+        self,
+        bus: &B,
+        wanted: impl FnOnce(Marks) -> bool,
+    ) -> Option<(Cqe<'_, B>, Marks)> {
+        let cqe = Cqe {
+            spot: self.next,
+            bus,
+        };
+        let [.., last] = cqe.load(offset_of!(Layout, marks)).to_ne_bytes();
+        let marks = Marks(last ^ self.parity);
+        wanted(marks).then(|| {
+            bus.order_loads();
+            (cqe, marks)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// This is not the end of the ring; and once it is, nobody peeks.
+    #[inline(always)]
+    pub(crate) unsafe fn step(&mut self) {
+        // SAFETY: the caller's promise.
+        self.next = unsafe { self.next.add(ENTRY) };
+    }
+}
+
+pub(crate) struct CompletionRing {
+    cursor: Cursor,
+    /// The address after the ring.
+    end: usize,
     ring: Spot,
     entries: u32,
     /// How many entries were consumed before this pass.
@@ -145,6 +194,9 @@ pub(crate) struct CompletionRing {
 }
 
 impl CompletionRing {
+    /// The card counts entries in 24 bits, and must tell one pass from the next.
+    pub(crate) const MOST_ENTRIES: u32 = 1 << 22;
+
     /// The entries of a ring that `requests` outstanding requests cannot overflow.
     pub(crate) const fn entries_for(requests: u32) -> u32 {
         (requests + SLACK).next_power_of_two()
@@ -158,6 +210,7 @@ impl CompletionRing {
         self.entries
     }
 
+    #[inline(always)]
     pub(crate) const fn bytes(entries: u32) -> usize {
         entries as usize * ENTRY
     }
@@ -172,8 +225,11 @@ impl CompletionRing {
             unsafe { Entry::new(ring, bus).word(offset, UNUSED) }
         }
         Self {
-            next: ring,
-            parity: 0,
+            cursor: Cursor {
+                next: ring,
+                parity: 0,
+            },
+            end: ring.0.addr().get() + Self::bytes(entries),
             ring,
             entries,
             passed: 0,
@@ -182,39 +238,66 @@ impl CompletionRing {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn cursor(&self) -> Cursor {
+        self.cursor
+    }
+
     /// The next entry, if the card has written it.
     #[inline(always)]
     pub(crate) fn peek<'a, B: Bus>(&self, bus: &'a B) -> Option<(Cqe<'a, B>, Marks)> {
-        let cqe = Cqe {
-            spot: self.next,
-            bus,
-        };
-        let [.., last] = cqe.load(offset_of!(Layout, marks)).to_ne_bytes();
-        let marks = Marks(last ^ self.parity);
-        (!marks.card_owns()).then(|| {
-            bus.order_loads();
-            (cqe, marks)
-        })
+        self.cursor.peek(bus)
     }
 
     /// Passes the entry that [`peek`](Self::peek) found.
     #[inline(always)]
     pub(crate) fn consume(&mut self, bus: &impl Bus) {
-        // SAFETY: at most one past the end, which is a boundary, where `report` wraps.
-        self.next = unsafe { self.next.add(ENTRY) };
+        // SAFETY: the end of the ring is a boundary, where `report` wraps.
+        unsafe { self.cursor.step() };
         if self
-            .next
-            .0
-            .addr()
-            .get()
+            .cursor
+            .address()
             .is_multiple_of(Self::bytes(REPORT_EVERY))
         {
             self.report(bus);
         }
     }
 
+    /// How many steps a [`cursor`](Self::cursor) can take.
+    #[inline(always)]
+    pub(crate) fn before_end(&self) -> usize {
+        (self.end - self.cursor.address()) / ENTRY
+    }
+
+    #[inline(always)]
+    pub(crate) fn distance(&self, cursor: Cursor) -> usize {
+        (cursor.address() - self.cursor.address()) / ENTRY
+    }
+
+    /// Passes the entries that `cursor` has. The report may wait until now, because nothing has
+    /// been posted meanwhile.
+    #[inline(always)]
+    pub(crate) fn catch_up(&mut self, cursor: Cursor, bus: &impl Bus) {
+        let passed_boundary = self.cursor.address() ^ cursor.address() >= Self::bytes(REPORT_EVERY);
+        self.cursor.next = cursor.next;
+        if passed_boundary {
+            self.report(bus);
+        }
+    }
+
+    /// How many entries the card has written that have not been consumed.
+    pub(crate) fn waiting(&self, bus: &impl Bus) -> u32 {
+        let is_written = |ahead: &u32| {
+            self.cursor_at(self.consumed().wrapping_add(*ahead))
+                .peek(bus)
+                .is_some()
+        };
+        (0..self.entries).take_while(is_written).count() as u32
+    }
+
+    #[inline(always)]
     fn consumed(&self) -> u32 {
-        let offset = self.next.0.addr().get() - self.ring.0.addr().get();
+        let offset = self.cursor.address() - self.ring.0.addr().get();
         self.passed.wrapping_add((offset / ENTRY) as u32)
     }
 
@@ -224,23 +307,30 @@ impl CompletionRing {
         self.seek(self.consumed(), bus);
     }
 
-    /// Continues from entry `count`, and tells the card that it may reuse all before.
-    fn seek(&mut self, count: u32, bus: &impl Bus) {
-        let index = count & (self.entries - 1);
-        self.passed = count - index;
-        self.parity = Marks::new().with_card_owns(count & self.entries != 0).0;
-        bus.order_loads();
-        // SAFETY: the index is inside the ring, and the record has two words.
-        unsafe {
-            self.next = self.ring.add(index as usize * ENTRY);
-            Entry::new(self.record, bus).word(0, count & INDEX_MASK);
+    #[inline(always)]
+    fn cursor_at(&self, count: u32) -> Cursor {
+        // SAFETY: the mask keeps it inside the ring.
+        let next = unsafe { self.ring.add(Self::bytes(count & (self.entries - 1))) };
+        Cursor {
+            next,
+            parity: Marks::new().with_card_owns(count & self.entries != 0).0,
         }
+    }
+
+    /// Continues from entry `count`, and tells the card that it may reuse all before.
+    #[inline(always)]
+    fn seek(&mut self, count: u32, bus: &impl Bus) {
+        (self.cursor, self.passed) = (self.cursor_at(count), count & !(self.entries - 1));
+        bus.order_loads();
+        // SAFETY: the record has two words.
+        unsafe { Entry::new(self.record, bus).word(0, count & INDEX_MASK) }
     }
 
     /// Passes a resize marker: the card has gone on in the successor.
     pub(crate) fn switch(&mut self, bus: &impl Bus) {
         let count = self.consumed().wrapping_add(1);
         (self.ring, self.entries) = self.successor.take().unwrap_or((self.ring, self.entries));
+        self.end = self.ring.0.addr().get() + Self::bytes(self.entries);
         self.seek(count, bus);
     }
 

@@ -4,9 +4,26 @@ use bareverbs_hal::{Bus, Error, Table, TableMemory};
 
 use crate::memory::Buffer;
 
-struct Record {
+pub(crate) struct Record {
     id: u64,
     buffer: Option<Buffer>,
+}
+
+impl Record {
+    /// The id of a finished request that has no list and, if `OWNED`, its buffer, which then holds
+    /// `filled` bytes if that is given.
+    #[inline(always)]
+    pub(crate) fn finish<const OWNED: bool>(
+        &mut self,
+        filled: Option<u32>,
+        bus: &impl Bus,
+    ) -> (u64, Option<Buffer>) {
+        let mut buffer = if OWNED { self.buffer.take() } else { None };
+        if let Some(buffer) = &mut buffer {
+            reclaim(buffer, filled, bus);
+        }
+        (self.id, buffer)
+    }
 }
 
 /// One record for each entry of a ring.
@@ -38,6 +55,11 @@ impl Ledger {
         })
     }
 
+    pub(crate) const fn bytes_for(entries: u32, segments: u32) -> usize {
+        Table::<Record>::bytes_for(entries as usize)
+            + Table::<Option<Buffer>>::bytes_for((entries * segments.saturating_sub(1)) as usize)
+    }
+
     /// The longest list that a request may carry.
     #[inline(always)]
     pub(crate) fn segments(&self) -> usize {
@@ -57,33 +79,28 @@ impl Ledger {
     #[inline(always)]
     pub(crate) unsafe fn open(&mut self, index: u32, id: u64) -> Pocket<'_> {
         // SAFETY: the caller's promise.
-        unsafe { self.records.get_unchecked_mut(index as usize) }.id = id;
+        unsafe { self.record(index) }.id = id;
         Pocket {
             ledger: self,
             index,
         }
     }
 
-    /// The id of a finished request that has no list and, if `OWNED`, its buffer, which then holds
-    /// `filled` bytes if that is given.
-    ///
     /// # Safety
     ///
     /// `index` is an entry of the ring.
     #[inline(always)]
-    pub(crate) unsafe fn finish<const OWNED: bool>(
-        &mut self,
-        index: u32,
-        filled: Option<u32>,
-        bus: &impl Bus,
-    ) -> (u64, Option<Buffer>) {
+    pub(crate) unsafe fn record(&mut self, index: u32) -> &mut Record {
         // SAFETY: the caller's promise.
-        let record = unsafe { self.records.get_unchecked_mut(index as usize) };
-        let mut buffer = if OWNED { record.buffer.take() } else { None };
-        if let Some(buffer) = &mut buffer {
-            reclaim(buffer, filled, bus);
-        }
-        (record.id, buffer)
+        unsafe { self.records.get_unchecked_mut(index as usize) }
+    }
+
+    /// Up to `count` records from `index`, as far as the ring goes before it wraps.
+    #[inline(always)]
+    pub(crate) fn span(&mut self, index: u32, count: usize) -> &mut [Record] {
+        let rest = self.records.get_mut(index as usize..).unwrap_or_default();
+        let count = count.min(rest.len());
+        &mut rest[..count]
     }
 
     /// Takes the next buffer of any finished request: its id, the buffer, and whether more remain.

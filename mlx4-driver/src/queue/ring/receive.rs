@@ -4,7 +4,8 @@ use bareverbs_hal::Bus;
 
 use super::wqe::{Entry, UNIT};
 use super::{Ledger, Shape, Spot};
-use crate::queue::payload::{Data, Pieces};
+use crate::queue::payload::Data;
+use crate::queue::piece::Pieces;
 
 pub(crate) struct ReceiveRing {
     ring: Spot,

@@ -1,0 +1,45 @@
+//! The operations whose instructions are counted, and how to read them from callgrind's profile.
+
+use anyhow::{Result, ensure};
+
+/// Makes callgrind count only the measured functions, and write a profile that names them in full.
+pub const CALLGRIND_OPTIONS: [&str; 6] = [
+    "--tool=callgrind",
+    "--quiet",
+    "--collect-atstart=no",
+    "--toggle-collect=*measured_*",
+    "--compress-strings=no",
+    "--compress-pos=no",
+];
+
+/// The requests of each job.
+pub const REQUESTS: u64 = 1024;
+
+/// Each operation's description, the end of its function's name, and the jobs that call it.
+pub const OPERATIONS: [(&str, &str, u64); 6] = [
+    ("post one RDMA write, one segment", "write", 1),
+    ("post one 16-byte inline send by BlueFlame", "inline", 2),
+    ("post 16 writes, per request", "batch", 1),
+    ("post one receive", "receive", 2),
+    ("poll one completion", "poll", 2),
+    ("poll 16, per completion", "poll_batch", 2),
+];
+
+/// The instructions per request of each of the [`OPERATIONS`], callees included, in the functions
+/// named `measured_{layer}_*`.
+pub fn per_request(profile: &str, layer: &str) -> Result<Vec<f64>> {
+    let count = |(_, operation, jobs): (_, &str, u64)| {
+        let name = format!("measured_{layer}_{operation}");
+        let (mut total, mut inside) = (0, false);
+        for line in profile.lines() {
+            if let Some(function) = line.strip_prefix("fn=") {
+                inside = function.split([':', '<', '.']).any(|part| part == name);
+            } else if inside && line.starts_with(|first: char| first.is_ascii_digit()) {
+                total += line.split(' ').nth(1).map_or(Ok(0), str::parse::<u64>)?;
+            }
+        }
+        ensure!(total > 0, "callgrind counted nothing in {name}");
+        Ok(total as f64 / (jobs * REQUESTS) as f64)
+    };
+    OPERATIONS.into_iter().map(count).collect()
+}

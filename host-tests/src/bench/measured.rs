@@ -1,0 +1,138 @@
+//! The measured calls. Each is a function of its own, so that nothing folds into or out of it.
+
+use std::mem::MaybeUninit;
+
+use bareverbs_hal::Platform;
+use bareverbs_mlx4::queue::{Completion, PostError, Qp, QueueSet, Request, Segment};
+use bareverbs_mlx4::{Buffer, Qpn, RemoteSlice};
+
+pub(super) const BATCH: usize = 16;
+
+pub(super) struct Work<D> {
+    pub(super) id: u64,
+    /// Moved out by the call.
+    pub(super) data: MaybeUninit<D>,
+    pub(super) remote: RemoteSlice,
+}
+
+impl<D> Work<D> {
+    #[inline(always)]
+    fn take(&self) -> D {
+        // SAFETY: each piece of work is made whole and given to one call.
+        unsafe { self.data.assume_init_read() }
+    }
+}
+
+/// What a caller wants from a completion.
+pub(super) struct Polled {
+    pub(super) id: u64,
+    pub(super) qpn: Option<Qpn>,
+    pub(super) len: usize,
+    pub(super) succeeded: bool,
+    /// Written only by the safe calls.
+    pub(super) buffer: MaybeUninit<Option<Buffer>>,
+}
+
+impl Polled {
+    #[inline(always)]
+    fn note(&mut self, completion: &Completion) {
+        (self.id, self.len, self.succeeded) = (
+            completion.id(),
+            completion.len(),
+            completion.status().is_ok(),
+        );
+        self.qpn = completion.qp().map(Qp::number);
+    }
+
+    #[inline(always)]
+    fn note_raw(&mut self, completion: Completion) {
+        self.note(&completion);
+        // It holds no buffer.
+        std::mem::forget(completion);
+    }
+
+    #[inline(always)]
+    fn note_safe(&mut self, completion: Completion) {
+        self.note(&completion);
+        self.buffer.write(completion.into_buffer());
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn refused(error: PostError) -> ! {
+    panic!("a post was refused: {error}")
+}
+
+/// Defines the six calls of one layer.
+macro_rules! layer {
+    ($module:ident, $data:ty, $note:ident, $($unsafe:ident)?; $post:ident $receive:ident $poll:ident $poll_each:ident;
+     $write:ident $inline:ident $batch:ident $receive_one:ident $poll_one:ident $poll_batch:ident) => {
+        pub(super) mod $module {
+            use super::*;
+
+            #[inline(never)]
+            pub(crate) $($unsafe)? fn $write<P: Platform>(set: &mut QueueSet<P>, qp: &Qp, work: &Work<$data>) {
+                // SAFETY: the caller keeps raw segments valid.
+                if let Err(refusal) = $($unsafe)? { set.$post(*qp, Request::write(work.take(), work.remote).id(work.id)) } {
+                    refused(refusal.error);
+                }
+            }
+
+            #[inline(never)]
+            pub(crate) $($unsafe)? fn $inline<P: Platform>(set: &mut QueueSet<P>, qp: &Qp, work: &Work<&[u8]>) {
+                // SAFETY: inline data is copied.
+                if let Err(refusal) = $($unsafe)? { set.$post(*qp, Request::send(work.take()).id(work.id)) } {
+                    refused(refusal.error);
+                }
+            }
+
+            #[inline(never)]
+            pub(crate) $($unsafe)? fn $batch<P: Platform>(set: &mut QueueSet<P>, qp: &Qp, work: &[Work<$data>]) {
+                let mut batch = set.batch(*qp).unwrap_or_else(|error| refused(error));
+                for work in work {
+                    // SAFETY: the caller keeps raw segments valid.
+                    if let Err(refusal) = $($unsafe)? { batch.$post(Request::write(work.take(), work.remote).id(work.id)) } {
+                        refused(refusal.error);
+                    }
+                }
+            }
+
+            #[inline(never)]
+            pub(crate) $($unsafe)? fn $receive_one<P: Platform>(set: &mut QueueSet<P>, qp: &Qp, work: &Work<$data>) {
+                // SAFETY: the caller keeps raw segments valid.
+                if let Err(refusal) = $($unsafe)? { set.$receive(*qp, work.id, work.take()) } {
+                    refused(refusal.error);
+                }
+            }
+
+            #[inline(never)]
+            pub(crate) $($unsafe)? fn $poll_one<P: Platform>(set: &mut QueueSet<P>, polled: &mut Polled) -> bool {
+                // SAFETY: the caller has no buffers outstanding when it polls raw.
+                let completion = $($unsafe)? { set.$poll() };
+                completion.map(|completion| polled.$note(completion)).is_some()
+            }
+
+            #[inline(never)]
+            pub(crate) $($unsafe)? fn $poll_batch<P: Platform>(set: &mut QueueSet<P>, polled: &mut [Polled]) -> usize {
+                let (limit, mut places) = (polled.len(), polled.iter_mut());
+                // SAFETY: there are no more completions than places.
+                let each = |completion| unsafe { places.next().unwrap_unchecked() }.$note(completion);
+                // SAFETY: the caller has no buffers outstanding when it polls raw.
+                $($unsafe)? { set.$poll_each(limit, each) }
+            }
+        }
+    };
+}
+
+layer! {
+    raw, Segment, note_raw, unsafe; post_raw receive_raw poll_raw poll_each_raw;
+    measured_driver_write measured_driver_inline measured_driver_batch measured_driver_receive
+    measured_driver_poll measured_driver_poll_batch
+}
+
+layer! {
+    safe, Buffer, note_safe, ; post receive poll poll_each;
+    measured_safe_write measured_safe_inline measured_safe_batch measured_safe_receive
+    measured_safe_poll measured_safe_poll_batch
+}

@@ -1,0 +1,117 @@
+//! What a command in the device's queue needs from the commands before it, and means to a set.
+
+use core::sync::atomic::Ordering::{Relaxed, Release};
+
+use bareverbs_hal::Shared;
+
+use super::QpState;
+use crate::command::Purpose;
+use crate::queue::signal::{Phase, SetSignals};
+
+pub(super) enum Step {
+    /// Gives the card the completion queue.
+    Open,
+    /// Changes nothing that the set knows of.
+    Use,
+    /// The set will have room for this many requests.
+    Resize(u32),
+    /// The queue at `index` enters `state`; if `decisive`, as it is made or destroyed.
+    Enter {
+        index: u32,
+        state: QpState,
+        decisive: bool,
+    },
+}
+
+pub(crate) struct Notice {
+    signals: Shared<SetSignals>,
+    step: Step,
+    /// A queue that the card must hold, perhaps in a certain state.
+    needs: Option<(u32, Option<QpState>)>,
+}
+
+impl From<Notice> for Purpose {
+    fn from(notice: Notice) -> Self {
+        Self::Queue(notice)
+    }
+}
+
+impl Notice {
+    pub(super) fn new(signals: &Shared<SetSignals>, step: Step) -> Self {
+        Self {
+            signals: signals.clone(),
+            step,
+            needs: None,
+        }
+    }
+
+    pub(super) fn enter(
+        signals: &Shared<SetSignals>,
+        index: u32,
+        state: QpState,
+        decisive: bool,
+    ) -> Self {
+        Self::new(
+            signals,
+            Step::Enter {
+                index,
+                state,
+                decisive,
+            },
+        )
+    }
+
+    pub(super) fn needing(self, index: u32, state: Option<QpState>) -> Self {
+        Self {
+            needs: Some((index, state)),
+            ..self
+        }
+    }
+
+    /// Whether something that the command builds on has failed, so that the card must not see it.
+    pub(crate) fn is_moot(&self) -> bool {
+        let is_free = matches!(
+            self.step,
+            Step::Open
+                | Step::Enter {
+                    state: QpState::Reset,
+                    ..
+                }
+        );
+        let is_met = self.needs.is_none_or(|(index, needed)| {
+            let state = self.signals.queues[index as usize].confirmed();
+            state != QpState::Reset && needed.is_none_or(|needed| needed == state)
+        });
+        !(is_free || (is_met && self.signals.opened.load(Relaxed)))
+    }
+
+    /// The command has ended, or been skipped.
+    pub(crate) fn deliver(self, succeeded: bool) {
+        let Self { signals, step, .. } = self;
+        match step {
+            Step::Open => signals.opened.store(succeeded, Relaxed),
+            Step::Use => {}
+            Step::Resize(room) if succeeded => signals.room.store(room, Release),
+            Step::Resize(_) => signals.resize_failed.store(true, Release),
+            Step::Enter {
+                index,
+                state,
+                decisive,
+            } => {
+                let signal = &signals.queues[index as usize];
+                signal.settle(state, succeeded);
+                let is_reset = signal.planned() == QpState::Reset;
+                let phase = match (succeeded, state, decisive) {
+                    (true, QpState::ReadyToSend, _) => Phase::Sending,
+                    (true, QpState::Reset, false) | (false, QpState::Init, false) if is_reset => {
+                        Phase::Reset
+                    }
+                    (true, QpState::Reset, true) | (false, QpState::Init, true) => Phase::Gone,
+                    (false, QpState::ReadyToSend, true) => Phase::Botched,
+                    _ => return,
+                };
+                signals.announce(index, phase);
+            }
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! What queues cost in memory, known before the card is touched.
+
+use bareverbs_hal::{Shared, Table};
+
+use super::control::{CqHardware, Number, QpHardware, QpRecord, RingMemory, SrqHardware};
+use super::options::DEEPEST;
+use super::ring::{CompletionRing, Ledger, SharedRing};
+use super::set::{Pair, SharedQueue};
+use super::signal::{SetSignals, Worklist};
+use super::slab::Slab;
+use super::{QpOptions, SetOptions, SrqOptions};
+use crate::device::Owned;
+
+/// Beyond what any card or profile allows, and small enough for the sums not to overflow.
+const MOST_QUEUES: u32 = 1 << 19;
+const MOST_SEGMENTS: u32 = 64;
+const MOST_INLINE: u32 = 1024;
+
+/// Memory that is taken from the platform.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub struct Footprint {
+    /// DMA memory, in whole pages because each ring starts on one.
+    pub dma_bytes: usize,
+    /// Table memory.
+    pub table_bytes: usize,
+}
+
+impl Footprint {
+    /// That of options which no card takes.
+    const IMPOSSIBLE: Self = Self {
+        dma_bytes: usize::MAX,
+        table_bytes: usize::MAX,
+    };
+
+    const fn with_ring(ring_bytes: usize, table_bytes: usize) -> Self {
+        Self {
+            dma_bytes: RingMemory::dma_bytes(ring_bytes),
+            table_bytes: table_bytes + Owned::<RingMemory>::BYTES,
+        }
+    }
+}
+
+impl SetOptions {
+    /// What the empty set takes; its queues come on top.
+    #[must_use]
+    pub fn footprint(&self) -> Footprint {
+        if self.qps.max(self.srqs) > MOST_QUEUES || self.requests > CompletionRing::MOST_ENTRIES {
+            return Footprint::IMPOSSIBLE;
+        }
+        let (qps, srqs) = (self.qps as usize, self.srqs as usize);
+        let tables = Slab::<Pair>::bytes_for(qps)
+            + Slab::<SharedQueue>::bytes_for(srqs)
+            + Worklist::bytes_for(qps + srqs)
+            + SetSignals::bytes_for(qps + srqs)
+            + Owned::<Number>::BYTES
+            + Owned::<CqHardware>::BYTES;
+        Footprint::with_ring(
+            CompletionRing::bytes(CompletionRing::entries_for(self.requests)),
+            tables,
+        )
+    }
+}
+
+impl QpOptions {
+    /// What the queue pair takes.
+    #[must_use]
+    pub fn footprint(&self) -> Footprint {
+        if self.requests() > 2 * DEEPEST
+            || self.segments > MOST_SEGMENTS
+            || self.inline > MOST_INLINE
+        {
+            return Footprint::IMPOSSIBLE;
+        }
+        let plan = self.layout();
+        let tables = Ledger::bytes_for(plan.send.entries, plan.segments)
+            + Ledger::bytes_for(plan.receive.entries, plan.segments)
+            + Owned::<QpHardware>::BYTES
+            + Shared::<QpRecord>::BYTES;
+        Footprint::with_ring(plan.send.bytes() + plan.receive.bytes(), tables)
+    }
+}
+
+impl SrqOptions {
+    /// What the queue takes.
+    #[must_use]
+    pub fn footprint(&self) -> Footprint {
+        if self.depth > DEEPEST || self.segments > MOST_SEGMENTS {
+            return Footprint::IMPOSSIBLE;
+        }
+        let shape = SharedRing::shape(self.depth, self.segments);
+        let tables = Ledger::bytes_for(shape.entries, self.segments)
+            + Table::<Option<u16>>::bytes_for(shape.entries as usize)
+            + Owned::<SrqHardware>::BYTES;
+        Footprint::with_ring(shape.bytes(), tables)
+    }
+}

@@ -1,0 +1,324 @@
+//! Payloads that the card fetches or fills itself, a segment for each piece.
+
+use core::slice;
+
+use bareverbs_hal::Bus;
+
+use super::payload::{Bounds, Data};
+use super::ring::Pocket;
+use super::ring::wqe::{Entry, LONGEST_SEGMENT, UNIT};
+use super::{PostError, Segment};
+use crate::LocalKey;
+use crate::memory::{Buffer, ReadOnly};
+
+/// Memory that takes one segment of an entry.
+pub trait Piece: Sized {
+    const CHECKED: bool = true;
+
+    fn size(&self) -> usize;
+
+    #[inline(always)]
+    fn space(&self) -> usize {
+        self.size()
+    }
+
+    #[inline(always)]
+    fn resize(&mut self, _len: usize) {}
+
+    fn is_of(&self, bounds: &Bounds<'_>) -> bool;
+
+    /// Its bytes, with a length that is right below 2 GiB.
+    fn segment(&self) -> Segment;
+
+    /// Writes back the cache lines of its bytes, or of all its space.
+    #[inline(always)]
+    fn sync(&self, _whole: bool, _bus: &impl Bus) {}
+
+    /// What must live until the completion.
+    fn into_held(self) -> Option<Buffer>;
+}
+
+impl Piece for Buffer {
+    #[inline(always)]
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn space(&self) -> usize {
+        self.capacity()
+    }
+
+    #[inline(always)]
+    fn resize(&mut self, len: usize) {
+        self.set_len_clamped(len);
+    }
+
+    #[inline(always)]
+    fn is_of(&self, bounds: &Bounds<'_>) -> bool {
+        self.belongs_to(bounds.home)
+    }
+
+    #[inline(always)]
+    fn segment(&self) -> Segment {
+        Segment::new(
+            self.address(),
+            self.len() as u32,
+            LocalKey::new(u32::from_be(self.key_be())),
+        )
+    }
+
+    #[inline(always)]
+    fn sync(&self, whole: bool, bus: &impl Bus) {
+        // SAFETY: a buffer's memory is mapped.
+        unsafe { bus.sync_for_device(if whole { self.whole() } else { self.memory() }) }
+    }
+
+    #[inline(always)]
+    fn into_held(self) -> Option<Buffer> {
+        Some(self)
+    }
+}
+
+impl Piece for ReadOnly {
+    #[inline(always)]
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn is_of(&self, bounds: &Bounds<'_>) -> bool {
+        self.belongs_to(bounds.home)
+    }
+
+    #[inline(always)]
+    fn segment(&self) -> Segment {
+        Segment::new(
+            self.address(),
+            self.len() as u32,
+            LocalKey::new(u32::from_be(self.key_be())),
+        )
+    }
+
+    #[inline(always)]
+    fn sync(&self, _: bool, bus: &impl Bus) {
+        // SAFETY: the memory is mapped for as long as this lives.
+        unsafe { bus.sync_for_device(self.memory()) }
+    }
+
+    #[inline(always)]
+    fn into_held(self) -> Option<Buffer> {
+        Some(self.into_keep_alive())
+    }
+}
+
+impl Piece for Segment {
+    const CHECKED: bool = false;
+
+    #[inline(always)]
+    fn size(&self) -> usize {
+        self.len as usize
+    }
+
+    #[inline(always)]
+    fn is_of(&self, _: &Bounds<'_>) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn segment(&self) -> Segment {
+        *self
+    }
+
+    #[inline(always)]
+    fn into_held(self) -> Option<Buffer> {
+        None
+    }
+}
+
+/// Any number of [`Piece`]s.
+pub trait Pieces: Sized {
+    type Piece: Piece;
+    const SEVERAL: bool;
+
+    fn pieces(&self) -> &[Self::Piece];
+
+    /// Those that can be resized.
+    #[inline(always)]
+    fn pieces_mut(&mut self) -> &mut [Self::Piece] {
+        &mut []
+    }
+
+    #[inline(always)]
+    fn hold(self, _pocket: Pocket<'_>) {}
+
+    /// Writes a receive entry that offers all the space of each piece.
+    ///
+    /// # Safety
+    ///
+    /// The pieces fit between `offset` and `stride`.
+    #[inline(always)]
+    unsafe fn scatter<B: Bus>(
+        &self,
+        entry: Entry<'_, B>,
+        mut offset: usize,
+        stride: usize,
+        bus: &B,
+    ) {
+        // What the card makes of an empty segment here is unknown, so none is written.
+        for piece in self.pieces().iter().filter(|piece| piece.space() != 0) {
+            let len = if <Self::Piece as Piece>::CHECKED {
+                piece.space().min(LONGEST_SEGMENT)
+            } else {
+                piece.space()
+            };
+            if !B::COHERENT {
+                piece.sync(true, bus);
+            }
+            // SAFETY: the caller's promise.
+            unsafe {
+                entry.scatter(
+                    offset,
+                    Segment {
+                        len: len as u32,
+                        ..piece.segment()
+                    },
+                )
+            };
+            offset += UNIT;
+        }
+        if offset < stride {
+            // SAFETY: just checked. A full entry has no end marker, which would land in the next.
+            unsafe { entry.end_list(offset) }
+        }
+    }
+}
+
+impl<T: Piece> Pieces for T {
+    type Piece = T;
+    const SEVERAL: bool = false;
+
+    #[inline(always)]
+    fn pieces(&self) -> &[T] {
+        slice::from_ref(self)
+    }
+
+    #[inline(always)]
+    fn pieces_mut(&mut self) -> &mut [T] {
+        slice::from_mut(self)
+    }
+
+    #[inline(always)]
+    fn hold(self, pocket: Pocket<'_>) {
+        [self].hold(pocket);
+    }
+}
+
+impl<T: Piece, const N: usize> Pieces for [T; N] {
+    type Piece = T;
+    const SEVERAL: bool = N > 1;
+
+    #[inline(always)]
+    fn pieces(&self) -> &[T] {
+        self
+    }
+
+    #[inline(always)]
+    fn pieces_mut(&mut self) -> &mut [T] {
+        self
+    }
+
+    #[inline(always)]
+    fn hold(self, mut pocket: Pocket<'_>) {
+        for (position, piece) in self.into_iter().enumerate() {
+            if let Some(buffer) = piece.into_held() {
+                pocket.hold(position, buffer);
+            }
+        }
+    }
+}
+
+impl Pieces for &[Segment] {
+    type Piece = Segment;
+    const SEVERAL: bool = true;
+
+    #[inline(always)]
+    fn pieces(&self) -> &[Segment] {
+        self
+    }
+}
+
+impl Pieces for () {
+    type Piece = Buffer;
+    const SEVERAL: bool = false;
+
+    #[inline(always)]
+    fn pieces(&self) -> &[Buffer] {
+        &[]
+    }
+}
+
+impl<T: Pieces> Data for T {
+    const CHECKED: bool = <T::Piece as Piece>::CHECKED;
+    const LIST: bool = T::SEVERAL;
+
+    #[inline(always)]
+    fn total(&self) -> u64 {
+        self.pieces()
+            .iter()
+            .fold(0, |sum: u64, piece| sum.saturating_add(piece.size() as u64))
+    }
+
+    #[inline(always)]
+    fn room(&self) -> u64 {
+        self.pieces().iter().fold(0, |sum: u64, piece| {
+            sum.saturating_add(piece.space() as u64)
+        })
+    }
+
+    #[inline(always)]
+    fn expect(&mut self, mut len: usize) {
+        for piece in self.pieces_mut() {
+            piece.resize(len);
+            len = len.saturating_sub(piece.size());
+        }
+    }
+
+    #[inline(always)]
+    fn check(&self, bounds: &Bounds<'_>) -> Result<(), PostError> {
+        let given = self.pieces().len();
+        if T::SEVERAL && given > bounds.segments {
+            let given = given.try_into().unwrap_or(u32::MAX);
+            return Err(PostError::TooManySegments {
+                given,
+                limit: bounds.segments as u32,
+            });
+        }
+        if self.pieces().iter().all(|piece| piece.is_of(bounds)) {
+            Ok(())
+        } else {
+            Err(PostError::ForeignBuffer)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn gather<B: Bus>(&self, entry: Entry<'_, B>, offset: usize, bus: &B) -> usize {
+        let filled = || self.pieces().iter().filter(|piece| piece.size() != 0);
+        let end = offset + filled().count() * UNIT;
+        let mut next = end;
+        for piece in filled().rev() {
+            next -= UNIT;
+            if !B::COHERENT {
+                piece.sync(false, bus);
+            }
+            // SAFETY: the caller's check.
+            unsafe { entry.gather(next, piece.segment()) }
+        }
+        end
+    }
+
+    #[inline(always)]
+    fn keep(self, pocket: Pocket<'_>) {
+        self.hold(pocket);
+    }
+}
