@@ -2,6 +2,7 @@
 
 mod asynch;
 mod channel;
+mod copy;
 mod endings;
 mod failures;
 mod ip;

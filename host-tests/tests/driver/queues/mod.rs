@@ -6,7 +6,7 @@ mod hostile;
 mod lifetime;
 mod notices;
 mod refusals;
-mod rig;
+pub(crate) mod rig;
 mod shared;
 mod states;
 mod verbs;

@@ -2,40 +2,40 @@
 
 use std::time::Duration;
 
-pub(super) use bareverbs_hal::Platform;
-pub(super) use bareverbs_mlx4::queue::*;
-pub(super) use bareverbs_mlx4::{
+pub(crate) use bareverbs_hal::Platform;
+pub(crate) use bareverbs_mlx4::queue::*;
+pub(crate) use bareverbs_mlx4::{
     Access, Buffer, Device, Error, Event, Exposed, Lid, Mtu, Pd, Pending, Profile, Psn, QKey,
     QpEvent, Qpn, RemoteSlice,
 };
-pub(super) use bareverbs_sim::{Cable, CardType, Host, SimCard, SimPlatform, Simulation};
+pub(crate) use bareverbs_sim::{Cable, CardType, Host, SimCard, SimPlatform, Simulation};
 
-pub(super) use crate::fixture::{LIDS, PORT};
+pub(crate) use crate::fixture::{LIDS, PORT};
 use crate::fixture::{activate, assert_left_clean, events, open, poll_for};
 
-pub(super) const QKEY: QKey = QKey::new(0x1234);
-pub(super) const ALL_RIGHTS: Access = Access::REMOTE_READ
+pub(crate) const QKEY: QKey = QKey::new(0x1234);
+pub(crate) const ALL_RIGHTS: Access = Access::REMOTE_READ
     .union(Access::REMOTE_WRITE)
     .union(Access::REMOTE_ATOMIC);
 
 /// Bytes that differ from those of any other seed, and from themselves when shifted.
-pub(super) fn pattern(seed: u8, len: usize) -> Vec<u8> {
+pub(crate) fn pattern(seed: u8, len: usize) -> Vec<u8> {
     (0..len)
         .map(|index| (index % 251) as u8 ^ (index >> 8) as u8 ^ seed)
         .collect()
 }
 
-pub(super) struct End<'a, P: Platform = SimPlatform> {
-    pub(super) sim: &'a Simulation,
-    pub(super) card: SimCard,
-    pub(super) set: QueueSet<P>,
-    pub(super) pd: Pd,
-    pub(super) device: Device<P>,
-    pub(super) lid: Lid,
+pub(crate) struct End<'a, P: Platform = SimPlatform> {
+    pub(crate) sim: &'a Simulation,
+    pub(crate) card: SimCard,
+    pub(crate) set: QueueSet<P>,
+    pub(crate) pd: Pd,
+    pub(crate) device: Device<P>,
+    pub(crate) lid: Lid,
 }
 
 /// Two ends on ordinary hosts.
-pub(super) fn linked(sim: &Simulation, card_type: CardType) -> ([End<'_>; 2], Cable) {
+pub(crate) fn linked(sim: &Simulation, card_type: CardType) -> ([End<'_>; 2], Cable) {
     link(
         [(); 2].map(|()| sim.add_card(card_type)),
         sim,
@@ -43,7 +43,7 @@ pub(super) fn linked(sim: &Simulation, card_type: CardType) -> ([End<'_>; 2], Ca
     )
 }
 
-pub(super) fn link<P: Platform>(
+pub(crate) fn link<P: Platform>(
     cards: [SimCard; 2],
     sim: &Simulation,
     platform: impl Fn(&SimCard) -> P,
@@ -59,7 +59,7 @@ pub(super) fn link<P: Platform>(
 }
 
 /// A queue pair on each end, connected to the other.
-pub(super) fn connect<P: Platform>(
+pub(crate) fn connect<P: Platform>(
     a: &mut End<'_, P>,
     b: &mut End<'_, P>,
     options: &QpOptions,
@@ -67,7 +67,7 @@ pub(super) fn connect<P: Platform>(
     connect_with(a, b, options, |route| route)
 }
 
-pub(super) fn connect_with<P: Platform>(
+pub(crate) fn connect_with<P: Platform>(
     a: &mut End<'_, P>,
     b: &mut End<'_, P>,
     options: &QpOptions,
@@ -78,7 +78,7 @@ pub(super) fn connect_with<P: Platform>(
     qps
 }
 
-pub(super) fn join<P: Platform>(
+pub(crate) fn join<P: Platform>(
     a: &mut End<'_, P>,
     b: &mut End<'_, P>,
     (qa, qb): (Qp, Qp),
@@ -95,7 +95,7 @@ pub(super) fn join<P: Platform>(
 }
 
 impl<'a, P: Platform> End<'a, P> {
-    pub(super) fn new(sim: &'a Simulation, platform: P, card: SimCard) -> Self {
+    pub(crate) fn new(sim: &'a Simulation, platform: P, card: SimCard) -> Self {
         let mut device = Device::open(platform, &Profile::minimal()).unwrap();
         open(&mut device, PORT);
         let set = device
@@ -113,7 +113,7 @@ impl<'a, P: Platform> End<'a, P> {
     }
 
     /// Starts a control operation and waits for its outcome.
-    pub(super) fn attempt<T>(
+    pub(crate) fn attempt<T>(
         &mut self,
         start: impl FnOnce(&mut Device<P>, &mut QueueSet<P>) -> Result<Pending<T>, Error>,
     ) -> Result<T, Error> {
@@ -122,58 +122,58 @@ impl<'a, P: Platform> End<'a, P> {
     }
 
     #[track_caller]
-    pub(super) fn run<T>(
+    pub(crate) fn run<T>(
         &mut self,
         start: impl FnOnce(&mut Device<P>, &mut QueueSet<P>) -> Result<Pending<T>, Error>,
     ) -> T {
         self.attempt(start).unwrap()
     }
 
-    pub(super) fn try_qp(&mut self, options: &QpOptions) -> Result<Qp, Error> {
+    pub(crate) fn try_qp(&mut self, options: &QpOptions) -> Result<Qp, Error> {
         let pd = self.pd.clone();
         self.attempt(|device, set| device.create_qp(set, &pd, options))
     }
 
     #[track_caller]
-    pub(super) fn qp(&mut self, options: &QpOptions) -> Qp {
+    pub(crate) fn qp(&mut self, options: &QpOptions) -> Qp {
         self.try_qp(options).unwrap()
     }
 
     #[track_caller]
-    pub(super) fn srq(&mut self, options: &SrqOptions) -> Srq {
+    pub(crate) fn srq(&mut self, options: &SrqOptions) -> Srq {
         let pd = self.pd.clone();
         self.run(|device, set| device.create_srq(set, &pd, options))
     }
 
     /// The way here from the other end.
-    pub(super) fn path(&self) -> Path {
+    pub(crate) fn path(&self) -> Path {
         Path::infiniband(PORT, self.lid)
     }
 
-    pub(super) fn route_to(&self, qp: Qp) -> Route {
+    pub(crate) fn route_to(&self, qp: Qp) -> Route {
         Route::new(self.path(), qp.number(), Mtu::Bytes1024)
             .read_depths(4, 4)
             .ack_timeout(10)
     }
 
-    pub(super) fn empty(&mut self, capacity: usize) -> Buffer {
+    pub(crate) fn empty(&mut self, capacity: usize) -> Buffer {
         self.device.allocate(capacity).unwrap()
     }
 
-    pub(super) fn holding(&mut self, bytes: &[u8]) -> Buffer {
+    pub(crate) fn holding(&mut self, bytes: &[u8]) -> Buffer {
         let mut buffer = self.empty(bytes.len().max(1));
         buffer.set(bytes).unwrap();
         buffer
     }
 
-    pub(super) fn expose(&mut self, bytes: &[u8]) -> Exposed<P> {
+    pub(crate) fn expose(&mut self, bytes: &[u8]) -> Exposed<P> {
         let buffer = self.holding(bytes);
         let pending = self.device.expose(&self.pd, buffer, ALL_RIGHTS).unwrap();
         self.device.wait(pending).unwrap()
     }
 
     #[track_caller]
-    pub(super) fn post<O: operation::Operation + Safe, D: Payload + Safe>(
+    pub(crate) fn post<O: operation::Operation + Safe, D: Payload + Safe>(
         &mut self,
         qp: Qp,
         request: Request<O, D>,
@@ -185,19 +185,19 @@ impl<'a, P: Platform> End<'a, P> {
     }
 
     #[track_caller]
-    pub(super) fn receive(&mut self, qp: Qp, id: u64, capacity: usize) {
+    pub(crate) fn receive(&mut self, qp: Qp, id: u64, capacity: usize) {
         let buffer = self.empty(capacity);
         self.set.receive(qp, id, buffer).unwrap();
     }
 
     #[track_caller]
-    pub(super) fn receive_shared(&mut self, srq: Srq, id: u64, capacity: usize) {
+    pub(crate) fn receive_shared(&mut self, srq: Srq, id: u64, capacity: usize) {
         let buffer = self.empty(capacity);
         self.set.receive_shared(srq, id, buffer).unwrap();
     }
 
     #[track_caller]
-    pub(super) fn next(&mut self) -> Completion {
+    pub(crate) fn next(&mut self) -> Completion {
         self.sim
             .run_until(Duration::from_secs(5), |_| self.set.poll())
             .expect("a completion")
@@ -205,7 +205,7 @@ impl<'a, P: Platform> End<'a, P> {
 
     /// The next completion, which is the success of request `id`.
     #[track_caller]
-    pub(super) fn done(&mut self, id: u64) -> Completion {
+    pub(crate) fn done(&mut self, id: u64) -> Completion {
         let completion = self.next();
         assert_eq!((completion.id(), completion.status()), (id, Ok(())));
         completion
@@ -213,29 +213,29 @@ impl<'a, P: Platform> End<'a, P> {
 
     /// The bytes that request `id` brought.
     #[track_caller]
-    pub(super) fn bytes(&mut self, id: u64) -> Vec<u8> {
+    pub(crate) fn bytes(&mut self, id: u64) -> Vec<u8> {
         self.done(id).buffer().expect("a buffer").to_vec()
     }
 
-    pub(super) fn idle(&mut self) {
+    pub(crate) fn idle(&mut self) {
         poll_for(self.sim, &mut self.device, Duration::from_millis(50));
     }
 
     /// Each completion that comes within a while: its id, its status and whether it has a buffer.
-    pub(super) fn rest(&mut self) -> Vec<(u64, Result<(), Failure>, bool)> {
+    pub(crate) fn rest(&mut self) -> Vec<(u64, Result<(), Failure>, bool)> {
         self.idle();
         let summary = |done: Completion| (done.id(), done.status(), done.buffer().is_some());
         std::iter::from_fn(|| self.set.poll().map(summary)).collect()
     }
 
-    pub(super) fn events(&mut self) -> Vec<Event> {
+    pub(crate) fn events(&mut self) -> Vec<Event> {
         self.idle();
         events(&mut self.device)
     }
 
     /// Shuts down, and checks that nothing of the card or the host is still held.
     #[track_caller]
-    pub(super) fn finish(self) {
+    pub(crate) fn finish(self) {
         let Self {
             card,
             set,
@@ -250,13 +250,13 @@ impl<'a, P: Platform> End<'a, P> {
     }
 }
 
-pub(super) fn contents<P: Platform>(exposed: &Exposed<P>) -> Vec<u8> {
+pub(crate) fn contents<P: Platform>(exposed: &Exposed<P>) -> Vec<u8> {
     let mut bytes = vec![0; exposed.len()];
     exposed.read(0, &mut bytes).unwrap();
     bytes
 }
 
-pub(super) fn refusal<D>(posted: Posted<D>) -> PostError {
+pub(crate) fn refusal<D>(posted: Posted<D>) -> PostError {
     posted
         .map_err(|refused| refused.error)
         .expect_err("a refusal")

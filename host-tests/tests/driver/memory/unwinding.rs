@@ -1,0 +1,120 @@
+//! A registration that fails gives everything back.
+
+use bareverbs_mlx4::{Opcode, ResourceKind, WindowKind};
+use bareverbs_sim::{Fault, Status};
+
+use super::*;
+use crate::fixture::opcode;
+
+/// One of each kind of registration. The program's vector must survive any refusal.
+fn register_each_kind(end: &mut End<'_>) -> Result<(), Error> {
+    let (device, pd) = (&mut end.device, &end.pd);
+    let intact = |refused: bareverbs_mlx4::Refused<Vec<u8>>| {
+        assert_eq!(refused.value, [7; 64]);
+        refused.error
+    };
+    let adopted = device.adopt(vec![7; 64]).map_err(intact)?;
+    let registered = device.register(pd, vec![7; 64]).map_err(intact)?;
+    device.wait(registered)?;
+    let published = device.publish(pd, &adopted.freeze())?;
+    device.wait(published)?;
+    let buffer = device.allocate(64)?;
+    let exposed = device.expose(pd, buffer, Access::empty())?;
+    let (mut exposed, other) = (device.wait(exposed)?, device.create_pd()?);
+    let changed = device.reregister(&mut exposed, &other, Access::BIND)?;
+    device.wait(changed)?;
+    let window = device.create_window(&exposed, WindowKind::Type1)?;
+    device.wait(window)?;
+    let fast = device.create_fast_region(&exposed)?;
+    device.wait(fast)?;
+    let revoked = device.revoke(&mut exposed)?;
+    device.wait(revoked)
+}
+
+/// Runs the registrations with the first, second and each later thing failing, until none is left.
+fn fail_in_turn(at_least: u64, arrange: impl Fn(&SimCard, u64)) {
+    let sim = Simulation::new(1);
+    let card = sim.add_card(CardType::ConnectX3);
+    let mut end = End::new(&sim, card.platform(), card);
+    let state = |end: &End<'_>| {
+        let tables: Vec<_> = ResourceKind::ALL
+            .iter()
+            .map(|&kind| end.device.usage(kind))
+            .collect();
+        (tables, end.card.memory_in_use())
+    };
+    let before = state(&end);
+    let failures = (0..100).take_while(|&turn| {
+        arrange(&end.card, turn);
+        let outcome = register_each_kind(&mut end);
+        end.idle();
+        assert_eq!(state(&end), before, "turn {turn}: {outcome:?}");
+        outcome.is_err()
+    });
+    assert!((at_least..100).contains(&(failures.count() as u64)));
+}
+
+#[test]
+fn each_allocation_can_fail() {
+    fail_in_turn(15, |card, turn| card.fail_allocation(turn + 1));
+}
+
+#[test]
+fn the_card_can_refuse_each_key() {
+    fail_in_turn(6, |card, after| {
+        let (opcode, status) = (Some(opcode(Opcode::Sw2HwMpt)), Status::BAD_PARAMETER);
+        card.with(|card| {
+            card.inject(Fault::CommandFails {
+                opcode,
+                after,
+                status,
+            })
+        });
+    });
+}
+
+#[test]
+fn running_out_of_keys_names_the_table_and_returns_the_buffer() {
+    let sim = Simulation::new(1);
+    let ([_a, mut b], _) = linked(&sim, CardType::ConnectX3);
+    let capacity = b.device.usage(ResourceKind::MemoryKey).capacity;
+    let _held: Vec<_> = (0..capacity).map(|_| b.expose(&[0])).collect();
+    let buffer = b.holding(b"kept");
+    let refused = b.device.expose(&b.pd, buffer, ALL_RIGHTS).unwrap_err();
+    let resource = ResourceKind::MemoryKey;
+    assert_eq!(
+        refused.error,
+        Error::Exhausted {
+            resource,
+            needed: 1,
+            free: 0,
+            capacity
+        }
+    );
+    assert_eq!(*refused.value, *b"kept");
+}
+
+#[test]
+fn exposed_memory_outlives_a_crash_of_the_card_and_can_be_had_back() {
+    let sim = Simulation::new(1);
+    let ([_a, mut b], _) = linked(&sim, CardType::ConnectX3);
+    let mut memory = b.expose(b"kept");
+    let (opcode, status) = (Some(opcode(Opcode::Hw2SwMpt)), Status::INTERNAL_ERROR);
+    b.card.with(|card| {
+        card.inject(Fault::CommandFails {
+            opcode,
+            after: 0,
+            status,
+        })
+    });
+    assert!(b.attempt(|device, _| device.revoke(&mut memory)).is_err());
+    let mut memory = memory
+        .into_buffer()
+        .expect_err("the card may still have the key")
+        .value;
+    assert!(b.device.shutdown().is_err());
+    b.device.restart().unwrap();
+    b.device.wait_until_running().unwrap();
+    b.run(|device, _| device.revoke(&mut memory));
+    assert_eq!(*memory.into_buffer().unwrap(), *b"kept");
+}
