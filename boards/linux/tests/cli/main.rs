@@ -1,6 +1,6 @@
 //! The `bareverbs` command, run as a user runs it.
 
-mod owner;
 mod demo;
+mod owner;
 #[cfg(target_os = "linux")]
 mod sim;
