@@ -42,7 +42,7 @@ fn with_our_manager(pair: &Pair<'_>) -> Result<()> {
     expect_text(&pair.linux.run("sminfo -D 0,1")?, "SMINFO_STANDBY")?;
     pair.linux.run("stop_opensm")?;
     peer.quit()?;
-    pair.rping("--subnet-manager", 0)
+    pair.rping("", 0)
 }
 
 fn with_opensm(pair: &Pair<'_>) -> Result<()> {
@@ -62,7 +62,7 @@ fn with_opensm(pair: &Pair<'_>) -> Result<()> {
     peer.both_ways("ucmatose", 1)?;
     peer.both_ways("udaddy", 0)?;
     peer.quit()?;
-    (0..2).try_for_each(|version| pair.rping("", version))
+    (0..2).try_for_each(|version| pair.rping("--no-subnet-manager", version))
 }
 
 fn every_program(peer: &Peer<'_>) -> Result<()> {

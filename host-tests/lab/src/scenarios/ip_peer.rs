@@ -50,23 +50,11 @@ impl Pair<'_> {
     /// `rping -V` against `bareverbs ping` with `options`, each way. `version` picks IPv4 or IPv6.
     pub(super) fn rping(&self, options: &str, version: usize) -> Result<()> {
         let (ours, linux) = (OURS[version], LINUX[version]);
-        let ping = format!(
-            "bareverbs ping {options} --ip {ours}/{} --count {ROUNDS} --size {PING_BYTES}",
-            [24, 64][version]
-        );
+        let ping = format!("bareverbs ping {options} --ip {ours}/{}", [24, 64][version]);
         let rping = format!("rping -V -C {ROUNDS} -S {PING_BYTES}");
-        let socket = |host: &str| {
-            if version == 0 {
-                format!("{host}:7174")
-            } else {
-                format!("[{host}]:7174")
-            }
-        };
         self.lab.step(format!("rping -V to {ours} and from it"));
         self.moving([ROUNDS * PING_BYTES; 2], || {
-            let server = self
-                .ours
-                .spawn(format!("{ping} --listen '{}'", socket(ours)))?;
+            let server = self.ours.spawn(format!("{ping} --listen --clients 1"))?;
             self.linux
                 .spawn(format!(
                     "until_true ping -c 1 -W 1 {ours}; {rping} -c -a {ours}"
@@ -81,7 +69,9 @@ impl Pair<'_> {
                 "cm_listening",
             )?;
             self.ours
-                .spawn(format!("{ping} '{}'", socket(linux)))?
+                .spawn(format!(
+                    "{ping} --count {ROUNDS} --size {PING_BYTES} {linux}"
+                ))?
                 .finish_beside(&server)?;
             server.finish().map(drop)
         })

@@ -141,10 +141,12 @@ impl<P: Platform> Node<P> {
             (Group::Gid(gid), _) if gid.is_multicast() => gid,
             #[cfg(feature = "ipoib")]
             (Group::Ip(ip), LinkLayer::InfiniBand) if ip.is_multicast() => {
-                /// Sets rdma_cm's groups apart from IPoIB's own.
-                const RDMA_CM: u64 = 1;
-                let gid = self.ipoib_gid(port, ip);
-                Gid::from_parts(gid.prefix() & !u64::from(u8::MAX) | RDMA_CM, gid.guid())
+                // One byte of the signature sets rdma_cm's groups apart from IPoIB's own.
+                const RDMA_CM: u8 = 1;
+                let mut octets = self.ipoib_gid(port, ip).octets();
+                let [_, _, _, signature, ..] = &mut octets;
+                *signature = RDMA_CM;
+                Gid::new(octets)
             }
             #[cfg(feature = "roce")]
             (Group::Ip(ip), LinkLayer::Ethernet) if ip.is_multicast() => {
