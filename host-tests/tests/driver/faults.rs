@@ -261,3 +261,26 @@ fn a_card_that_vanishes_at_any_moment_of_bring_up_is_an_error() {
         );
     }
 }
+
+#[test]
+fn buffers_stay_with_a_queue_whose_creation_timed_out_until_the_card_is_reset() {
+    use crate::queues::rig::{End, Failure, SrqOptions};
+
+    let sim = Simulation::new(1);
+    let card = sim.add_card(CardType::ConnectX3);
+    let mut end = End::new(&sim, card.platform(), card);
+    let opcode = Some(opcode(Opcode::Sw2HwSrq));
+    let hang = Fault::CommandHangs { opcode, after: 0 };
+    end.card.with(|card| card.inject(hang));
+    let created = end
+        .device
+        .create_srq(&mut end.set, &end.pd, &SrqOptions::new(2));
+    let (pending, srq) = created.unwrap().into_parts().unwrap();
+    end.receive_shared(srq, 7, 64);
+    let outcome = end.device.wait(pending);
+    assert!(matches!(outcome, Err(Error::CommandTimeout { .. })));
+    assert_eq!(end.device.state(), State::Stopping);
+    assert!(end.set.poll().is_none());
+    assert_eq!(end.device.shutdown(), outcome);
+    assert_eq!(end.rest(), [(7, Err(Failure::CardStopped), true)]);
+}

@@ -271,3 +271,28 @@ fn a_management_key_keeps_strangers_out_but_not_the_host_itself() {
     get[31] = 0x55;
     assert_eq!(ask(&get, Some(&origin)), Ok(()));
 }
+
+#[test]
+fn the_table_of_virtual_lanes_is_read_at_first_and_follows_the_subnet_manager() {
+    const SL_TO_VL: u16 = 0x17;
+    for card_type in [CardType::ConnectX2, CardType::ConnectX3] {
+        let sim = Simulation::new(1);
+        let ([Running { mut device, .. }, _peer], _) =
+            linked_pair(&sim, card_type, &Profile::minimal());
+        let first = ask_agent(&mut device, PORT, &subnet_request(1, SL_TO_VL, 0));
+        let first: Vec<_> = first[64..72]
+            .iter()
+            .flat_map(|pair| [pair >> 4, pair & 0xf])
+            .collect();
+        assert_eq!(device.port(PORT).unwrap().virtual_lanes, *first);
+
+        let mut set = subnet_request(2, SL_TO_VL, 0);
+        set[64..72].copy_from_slice(&[0x03, 0x21, 0, 0, 0, 0, 0, 0x1f]);
+        ask_agent(&mut device, PORT, &set);
+        settle(&sim, &mut device);
+        let lanes = [0, 3, 2, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 15];
+        assert_eq!(device.port(PORT).unwrap().virtual_lanes, lanes);
+        let (port, event) = (PORT, PortEvent::ServiceLevels);
+        assert!(events(&mut device).contains(&Event::Port { port, event }));
+    }
+}

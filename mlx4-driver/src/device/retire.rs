@@ -66,7 +66,7 @@ impl Home {
     }
 
     /// Takes everything that has been dropped so far.
-    pub(super) fn take_dropped(&self) -> RetireList {
+    fn take_dropped(&self) -> RetireList {
         // An idle poll writes no shared cache line.
         if self.0.dropped.load(Relaxed).is_null() {
             return RetireList::default();
@@ -223,10 +223,6 @@ pub(super) struct RetireList(Option<NonNull<Header>>);
 unsafe impl Send for RetireList {}
 
 impl RetireList {
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_none()
-    }
-
     pub(super) fn push(&mut self, retiree: Retiree) {
         retiree.set_next(self.0.replace(retiree.0));
     }
@@ -285,6 +281,14 @@ impl<P: Platform> Device<P> {
             Ok(()) => Ok(self.queue_retiree(Retiree(ManuallyDrop::new(handle).0.cast()))),
             Err(error) => Err((error, handle)),
         }
+    }
+
+    /// A resource whose last handle is gone, and whose destruction has not begun.
+    pub(super) fn next_dropped(&mut self) -> Option<Retiree> {
+        if self.retiring.0.is_none() {
+            self.retiring = self.home.take_dropped();
+        }
+        self.retiring.pop()
     }
 
     /// Queues the closing command of `retiree`, for which there is room.

@@ -23,6 +23,7 @@ pub(super) enum InFlight {
     /// The head of the queue.
     Queued,
     PortQuery(PortNumber),
+    LaneQuery(PortNumber),
     /// The write that takes a destroyed queue pair out of a group.
     OrphanLeaves,
 }
@@ -50,10 +51,6 @@ fn is_fatal(error: Error) -> bool {
             status,
             ..
         } => status != Status::WINDOWS_BOUND,
-        Error::Command {
-            command: Opcode::SyncTpt,
-            ..
-        } => true,
         Error::Command { command, .. } => matches!(hand_over(command), Some((_, false))),
         _ => false,
     }
@@ -121,13 +118,11 @@ impl<P: Platform> Device<P> {
     }
 
     /// Queues the destruction of dropped resources, behind every command that may use them.
+    ///
+    /// The card must be running or draining: nothing else serves the queue.
     pub(crate) fn queue_dropped(&mut self) {
-        if self.retiring.is_empty() {
-            self.retiring = self.home.take_dropped();
-        }
-        while !self.retiring.is_empty()
-            && self.tables.commands.reserve(1).is_ok()
-            && let Some(retiree) = self.retiring.pop()
+        while self.tables.commands.reserve(1).is_ok()
+            && let Some(retiree) = self.next_dropped()
         {
             // Nobody waits for the outcome.
             drop(self.queue_retiree(retiree));
@@ -138,14 +133,7 @@ impl<P: Platform> Device<P> {
     fn begin_command(&mut self, now: Instant) -> Result<bool, Error> {
         let due = |port: &PortNumber| self.ports[port.index()].next_query <= now;
         if let Some(port) = self.capabilities.ports().find(due) {
-            self.ports[port.index()].next_query = Instant::NEVER;
-            let query = Query::port_info(port);
-            let command = match self.ports[port.index()].status.link_layer {
-                LinkLayer::InfiniBand => query.command(port),
-                LinkLayer::Ethernet => Command::new(Opcode::QueryPort, port.get().into()),
-            };
-            self.hcr.start(&command.with_reply(), Stage::Running, now);
-            self.in_flight = InFlight::PortQuery(port);
+            self.begin_port_query(port, now);
             return Ok(true);
         }
         if let Some(entry) = self.tables.groups.remove_orphan() {
@@ -179,6 +167,24 @@ impl<P: Platform> Device<P> {
         Ok(true)
     }
 
+    fn begin_port_query(&mut self, number: PortNumber, now: Instant) {
+        let port = &mut self.ports[number.index()];
+        let infiniband = port.status.link_layer == LinkLayer::InfiniBand;
+        let query;
+        if infiniband && mem::take(&mut port.lanes_are_stale) {
+            // The port stays due, so its state is asked for next.
+            (query, self.in_flight) = (Query::lanes(), InFlight::LaneQuery(number));
+        } else {
+            port.next_query = Instant::NEVER;
+            (query, self.in_flight) = (Query::port_info(number), InFlight::PortQuery(number));
+        }
+        let command = match infiniband {
+            true => query.command(number),
+            false => Command::new(Opcode::QueryPort, number.get().into()).with_reply(),
+        };
+        self.hcr.start(&command, Stage::Running, now);
+    }
+
     /// Starts the head of the queue, or gives its outcome if the card need not hear of it.
     fn begin_head(&mut self, request: &Request, now: Instant) -> Option<Result<(), Error>> {
         if let Some((kind, false)) = hand_over(request.opcode) {
@@ -207,6 +213,12 @@ impl<P: Platform> Device<P> {
                 let reply = self.hcr.reply();
                 let reply = outcome.is_ok().then_some(&reply);
                 self.ports[port.index()].update(port, reply, now, &mut self.tables.backlog);
+                return Ok(());
+            }
+            (InFlight::LaneQuery(port), _) => {
+                if outcome.is_ok() {
+                    self.ports[port.index()].read_lanes(&self.hcr.reply());
+                }
                 return Ok(());
             }
             _ => return outcome,

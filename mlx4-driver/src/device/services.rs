@@ -40,6 +40,11 @@ impl<P: Platform> Device<P> {
         }
     }
 
+    /// Whether the card has been shut down or reset, and told of no memory since.
+    pub(crate) fn card_holds_nothing(&self) -> bool {
+        !self.card_is_live
+    }
+
     /// Succeeds if `count` firmware commands can be queued now, which lets a caller start a
     /// series of operations only if none of them will meet [`Error::Busy`].
     pub fn reserve_commands(&mut self, count: usize) -> Result<(), Error> {

@@ -5,7 +5,7 @@
 use bareverbs_hal::{Instant, Platform};
 
 use super::{Next, Phase};
-use crate::command::{Command, Opcode, Outcome};
+use crate::command::{Command, Opcode, Outcome, Purpose};
 use crate::event::event_mask;
 use crate::icm::{PAGE, REGIONS};
 use crate::{Device, Error, Event, PortNumber, ResourceKind, Stage};
@@ -126,7 +126,12 @@ impl<P: Platform> Device<P> {
         if matches!(self.phase, Phase::Running | Phase::Draining) {
             self.tables.backlog.push(Event::Fatal);
         }
-        while self.tables.commands.head().is_some() {
+        while let Some(slot) = self.tables.commands.head() {
+            // A command that timed out may have taken effect, so a set must not hear that it
+            // failed and give buffers back. It hears from `card_has_stopped` instead.
+            if let Purpose::Queue(_) = slot.purpose {
+                slot.purpose = Purpose::Plain;
+            }
             self.end_head(Err(fault));
         }
         self.close_ports();
@@ -176,11 +181,8 @@ impl<P: Platform> Device<P> {
 
     /// Frees one dropped resource, unless the card may still be using it.
     pub(super) fn release_while_stopped(&mut self) -> Next {
-        if self.retiring.is_empty() {
-            self.retiring = self.home.take_dropped();
-        }
         if !self.card_is_live
-            && let Some(retiree) = self.retiring.pop()
+            && let Some(retiree) = self.next_dropped()
         {
             retiree.release(self);
             return Next::Now;

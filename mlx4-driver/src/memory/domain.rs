@@ -23,9 +23,6 @@ impl<P: Platform> Resource<P> for DomainNumber {
 pub struct Pd(Owned<DomainNumber>);
 
 impl Pd {
-    /// The table memory that one domain takes.
-    pub(crate) const BYTES: usize = Owned::<DomainNumber>::BYTES;
-
     pub(crate) fn number(&self) -> u32 {
         self.0.0
     }

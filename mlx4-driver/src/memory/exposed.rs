@@ -9,7 +9,7 @@ use bareverbs_hal::{Bus, Platform, Shared};
 use super::error::refuse;
 use super::{Access, Buffer, MemoryError, Pd, Refused, Region, RemoteSlice};
 use crate::command::{Provisional, Purpose};
-use crate::{Device, Error, Pending, State};
+use crate::{Device, Error, Pending};
 
 /// A buffer that peers can read or write, from [`Device::expose`].
 ///
@@ -196,14 +196,16 @@ impl<P: Platform> Device<P> {
     /// Takes the key from the card, so that no peer reaches the memory any more.
     ///
     /// The card refuses while a window is bound to it. Windows dropped before this call go first.
+    /// Once the card has stopped, or been reset after a fault, this succeeds at once.
     pub fn revoke(&mut self, exposed: &mut Exposed<P>) -> Result<Pending<()>, Error> {
         if !exposed.buffer.belongs_to(self.home()) {
             return Err(Error::WrongDevice);
         }
-        let stopped = self.state() == State::Stopped;
+        let stopped = self.card_holds_nothing();
         let revoked = Shared::new(&mut *self.platform, || AtomicBool::new(stopped))?;
         let pending = match exposed.region.backing.take_back() {
             Some(command) if !stopped => {
+                self.ensure_running()?;
                 self.queue_dropped();
                 self.submit(&mut [command.purpose(Purpose::Signal(revoked.clone()))])?
             }

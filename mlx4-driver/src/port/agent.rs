@@ -95,6 +95,10 @@ impl Query {
         Self::subnet(GUID_INFO, 0)
     }
 
+    pub(crate) fn lanes() -> Self {
+        Self::subnet(SL_TO_VL_TABLE, 0)
+    }
+
     pub(crate) fn port_info(port: PortNumber) -> Self {
         Self::subnet(PORT_INFO, port.get().into())
     }
@@ -176,6 +180,14 @@ impl Port {
         let guid = Guid::new(attribute::<U64>(reply)?.get());
         self.status.gid = Gid::from_parts(Gid::DEFAULT_PREFIX, guid);
         Ok(())
+    }
+
+    /// Takes in the table of virtual lanes. As in Linux, a refusal leaves the old one in use.
+    pub(crate) fn read_lanes(&mut self, reply: &Reply) {
+        if let Ok(pairs) = attribute::<[u8; 8]>(reply) {
+            let lanes = pairs.map(|pair| [pair >> 4, pair & 0xf]);
+            self.status.virtual_lanes = zerocopy::transmute!(lanes);
+        }
     }
 
     /// Takes in the state of a port that has not been opened.

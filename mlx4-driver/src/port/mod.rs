@@ -91,6 +91,8 @@ struct Changes {
 pub(crate) struct Port {
     pub(crate) status: PortStatus,
     pub(crate) next_query: Instant,
+    /// Whether the next query starts with the table of virtual lanes.
+    pub(crate) lanes_are_stale: bool,
     /// The capability mask as last sent, which may be ahead of `status`.
     offered: PortCapabilities,
     /// One bit for each of `DEFERRED`.
@@ -102,6 +104,7 @@ impl Default for Port {
         Self {
             status: PortStatus::UNKNOWN,
             next_query: Instant::NEVER,
+            lanes_are_stale: true,
             offered: PortCapabilities::empty(),
             deferred: 0,
         }
@@ -131,6 +134,7 @@ impl Port {
         if self.is_open() {
             self.next_query = Instant::ZERO;
         }
+        self.lanes_are_stale |= event == Some(PortEvent::ServiceLevels);
         if let Some(bit) = DEFERRED.iter().position(|&known| Some(known) == event) {
             self.deferred |= 1 << bit;
         }

@@ -86,6 +86,8 @@ pub struct PortStatus {
     pub sm_service_level: u8,
     /// A packet crosses the subnet within 4.096 µs times two to this power.
     pub subnet_timeout: u8,
+    /// The virtual lane that each service level leaves on; 15 if its packets are dropped.
+    pub virtual_lanes: [u8; 16],
     /// The MTU of its link.
     pub mtu: Mtu,
     /// The largest MTU that it supports.
@@ -113,6 +115,7 @@ impl PortStatus {
         sm_lid: Lid::UNASSIGNED,
         sm_service_level: 0,
         subnet_timeout: 0,
+        virtual_lanes: [0; 16],
         mtu: Mtu::Bytes256,
         max_mtu: Mtu::Bytes256,
         ethernet_mtu: 0,

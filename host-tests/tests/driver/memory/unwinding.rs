@@ -4,7 +4,7 @@ use bareverbs_mlx4::{Opcode, ResourceKind, WindowKind};
 use bareverbs_sim::{Fault, Status};
 
 use super::*;
-use crate::fixture::opcode;
+use crate::fixture::{assert_left_clean, opcode};
 
 /// One of each kind of registration. The program's vector must survive any refusal.
 fn register_each_kind(end: &mut End<'_>) -> Result<(), Error> {
@@ -94,27 +94,48 @@ fn running_out_of_keys_names_the_table_and_returns_the_buffer() {
     assert_eq!(*refused.value, *b"kept");
 }
 
-#[test]
-fn exposed_memory_outlives_a_crash_of_the_card_and_can_be_had_back() {
-    let sim = Simulation::new(1);
-    let ([_a, mut b], _) = linked(&sim, CardType::ConnectX3);
-    let mut memory = b.expose(b"kept");
+/// Exposed memory whose revocation has just failed, so that the card is being reset.
+fn crash_while_revoking(end: &mut End<'_>) -> Exposed<SimPlatform> {
+    let mut memory = end.expose(b"kept");
     let (opcode, status) = (Some(opcode(Opcode::Hw2SwMpt)), Status::INTERNAL_ERROR);
-    b.card.with(|card| {
+    end.card.with(|card| {
         card.inject(Fault::CommandFails {
             opcode,
             after: 0,
             status,
         })
     });
-    assert!(b.attempt(|device, _| device.revoke(&mut memory)).is_err());
-    let mut memory = memory
+    assert!(end.attempt(|device, _| device.revoke(&mut memory)).is_err());
+    memory
         .into_buffer()
         .expect_err("the card may still have the key")
-        .value;
-    assert!(b.device.shutdown().is_err());
-    b.device.restart().unwrap();
-    b.device.wait_until_running().unwrap();
-    b.run(|device, _| device.revoke(&mut memory));
-    assert_eq!(*memory.into_buffer().unwrap(), *b"kept");
+        .value
+}
+
+#[test]
+fn exposed_memory_outlives_a_crash_of_the_card_and_can_be_had_back() {
+    for restart in [false, true] {
+        let sim = Simulation::new(1);
+        let ([_a, mut b], _) = linked(&sim, CardType::ConnectX3);
+        let mut memory = crash_while_revoking(&mut b);
+        assert!(b.device.shutdown().is_err());
+        if restart {
+            b.device.restart().unwrap();
+            b.device.wait_until_running().unwrap();
+        }
+        b.run(|device, _| device.revoke(&mut memory));
+        assert_eq!(*memory.into_buffer().unwrap(), *b"kept");
+    }
+}
+
+#[test]
+fn a_revocation_refused_during_a_reset_strands_no_dropped_memory() {
+    let sim = Simulation::new(1);
+    let ([_a, mut b], _) = linked(&sim, CardType::ConnectX3);
+    let (buffer, card) = (b.empty(64), b.card.clone());
+    let mut memory = crash_while_revoking(&mut b);
+    drop(buffer);
+    assert_eq!(b.device.revoke(&mut memory).err(), b.device.fault());
+    drop((memory, b));
+    assert_left_clean(&card);
 }
