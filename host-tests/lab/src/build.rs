@@ -28,6 +28,11 @@ impl Lab {
         self.install_cargo("bareverbs-cli", ["--bin", "bareverbs"], Build::Quick)
     }
 
+    /// Builds the `bareverbs` command as a user gets it, for measurements.
+    pub fn install_release_bareverbs(&self) -> Result<PathBuf> {
+        self.install_cargo("bareverbs-cli", ["--bin", "bareverbs"], Build::Release)
+    }
+
     /// Builds an example of a workspace package for the guests.
     pub fn install_example(&self, package: &str, example: &str, build: Build) -> Result<PathBuf> {
         self.install_cargo(package, ["--example", example], build)

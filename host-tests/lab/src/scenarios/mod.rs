@@ -2,6 +2,7 @@
 
 mod bare_metal;
 mod captures;
+mod demo;
 mod device_memory;
 mod doctor;
 mod footprint;
@@ -23,6 +24,7 @@ use crate::Lab;
 
 #[rustfmt::skip]
 pub(crate) const SCENARIOS: &[Scenario] = &[
+    Scenario::new("demo", "the demo's packets, as tshark decodes them", demo::capture),
     Scenario::new("linux-on-sim", "Linux's driver and tools on both simulated cards", linux_on_sim::run),
     Scenario::new("pyverbs", "rdma-core's own tests on a simulated card", pyverbs::run).with_arguments(),
     Scenario::new("kernel-client", "Linux's NVMe over RDMA on simulated cards", kernel_client::run),
@@ -36,6 +38,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("bare-metal", "each firmware image against stock Linux", bare_metal::run).with_arguments(),
     Scenario::new("footprint", "the code, RAM, stack and DMA memory of a ping image", footprint::run),
 
+    Scenario::new("demo-speed", "the demo's speed and memory on a file of 1 GiB", demo::speed).when(When::Named),
     Scenario::new("script", "your own shell scripts, in one or two guests", script::run).with_arguments().when(When::Named),
 ];
 
