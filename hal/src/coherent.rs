@@ -41,8 +41,8 @@ impl<B: Bus> Coherent<B> {
     /// Views `len` bytes from `offset`, a multiple of 8.
     pub fn slice(&self, offset: usize, len: usize) -> Self {
         self.check(offset, len, 8);
-        // SAFETY: checked above.
         Self {
+            // SAFETY: checked above.
             base: unsafe { self.base.add(offset) },
             len,
             bus: self.bus.clone(),
