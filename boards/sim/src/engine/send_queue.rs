@@ -116,7 +116,11 @@ impl SendQueue {
             return Ok(None);
         }
         if (self.ring.stride as usize) < CHUNK_BYTES {
-            self.hang(chip, counter, "a queue that sends needs a stride of 64 bytes");
+            self.hang(
+                chip,
+                counter,
+                "a queue that sends needs a stride of 64 bytes",
+            );
             return Ok(None);
         }
         let control: Control = self.ring.get(chip, offset)?;
