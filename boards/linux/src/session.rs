@@ -1,9 +1,10 @@
 //! A node on a real card for the length of one subcommand.
 
+use std::net::Ipv6Addr;
 use std::thread;
 
 use anyhow::{Context, Result};
-use bareverbs::{Error, Node, NodeState, PortNumber, PortState};
+use bareverbs::{Address, Error, Gid, Node, NodeState, PortNumber, PortState};
 use bareverbs_hal::vfio::Vfio;
 
 use crate::interrupt::Interrupt;
@@ -24,14 +25,27 @@ impl Session {
         options: &PortOptions,
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
+        Self::serve(options, |_| Ok(()), |session, ()| work(session))
+    }
+
+    /// Like [`run`](Self::run), but does `listen` before the card starts, so that a peer that
+    /// sees the port come up is never too early.
+    pub(crate) fn serve<L, T>(
+        options: &PortOptions,
+        listen: impl FnOnce(&mut Node<Vfio>) -> Result<L>,
+        work: impl FnOnce(&mut Self, L) -> Result<T>,
+    ) -> Result<T> {
         let interrupt = Interrupt::catch()?;
-        let node = Node::start(card::open(options.device)?, &options.config())?;
+        let mut node = Node::start(card::open(options.device)?, &options.config())?;
+        let listeners = listen(&mut node)?;
         let mut session = Self {
             node,
             port: options.card_port,
             interrupt,
         };
-        let outcome = session.activate(options).and_then(|()| work(&mut session));
+        let outcome = session
+            .activate(options)
+            .and_then(|()| work(&mut session, listeners));
         let stopped = session.node.shutdown();
         outcome.and_then(|value| Ok(stopped.map(|()| value)?))
     }
@@ -76,4 +90,12 @@ impl Session {
             self.turn(false)?;
         }
     }
+}
+
+/// What a server listens on: `port` of any IP address, and of any GID.
+pub(crate) fn any_address(port: u16) -> [Address; 2] {
+    [
+        Address::ip((Ipv6Addr::UNSPECIFIED, port).into()),
+        Address::gid(Gid::UNSPECIFIED, port),
+    ]
 }

@@ -12,7 +12,7 @@ mod refusal;
 
 use std::alloc::Layout;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
@@ -42,6 +42,8 @@ use crate::{
 /// vfio-ioctls has a `reset`, but it hides failure.
 const RESET_DEVICE: libc::c_ulong =
     (VFIO_TYPE as libc::c_ulong) << 8 | (VFIO_BASE + 11) as libc::c_ulong;
+/// Up to this size, `getrandom` is never cut short.
+const ENTROPY_AT_ONCE: usize = 256;
 /// How long a blocking call sleeps between polls.
 const NAP: Duration = Duration::from_micros(50);
 
@@ -61,7 +63,7 @@ pub struct Vfio {
 }
 
 impl Vfio {
-    /// Opens the device at `address`, makes it a bus master, and locks `dma_bytes` for it in one
+    /// Opens the device at `address`, and locks `dma_bytes` for it in one
     /// mapping, in huge pages where there are some. More is mapped later if it is needed.
     pub fn open(address: PciAddress, dma_bytes: usize) -> Result<Self, OpenError> {
         let host = Host::default();
@@ -93,8 +95,10 @@ impl Vfio {
             epoch: time::Instant::now(),
         };
         let command = vfio.read_config(COMMAND)? & COMMAND_BITS;
-        // SAFETY: the IOMMU confines the card to memory that is set aside for it.
-        unsafe { vfio.write_config(COMMAND, command | DECODE_MEMORY | BUS_MASTER)? };
+        // A card that a killed program left running still has addresses that we are about to map.
+        // The driver makes it a bus master again once it has reset it.
+        // SAFETY: this starts no DMA.
+        unsafe { vfio.write_config(COMMAND, command & !BUS_MASTER | DECODE_MEMORY)? };
         vfio.pool.grow(&mut vfio.iommu, dma_bytes)?;
         Ok(vfio)
     }
@@ -216,9 +220,15 @@ unsafe impl Platform for Vfio {
     }
 
     fn fill_entropy(&mut self, bytes: &mut [u8]) -> Result<(), Error> {
-        File::open("/dev/urandom")
-            .and_then(|mut source| source.read_exact(bytes))
-            .map_err(|_| Error::NoEntropy)
+        for chunk in bytes.chunks_mut(ENTROPY_AT_ONCE) {
+            // SAFETY: the kernel writes at most the chunk.
+            if unsafe { libc::getrandom(chunk.as_mut_ptr().cast(), chunk.len(), 0) }
+                != chunk.len() as isize
+            {
+                return Err(Error::NoEntropy);
+            }
+        }
+        Ok(())
     }
 
     fn enable_interrupts(&mut self) -> Result<(), Error> {

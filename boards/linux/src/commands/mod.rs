@@ -8,7 +8,11 @@ mod info;
 mod list;
 #[cfg(target_os = "linux")]
 mod ping;
+#[cfg(target_os = "linux")]
+mod recv;
 mod selftest;
+#[cfg(target_os = "linux")]
+mod send;
 #[cfg(target_os = "linux")]
 mod sim;
 
@@ -29,6 +33,10 @@ pub(crate) enum Command {
     #[cfg(target_os = "linux")]
     Ping(ping::Args),
     #[cfg(target_os = "linux")]
+    Send(send::Args),
+    #[cfg(target_os = "linux")]
+    Recv(recv::Args),
+    #[cfg(target_os = "linux")]
     Sim(sim::Args),
 }
 
@@ -44,6 +52,10 @@ impl Command {
             Self::Selftest(args) => selftest::run(args),
             #[cfg(target_os = "linux")]
             Self::Ping(args) => ping::run(args),
+            #[cfg(target_os = "linux")]
+            Self::Send(args) => send::run(args),
+            #[cfg(target_os = "linux")]
+            Self::Recv(args) => recv::run(args),
             #[cfg(target_os = "linux")]
             Self::Sim(args) => sim::run(args),
         }

@@ -1,18 +1,18 @@
 //! `bareverbs ping`: either end of `rping`.
 
-use std::net::Ipv6Addr;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bareverbs::{Address, Gid};
+use bareverbs::Address;
 use bareverbs_apps::ping::{self, Client, Event, Server};
+use bareverbs_hal::vfio::Vfio;
 use serde_json::json;
 
 use crate::options::PortOptions;
 use crate::output::say;
 use crate::parse;
-use crate::session::Session;
+use crate::session::{Session, any_address};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -62,7 +62,12 @@ fn size(text: &str) -> Result<usize, String> {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let Some(server) = &args.server else {
-        return Session::run(&args.card, |session| serve(session, &args));
+        let [by_ip, by_gid] = any_address(args.port);
+        let listen =
+            |node: &mut _| Ok([Server::listen(node, by_ip)?, Server::listen(node, by_gid)?]);
+        return Session::serve(&args.card, listen, |session, servers| {
+            serve(session, servers, &args)
+        });
     };
     let server = parse::peer(server, args.port).map_err(anyhow::Error::msg)?;
     Session::run(&args.card, |session| {
@@ -70,14 +75,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     })
 }
 
-fn serve(session: &mut Session, args: &Args) -> Result<()> {
-    let mut servers = [
-        Server::listen(
-            &mut session.node,
-            Address::ip((Ipv6Addr::UNSPECIFIED, args.port).into()),
-        )?,
-        Server::listen(&mut session.node, Address::gid(Gid::UNSPECIFIED, args.port))?,
-    ];
+fn serve(session: &mut Session, mut servers: [Server<Vfio>; 2], args: &Args) -> Result<()> {
     say!(
         "listening on {}",
         Address::gid(session.node.port(session.port)?.gid, args.port)

@@ -32,7 +32,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("roce", "RoCE v1 and v2 against Linux's mlx4 drivers, and against Soft-RoCE", roce::run).with_arguments(),
     Scenario::new("switch", "opensm and Linux across the simulated InfiniBand switch", switch::run),
     Scenario::new("captures", "captures of real cards against our parsers and tshark", captures::run).with_arguments().when(When::Unless(captures::missing)),
-    Scenario::new("vfio", "the bareverbs command under vfio-pci, on both cards", vfio::run),
+    Scenario::new("vfio", "the bareverbs command under vfio-pci, on both cards", vfio::run).with_arguments(),
     Scenario::new("device-memory", "a process's own memory, and another device's, under VFIO", device_memory::run),
     Scenario::new("no-std", "the libraries and images build, lint-free, for each bare-metal target", no_std::run),
     Scenario::new("bare-metal", "each firmware image against stock Linux", bare_metal::run).with_arguments(),

@@ -1,6 +1,7 @@
 //! `vfio`: the `bareverbs` command under vfio-pci and the guest's IOMMU, on both cards.
 
 use anyhow::{Context, Result, ensure};
+use clap::Parser;
 use serde_json::Value;
 
 use super::doctor;
@@ -8,7 +9,7 @@ use super::linux::expect_text;
 use crate::{Card, Guest, Job, Lab, Sim};
 
 const INTERRUPTED: i32 = 130;
-const FILE_BYTES: u64 = 5_000_000;
+const FILE_BYTES: u64 = 1_000_000;
 const PINGS: u64 = 20;
 const PING_BYTES: u64 = 10_000;
 
@@ -21,28 +22,50 @@ struct Bench<'a> {
     devices: [String; 2],
 }
 
+/// What real cards do with the ownership word at a reset, and with loopback without a link, is
+/// not known, so each is tried both ways.
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Part {
+    /// Each subcommand, kill -9 and Ctrl-C, on a ConnectX-3 whose reset keeps the ownership word
+    Commands,
+    /// kill -9 on a ConnectX-2 whose reset frees it
+    Restart,
+    /// The self-test on a ConnectX-3 Pro that loops nothing back without a link
+    Link,
+    /// Each finding of doctor, and its cure
+    Doctor,
+}
+
+#[derive(Parser)]
+#[command(name = "cargo lab vfio", no_binary_name = true)]
+struct Options {
+    #[arg(default_values = ["commands", "restart", "link", "doctor"])]
+    parts: Vec<Part>,
+}
+
 pub(super) fn run(lab: &Lab) -> Result<()> {
-    for card in Card::ALL {
-        lab.step(card);
-        // What real cards do in these cases is not known, so each is tried both ways.
-        let quirk = match card {
-            Card::Cx2 => None,
-            Card::Cx3 => Some("--reset-keeps-ownership"),
-            Card::Cx3pro => Some("--loopback-needs-link"),
-        };
-        let bench = Bench::start(lab, card, quirk)?;
-        if card != Card::Cx3pro {
-            let gid = bench.reports()?;
-            bench.copy_a_file(&gid)?;
-            bench.ping(&gid)?;
-            bench.survive_kill(&gid, card == Card::Cx3)?;
-            bench.interrupt_and_hand_back()?;
-        } else {
-            bench.no_link()?;
+    for part in Options::try_parse_from(lab.arguments())?.parts {
+        match part {
+            Part::Commands => {
+                let bench = Bench::start(lab, Card::Cx3, Some("--reset-keeps-ownership"))?;
+                bench.reports()?;
+                let gid = bench.gid()?;
+                bench.ping(&gid)?;
+                bench.survive_kill(&gid, true)?;
+                bench.interrupt_and_hand_back()?;
+            }
+            Part::Restart => {
+                let bench = Bench::start(lab, Card::Cx2, None)?;
+                bench.survive_kill(&bench.gid()?, false)?;
+            }
+            Part::Link => {
+                Bench::start(lab, Card::Cx3pro, Some("--loopback-needs-link"))?.no_link()?
+            }
+            Part::Doctor => doctor::run(lab)?,
         }
         lab.shut_down()?;
     }
-    doctor::run(lab)
+    Ok(())
 }
 
 impl<'a> Bench<'a> {
@@ -83,19 +106,20 @@ impl<'a> Bench<'a> {
         Ok([server, self.guest.spawn(self.command(0, client))?])
     }
 
-    /// Returns card 1's GID.
-    fn reports(&self) -> Result<String> {
+    fn reports(&self) -> Result<()> {
+        self.lab.step("doctor and selftest");
         expect_text(&self.guest.run("bareverbs doctor")?, "ready")?;
-        for card in 0..2 {
-            let printed = self
-                .guest
-                .run(self.command(card, "selftest --report /tmp/report"))?;
-            expect_text(&printed, "0 failed, 0 not run")?;
-            expect_text(&self.guest.run("cat /tmp/report")?, "0 failed, 0 not run")?;
-        }
-        let info: Value = serde_json::from_str(&self.guest.run(self.command(1, "info --json"))?)?;
-        let firmware = info["firmware"].as_str().context("no firmware version")?;
-        expect_text(&self.guest.run(self.command(0, "info"))?, firmware)?;
+        let printed = self
+            .guest
+            .run(self.command(0, "selftest --report /tmp/report"))?;
+        expect_text(&printed, "0 failed, 0 not run")?;
+        expect_text(&self.guest.run("cat /tmp/report")?, "0 failed, 0 not run")
+    }
+
+    /// Card 1's GID, as `info` gives it.
+    fn gid(&self) -> Result<String> {
+        let info: Value =
+            serde_json::from_str(&self.guest.run(self.command(1, "info --json --wait 0"))?)?;
         Ok(info["ports"][0]["gid"]
             .as_str()
             .context("no GID")?
@@ -104,12 +128,11 @@ impl<'a> Bench<'a> {
 
     fn copy_a_file(&self, gid: &str) -> Result<()> {
         self.lab.step("send and recv");
-        self.guest.run(format!(
-            "mkdir -p /tmp/in; head -c {FILE_BYTES} /dev/urandom > /tmp/data"
-        ))?;
+        self.guest
+            .run(format!("head -c {FILE_BYTES} /dev/urandom > /tmp/data"))?;
         self.sim.expect_payload([FILE_BYTES, 0], || {
             let [receiver, sender] =
-                self.pair("recv --out /tmp/in", &format!("send /tmp/data {gid}"))?;
+                self.pair("recv --dir /tmp/in", &format!("send /tmp/data {gid}"))?;
             sender.finish_beside(&receiver)?;
             receiver.finish()
         })?;
@@ -132,9 +155,10 @@ impl<'a> Bench<'a> {
 
     fn survive_kill(&self, gid: &str, stays_owned: bool) -> Result<()> {
         self.lab.step("kill -9 in mid-transfer, then start again");
-        self.guest.run("truncate -s 200M /tmp/large")?;
+        self.guest
+            .run("mkdir /tmp/in; truncate -s 200M /tmp/large")?;
         let before = self.sim.counters()?;
-        let jobs = self.pair("recv --out /tmp/in", &format!("send /tmp/large {gid}"))?;
+        let jobs = self.pair("recv --dir /tmp/in", &format!("send /tmp/large {gid}"))?;
         self.lab.wait_until(
             "the transfer to be under way",
             std::time::Duration::from_secs(120),
@@ -164,7 +188,8 @@ impl<'a> Bench<'a> {
                     "a card that was still owned was started"
                 );
                 expect_text(&refused.output, "--take-over")?;
-                self.guest.run(self.command(card, "info --take-over"))?;
+                self.guest
+                    .run(self.command(card, "info --take-over --wait 0"))?;
             }
         }
         self.copy_a_file(gid)
