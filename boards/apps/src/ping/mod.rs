@@ -29,6 +29,7 @@ const DEPTH: u32 = 4;
 
 /// Why pinging stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[non_exhaustive]
 pub enum Error {
     /// The connection or the card failed.

@@ -184,7 +184,10 @@ impl<P: Platform> Transmitter<P> {
                     Request::send(buffer).to(&Destination::new(&self.pd, &path, qpn, qkey)),
                 )
             }
+            #[cfg(feature = "roce")]
             None => self.set.post(self.qp, Request::frame(buffer)),
+            #[cfg(not(feature = "roce"))]
+            None => return self.idle.push(buffer).ok().and(None),
         };
         posted.map_err(|refused| self.idle.push(refused.value)).ok()
     }

@@ -1,0 +1,122 @@
+//! QEMU's `virt` machines as a board: start-up, the card, and defmt logs over semihosting.
+//!
+//! The images are this package's examples. Each defines `main` and names it with [`entry!`].
+
+#![no_std]
+
+mod arch;
+pub mod programs;
+mod stack;
+
+use core::mem::MaybeUninit;
+use core::panic::PanicInfo;
+use core::time::Duration;
+
+use bareverbs::driver::Model;
+use bareverbs::hal::bare_metal::{BareMetal, Board, Memory, Window};
+use bareverbs::hal::{BusAddress, CoherentBus, DmaArena, Error, Instant, TableArena};
+use defmt::Format;
+use defmt_semihosting as _;
+use semihosting::io::Read;
+use static_cell::StaticCell;
+
+const RAM_BYTES: usize = 32 << 20;
+const DMA_BYTES: usize = 16 << 20;
+const NANOS_PER_SECOND: u64 = 1_000_000_000;
+
+static DMA_ARENA: StaticCell<[u8; DMA_BYTES]> = StaticCell::new();
+
+/// The platform that [`card`] gives.
+pub type Card = BareMetal<Virt>;
+
+/// The machine's clock and entropy.
+pub struct Virt(());
+
+impl Board for Virt {
+    type Bus = CoherentBus;
+
+    fn now(&self) -> Instant {
+        let (ticks, frequency) = arch::counter();
+        Instant::ZERO
+            + Duration::new(
+                ticks / frequency,
+                (ticks % frequency * NANOS_PER_SECOND / frequency) as u32,
+            )
+    }
+
+    /// The host's generator stands in for the one that a real chip has.
+    fn fill_entropy(&mut self, bytes: &mut [u8]) -> Result<(), Error> {
+        let source = semihosting::fs::File::open(c"/dev/urandom");
+        source
+            .and_then(|mut source| source.read_exact(bytes))
+            .map_err(|_| Error::NoEntropy)
+    }
+}
+
+/// Sets up the PCI bus and takes the first card, with `tables` for the stack's bookkeeping.
+/// Call it once.
+pub fn card(tables: &'static mut [MaybeUninit<u8>]) -> Card {
+    let dma: &mut [MaybeUninit<u8>] = DMA_ARENA.uninit().as_mut();
+    let bus = BusAddress(dma.as_ptr().addr() as u64);
+    let memory = Memory::new(DmaArena::new(dma, bus), or_exit(TableArena::new(tables)))
+        .with_reach(const { &[Window::new(arch::RAM_START, RAM_BYTES)] });
+    // SAFETY: a second call has panicked above, so nothing uses the bus yet.
+    unsafe { arch::PCI.enumerate() };
+    let address = or_exit(
+        arch::PCI
+            .find(|vendor, device| Model::from_pci_id(vendor, device).is_some())
+            .next()
+            .ok_or("no ConnectX card is on the PCI bus"),
+    );
+    // SAFETY: the card is unused, and sees RAM coherently at the CPU's addresses.
+    unsafe { BareMetal::new(arch::PCI, address, memory, Virt(())) }
+}
+
+/// The value, or else logs the error and stops QEMU with a failing status.
+pub fn or_exit<T>(result: Result<T, impl Format>) -> T {
+    result.unwrap_or_else(|error| fail(&error))
+}
+
+fn fail(error: &impl Format) -> ! {
+    defmt::error!("{}", error);
+    semihosting::process::exit(1)
+}
+
+/// Names the image's `main`. QEMU stops when it returns.
+#[macro_export]
+macro_rules! entry {
+    ($main:path) => {
+        #[unsafe(no_mangle)]
+        fn firmware_main() {
+            $main()
+        }
+    };
+}
+
+fn start() -> ! {
+    unsafe extern "Rust" {
+        safe fn firmware_main();
+    }
+    stack::paint();
+    firmware_main();
+    semihosting::process::exit(0)
+}
+
+/// Only the place is logged, so that the image holds no panic messages.
+#[panic_handler]
+fn panic(info: &PanicInfo) -> ! {
+    let (file, line) = info
+        .location()
+        .map_or(("", 0), |place| (place.file(), place.line()));
+    defmt::error!("panicked at {=str}:{=u32}", file, line);
+    semihosting::process::exit(1)
+}
+
+struct InterruptsStayOff;
+critical_section::set_impl!(InterruptsStayOff);
+
+// SAFETY: one core runs, and it never enables interrupts.
+unsafe impl critical_section::Impl for InterruptsStayOff {
+    unsafe fn acquire() {}
+    unsafe fn release((): ()) {}
+}

@@ -1,0 +1,54 @@
+//! The shared programs, with this board's address and log.
+
+use core::net::{IpAddr, Ipv4Addr};
+
+use bareverbs::{Config, IpAddress, Node, PortNumber};
+use bareverbs_apps::ping::{self, Event};
+use bareverbs_apps::selftest;
+use defmt::{Display2Format, info};
+
+use crate::{Card, or_exit, stack};
+
+const ADDRESS: IpAddress = IpAddress::new(IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2)), 24);
+
+/// A node at 10.0.0.2/24, which polling then starts.
+pub fn node(card: Card) -> Node<Card> {
+    let mut node = or_exit(Node::start(card, &Config::minimal()));
+    or_exit(node.add_address(ADDRESS));
+    node
+}
+
+/// Runs the self-test, and stops QEMU unless it passes.
+pub async fn self_test(card: Card) -> Card {
+    let mut print = |line: &selftest::Line<'_>| info!("{}", Display2Format(line));
+    let (summary, card) =
+        selftest::run(card, &Config::minimal(), PortNumber::One, &mut print).await;
+    let card = or_exit(card.filter(|_| summary.is_pass()).ok_or(Display2Format(&summary)));
+    info!("{}", Display2Format(&summary));
+    card
+}
+
+/// Serves one `rping` client, so that the run has an end, and logs the memory that it all took.
+pub async fn serve_one_client(node: &mut Node<Card>) {
+    let serving = ping::serve(node, |node, event| match event {
+        Some(Event::Finished { pings, error }) => {
+            or_exit(error.map_or(Ok(()), Err));
+            let card = node.device().card_memory();
+            info!(
+                "answered {=u64} pings; the firmware's bytes: card={=usize}",
+                pings,
+                card.firmware + card.auxiliary
+            );
+            false
+        }
+        _ => true,
+    });
+    or_exit(serving.await);
+    let memory = node.device().platform().memory();
+    info!(
+        "peak bytes: stack={=usize} tables={=usize} dma={=usize}",
+        stack::peak(),
+        memory.peak_tables(),
+        memory.peak_dma()
+    );
+}

@@ -1,0 +1,4 @@
+//! The programs that every board runs.
+
+mod ping;
+mod selftest;

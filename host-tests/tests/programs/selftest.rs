@@ -1,0 +1,176 @@
+//! The self-test on every card and link, on awkward platforms, and on broken ones.
+
+use bareverbs::hal::Platform;
+use bareverbs::{Config, PortNumber};
+use bareverbs_apps::selftest::{self, Line, Outcome, Step, Summary};
+use bareverbs_apps::task;
+use bareverbs_sim::{Breach, CardType, Host, LinkLayer, Model, SimCard, Simulation};
+
+struct Run {
+    summary: Summary,
+    steps: Vec<(Step, Outcome)>,
+    text: String,
+}
+
+fn run(platform: impl Platform, port: PortNumber) -> Run {
+    let (mut steps, mut text) = (Vec::new(), String::new());
+    let mut print = |line: &Line<'_>| {
+        text += &format!("{line}\n");
+        if let Line::Step(step, outcome) = *line {
+            steps.push((step, outcome));
+        }
+    };
+    let (summary, _) = task::run(selftest::run(
+        platform,
+        &Config::minimal(),
+        port,
+        &mut print,
+    ));
+    assert!(steps.iter().map(|(step, _)| step).eq(Step::ALL), "{text}");
+    Run {
+        summary,
+        steps,
+        text,
+    }
+}
+
+/// One card, with nothing on its cable.
+fn lone_card(host: Host, model: impl FnOnce(&mut Model)) -> (Simulation, SimCard) {
+    let sim = Simulation::new(1);
+    let mut described = sim.next_model(CardType::ConnectX3);
+    model(&mut described);
+    let card = sim.add_card_with(described, host);
+    (sim, card)
+}
+
+#[track_caller]
+fn assert_passes(card: &SimCard, platform: impl Platform) -> Summary {
+    let run = run(platform, PortNumber::One);
+    assert!(run.summary.is_pass(), "{}", run.text);
+    assert!(
+        card.memory_in_use().is_empty(),
+        "{:?}",
+        card.memory_in_use()
+    );
+    run.summary
+}
+
+#[test]
+fn every_card_passes_on_both_links_and_leaves_nothing_behind() {
+    for card_type in CardType::ALL {
+        for link in [LinkLayer::InfiniBand, LinkLayer::Ethernet] {
+            let sim = Simulation::new(2);
+            let card =
+                sim.add_card_with(sim.next_model(card_type).with_link(link), Host::default());
+            sim.connect(&card, sim.add_tap(link));
+            let summary = assert_passes(&card, card.platform());
+            assert!(
+                summary.unsupported == 0 || card_type == CardType::ConnectX2,
+                "{summary}"
+            );
+        }
+    }
+}
+
+#[test]
+fn it_needs_no_link_where_the_card_loops_back_without_one() {
+    let (_sim, card) = lone_card(Host::default(), |model| *model = model.with_two_ports());
+    let run = run(card.platform(), PortNumber::Two);
+    assert!(
+        run.summary.is_pass() && run.text.contains("no link"),
+        "{}",
+        run.text
+    );
+}
+
+#[test]
+fn without_loopback_the_verbs_are_not_run_and_that_is_no_pass() {
+    let (_sim, card) = lone_card(Host::default(), |model| {
+        model.unknowns.loopback_needs_link = true
+    });
+    let Run { summary, text, .. } = run(card.platform(), PortNumber::One);
+    assert_eq!(
+        (summary.is_pass(), summary.passed, summary.failed),
+        (false, 4, 0),
+        "{text}"
+    );
+    assert!(
+        text.contains("not run  RDMA write: the port has no link"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_port_that_is_not_there_is_named_and_the_card_still_shut_down() {
+    let (_sim, card) = lone_card(Host::default(), |_| ());
+    let run = run(card.platform(), PortNumber::Two);
+    assert!(
+        run.text
+            .contains("FAILED   port set-up: this card has no port 2"),
+        "{}",
+        run.text
+    );
+    assert_eq!(run.steps.last(), Some(&(Step::TearDown, Outcome::Passed)));
+}
+
+#[test]
+fn awkward_platforms_that_keep_the_contract_pass() {
+    let host = Host::default;
+    for host in [
+        host().with_32_bit_dma(),
+        host().with_bus_addresses(0x80_0000_0000..0x80_4000_0000),
+        host().with_32_bit_cpu(),
+        host().with_page_size(64 << 10).with_scattered_pages(),
+        host().with_dma_budget(16 << 20).without_interrupts(),
+    ] {
+        let (_sim, card) = lone_card(host, |_| ());
+        assert_passes(&card, card.platform());
+    }
+}
+
+#[test]
+fn caches_that_are_not_coherent_pass_when_they_are_synced() {
+    let (_sim, card) = lone_card(Host::default().with_32_bit_cpu().with_32_bit_dma(), |_| ());
+    assert_passes(&card, card.non_coherent_platform());
+}
+
+#[test]
+fn a_platform_that_breaks_the_contract_fails_with_a_message_that_says_how() {
+    for (breach, words) in [
+        (Breach::DirtyMemory, "DMA memory is not zeroed"),
+        (Breach::ByteWrites, "one 32-bit access"),
+        (
+            Breach::CachedRings,
+            "coherent memory must need no cache maintenance",
+        ),
+        (Breach::TruncatedAddresses, "bits above 4 GiB"),
+        (Breach::UnsyncedCaches, "caches must be synced"),
+        (Breach::WrongPayloadAddresses, "bus addresses be right"),
+        (Breach::BrokenWideWrites, "64-bit register writes"),
+    ] {
+        let (sim, card) = lone_card(Host::default().with_breach(breach), |_| ());
+        let run = run(card.platform(), PortNumber::One);
+        sim.take_violations();
+        let first_failure = run.text.lines().find(|line| line.starts_with("FAILED"));
+        assert!(
+            !run.summary.is_pass() && first_failure.is_some_and(|line| line.contains(words)),
+            "{breach:?}:\n{}",
+            run.text
+        );
+    }
+}
+
+#[test]
+fn dropping_it_at_any_point_shuts_the_card_down() {
+    for steps in [0, 10, 1000, 3000] {
+        let (_sim, card) = lone_card(Host::default(), |_| ());
+        let (config, mut left, mut print) = (Config::minimal(), 0..steps, |_: &Line<'_>| ());
+        let test = selftest::run(card.platform(), &config, PortNumber::One, &mut print);
+        assert!(task::run_while(test, || left.next().map(drop).ok_or(())).is_err());
+        assert!(
+            card.memory_in_use().is_empty(),
+            "after {steps} steps: {:?}",
+            card.memory_in_use()
+        );
+    }
+}
