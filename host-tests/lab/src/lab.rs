@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -33,7 +34,6 @@ struct Run {
     started: Cell<Instant>,
     names: RefCell<Vec<String>>,
     watched: RefCell<Vec<Rc<dyn Watched>>>,
-    turn: RefCell<Option<fs::File>>,
 }
 
 impl Lab {
@@ -56,7 +56,6 @@ impl Lab {
             started: Cell::new(Instant::now()),
             names: RefCell::default(),
             watched: RefCell::default(),
-            turn: RefCell::default(),
         }));
         let result = scenario(&lab).and_then(|()| lab.shut_down());
         result.with_context(|| format!("{name} (logs in {})", lab.dir().display()))
@@ -146,8 +145,11 @@ impl Lab {
     /// Waits until few enough other labs are emulating on this machine. The wait is not charged
     /// to the scenario.
     pub(crate) fn take_turn(&self) -> Result<()> {
-        if self.0.turn.borrow().is_none() {
-            self.0.turn.replace(Some(provision::wait_for_turn()?));
+        // Kept to the end of the process, so that a run queues once.
+        static TURN: OnceLock<fs::File> = OnceLock::new();
+        if TURN.get().is_none() {
+            let turn = provision::wait_for_turn()?;
+            TURN.get_or_init(|| turn);
             self.0.started.set(Instant::now());
         }
         Ok(())

@@ -7,6 +7,7 @@
 mod build;
 mod firmware;
 mod guest;
+mod hex;
 mod job;
 mod kernel_log;
 mod lab;

@@ -60,16 +60,20 @@ pub struct SimBuilder {
     card: Card,
     cards: usize,
     capture: bool,
+    fail_fast: bool,
     options: Vec<String>,
 }
 
 /// A running simulator.
 pub struct Sim {
     lab: Lab,
-    process: Rc<Server>,
+    server: Rc<Server>,
 }
 
-struct Server(Process);
+struct Server {
+    process: Process,
+    fail_fast: bool,
+}
 
 /// The simulator's counters at one moment.
 #[derive(Clone, Debug)]
@@ -83,6 +87,7 @@ impl Lab {
             card,
             cards: 2,
             capture: true,
+            fail_fast: true,
             options: Vec::new(),
         }
     }
@@ -98,6 +103,12 @@ impl SimBuilder {
     /// Writes no pcap, for a scenario that moves a lot of data.
     pub fn without_capture(mut self) -> Self {
         self.capture = false;
+        self
+    }
+
+    /// Lets a long suite run on after a violation, which then fails the scenario at its end.
+    pub fn violations_at_end(mut self) -> Self {
+        self.fail_fast = false;
         self
     }
 
@@ -122,14 +133,17 @@ impl SimBuilder {
             command.args(["--socket", socket]);
         }
         command.args(self.options);
-        let process = Rc::new(Server(Process::start(&name, &mut command, lab.dir())?));
-        lab.watch(process.clone());
+        let server = Rc::new(Server {
+            process: Process::start(&name, &mut command, lab.dir())?,
+            fail_fast: self.fail_fast,
+        });
+        lab.watch(server.clone());
         lab.wait_until("the simulator's sockets", ANSWER_LIMIT, || {
-            process.0.ensure_running()?;
+            server.process.ensure_running()?;
             let listening = sockets.iter().all(|it| lab.dir().join(it).exists());
             Ok(listening.then_some(()))
         })?;
-        Ok(Sim { lab, process })
+        Ok(Sim { lab, server })
     }
 }
 
@@ -141,24 +155,24 @@ impl Sim {
     /// Card number `index`, from 0.
     pub fn card(&self, index: usize) -> Slot {
         Slot {
-            socket: socket(&self.process.0.name, index),
+            socket: socket(&self.server.process.name, index),
             properties: Vec::new(),
         }
     }
 
     /// The cable's capture. It is complete after [`Lab::shut_down`].
     pub fn pcap(&self) -> PathBuf {
-        self.process.0.stderr.with_extension("pcap")
+        self.server.process.stderr.with_extension("pcap")
     }
 
     /// The firmware commands that the cards have run so far, a JSON object a line.
     pub fn command_trace(&self) -> String {
-        read_log(&self.process.0.stderr.with_extension("commands"))
+        read_log(&self.server.process.stderr.with_extension("commands"))
     }
 
     /// Sends one request of `bareverbs sim --control`, and returns the answer.
     pub fn control(&self, request: &str) -> Result<String> {
-        let process = &self.process.0;
+        let process = &self.server.process;
         let answered = read_log(&process.stdout()).len();
         process.send_line(request)?;
         let what = format!("the simulator to answer `{request}`");
@@ -224,20 +238,22 @@ impl Counters {
 
 impl Watched for Server {
     fn check(&self) -> Result<()> {
-        let log = read_log(&self.0.stderr);
+        let log = read_log(&self.process.stderr);
         let mut violations = log.lines().filter(|line| line.starts_with("violation"));
-        if let Some(violation) = violations.next() {
+        if let Some(violation) = violations.next().filter(|_| self.fail_fast) {
             bail!("the simulator reports a {violation}");
         }
-        match self.0.status()? {
-            Some(status) if !status.success() => Err(self.0.ended(status)),
+        match self.process.status()? {
+            Some(status) if !status.success() => Err(self.process.ended(status)),
             _ => Ok(()),
         }
     }
 
     fn stop(&self, lab: &Lab) -> Result<()> {
-        self.0.close_stdin();
-        lab.wait_until("the simulator to end", ANSWER_LIMIT, || self.0.status())?;
+        self.process.close_stdin();
+        lab.wait_until("the simulator to end", ANSWER_LIMIT, || {
+            self.process.status()
+        })?;
         self.check()
     }
 }

@@ -18,14 +18,18 @@
 /* Several packets at any MTU, and not a whole number of them. */
 enum { LENGTH = 10000 };
 
-/* Private data, big-endian. It fills the 56 bytes that a request by IP address leaves. */
+/*
+ * Private data, which fills the 56 bytes that a request by IP address leaves. The address, length
+ * and key are big-endian, as RemoteSlice::to_bytes writes them.
+ */
 struct hello {
 	/* By GID, Linux overwrites byte 0 with zero and may take byte 1 for an IP version. */
 	uint32_t zero;
-	uint32_t key;
 	uint64_t address;
-	char greeting[40];
-};
+	uint64_t length;
+	uint32_t key;
+	char greeting[32];
+} __attribute__((packed));
 
 struct exposed {
 	uint8_t source[LENGTH], sink[LENGTH];
@@ -102,8 +106,9 @@ int main(int count, char **words)
 	must(errno = ibv_post_recv(id->qp, &receive, &refused));
 
 	struct hello theirs, mine = {
-		.key = htobe32(exposed_region->rkey),
 		.address = htobe64((uintptr_t)exposed),
+		.length = htobe64(sizeof *exposed),
+		.key = htobe32(exposed_region->rkey),
 		.greeting = "hello from librdmacm",
 	};
 	establish(endpoint, id, &mine, &theirs, sizeof mine);

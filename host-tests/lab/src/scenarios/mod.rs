@@ -6,17 +6,22 @@ mod demo;
 mod device_memory;
 mod doctor;
 mod footprint;
+mod interop;
 mod interop_ip;
 mod ip_peer;
 mod kernel_client;
 mod linux;
 mod linux_on_sim;
 mod no_std;
+mod ours;
+mod private_data;
 mod pyverbs;
 mod roce;
+mod same_commands;
 mod script;
 mod switch;
 mod vfio;
+mod xrc;
 
 use anyhow::Result;
 
@@ -28,9 +33,12 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("linux-on-sim", "Linux's driver and tools on both simulated cards", linux_on_sim::run),
     Scenario::new("pyverbs", "rdma-core's own tests on a simulated card", pyverbs::run).with_arguments(),
     Scenario::new("kernel-client", "Linux's NVMe over RDMA on simulated cards", kernel_client::run),
-    Scenario::new("interop-ip", "rdma-core's programs by IP over InfiniBand, under each subnet manager", interop_ip::run),
     Scenario::new("roce", "RoCE v1 and v2 against Linux's mlx4 drivers, and against Soft-RoCE", roce::run).with_arguments(),
     Scenario::new("switch", "opensm and Linux across the simulated InfiniBand switch", switch::run),
+    Scenario::new("same-commands", "our firmware commands beside Linux's, field by field", same_commands::run),
+    Scenario::new("interop", "our stack against Linux's programs, as client and as server", interop::run).with_arguments(),
+    Scenario::new("xrc", "XRC with a Linux process, in both directions", xrc::run),
+    Scenario::new("private-data", "private data for each way of addressing", private_data::run),
     Scenario::new("captures", "captures of real cards against our parsers and tshark", captures::run).with_arguments().when(When::Unless(captures::missing)),
     Scenario::new("vfio", "the bareverbs command under vfio-pci, on both cards", vfio::run).with_arguments(),
     Scenario::new("device-memory", "a process's own memory, and another device's, under VFIO", device_memory::run),

@@ -17,9 +17,14 @@ const SUITE_LIMIT: Duration = Duration::from_secs(30 * 60);
 /// Arguments, if any, choose the tests whose names contain one of them.
 pub(super) fn run(lab: &Lab) -> Result<()> {
     // The tests loop back within one card; the other is there to bring the link up.
-    let sim = lab.sim(Card::Cx3).without_capture().start()?;
+    let sim = lab
+        .sim(Card::Cx3)
+        .without_capture()
+        .violations_at_end()
+        .start()?;
     let guest = lab.guest("linux").memory_mib(1024);
     let guest = guest.card(sim.card(0)).card(sim.card(1)).boot()?;
+    guest.expect_warning("");
     fs::write(lab.share().join("run_pyverbs.py"), RUNNER)?;
     guest.run(format!(
         "load_mlx4; start_opensm; wait_active; ipoib_up {}/24

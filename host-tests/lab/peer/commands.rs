@@ -1,0 +1,164 @@
+//! The jobs of `host-tests/lab/guest/commands.c`, with the same values, through our driver.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use bareverbs::driver::queue::{Path, Qp, QpOptions, Route, SetOptions, SrqOptions};
+use bareverbs::driver::{Device, Error, Feature, Lid, Pending, Psn, QKey, Qpn, WindowKind};
+use bareverbs::{Access, Config, Exposed, Mtu, NodeState, Pd, PortNumber, QueueSet};
+use bareverbs_hal::vfio::Vfio;
+
+use crate::{Node, TIMEOUT, open_card};
+
+const PORT: PortNumber = PortNumber::One;
+const DEPTH: u32 = 64;
+const READS: u8 = 4;
+const SRQ_LIMIT: u32 = 8;
+const REGION_BYTES: usize = 10_000;
+const REMOTE: Access = Access::REMOTE_READ
+    .union(Access::REMOTE_WRITE)
+    .union(Access::REMOTE_ATOMIC);
+/// Long enough for commands that the driver sends unasked to have been sent.
+const SETTLING_TIME: Duration = Duration::from_millis(100);
+
+struct Jobs {
+    node: Node,
+    pd: Pd,
+}
+
+pub(crate) fn run() -> Result<()> {
+    let config = Config::new();
+    let mut node = Node::start(open_card(&config)?, &config)?;
+    let running = |node: &mut Node| Ok((node.node_state() == NodeState::Running).then_some(()));
+    node.wait_for(TIMEOUT, "the card", running)?;
+    let pd = node.device_mut().create_pd()?;
+    let mut jobs = Jobs { node, pd };
+    jobs.done("bring-up")?;
+    let memory = jobs.memory()?;
+    let queues = jobs.queues()?;
+    let fast = jobs.command(|device, pd| device.create_fast_region_for_pages(pd, 256))?;
+    jobs.done("fast-region")?;
+    drop((memory, queues, fast));
+    Ok(jobs.node.shutdown()?)
+}
+
+impl Jobs {
+    /// Waits until the host has noted which commands belong to the job.
+    fn done(&mut self, job: &str) -> Result<()> {
+        let settled = self.node.now() + SETTLING_TIME;
+        self.node.wait_for(TIMEOUT, "a pause", |node| {
+            Ok((node.now() > settled).then_some(()))
+        })?;
+        println!("done: {job}");
+        Ok(self
+            .node
+            .wait_for(TIMEOUT, "the host", |_| Ok(std::fs::remove_file("go").ok()))?)
+    }
+
+    fn command<T>(
+        &mut self,
+        submit: impl FnOnce(&mut Device<Vfio>, &Pd) -> Result<Pending<T>, Error>,
+    ) -> Result<T> {
+        let pending = submit(self.node.device_mut(), &self.pd)?;
+        Ok(self.node.wait(pending)?)
+    }
+
+    fn expose(&mut self, job: &str, access: Access) -> Result<Exposed<Vfio>> {
+        let buffer = self.node.buffer(REGION_BYTES)?;
+        let exposed = self.command(|device, pd| Ok(device.expose(pd, buffer, access)?))?;
+        self.done(job)?;
+        Ok(exposed)
+    }
+
+    /// Returns what it made, since destroying that would send commands.
+    fn memory(&mut self) -> Result<impl Sized + use<>> {
+        let mut region = self.expose("region", Access::LOCAL_WRITE | REMOTE)?;
+        self.command(|device, pd| device.reregister(&mut region, pd, Access::REMOTE_READ))?;
+        self.done("reregister")?;
+        drop(region);
+        self.done("deregister")?;
+        let read_only = self.expose("read-only-region", Access::empty())?;
+        let bindable = self.expose("bindable-region", Access::LOCAL_WRITE | Access::BIND)?;
+        let mut windows =
+            vec![self.command(|it, _| it.create_window(&bindable, WindowKind::Type1))?];
+        self.done("window-1")?;
+        if self
+            .node
+            .device()
+            .capabilities()
+            .has(Feature::MemoryWindowType2)
+        {
+            windows.push(self.command(|it, _| it.create_window(&bindable, WindowKind::Type2))?);
+            self.done("window-2")?;
+        }
+        Ok((read_only, bindable, windows))
+    }
+
+    fn queues(&mut self) -> Result<QueueSet<Vfio>> {
+        let shape = SetOptions::new().qps(8).srqs(2).requests(12 * DEPTH);
+        let mut set = self.command(|device, _| device.create_queue_set(&shape))?;
+        self.done("cq")?;
+        self.command(|it, _| it.moderate_queue_set(&set, 16, Duration::from_micros(10)))?;
+        self.done("cq-moderation")?;
+        self.command(|device, _| device.resize_queue_set(&mut set, 24 * DEPTH))?;
+        set.poll();
+        self.done("cq-resize")?;
+
+        let reliable = || QpOptions::reliable().access(REMOTE);
+        self.queue_pair("rc", &mut set, &reliable())?;
+        self.queue_pair(
+            "uc",
+            &mut set,
+            &QpOptions::unreliable().access(Access::REMOTE_WRITE),
+        )?;
+        let datagram = self.create(&mut set, &QpOptions::datagram(PORT, QKey::new(0x1234)))?;
+        self.done("ud")?;
+        let group = "ff12::1".parse()?;
+        self.command(|device, _| device.attach_multicast(datagram.number(), group))?;
+        self.done("multicast-attach")?;
+        self.command(|device, _| device.detach_multicast(datagram.number(), group))?;
+        self.done("multicast-detach")?;
+
+        let shared = || SrqOptions::new(DEPTH - 1);
+        let srq = self.command(|device, pd| device.create_srq(&mut set, pd, &shared()))?;
+        self.command(|device, _| device.arm_srq(&set, srq, SRQ_LIMIT))?;
+        self.done("srq")?;
+        self.queue_pair("rc-on-srq", &mut set, &reliable().srq(srq))?;
+        let domain = self.node.device_mut().create_xrc_domain()?;
+        self.command(|device, pd| device.create_srq(&mut set, pd, &shared().xrc(&domain)))?;
+        self.done("xrc-srq")?;
+        self.queue_pair("xrc-initiator", &mut set, &QpOptions::xrc_initiator())?;
+        self.queue_pair(
+            "xrc-target",
+            &mut set,
+            &QpOptions::xrc_target(&domain).access(REMOTE),
+        )?;
+        Ok(set)
+    }
+
+    fn create(&mut self, set: &mut QueueSet<Vfio>, options: &QpOptions) -> Result<Qp> {
+        self.command(|device, pd| device.create_qp(set, pd, options))
+    }
+
+    fn queue_pair(
+        &mut self,
+        job: &str,
+        set: &mut QueueSet<Vfio>,
+        options: &QpOptions,
+    ) -> Result<()> {
+        let path = Path::infiniband(PORT, Lid::new(0x21)).service_level(3);
+        let route = Route::new(path, Qpn::new(0x4321), Mtu::Bytes2048)
+            .psns(Psn::new(0x11_1111), Psn::new(0x22_2222))
+            .read_depths(READS, READS)
+            .ack_timeout(14)
+            .retries(6)
+            .rnr_retries(5)
+            .rnr_delay(Duration::from_micros(640));
+        let qp = self.create(set, options)?;
+        self.command(|device, _| device.connect_qp(qp, &route))?;
+        self.command(|device, _| device.flush_qp(qp))?;
+        self.command(|device, _| device.destroy_qp(qp))?;
+        set.poll();
+        self.done(job)
+    }
+}
