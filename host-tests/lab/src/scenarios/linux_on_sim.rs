@@ -1,6 +1,7 @@
 //! Stock Linux on both cards: its driver, opensm and rdma-core's tools referee the simulator.
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 
 use super::linux::{IP, exchange, expect_text, in_both, labelled, serve, start_subnet};
 use crate::{Card, Guest, Lab, Sim};
@@ -55,8 +56,15 @@ const TOOLS: [Tool; 10] = [
     tool("ib_atomic_bw -F", [0, 0]),
 ];
 
+/// Arguments, if any, choose the card types.
 pub(super) fn run(lab: &Lab) -> Result<()> {
-    for card in Card::ALL {
+    let parse = |name: &String| Card::from_str(name, false).map_err(anyhow::Error::msg);
+    let chosen: Vec<_> = lab.arguments().iter().map(parse).collect::<Result<_>>()?;
+    for &card in if chosen.is_empty() {
+        &Card::ALL[..]
+    } else {
+        &chosen
+    } {
         let sim = lab.sim(card).start()?;
         let guests = lab.guests(&sim, ["server", "client"])?;
         lab.step(format!("{card}: load, unload and load the driver"));
@@ -66,6 +74,8 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         start_subnet(&guests)?;
         ping(&sim, &guests)?;
         run_tool(lab, &sim, &guests, &RC_PINGPONG)?;
+        lab.step(format!("{card}: fabric diagnostics"));
+        query_agents(&guests)?;
         if card == Card::Cx3 {
             for tool in &TOOLS {
                 run_tool(lab, &sim, &guests, tool)?;
@@ -100,6 +110,33 @@ fn ping(sim: &Sim, [_, client]: &[Guest; 2]) -> Result<()> {
     const PINGS: u64 = 3;
     let command = format!("ping -c {PINGS} -i 0.2 -w 60 -s {MESSAGE} {}", IP[0]);
     sim.expect_payload([PINGS * MESSAGE; 2], || client.run(command).map(drop))
+}
+
+/// Reads the client's subnet and performance agents from across the cable.
+fn query_agents([server, client]: &[Guest; 2]) -> Result<()> {
+    let lid = client.run("echo $(($(port lid)))")?;
+    let lid = lid.trim();
+    expect_text(&server.run("ibnetdiscover")?, &format!("lid {lid} lmc 0"))?;
+    expect_text(&server.run("iblinkinfo")?, "Active/  LinkUp")?;
+    let query = |attribute| format!("smpquery {attribute} {lid}");
+    let attributes = server.run(
+        ["portinfo", "pkeys", "sl2vl", "vlarb"]
+            .map(query)
+            .join(" && "),
+    )?;
+    expect_text(&attributes, "LinkState:.......................Active")?;
+    expect_text(&attributes, "0: 0xffff")?;
+    for options in ["", "--extended"] {
+        let counters = server.run(format!("perfquery {options} {lid} 1"))?;
+        let words: u64 = labelled(&counters, "PortXmitData")?
+            .trim_start_matches('.')
+            .parse()?;
+        ensure!(
+            words * 4 >= ROUNDS * MESSAGE,
+            "the port counted too little:\n{counters}"
+        );
+    }
+    Ok(())
 }
 
 fn run_tool(lab: &Lab, sim: &Sim, [server, client]: &[Guest; 2], tool: &Tool) -> Result<()> {

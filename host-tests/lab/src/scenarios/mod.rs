@@ -30,7 +30,7 @@ use crate::Lab;
 #[rustfmt::skip]
 pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("demo", "the demo's packets, as tshark decodes them", demo::capture),
-    Scenario::new("linux-on-sim", "Linux's driver and tools on both simulated cards", linux_on_sim::run),
+    Scenario::new("linux-on-sim", "Linux's driver and tools on both simulated cards", linux_on_sim::run).with_arguments(),
     Scenario::new("pyverbs", "rdma-core's own tests on a simulated card", pyverbs::run).with_arguments(),
     Scenario::new("kernel-client", "Linux's NVMe over RDMA on simulated cards", kernel_client::run),
     Scenario::new("roce", "RoCE v1 and v2 against Linux's mlx4 drivers, and against Soft-RoCE", roce::run).with_arguments(),
