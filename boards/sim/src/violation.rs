@@ -37,6 +37,8 @@ rules! {
     FreedInUse,
     /// A BAR is used only with memory decoding on, and after a reset only once it is restored.
     DecodingOff,
+    /// BARs are sized with memory decoding off.
+    BarSizedLive,
     /// Configuration words 0x58 and 0x5c are never written.
     ConfigGateway,
     /// Registers are accessed in whole, aligned 32-bit words.

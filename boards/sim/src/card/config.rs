@@ -165,18 +165,32 @@ impl Card {
             );
             return self.chip.violate(Rule::ConfigGateway, message);
         }
+        let sizes_bar = BARS.contains(&range.start) && data.get(1..) == Some(&[0xff; 3]);
+        if sizes_bar && self.config.word(COMMAND) & MEMORY_DECODING != 0 {
+            let message = format_args!(
+                "the BAR at {offset:#x} was sized with memory decoding on, which upsets a hypervisor"
+            );
+            self.chip.violate(Rule::BarSizedLive, message);
+        }
         let config = &mut self.config;
-        let mut starts_flr = false;
         for (at, &byte) in range.zip(data).filter(|(at, _)| *at < IMPLEMENTED_BYTES) {
             config.bytes[at] = config.bytes[at] & !config.writable[at] | byte & config.writable[at];
             for (bar, lost) in BARS.into_iter().zip(&mut config.lost_bars) {
                 *lost &= !(bar..bar + 8).contains(&at);
             }
-            starts_flr |= at == DEVICE_CONTROL + 1 && u32::from(byte) << 8 & START_FLR != 0;
         }
         self.chip.bus_master = config.word(COMMAND) & BUS_MASTER != 0;
-        if starts_flr && self.chip.limits.function_reset {
+        if self.starts_function_reset(offset, data) {
             self.function_reset();
         }
+    }
+
+    /// Whether this configuration write asks for a function-level reset that the card has.
+    pub(crate) fn starts_function_reset(&self, offset: u16, data: &[u8]) -> bool {
+        let byte = (DEVICE_CONTROL + 1)
+            .checked_sub(offset.into())
+            .and_then(|index| data.get(index));
+        self.chip.limits.function_reset
+            && byte.is_some_and(|&byte| u32::from(byte) << 8 & START_FLR != 0)
     }
 }

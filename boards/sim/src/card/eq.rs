@@ -252,7 +252,7 @@ impl Chip {
         }
         let address = |offset: u64| {
             (entries[(offset / page_bytes) as usize].get() & !(PAGE_BYTES - 1))
-                + offset % page_bytes
+                .wrapping_add(offset % page_bytes)
         };
         Ok((0..bytes)
             .step_by(PAGE_BYTES as usize)

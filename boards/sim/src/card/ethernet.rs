@@ -11,6 +11,7 @@ use super::port::{Gid, Mac, RoceVersion, TABLE_ENTRIES};
 use super::port_commands::MAX_ETHERNET_MTU;
 use super::{Chip, Command, LinkLayer, Outcome, Status};
 use crate::layout::layout;
+use crate::wire::ethernet::is_multicast;
 
 /// The most that Linux or iPXE adds to the MTU, for headers, tags and the checksum.
 const MAX_FRAME_BYTES: u16 = MAX_ETHERNET_MTU + 54;
@@ -95,13 +96,9 @@ impl EthernetTables {
             _ => true,
         };
         let filtered =
-            self.multicast_filter_on && is_multicast(destination) && *destination != BROADCAST;
+            self.multicast_filter_on && is_multicast(*destination) && *destination != BROADCAST;
         vlan_passes && (!filtered || self.multicast_filter.contains(destination))
     }
-}
-
-pub(super) fn is_multicast(mac: &Mac) -> bool {
-    mac[0] & 1 != 0
 }
 
 fn gid_entry(gid: Gid, version: RoceVersion) -> Option<(Gid, RoceVersion)> {
@@ -258,7 +255,7 @@ impl Chip {
 
     /// The QPs that receive a frame that is not RoCE, after the port's filters.
     pub(crate) fn steer_frame(
-        &mut self,
+        &self,
         number: u8,
         destination: &Mac,
         vlan: Option<u16>,
@@ -277,7 +274,7 @@ impl Chip {
         };
         let [miss, multicast] =
             [qps.unicast_miss, qps.multicast].map(|word| DefaultQp::from_bits(word.get()));
-        let qp = if is_multicast(destination) {
+        let qp = if is_multicast(*destination) {
             (multicast.mode() != 0).then_some(multicast.qp())
         } else if let Some(index) = port.mac_index(destination) {
             let offset = u32::from(index) & ((1 << (qps.log_macs & 0xf)) - 1);

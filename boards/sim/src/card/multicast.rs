@@ -8,11 +8,11 @@ use bitfield_struct::bitfield;
 use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
-use super::ethernet::is_multicast;
 use super::icm::Table;
 use super::port::{Gid, Mac};
 use super::{Chip, Command, Outcome, Status};
 use crate::Rule;
+use crate::wire::ethernet::is_multicast;
 
 const INFINIBAND: u8 = 0;
 const ETHERNET: u8 = 1;
@@ -123,7 +123,7 @@ impl Groups {
     }
 
     pub(super) fn frame_receivers(&self, port: u8, destination: &Mac) -> Vec<Member> {
-        let unicast = !is_multicast(destination);
+        let unicast = !is_multicast(*destination);
         let mut gid = [0; 16];
         gid[5] = port;
         gid[7] = u8::from(unicast) << 1;
@@ -136,7 +136,7 @@ impl Groups {
 
 impl Chip {
     /// The QPs attached to `mgid`, on either port.
-    pub(crate) fn multicast_members(&mut self, _port: u8, mgid: &Gid) -> Vec<Member> {
+    pub(crate) fn multicast_members(&self, mgid: &Gid) -> Vec<Member> {
         self.groups.find(mgid, INFINIBAND).unwrap_or_default()
     }
 

@@ -189,7 +189,7 @@ impl Qps {
             (MULTICAST_QP, Some(global))
                 if packet.transport.opcode.service == crate::wire::Service::UnreliableDatagram =>
             {
-                for member in cx.chip.multicast_members(number, &global.destination) {
+                for member in cx.chip.multicast_members(&global.destination) {
                     let blocked = member.block_loopback
                         && origin != Origin::Cable
                         && member.qp == packet.transport.source_qp;

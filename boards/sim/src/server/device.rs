@@ -150,6 +150,11 @@ impl ServerBackend for Device<'_> {
     fn region_write(&mut self, region: u32, offset: u64, data: &[u8]) -> io::Result<()> {
         check_range(region, offset, data.len())?;
         self.with_card(|card| match region {
+            // QEMU emulates the BARs, so a guest never writes them back after this reset. With a
+            // real card, the host's kernel saves and restores configuration space around it.
+            VFIO_PCI_CONFIG_REGION_INDEX if card.starts_function_reset(offset as u16, data) => {
+                card.bus_reset()
+            }
             VFIO_PCI_CONFIG_REGION_INDEX => card.config_write(offset as u16, data),
             bar => card.bar_write(bar as u8, offset, data),
         });

@@ -148,3 +148,30 @@ fn the_performance_agent_counts_link_losses_and_clears_on_request() {
     );
     assert_eq!(rig.ask(&get.with8(3, 2).with16(66, 4)).unwrap().0[7], 0);
 }
+
+#[test]
+fn an_idle_card_lets_a_link_train_only_if_the_model_says_so() {
+    for (signals, state) in [(false, PortState::Down), (true, PortState::Init)] {
+        let mut model = Model::new(CardType::ConnectX3, 1);
+        model.unknowns.idle_port_signals = signals;
+        let (mut rig, mut peer, _) = Rig::pair(&model);
+        peer.reset();
+        rig.order(Opcode::INIT_PORT, 1).unwrap();
+        rig.wait(SECOND);
+        assert_eq!(rig.card().port_state(1), Some(state));
+    }
+}
+
+#[test]
+fn a_new_capability_sends_the_manager_a_trap_through_qp0() {
+    const IS_SM: u32 = 1 << 1;
+    let (mut end, _peer, _) = crate::verbs::End::pair();
+    end.start_special(0);
+    end.receive_at(0, 296);
+    end.give(Opcode::SET_PORT, 0, 1, &Bytes::zeroed(8).with32(4, IS_SM))
+        .unwrap();
+    assert_eq!(end.only().unwrap().get(14, 2), 0, "it comes from LID 0");
+    let trap = end.peek(end.memory + 40, 256);
+    assert_eq!((trap.0[3], trap.get(68, 2)), (0x05, 144));
+    assert_ne!(trap.get(80, 4) as u32 & IS_SM, 0);
+}

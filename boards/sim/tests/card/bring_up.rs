@@ -79,6 +79,7 @@ fn only_the_pro_has_function_level_reset() {
 #[test]
 fn bars_size_to_one_and_eight_mebibytes() {
     let rig = Rig::cold();
+    rig.set_config(0x04, 0);
     let sized = [0x10, 0x14, 0x18].map(|bar| {
         rig.set_config(bar, u32::MAX);
         rig.config(bar)

@@ -2,9 +2,15 @@
 
 use std::time::Duration;
 
-use bareverbs_sim::{CardType, LinkLayer, Model, Opcode, Rule, Status};
+use bareverbs_sim::wire::Frame;
+use bareverbs_sim::{CableId, CardType, Direction, LinkLayer, Model, Opcode, Rule, Status};
 
 use crate::rig::*;
+use crate::roce::{mac, start_raw, udp_frame};
+use crate::verbs::{End, MOMENT, QP};
+
+const GROUP: [u8; 6] = [1, 0, 0x5e, 0, 0, 1];
+const BROADCAST: [u8; 6] = [0xff; 6];
 
 fn model(card_type: CardType) -> Model {
     Model::new(card_type, 1).with_link(LinkLayer::Ethernet)
@@ -45,4 +51,103 @@ fn only_the_pro_takes_roce_v2_settings() {
         Err(Status::BAD_PARAMETER)
     );
     plain.expect(Rule::PortCommand);
+}
+
+/// Whether `frame`, sent down `cable`, reaches the QP at its far end.
+fn arrives(end: &mut End, cable: CableId, frame: Bytes) -> bool {
+    end.receive_at(0, 100);
+    let frame = Frame {
+        layer: LinkLayer::Ethernet,
+        bytes: frame.0,
+    };
+    end.fabric().inject(cable, Direction::Forward, frame);
+    end.wait(MOMENT);
+    end.poll().is_some()
+}
+
+#[test]
+fn frames_pass_by_the_mac_table_and_the_vlan_and_multicast_filters() {
+    let (_a, mut b, cable) = End::pair_of(&model(CardType::ConnectX3Pro));
+    start_raw(&mut b, |context| context);
+    let receivers = Bytes::zeroed(32).with32(0, QP).with32(24, 2 << 30 | QP);
+    b.give(Opcode::SET_PORT, 1, 0x101, &receivers).unwrap();
+    let other_group = [1, 0, 0x5e, 0, 0, 2];
+    let passing = |b: &mut End| {
+        [mac(2), mac(3), BROADCAST, GROUP, other_group].map(|to| arrives(b, cable, udp_frame(to)))
+    };
+    assert_eq!(passing(&mut b), [true, false, true, true, true]);
+
+    let address = Bytes::zeroed(8).with(2, &GROUP).get(0, 8);
+    b.command(Opcode::SET_MCAST_FLTR, 0, 1, 1 << 63 | address)
+        .unwrap();
+    b.command(Opcode::SET_MCAST_FLTR, 2, 1, 0).unwrap();
+    assert_eq!(passing(&mut b), [true, false, true, true, false]);
+
+    // The last word but one holds VLANs 32 to 63.
+    b.give(
+        Opcode::SET_VLAN_FLTR,
+        0,
+        1,
+        &Bytes::zeroed(512).with32(504, 1 << 8),
+    )
+    .unwrap();
+    let tagged = |id| udp_frame(mac(2)).with16(12, 0x8100).with16(14, id);
+    assert_eq!(
+        [40, 41].map(|id| arrives(&mut b, cable, tagged(id))),
+        [true, false]
+    );
+
+    let received = |b: &mut End, modifier| {
+        b.query(Opcode::DUMP_ETH_STATS, modifier)
+            .unwrap()
+            .get(0x540, 8)
+    };
+    assert_eq!(
+        [0x101, 0x001].map(|modifier| received(&mut b, modifier)),
+        [12, 0]
+    );
+}
+
+#[test]
+fn steering_by_group_follows_a_chain_and_falls_back_on_promiscuous_qps() {
+    let mut model = model(CardType::ConnectX3Pro);
+    model.unknowns.groups_collide = true;
+    let (mut a, mut b, cable) = Rig::pair(&model);
+    b.order(Opcode::CLOSE_HCA, 0).unwrap();
+    b.give(
+        Opcode::INIT_HCA,
+        0,
+        0,
+        &Rig::hca_parameters().with8(0xd8, 1 << 3),
+    )
+    .unwrap();
+    let context = b.eq_context();
+    b.give(Opcode::SW2HW_EQ, 0, EQ, &context).unwrap();
+    a.train(&mut b);
+    let mut b = End::new(b, 2);
+    start_raw(&mut b, |context| context);
+
+    let members = Bytes::zeroed(64).with32(4, 1 << 30 | 1).with32(32, QP);
+    let entry = |to: [u8; 6], unicast: u8| {
+        members
+            .clone()
+            .with8(21, 1)
+            .with8(23, unicast << 1)
+            .with(26, &to)
+    };
+    b.give(Opcode::WRITE_MCG, 0, 0, &entry(GROUP, 0).with32(0, 64 << 6))
+        .unwrap();
+    // This link closes a loop, which must not hang the card.
+    b.give(
+        Opcode::WRITE_MCG,
+        0,
+        64,
+        &entry(mac(2), 1).with32(0, 64 << 6),
+    )
+    .unwrap();
+    let passing =
+        |b: &mut End| [GROUP, mac(2), mac(3), BROADCAST].map(|to| arrives(b, cable, udp_frame(to)));
+    assert_eq!(passing(&mut b), [true, true, false, false]);
+    b.give(Opcode::WRITE_MCG, 1, 1 << 16 | 2, &members).unwrap();
+    assert_eq!(passing(&mut b), [true, true, true, false]);
 }

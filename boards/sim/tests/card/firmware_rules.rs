@@ -74,6 +74,16 @@ breaches! {
             assert_eq!(rig.read(HCR), u32::MAX);
         })
     }
+    BarSizedLive: fn sizing_a_bar_with_decoding_on() {
+        after(Rig::cold(), |rig| rig.set_config(0x18, u32::MAX))
+    }
+    DmaUnmapped: fn an_eq_on_a_page_at_the_top_of_the_bus() {
+        refused(Rig::booted(), Status::INTERNAL_ERROR, |rig| {
+            let mtts = rig.write_mtts([u64::MAX]);
+            let context = rig.eq_context().with8(0x0c, 8).with64(0x18, 1 << 56 | mtts);
+            rig.give(Opcode::SW2HW_EQ, 0, EQ + 1, &context)
+        })
+    }
     ConfigGateway: fn restoring_the_gateway_words() {
         after(Rig::cold(), |rig| rig.set_config(0x5c, 0))
     }

@@ -11,7 +11,7 @@ fn model() -> Model {
     Model::new(CardType::ConnectX3Pro, 1).with_link(LinkLayer::Ethernet)
 }
 
-fn mac(host: u16) -> [u8; 6] {
+pub(crate) fn mac(host: u16) -> [u8; 6] {
     [2, 0, 0, 0, 0, host as u8]
 }
 
@@ -113,7 +113,7 @@ fn a_v2_gid_on_a_v1_qp_is_a_violation() {
 }
 
 /// A UDP datagram from Microsoft's RSS verification suite, with no checksums.
-fn udp_frame(to: [u8; 6]) -> Bytes {
+pub(crate) fn udp_frame(to: [u8; 6]) -> Bytes {
     let frame = Bytes::zeroed(60)
         .with(0, &to)
         .with(6, &mac(1))
@@ -126,7 +126,7 @@ fn udp_frame(to: [u8; 6]) -> Bytes {
     ip.with16(34, 2794).with16(36, 1766).with16(38, 26)
 }
 
-fn start_raw(end: &mut End, edit: impl FnOnce(Bytes) -> Bytes) {
+pub(crate) fn start_raw(end: &mut End, edit: impl FnOnce(Bytes) -> Bytes) {
     start(end, MLX, 0, false, |context| {
         edit(context.with8(0x10, 0xff))
     });

@@ -168,3 +168,15 @@ fn a_network_backend_exchanges_length_prefixed_frames() {
         "an absurd length ends the connection"
     );
 }
+
+#[test]
+fn a_function_level_reset_keeps_the_bars_as_a_host_kernel_would() {
+    let (_server, _notices, dir) = start();
+    let (mut client, _memory) = attach(&dir);
+    client
+        .region_write(CONFIG, 0x10, &0xe000_0000_u32.to_le_bytes())
+        .unwrap();
+    assert_eq!(read(&mut client, OWNERSHIP), 0);
+    client.region_write(CONFIG, 0x68, &[0, 0x80]).unwrap();
+    assert_eq!(read(&mut client, OWNERSHIP), 0);
+}

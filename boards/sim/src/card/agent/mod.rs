@@ -98,8 +98,8 @@ impl Chip {
     }
 
     /// Firmware's answer to a MAD that came for QP0 or QP1 while the driver has not taken them.
-    /// It goes back to `source_lid`, ready to send.
-    pub(crate) fn answer_mad(&mut self, port: u8, _source_lid: u16, request: &Mad) -> Option<Mad> {
+    /// It is ready to send back.
+    pub(crate) fn answer_mad(&mut self, port: u8, request: &Mad) -> Option<Mad> {
         let mut request: Packet = transmute!(*request);
         let directed = request.class == DIRECTED_ROUTE;
         if directed {

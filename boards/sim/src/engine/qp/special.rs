@@ -102,7 +102,7 @@ fn answer_in_firmware(cx: &mut Cx, port: u8, packet: &Packet) {
     else {
         return;
     };
-    if let Some(answer) = cx.chip.answer_mad(port, local.source, request) {
+    if let Some(answer) = cx.chip.answer_mad(port, request) {
         let back = LocalRoute {
             destination: local.source,
             source: local.destination,
