@@ -9,8 +9,8 @@ use bareverbs_hal::PciAddress;
 
 use crate::{parse, target};
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Link {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum Link {
     /// InfiniBand
     Ib,
     /// Ethernet, with RoCE v1

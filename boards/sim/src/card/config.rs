@@ -33,7 +33,6 @@ const BAR_FLAGS: u32 = 0xf;
 const FLR_CAPABLE: u32 = 1 << 28;
 const START_FLR: u32 = 1 << 15;
 
-#[derive(Clone)]
 pub(super) struct ConfigSpace {
     bytes: [u8; IMPLEMENTED_BYTES],
     writable: [u8; IMPLEMENTED_BYTES],

@@ -14,7 +14,6 @@ pub(super) struct ResetTimes {
     /// When a reset write that is still on its way arrives.
     pub(super) write_arrives: Option<Duration>,
     silent_until: Duration,
-    behind_hypervisor: bool,
 }
 
 impl Card {
@@ -27,12 +26,6 @@ impl Card {
         self.hcr = Hcr::default();
         self.close_hca();
         self.chip.stop_firmware();
-    }
-
-    /// Puts the card behind a host kernel, which traps a guest's function-level reset and restores
-    /// configuration space after it. The guest cannot: its BARs are emulated, and look unchanged.
-    pub(crate) fn pass_through(&mut self) {
-        self.reset.behind_hypervisor = true;
     }
 
     pub(super) fn write_reset_register(&mut self, value: u32) {
@@ -68,13 +61,7 @@ impl Card {
             .unknowns
             .reset_time
             .min(FUNCTION_RESET_LIMIT);
-        let bus_master = self.chip.bus_master;
-        let saved = self.reset.behind_hypervisor.then(|| self.config.clone());
         self.reset_from_inside(self.chip.now + time);
-        if let Some(saved) = saved {
-            self.config = saved;
-            self.chip.bus_master = bus_master;
-        }
     }
 
     fn reset_from_inside(&mut self, silent_until: Duration) {

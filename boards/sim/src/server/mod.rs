@@ -78,7 +78,6 @@ impl ServerBuilder {
         let card = self
             .fabric
             .add_card(Card::new(model, seed, ClientMemory::default()));
-        self.fabric.card_mut(card).pass_through();
         self.cards.push((card, socket));
         Ok(card)
     }

@@ -24,10 +24,7 @@ fn start() -> (Server, Receiver<Notice>, TempDir) {
     let dir = tempfile::tempdir().unwrap();
     let mut builder = Server::builder(0);
     builder
-        .add_card(
-            Model::new(CardType::ConnectX3Pro, 1),
-            &dir.path().join("card"),
-        )
+        .add_card(Model::new(CardType::ConnectX3, 1), &dir.path().join("card"))
         .unwrap();
     let (sender, notices) = mpsc::channel();
     (
@@ -118,27 +115,6 @@ fn a_client_that_leaves_cuts_the_power_and_the_next_finds_a_free_card() {
     }
     drop(server);
     assert!(!dir.path().join("card").exists());
-}
-
-#[test]
-fn a_guests_function_reset_keeps_the_bars_as_a_host_kernel_would() {
-    let (server, _notices, dir) = start();
-    let (mut client, _memory) = attach(&dir);
-    client.region_write(CONFIG, 0x10, &[0, 0, 0, 0xe0]).unwrap();
-    client.region_write(CONFIG, 0x68, &[0, 0x80]).unwrap();
-    until(|| {
-        let mut vendor = [0; 2];
-        client.region_read(CONFIG, 0, &mut vendor).unwrap();
-        (vendor != [0xff; 2]).then_some(())
-    });
-    assert_eq!(read(&mut client, OWNERSHIP), 0);
-    let resets = server.with_fabric(|fabric| {
-        fabric
-            .cards_mut()
-            .map(|card| card.counters().resets)
-            .sum::<u64>()
-    });
-    assert_eq!(resets, 1);
 }
 
 #[test]

@@ -15,19 +15,11 @@ use output::Record;
 use serde_json::json;
 
 use crate::interrupt::Interrupt;
+use crate::options::Link;
+use crate::parse::fraction;
 use crate::parse::fraction;
 
 const CTRL_C_CHECK: Duration = Duration::from_millis(250);
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Link {
-    /// InfiniBand
-    Ib,
-    /// Ethernet, for RoCE v1
-    Roce1,
-    /// Ethernet, for RoCE v2 and v1 (ConnectX-3 Pro only)
-    Roce2,
-}
 
 /// Serve simulated cards, joined by a cable, to QEMU's vfio-user-pci device
 ///
