@@ -142,8 +142,11 @@ struct Features {
     __: u8,
     #[bits(default = true)]
     ports_may_differ: bool,
-    #[bits(3)]
+    #[bits(2)]
     __: u8,
+    /// With no largest size reported, only Linux's Ethernet driver uses it.
+    #[bits(default = true)]
+    segmentation: bool,
     #[bits(default = true)]
     memory_windows: bool,
     __: bool,
@@ -157,8 +160,10 @@ struct Features {
     __: u8,
     #[bits(default = true)]
     roce: bool,
-    #[bits(10)]
+    #[bits(9)]
     __: u16,
+    #[bits(default = true)]
+    udp_rss: bool,
     unicast_steering: bool,
     multicast_steering: bool,
     __: u16,

@@ -1,14 +1,15 @@
-//! What the card does to IP packets: checksums on the way out, and the RSS hash on the way in.
+//! What the card does to IP packets: checksums and segmentation on the way out, and the RSS hash on the way in.
 
 use std::mem::offset_of;
 use std::ops::Range;
 
-use zerocopy::FromBytes;
+use zerocopy::big_endian::{U16, U32};
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::layout::{Number, structures, words};
 use super::wqe::Flags;
 use crate::wire::ethernet::{
-    Ipv4, Ipv6, PROTOCOL_TCP, PROTOCOL_UDP, TYPE_IPV4, TYPE_IPV6, Udp, internet_sum,
+    self, Ipv4, Ipv6, PROTOCOL_TCP, PROTOCOL_UDP, TYPE_IPV4, TYPE_IPV6, Udp, internet_sum,
 };
 
 const TCP_CHECKSUM_OFFSET: usize = 16;
@@ -84,6 +85,62 @@ pub(super) fn fill_checksums(ether_type: u16, packet: &mut [u8], flags: Flags) {
     let length = (parts.transport.len() as u16).to_be_bytes();
     let pseudo_header = [&packet[parts.addresses], &[0, protocol], &length].concat();
     set_checksum(&mut packet[parts.transport], field, &pseudo_header);
+}
+
+structures! {
+    TcpStart { ports: U32, sequence: U32, acknowledgement: U32, header_length: u8, flags: u8 }
+}
+
+/// Changes the header at the start of `bytes`, if there is room for one.
+fn edit<T: FromBytes + IntoBytes + zerocopy::Immutable>(
+    bytes: &mut [u8],
+    change: impl FnOnce(&mut T),
+) -> Option<()> {
+    let (mut header, _) = T::read_from_prefix(bytes).ok()?;
+    change(&mut header);
+    header.write_to_prefix(bytes).ok()
+}
+
+/// Makes a frame of each `most` bytes of `payload`, unless `headers` are not those of TCP over IP.
+pub(super) fn cut_into_segments(
+    headers: &[u8],
+    payload: &[u8],
+    most: usize,
+) -> Option<Vec<Vec<u8>>> {
+    const FINISH_AND_PUSH: u8 = 0x09;
+    const WINDOW_REDUCED: u8 = 0x80;
+    let (_, ether_type, network) = ethernet::split(headers).filter(|_| most > 0)?;
+    let ip_start = headers.len() - network.len();
+    let segment = |(index, chunk): (usize, &[u8])| {
+        let mut frame = [headers, chunk].concat();
+        let packet = &mut frame[ip_start..];
+        let len = u16::try_from(packet.len()).ok()?;
+        match ether_type {
+            TYPE_IPV4 => edit(packet, |ip: &mut Ipv4| {
+                ip.total_length.set(len);
+                ip.identification
+                    .set(ip.identification.get().wrapping_add(index as u16));
+            }),
+            _ => edit(packet, |ip: &mut Ipv6| {
+                ip.payload_length = U16::new(len - size_of::<Ipv6>() as u16)
+            }),
+        }?;
+        let parts =
+            Parts::find(ether_type, packet).filter(|parts| parts.protocol == Some(PROTOCOL_TCP))?;
+        edit(&mut packet[parts.transport], |tcp: &mut TcpStart| {
+            let before = index * most;
+            tcp.sequence
+                .set(tcp.sequence.get().wrapping_add(before as u32));
+            if before > 0 {
+                tcp.flags &= !WINDOW_REDUCED;
+            }
+            if before + chunk.len() < payload.len() {
+                tcp.flags &= !FINISH_AND_PUSH;
+            }
+        })?;
+        Some(frame)
+    };
+    payload.chunks(most).enumerate().map(segment).collect()
 }
 
 words! {

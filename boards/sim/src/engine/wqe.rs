@@ -28,6 +28,7 @@ mod opcode {
     pub(super) const WRITE_WITH_IMMEDIATE: u8 = 0x09;
     pub(super) const SEND: u8 = 0x0a;
     pub(super) const SEND_WITH_IMMEDIATE: u8 = 0x0b;
+    pub(super) const SEGMENTED: u8 = 0x0e;
     pub(super) const READ: u8 = 0x10;
     pub(super) const COMPARE_SWAP: u8 = 0x11;
     pub(super) const FETCH_ADD: u8 = 0x12;
@@ -73,6 +74,8 @@ structures! {
     MlxControl { reserved: [U32; 2], flags: MlxFlags, destination_lid: U16, reserved_end: U16 }
 
     DataSegment { byte_count: U32, key: U32, address: U64 }
+
+    Segmentation { payload_bytes: U16, header_bytes: U16 }
 
     Remote { address: U64, key: U32, reserved: U32 }
 
@@ -120,6 +123,8 @@ pub(super) enum Local {
 pub(super) enum Work {
     Send(Extra),
     Datagram(Datagram, Extra),
+    /// A TCP frame that the card cuts up. The first piece is its headers.
+    Segmented(Segmentation),
     Write(Remote, Extra),
     Read(Remote),
     CompareSwap(Remote, Operands),
@@ -180,6 +185,7 @@ impl Wqe {
     ) -> Result<Self, &'static str> {
         let rest = &mut &*bytes;
         let control: Control = take(rest)?;
+        let mut pieces = Vec::new();
         let work = match control.ownership.opcode() {
             opcode::NOP => Work::Local(Local::Nop),
             opcode::SEND if is_datagram => Work::Datagram(take(rest)?, Extra::None),
@@ -190,6 +196,15 @@ impl Wqe {
             opcode::SEND => Work::Send(Extra::None),
             opcode::SEND_WITH_IMMEDIATE => Work::Send(Extra::Immediate),
             opcode::SEND_WITH_INVALIDATE => Work::Send(Extra::Invalidate),
+            opcode::SEGMENTED => {
+                let sizes: Segmentation = take(rest)?;
+                let len = usize::from(sizes.header_bytes.get());
+                let padded = (size_of_val(&sizes) + len).next_multiple_of(SEGMENT_BYTES);
+                let headers = rest.split_off(..padded - size_of_val(&sizes));
+                let headers = headers.ok_or("the headers to repeat run past its size")?;
+                pieces.push(Piece::Inline(headers[..len].to_vec()));
+                Work::Segmented(sizes)
+            }
             opcode::WRITE => Work::Write(take(rest)?, Extra::None),
             opcode::WRITE_WITH_IMMEDIATE => Work::Write(take(rest)?, Extra::Immediate),
             opcode::READ if bytes.len() > LONGEST_READ_WQE => {
@@ -205,7 +220,6 @@ impl Wqe {
             }
             _ => Work::Unknown,
         };
-        let mut pieces = Vec::new();
         while !rest.is_empty() && !matches!(work, Work::Local(_) | Work::Unknown) {
             let (offset, mut after_header) = (bytes.len() - rest.len(), *rest);
             let header = take::<U32>(&mut after_header)?.get();

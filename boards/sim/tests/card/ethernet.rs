@@ -7,7 +7,7 @@ use bareverbs_sim::{CableId, CardType, Direction, LinkLayer, Model, Opcode, Rule
 
 use crate::rig::*;
 use crate::roce::{mac, start_raw, udp_frame};
-use crate::verbs::{End, MOMENT, QP};
+use crate::verbs::{End, MOMENT, QP, SOLICIT, pattern};
 
 const GROUP: [u8; 6] = [1, 0, 0x5e, 0, 0, 1];
 const BROADCAST: [u8; 6] = [0xff; 6];
@@ -150,4 +150,52 @@ fn steering_by_group_follows_a_chain_and_falls_back_on_promiscuous_qps() {
     assert_eq!(passing(&mut b), [true, true, false, false]);
     b.give(Opcode::WRITE_MCG, 1, 1 << 16 | 2, &members).unwrap();
     assert_eq!(passing(&mut b), [true, true, true, false]);
+}
+
+#[test]
+fn a_long_tcp_frame_leaves_as_segments_with_their_own_headers() {
+    const SEGMENTED: u8 = 0x0e;
+    const ACK_AND_PUSH: u8 = 0x18;
+    let (mut a, mut b, _) = End::pair_of(&model(CardType::ConnectX3Pro));
+    for end in [&mut a, &mut b] {
+        start_raw(end, |context| context);
+    }
+    b.give(Opcode::SET_PORT, 1, 0x101, &Bytes::zeroed(32).with32(0, QP))
+        .unwrap();
+    for slot in 0..3 {
+        b.receive_at(slot * PAGE, 2000);
+    }
+    let headers = udp_frame(mac(2))
+        .with8(23, 6)
+        .with32(38, 7)
+        .with(46, &[0x50, ACK_AND_PUSH]);
+    let headers = Bytes::zeroed(64)
+        .with16(0, 1000)
+        .with16(2, 54)
+        .with(4, &headers.0[..54]);
+    a.poke(a.memory, &pattern(2500));
+    a.submit(&a.wqe(SEGMENTED, SOLICIT | 3 << 4, &[headers.0, a.local(0, 2500)]));
+    assert_eq!(b.outcomes(), [Ok(()); 3]);
+
+    let frames = [0, 1, 2].map(|slot| b.peek(b.memory + slot * PAGE, 1054));
+    let fields = |frame: &Bytes| {
+        [
+            frame.get(16, 2),
+            frame.get(18, 2),
+            frame.get(38, 4),
+            frame.get(47, 1),
+        ]
+    };
+    assert_eq!(
+        frames.each_ref().map(fields),
+        [
+            [1040, 0, 7, 0x10],
+            [1040, 1, 1007, 0x10],
+            [540, 2, 2007, 0x18]
+        ]
+    );
+    assert_eq!(
+        frames.map(|frame| frame.0[54..].to_vec()).concat()[..2500],
+        pattern(2500)
+    );
 }

@@ -24,7 +24,10 @@ fn start() -> (Server, Receiver<Notice>, TempDir) {
     let dir = tempfile::tempdir().unwrap();
     let mut builder = Server::builder(0);
     builder
-        .add_card(Model::new(CardType::ConnectX3, 1), &dir.path().join("card"))
+        .add_card(
+            Model::new(CardType::ConnectX3Pro, 1),
+            &dir.path().join("card"),
+        )
         .unwrap();
     let (sender, notices) = mpsc::channel();
     (

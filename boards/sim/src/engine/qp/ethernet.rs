@@ -3,11 +3,13 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::context::Context;
-use super::{Kind, Qps};
+use super::{Kind, Qp, Qps};
+use crate::LinkLayer;
 use crate::engine::Cx;
-use crate::engine::cqe::Arrival;
-use crate::engine::offload::{Rss, fill_checksums};
-use crate::engine::wqe::Control;
+use crate::engine::cqe::{Arrival, Syndrome};
+use crate::engine::offload::{Rss, cut_into_segments, fill_checksums};
+use crate::engine::wqe::{Control, Segmentation, Wqe};
+use crate::wire::Frame;
 use crate::wire::ethernet::{
     self, ADDRESS_BYTES, MINIMUM_FRAME, TAG_BYTES, TYPE_VLAN, VLAN_ID_MASK,
 };
@@ -31,6 +33,25 @@ pub(super) fn finish_frame(frame: &mut Vec<u8>, control: &Control) {
         }
     }
     frame.resize(frame.len().max(MINIMUM_FRAME), 0);
+}
+
+impl Qp {
+    pub(super) fn send_segments(
+        &self,
+        cx: &mut Cx,
+        wqe: &Wqe,
+        sizes: Segmentation,
+    ) -> Result<(), Syndrome> {
+        let whole = wqe.gather_all(cx, self.accessor())?;
+        let (headers, payload) = whole.split_at(sizes.header_bytes.get().into());
+        let frames = cut_into_segments(headers, payload, sizes.payload_bytes.get().into());
+        for mut bytes in frames.ok_or(Syndrome::LocalQpOperation)? {
+            finish_frame(&mut bytes, &wqe.control);
+            let (len, layer) = (bytes.len(), LinkLayer::Ethernet);
+            cx.transmit(self.port(), Frame { layer, bytes }, len, false);
+        }
+        Ok(())
+    }
 }
 
 impl Qps {

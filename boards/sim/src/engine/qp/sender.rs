@@ -5,11 +5,13 @@ use crate::Rule;
 use crate::engine::Cx;
 use crate::engine::cqe::Syndrome;
 use crate::engine::keys::Right;
+use crate::engine::send_queue::Format;
 use crate::engine::wqe::{Extra, Local, Piece, Work, Wqe};
 
 const ATOMIC_BYTES: u64 = 8;
 /// The longest frame that a raw QP can send.
 const LONGEST_FRAME: u64 = 16 << 10;
+const LONGEST_SEGMENTED: u64 = 128 << 10;
 
 impl Qp {
     /// Takes the send queue one step on, and returns the bytes sent; none if it has to wait.
@@ -62,6 +64,7 @@ impl Qp {
                         .iter()
                         .all(|piece| matches!(piece, Piece::Memory(_)))
             }
+            Work::Segmented(_) => self.send_queue.format == Format::Ethernet,
             Work::Unknown => false,
         };
         if !offered {
@@ -76,6 +79,7 @@ impl Qp {
         let fits = match wqe.work {
             Work::CompareSwap(..) | Work::FetchAdd(..) => wqe.length == ATOMIC_BYTES,
             Work::Datagram(..) => wqe.length <= longest.min(self.context.mtu().into()),
+            Work::Segmented(_) => wqe.length <= LONGEST_SEGMENTED,
             _ if self.kind == Kind::Mlx => wqe.length <= longest.min(LONGEST_FRAME),
             _ => wqe.length <= longest,
         };
@@ -111,6 +115,7 @@ impl Qp {
             (Err(why), _) => Err(why),
             (_, Work::Local(local)) => self.run_local(cx, &wqe, local),
             (_, Work::Datagram(address, extra)) => self.send_datagram(cx, &wqe, &address, extra),
+            (_, Work::Segmented(sizes)) => self.send_segments(cx, &wqe, sizes),
             _ if self.kind != Kind::Mlx => {
                 self.requester.push(wqe, self.context.mtu());
                 return self.send_packet(cx);
