@@ -3,3 +3,8 @@
 pub mod bench;
 pub mod crowd;
 mod forward;
+
+/// Compiles the README's example.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;
