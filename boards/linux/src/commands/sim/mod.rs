@@ -17,7 +17,6 @@ use serde_json::json;
 use crate::interrupt::Interrupt;
 use crate::options::Link;
 use crate::parse::fraction;
-use crate::parse::fraction;
 
 const CTRL_C_CHECK: Duration = Duration::from_millis(250);
 
