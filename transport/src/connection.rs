@@ -102,10 +102,11 @@ impl<P: Platform> Connection<P> {
     ///
     /// If one fails its buffer is freed, and the error is why the connection ended.
     pub fn wait(&mut self, node: &mut Node<P>, timeout: Duration) -> Result<Completion, Error> {
-        node.wait_for(timeout, "a completion", |node| self.next_success(node))
+        node.wait_for(timeout, "a completion", |node| self.check(node))
     }
 
-    pub(crate) fn next_success(&mut self, node: &Node<P>) -> Result<Option<Completion>, Error> {
+    /// Like [`wait`](Self::wait), but returns at once.
+    pub fn check(&mut self, node: &Node<P>) -> Result<Option<Completion>, Error> {
         // A request can be flushed before the node has heard why, so a flush is passed over.
         match self
             .poll()

@@ -134,6 +134,7 @@ impl<P: Platform> Device<P> {
             }
             self.end_head(Err(fault));
         }
+        self.tables.queues.card_failed();
         self.close_ports();
         match self.phase {
             Phase::Resetting { .. } => {

@@ -118,7 +118,7 @@ impl<P: Platform> AsyncConnection<P> {
         node: &Node<P>,
         wanted: impl Fn(&Completion) -> bool,
     ) -> Result<Option<Completion>, Error> {
-        while let Some(completion) = self.connection.next_success(node)? {
+        while let Some(completion) = self.connection.check(node)? {
             if wanted(&completion) {
                 return Ok(Some(completion));
             }

@@ -123,7 +123,7 @@ impl<P: Platform> AsyncNode<P> {
 
     /// Waits for an operation of the device.
     pub async fn wait<T>(&self, mut pending: Pending<T>) -> Result<T, Error> {
-        self.wait_for("the firmware", |node| node.finished(&mut pending))
+        self.wait_for("the firmware", |node| node.check(&mut pending))
             .await
     }
 

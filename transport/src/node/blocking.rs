@@ -79,7 +79,7 @@ impl<P: Platform> Node<P> {
     /// firmware's own deadline.
     pub fn wait<T>(&mut self, mut pending: Pending<T>) -> Result<T, Error> {
         self.wait_for(Duration::MAX, "the firmware", |node| {
-            node.finished(&mut pending)
+            node.check(&mut pending)
         })
     }
 
@@ -152,7 +152,8 @@ impl<P: Platform> Node<P> {
         })
     }
 
-    pub(crate) fn finished<T>(&mut self, pending: &mut Pending<T>) -> Result<Option<T>, Error> {
+    /// Like [`wait`](Self::wait), but returns at once.
+    pub fn check<T>(&mut self, pending: &mut Pending<T>) -> Result<Option<T>, Error> {
         match self.device.check(pending) {
             Poll::Ready(outcome) => Ok(Some(outcome?)),
             Poll::Pending => Ok(None),

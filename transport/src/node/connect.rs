@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use bareverbs_hal::Platform;
 use bareverbs_mlx4::queue::{Completion, Destination, QueueSet, SetOptions};
-use bareverbs_mlx4::{Gid, Mtu, Pd, PortNumber, PortState, Qpn};
+use bareverbs_mlx4::{Gid, Mtu, Pd, Pending, PortNumber, PortState, Qpn};
 
 use super::Node;
 use super::slots::{QpPhase, Slot};
@@ -48,8 +48,7 @@ impl<P: Platform> Node<P> {
             .device
             .create_queue_set(&SetOptions::for_qps(1, &options.queue_pair()))?;
         let (created, mut queues) = set.into_parts()?;
-        let id = self.open_on(&mut queues, options)?;
-        self.await_command(id.index(), created);
+        let id = self.add_queue_pair(&mut queues, Some(created), options)?;
         let pd = self.pd(id)?.clone();
         Ok(Connection { queues, id, pd })
     }
@@ -61,6 +60,15 @@ impl<P: Platform> Node<P> {
     pub fn open_on(
         &mut self,
         queues: &mut QueueSet<P>,
+        options: &Options,
+    ) -> Result<ConnectionId, Error> {
+        self.add_queue_pair(queues, None, options)
+    }
+
+    fn add_queue_pair(
+        &mut self,
+        queues: &mut QueueSet<P>,
+        set_created: Option<Pending<()>>,
         options: &Options,
     ) -> Result<ConnectionId, Error> {
         let index = self.reserve_opening(1)?;
@@ -78,7 +86,10 @@ impl<P: Platform> Node<P> {
         let id = ConnectionId(qp);
         self.slots
             .insert(Slot::new(id, pd, terms, options.is_xrc_target()));
-        self.await_command(index, created);
+        // In order, so that the first failure is the one that is reported.
+        for pending in set_created.into_iter().chain([created]) {
+            self.await_command(index, pending);
+        }
         Ok(id)
     }
 

@@ -149,7 +149,8 @@ impl<P: Platform> Node<P> {
 
     /// Tells the peer that the answer to `request` may take as long as `wait`.
     ///
-    /// Without this a peer that asks again is told to wait about a minute.
+    /// Without this a peer that asks again is told to wait about a minute. A peer on this stack
+    /// heeds only the first such message, and for 275 seconds at most.
     pub fn postpone(
         &mut self,
         request: &Incoming,

@@ -98,7 +98,7 @@ pub(super) fn table_bytes(config: &Config) -> usize {
 
 pub(super) fn dma_bytes(config: &Config) -> usize {
     const QUEUES: usize = 48 << 10;
-    const PER_DATAGRAM: usize = 1 << 10;
+    const PER_DATAGRAM: usize = 512;
     QUEUES + PER_DATAGRAM * datagram_count(config)
 }
 

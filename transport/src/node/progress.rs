@@ -19,7 +19,7 @@ const MAX_COMMANDS: usize = 32;
 const SPARE_COMMANDS: usize = 4;
 /// Bringing a queue pair up takes two commands.
 const STEP_COMMANDS: usize = 2;
-/// How often the queue pairs that lack the peer's confirmation are looked at.
+/// How often connections that lack a path or the peer's confirmation are looked at.
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
 
 /// What connections are waiting for.
@@ -29,6 +29,8 @@ pub(super) struct Progress {
     /// Those that need a path, and how many of them have not asked since the last news.
     pub(super) resolving: Worklist,
     pub(super) unasked: usize,
+    /// A question that found its table full gets no news when there is room.
+    next_ask: Instant,
     /// Those that have replied and await the confirmation, and how many are due a look.
     unconfirmed: Worklist,
     unprobed: usize,
@@ -42,6 +44,7 @@ impl Progress {
             commands: Fifo::new(memory, MAX_COMMANDS)?,
             resolving: Worklist::new(memory, connections)?,
             unasked: 0,
+            next_ask: Instant::ZERO,
             unconfirmed: Worklist::new(memory, connections)?,
             unprobed: 0,
             next_probe: Instant::NEVER,
@@ -94,6 +97,10 @@ impl<P: Platform> Node<P> {
     pub(super) fn advance_connections(&mut self) -> Instant {
         self.collect_commands();
         self.collect_changes();
+        if self.progress.next_ask <= self.now {
+            self.progress.ask_again();
+            self.progress.next_ask = self.now + PROBE_INTERVAL;
+        }
         self.resolve_paths();
         for _ in 0..BUDGET {
             let Some(index) = self.slots.due.first() else {
@@ -112,7 +119,10 @@ impl<P: Platform> Node<P> {
                 Err(_) => {}
             }
         }
-        self.probe()
+        match self.progress.resolving.len() {
+            0 => self.probe(),
+            _ => self.probe().min(self.progress.next_ask),
+        }
     }
 
     fn collect_commands(&mut self) {

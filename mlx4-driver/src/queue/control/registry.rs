@@ -57,6 +57,17 @@ impl Registry {
         })
     }
 
+    /// Has the sets refuse posts, whose doorbells would hit the card during its reset.
+    pub(crate) fn card_failed(&self) {
+        for entry in self.qps.iter() {
+            if let Entry::Live(record) = entry
+                && record.signal().phase() < Phase::Closed
+            {
+                record.signals.announce(record.qp.0.place, Phase::Closed);
+            }
+        }
+    }
+
     /// Makes every handle stale, and has the sets give their buffers back.
     pub(crate) fn card_stopped(&mut self) {
         self.qps.fill_with(Entry::default);
