@@ -3,6 +3,7 @@
 #![no_std]
 
 pub mod copy;
+pub mod perf;
 pub mod ping;
 pub mod selftest;
 pub mod task;

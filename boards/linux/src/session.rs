@@ -15,7 +15,7 @@ use crate::{card, target};
 pub(crate) struct Session {
     pub(crate) node: Node<Vfio>,
     pub(crate) port: PortNumber,
-    interrupt: Interrupt,
+    pub(crate) interrupt: Interrupt,
 }
 
 impl Session {

@@ -7,6 +7,7 @@ mod endings;
 mod failures;
 mod ip;
 mod pair;
+mod perf;
 mod ports;
 mod private_data;
 mod scale;

@@ -7,6 +7,8 @@ mod info;
 #[cfg(target_os = "linux")]
 mod list;
 #[cfg(target_os = "linux")]
+mod perf;
+#[cfg(target_os = "linux")]
 mod ping;
 #[cfg(target_os = "linux")]
 mod recv;
@@ -29,6 +31,8 @@ pub(crate) enum Command {
     Info(info::Args),
     /// Move and check data in loopback with each verb, and write a report
     Selftest(selftest::Args),
+    #[cfg(target_os = "linux")]
+    Perf(perf::Args),
     /// Ping a peer by RDMA, or answer pings, as rping does
     #[cfg(target_os = "linux")]
     Ping(ping::Args),
@@ -50,6 +54,8 @@ impl Command {
             Self::Doctor(args) => doctor::run(args),
             Self::Info(args) => info::run(args),
             Self::Selftest(args) => selftest::run(args),
+            #[cfg(target_os = "linux")]
+            Self::Perf(args) => perf::run(args),
             #[cfg(target_os = "linux")]
             Self::Ping(args) => ping::run(args),
             #[cfg(target_os = "linux")]
