@@ -5,6 +5,7 @@ mod card;
 mod commands;
 mod files;
 mod interrupt;
+mod link;
 #[cfg(target_os = "linux")]
 mod options;
 mod output;

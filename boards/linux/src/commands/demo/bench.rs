@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bareverbs::{Config, Node, NodeState, PortNumber, PortState, PortStatus};
-use bareverbs_sim::{Cable, Direction, Faults, SimPlatform, Simulation};
+use bareverbs_sim::{Cable, Direction, Faults, Host, SimPlatform, Simulation};
 
 use super::Args;
 use crate::interrupt::{Interrupt, Interrupted};
@@ -26,7 +26,12 @@ pub(super) struct Bench {
 impl Bench {
     pub(super) fn new(args: &Args, pcap: Option<&Path>, interrupt: Interrupt) -> Result<Self> {
         let simulation = Simulation::new(args.seed);
-        let [a, b] = [(); 2].map(|()| simulation.add_card(args.card));
+        let card = args.link.simulated_card(args.card)?;
+        let [a, b] = [(); 2].map(|()| {
+            let model = simulation.next_model(card);
+            let model = model.with_link(args.link.simulated_layer());
+            simulation.add_card_with(model, Host::default())
+        });
         let cable = simulation.connect(&a, &b);
         cable.set_faults(Faults::none().loss(args.loss));
         if let Some(path) = pcap {
@@ -34,8 +39,10 @@ impl Bench {
                 .start_capture(path)
                 .context("cannot write the capture")?;
         }
-        let a = Node::start(a.platform(), &Config::minimal().subnet_manager(true))?;
-        let b = Node::start(b.platform(), &Config::minimal())?;
+        let (config, roce) = (Config::minimal(), args.link.roce());
+        let config = roce.map_or(config, |version| config.roce(version));
+        let a = Node::start(a.platform(), &config.subnet_manager(roce.is_none()))?;
+        let b = Node::start(b.platform(), &config)?;
         Ok(Self {
             a,
             b,
@@ -94,7 +101,7 @@ impl Bench {
                 .all(|port| port.state == PortState::Active)
                 .then_some(ports))
         });
-        ports.context("the subnet manager could not make both ports active")
+        ports.context("the ports did not become active")
     }
 
     pub(super) fn shut_down(&mut self) -> Result<()> {

@@ -13,6 +13,7 @@ use bareverbs_sim::CardType;
 
 use self::bench::Bench;
 use crate::files::{self, Input, Staged};
+use crate::link::Link;
 use crate::output::say;
 use crate::parse;
 
@@ -34,9 +35,12 @@ pub(crate) struct Args {
     /// Up to 92 bytes for the connection request [default: a greeting]
     #[arg(long, value_name = "HEX", value_parser = parse::hex)]
     private_data: Option<Box<[u8]>>,
-    /// cx2, cx3 or cx3pro
-    #[arg(long, value_name = "TYPE", default_value = "cx3")]
-    card: CardType,
+    /// cx2, cx3 or cx3pro [default: cx3, or cx3pro for RoCE v2]
+    #[arg(long, value_name = "TYPE")]
+    card: Option<CardType>,
+    /// What the ports speak
+    #[arg(long, default_value = "ib")]
+    link: Link,
     /// The share of packets that the cable loses, from 0 to 1
     #[arg(long, value_name = "FRACTION", default_value = "0", value_parser = parse::fraction, allow_negative_numbers = true)]
     loss: f64,
@@ -85,7 +89,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let mut pcap = args.pcap.as_deref().map(Staged::replacing).transpose()?;
 
     let mut bench = Bench::new(&args, pcap.as_ref().map(Staged::working_path), interrupt)?;
-    let outcome = tell_story(&mut bench, input, private_data, Destination(out.as_mut()));
+    let to = Destination(out.as_mut());
+    let outcome = tell_story(&mut bench, args.link, input, private_data, to);
     bench.finish(outcome)?;
     for (label, staged) in [("saved", &mut out), ("captured", &mut pcap)] {
         if let Some(staged) = staged {
@@ -133,6 +138,7 @@ fn is_device(path: &Path) -> bool {
 
 fn tell_story(
     bench: &mut Bench,
+    link: Link,
     input: Input,
     private_data: &[u8],
     to: Destination<'_>,
@@ -148,12 +154,16 @@ fn tell_story(
         )?;
     }
     let [a, b] = bench.bring_link_up()?;
-    say!(
-        "link up       LID {} to LID {}, MTU {}, by A's subnet manager",
-        a.lid,
-        b.lid,
-        a.mtu
-    )?;
+    let by_mac = || format!("MAC {} to MAC {}", a.mac, b.mac);
+    let (ends, how) = match link {
+        Link::Ib => (
+            format!("LID {} to LID {}", a.lid, b.lid),
+            "A's subnet manager",
+        ),
+        Link::Roce1 => (by_mac(), "RoCE v1"),
+        Link::Roce2 => (by_mac(), "RoCE v2"),
+    };
+    say!("link up       {ends}, MTU {}, by {how}", a.mtu)?;
 
     let address = Address::service(b.gid, copy::SERVICE);
     let listener = bench.b.listen(address)?;

@@ -1,0 +1,49 @@
+//! The `--link` option.
+
+use anyhow::{Result, ensure};
+use bareverbs::RoceVersion;
+use bareverbs_sim::CardType;
+
+/// What a port speaks.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum Link {
+    /// InfiniBand
+    Ib,
+    /// Ethernet, with RoCE v1
+    Roce1,
+    /// Ethernet, with RoCE v2 (ConnectX-3 Pro only)
+    Roce2,
+}
+
+impl Link {
+    /// None for InfiniBand.
+    pub(crate) fn roce(self) -> Option<RoceVersion> {
+        match self {
+            Self::Ib => None,
+            Self::Roce1 => Some(RoceVersion::V1),
+            Self::Roce2 => Some(RoceVersion::V2),
+        }
+    }
+
+    /// The type of card to simulate: `wanted`, or else a ConnectX-3 that speaks this.
+    pub(crate) fn simulated_card(self, wanted: Option<CardType>) -> Result<CardType> {
+        if self != Self::Roce2 {
+            return Ok(wanted.unwrap_or(CardType::ConnectX3));
+        }
+        let card = wanted.unwrap_or(CardType::ConnectX3Pro);
+        ensure!(
+            card == CardType::ConnectX3Pro,
+            "{} has no RoCE v2; use --card cx3pro or --link roce1",
+            card.name()
+        );
+        Ok(card)
+    }
+
+    /// How a simulated card's ports are wired.
+    pub(crate) fn simulated_layer(self) -> bareverbs_sim::LinkLayer {
+        match self {
+            Self::Ib => bareverbs_sim::LinkLayer::InfiniBand,
+            Self::Roce1 | Self::Roce2 => bareverbs_sim::LinkLayer::Ethernet,
+        }
+    }
+}
