@@ -2,6 +2,7 @@
 
 mod input;
 mod staged;
+mod temporary;
 
 use std::time::Duration;
 

@@ -4,16 +4,15 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use tempfile::TempPath;
-
 use super::input::explain;
+use super::temporary::Temporary;
 
 /// A file that takes its path only when committed. Dropped before that, it leaves nothing.
 ///
 /// A device or a pipe cannot be replaced, so it is written directly.
 pub(crate) struct Staged {
     file: File,
-    temporary: Option<TempPath>,
+    temporary: Option<Temporary>,
     path: PathBuf,
     replace: bool,
 }
@@ -23,6 +22,10 @@ impl Staged {
     /// its permissions.
     pub(crate) fn replacing(path: &Path) -> io::Result<Self> {
         let staged = match fs::metadata(path) {
+            #[cfg(unix)]
+            Ok(old) if carries_the_report(&old) => Err(io::Error::other(
+                "it is standard output, where the report goes",
+            )),
             Ok(old) if old.is_file() => Self::in_place_of(path, &old),
             Ok(_) => File::options().write(true).open(path).map(|file| Self {
                 file,
@@ -64,11 +67,7 @@ impl Staged {
             .parent()
             .filter(|_| !ends_as_folder)
             .ok_or(ErrorKind::IsADirectory)?;
-        let mut builder = tempfile::Builder::new();
-        let made = builder
-            .prefix(".bareverbs-")
-            .make_in(folder, |path| File::create_new(path));
-        let (file, temporary) = made?.into_parts();
+        let (file, temporary) = Temporary::create_in(folder)?;
         Ok(Self {
             file,
             temporary: Some(temporary),
@@ -84,7 +83,7 @@ impl Staged {
 
     /// Where it is until it is committed, for a writer that wants a path.
     pub(crate) fn working_path(&self) -> &Path {
-        self.temporary.as_deref().unwrap_or(&self.path)
+        self.temporary.as_ref().map_or(&self.path, Temporary::path)
     }
 
     pub(crate) fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -98,10 +97,10 @@ impl Staged {
         let Some(temporary) = self.temporary.take() else {
             return Ok(());
         };
-        let placed = self.file.sync_all().and_then(|()| match self.replace {
-            true => Ok(temporary.persist(&self.path)?),
-            false => Ok(temporary.persist_noclobber(&self.path)?),
-        });
+        let placed = self
+            .file
+            .sync_all()
+            .and_then(|()| temporary.persist(&self.path, self.replace));
         placed.map_err(|error| self.explain(&error))
     }
 
@@ -109,4 +108,15 @@ impl Staged {
     fn explain(&self, error: &io::Error) -> io::Error {
         explain("write", &format_args!("{:?}", self.path), error)
     }
+}
+
+/// Whether the report would be mixed into this file or pipe. A terminal or `/dev/null` keeps neither.
+#[cfg(unix)]
+fn carries_the_report(target: &fs::Metadata) -> bool {
+    use std::os::fd::AsFd;
+    use std::os::unix::fs::{FileTypeExt, MetadataExt};
+    let output = io::stdout().as_fd().try_clone_to_owned();
+    let output = output.and_then(|output| File::from(output).metadata());
+    !target.file_type().is_char_device()
+        && output.is_ok_and(|output| (output.dev(), output.ino()) == (target.dev(), target.ino()))
 }

@@ -68,6 +68,28 @@ fn small_files_arrive_identical_on_each_card_with_and_without_loss() {
 }
 
 #[test]
+fn a_file_crosses_ethernet_by_the_version_of_roce_that_was_asked_for() {
+    const ROCE_V1_TYPE: [u8; 2] = [0x89, 0x15];
+    const ROCE_V2_PORT: [u8; 2] = 4791u16.to_be_bytes();
+    let dir = tempdir().unwrap();
+    for (options, version) in [
+        ("--link roce1", 1),
+        ("--link roce1 --card cx2", 1),
+        ("--link roce1 --card cx3pro", 1),
+        ("--link roce2", 2),
+    ] {
+        let story = copies_intact(100_000, &format!("{options} --loss 0.02"));
+        assert!(story.contains(&format!("by RoCE v{version}")), "{story}");
+
+        demo(dir.path(), &format!("{options} --size 0 --pcap cable")).unwrap();
+        let cable = fs::read(dir.path().join("cable")).unwrap();
+        let count = |mark: [u8; 2]| cable.windows(2).filter(|bytes| *bytes == mark).count();
+        let mostly_v2 = count(ROCE_V2_PORT) > count(ROCE_V1_TYPE);
+        assert_eq!(mostly_v2, version == 2, "{options}");
+    }
+}
+
+#[test]
 fn sixteen_mebibytes_survive_a_lossy_cable_on_each_card() {
     for card in ["cx2", "cx3", "cx3pro"] {
         let story = copies_intact(16 << 20, &format!("--card {card} --loss 0.02"));
@@ -123,6 +145,8 @@ fn a_failure_names_its_cause_and_leaves_the_folder_as_it_was() {
         ("--loss 0.6", "the cable lost"),
         ("--loss -0.1", "not a fraction from 0 to 1"),
         ("--loss NaN", "not a fraction from 0 to 1"),
+        ("--link roce1 --loss 1", "the cable lost"),
+        ("--link roce2 --card cx3", "has no RoCE v2"),
         ("--card cx4", "choose cx2, cx3 or cx3pro"),
     ] {
         for outputs in ["--out old --pcap new", "--out new --pcap old"] {
@@ -178,4 +202,35 @@ fn a_failure_in_mid_copy_is_the_one_reported() {
         "{unreadable}"
     );
     assert!(names(dir.path()).is_empty());
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_report_is_never_mixed_into_the_copy_or_the_capture() {
+    let dir = tempdir().unwrap();
+    for option in ["--out", "--pcap"] {
+        let message = demo(dir.path(), &format!("--size 5 {option} /dev/stdout")).unwrap_err();
+        assert!(message.contains("it is standard output"), "{message}");
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_copy_that_is_killed_leaves_nothing() {
+    use std::io::{BufRead, BufReader};
+    use std::process::Stdio;
+    // tmpfs is sure to have files without names.
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let mut child = Command::new(env!("CARGO_BIN_EXE_bareverbs"))
+        .current_dir(&dir)
+        .args(["demo", "/dev/stdin", "--out", "out", "--pcap", "cable"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut story = BufReader::new(child.stdout.take().unwrap()).lines();
+    let under_way = story.any(|line| line.unwrap().starts_with("private data"));
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert!(under_way && names(dir.path()).is_empty());
 }
