@@ -133,12 +133,13 @@ impl<P: Platform, S: Source> Sender<P, S> {
         }
     }
 
-    /// Fills every slot that is free, for one doorbell and one completion entry.
+    /// Fills every slot that is free, for one doorbell and one completion entry. A short read ends
+    /// the batch: the source has no more at hand, and the receiver must not be kept waiting.
     fn write_chunks(&mut self, window: RemoteSlice) -> Result<(), Error<S::Error>> {
         let free = SLOTS - (self.written - self.freed) as usize;
         let mut filled = heapless::Vec::<Buffer, SLOTS>::new();
-        let mut ended = false;
-        while !ended
+        let (mut ended, mut drained) = (false, false);
+        while !drained
             && filled.len() < free
             && let Some(mut buffer) = self.idle.pop()
         {
@@ -146,7 +147,7 @@ impl<P: Platform, S: Source> Sender<P, S> {
             let len = self.source.read(&mut buffer).map_err(Error::File)?;
             buffer.set_len(len).map_err(stack)?;
             self.tally.add(&buffer);
-            ended = len == 0;
+            (ended, drained) = (len == 0, len < SLOT_BYTES);
             filled.extend((!ended).then_some(buffer));
         }
         let (qp, last) = (
