@@ -107,6 +107,19 @@ fn a_file_of_unknown_size_crosses_a_bad_cable_and_no_message_finds_the_peer_unpr
 }
 
 #[test]
+fn a_short_piece_is_sent_before_the_source_is_asked_for_more() {
+    let mut pair = Pair::new();
+    let (mut sender, mut receiver) = start(&mut pair, 600_000, Disk::default());
+    let piece = Trickle(pattern(600_000)).read(&mut vec![0; 600_000]);
+    pair.until_true(|pair| {
+        assert_eq!(receiver.poll(&mut pair.server), Ok(None));
+        assert_eq!(sender.poll(&mut pair.client), Ok(None));
+        sender.bytes() > 0
+    });
+    assert_eq!(Ok(sender.bytes() as usize), piece);
+}
+
+#[test]
 fn both_sides_learn_that_the_store_failed() {
     let mut pair = Pair::new();
     let (mut sender, mut receiver) = start(
