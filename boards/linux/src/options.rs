@@ -7,17 +7,8 @@ use bareverbs::driver::{LinkLayer, Profile};
 use bareverbs::{Config, IpAddress, PortNumber, RoceVersion};
 use bareverbs_hal::PciAddress;
 
+use crate::link::Link;
 use crate::{parse, target};
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub(crate) enum Link {
-    /// InfiniBand
-    Ib,
-    /// Ethernet, with RoCE v1
-    Roce1,
-    /// Ethernet, with RoCE v2 (ConnectX-3 Pro only)
-    Roce2,
-}
 
 /// Which card and port to talk through.
 #[derive(clap::Args)]

@@ -15,7 +15,7 @@ use output::Record;
 use serde_json::json;
 
 use crate::interrupt::Interrupt;
-use crate::options::Link;
+use crate::link::Link;
 use crate::parse::fraction;
 
 const CTRL_C_CHECK: Duration = Duration::from_millis(250);
@@ -121,17 +121,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
 }
 
 fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
-    let newest = args.link == Link::Roce2;
-    let card_type = args.card.unwrap_or(if newest {
-        CardType::ConnectX3Pro
-    } else {
-        CardType::ConnectX3
-    });
-    ensure!(
-        !newest || card_type == CardType::ConnectX3Pro,
-        "{} has no RoCE v2; use --card cx3pro or --link roce1",
-        card_type.name()
-    );
+    let card_type = args.link.simulated_card(args.card)?;
     ensure!(
         args.switch || args.socket.len() <= 2,
         "a cable has two ends; give --socket once or twice, or add --switch"
@@ -153,11 +143,7 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
             path.display()
         )
     };
-    let layer = if args.link == Link::Ib {
-        LinkLayer::InfiniBand
-    } else {
-        LinkLayer::Ethernet
-    };
+    let layer = args.link.simulated_layer();
     let mut builder = Server::builder(args.seed);
     let mut ends = Vec::new();
     for (serial, socket) in (1..).zip(&args.socket) {
