@@ -11,9 +11,7 @@ use bareverbs::driver::queue::{Completion, Destination, GRH_LEN, Request};
 use bareverbs::driver::{PortNumber, QKey, Qpn};
 use bareverbs::hal::PciAddress;
 use bareverbs::hal::vfio::Vfio;
-use bareverbs::{
-    Address, Closed, Config, Connection, IpAddress, Node, Options, RoceVersion, Transport,
-};
+use bareverbs::{Address, Closed, Config, Connection, IpAddress, Node, Options, Transport};
 use clap::Parser;
 use smoltcp::iface::{Interface, SocketSet, SocketStorage};
 use smoltcp::socket::tcp;
@@ -35,8 +33,6 @@ struct Args {
     #[arg(long)]
     subnet_manager: bool,
     #[arg(long)]
-    roce_v1: bool,
-    #[arg(long)]
     vlan: Option<u16>,
 }
 
@@ -49,13 +45,6 @@ fn main() -> Result<()> {
     )?);
     let addresses: Vec<_> = (args.addresses.iter())
         .map(|&address| args.vlan.into_iter().fold(address, IpAddress::vlan))
-        .map(|address| {
-            if args.roce_v1 {
-                address.roce(RoceVersion::V1)
-            } else {
-                address
-            }
-        })
         .collect();
     addresses
         .iter()

@@ -23,14 +23,29 @@ impl Cluster {
         let switches = [(); 2].map(|()| sim.add_switch(layer, 20));
         sim.connect(switches[0].port(1), switches[1].port(20));
         let node = |index: usize| {
-            let card = sim.add_card_with(sim.next_model(CardType::ConnectX3Pro).with_link(layer), Host::default());
+            let card = sim.add_card_with(
+                sim.next_model(CardType::ConnectX3Pro).with_link(layer),
+                Host::default(),
+            );
             sim.connect(&card, switches[index % 2].port(index as u8 + 2));
-            let mut node = Node::start(card.platform(), &Config::for_connections(8).subnet_manager(true)).unwrap();
+            let mut node = Node::start(
+                card.platform(),
+                &Config::for_connections(8).subnet_manager(true),
+            )
+            .unwrap();
             node.add_address(addresses(index + 1)[0]).unwrap();
             node
         };
-        let mut cluster = Self { nodes: (0..count).map(node).collect(), sim };
-        cluster.until(|nodes| nodes.iter().all(|node| node.ip_ready(PortNumber::One) == Ok(true)).then_some(()));
+        let mut cluster = Self {
+            nodes: (0..count).map(node).collect(),
+            sim,
+        };
+        cluster.until(|nodes| {
+            nodes
+                .iter()
+                .all(|node| node.ip_ready(PortNumber::One) == Ok(true))
+                .then_some(())
+        });
         cluster
     }
 
@@ -39,7 +54,11 @@ impl Cluster {
         let deadline = self.sim.now() + LIMIT;
         loop {
             let now = self.sim.now();
-            let next = self.nodes.iter_mut().map(|node| node.poll(now)).fold(deadline, Ord::min);
+            let next = self
+                .nodes
+                .iter_mut()
+                .map(|node| node.poll(now))
+                .fold(deadline, Ord::min);
             if let Some(value) = done(&mut self.nodes) {
                 return value;
             }
@@ -50,8 +69,13 @@ impl Cluster {
 
     fn join(&mut self, index: usize, group: IpAddr) -> (Connection, Destination) {
         let mut endpoint = self.nodes[index].open(&Options::datagram()).unwrap();
-        endpoint.receive(self.nodes[index].buffer(100).unwrap()).unwrap();
-        let joining = self.until(|nodes| Some(nodes[index].join_multicast(&endpoint, group)).filter(|joined| !joined.as_ref().is_err_and(Error::is_busy)));
+        endpoint
+            .receive(self.nodes[index].buffer(100).unwrap())
+            .unwrap();
+        let joining = self.until(|nodes| {
+            Some(nodes[index].join_multicast(&endpoint, group))
+                .filter(|joined| !joined.as_ref().is_err_and(Error::is_busy))
+        });
         (endpoint, self.nodes[index].wait(joining.unwrap()).unwrap())
     }
 }
@@ -65,16 +89,28 @@ fn nodes_on_two_switches_elect_one_manager_and_each_reaches_the_next() {
         let mut cluster = Cluster::new(layer, COUNT);
         for (from, to) in (0..COUNT).map(|from| (from, (from + 1) % COUNT)) {
             let listener = cluster.nodes[to].listen(at("0.0.0.0")).unwrap();
-            let [mut client, mut server] = [from, to].map(|index| cluster.nodes[index].open(&Options::new()).unwrap());
-            server.receive(cluster.nodes[to].buffer(100).unwrap()).unwrap();
-            cluster.nodes[from].connect(&client, at(&format!("10.0.0.{}", to + 1)), b"").unwrap();
+            let [mut client, mut server] =
+                [from, to].map(|index| cluster.nodes[index].open(&Options::new()).unwrap());
+            server
+                .receive(cluster.nodes[to].buffer(100).unwrap())
+                .unwrap();
+            cluster.nodes[from]
+                .connect(&client, at(&format!("10.0.0.{}", to + 1)), b"")
+                .unwrap();
             let request = cluster.until(|nodes| nodes[to].next_request(listener));
             cluster.nodes[to].accept(&request, &server, b"").unwrap();
-            cluster.until(|nodes| (nodes[from].state(&client) == Ok(State::Connected)).then_some(()));
+            cluster
+                .until(|nodes| (nodes[from].state(&client) == Ok(State::Connected)).then_some(()));
             client.send(b"hello").unwrap();
-            assert_eq!(*cluster.until(|_| server.poll()).into_buffer().unwrap(), *b"hello");
+            assert_eq!(
+                *cluster.until(|_| server.poll()).into_buffer().unwrap(),
+                *b"hello"
+            );
         }
-        let managers = cluster.nodes.iter().map(|node| node.port(PortNumber::One).unwrap().sm_lid);
+        let managers = cluster
+            .nodes
+            .iter()
+            .map(|node| node.port(PortNumber::One).unwrap().sm_lid);
         assert_eq!(managers.collect::<std::collections::HashSet<_>>().len(), 1);
     }
 }
@@ -84,15 +120,28 @@ fn a_multicast_reaches_the_members_of_its_group_and_no_others() {
     for layer in LAYERS {
         let mut cluster = Cluster::new(layer, 4);
         let (group, other) = (ip("239.1.2.3"), ip("239.1.2.4"));
-        let [(mut sender, to), (mut member, _), (mut leaver, _), (mut stranger, _)] =
-            [(0, group), (1, group), (2, group), (3, other)].map(|(index, group)| cluster.join(index, group));
+        let [
+            (mut sender, to),
+            (mut member, _),
+            (mut leaver, _),
+            (mut stranger, _),
+        ] = [(0, group), (1, group), (2, group), (3, other)]
+            .map(|(index, group)| cluster.join(index, group));
         let left = cluster.nodes[2].leave_multicast(&leaver, group).unwrap();
         cluster.nodes[2].wait(left).unwrap();
-        sender.post(Request::send(filled(&mut cluster.nodes[0], b"all")).to(&to)).unwrap();
-        assert_eq!(cluster.until(|_| member.poll()).into_buffer().unwrap()[GRH_LEN..], *b"all");
+        sender
+            .post(Request::send(filled(&mut cluster.nodes[0], b"all")).to(&to))
+            .unwrap();
+        assert_eq!(
+            cluster.until(|_| member.poll()).into_buffer().unwrap()[GRH_LEN..],
+            *b"all"
+        );
         cluster.sim.run_for(Duration::from_millis(10));
         assert!(leaver.poll().is_none() && stranger.poll().is_none());
-        assert!(cluster.nodes[0].join_multicast(&sender, ip("10.0.0.2")).is_err_and(|error| !error.is_busy()));
+        assert!(
+            cluster.nodes[0]
+                .join_multicast(&sender, ip("10.0.0.2"))
+                .is_err_and(|error| !error.is_busy())
+        );
     }
 }
-

@@ -10,8 +10,9 @@ use bareverbs_hal::Instant;
 
 use super::{Hardware, IpAddress};
 
-const ENTRIES: usize = 8;
-pub(super) const ATTEMPTS: u8 = 8;
+pub(super) const ENTRIES: usize = 8;
+/// Ten seconds: a link that has only just come up may carry nothing for a while.
+pub(super) const ATTEMPTS: u8 = 20;
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 pub(super) const LIFETIME: Duration = Duration::from_secs(30);
 
@@ -63,12 +64,15 @@ impl Neighbours {
         self.0
             .retain(|entry| matches!(entry.state, State::Asking { .. }) || now <= entry.due);
         let Some(entry) = self.entry(source.vlan, address) else {
-            let has_been_read =
-                |entry: &Neighbour| matches!(entry.state, State::Settled { read: true, .. });
+            // An answer that has lain unread this long was for a caller who has given up.
+            let is_spare = |entry: &Neighbour| match entry.state {
+                State::Settled { read, .. } => read || entry.due + RETRY_INTERVAL <= now + LIFETIME,
+                State::Asking { .. } => false,
+            };
             if let Some(spare) = self
                 .0
                 .iter()
-                .position(has_been_read)
+                .position(is_spare)
                 .filter(|_| self.0.is_full())
             {
                 self.0.remove(spare);

@@ -201,12 +201,27 @@ fn a_silent_neighbour_is_an_error_that_names_it() {
     }
     assert_eq!(
         (questions, now),
-        (neighbours::ATTEMPTS.into(), START + Duration::from_secs(4))
+        (neighbours::ATTEMPTS.into(), START + Duration::from_secs(10))
     );
     assert_eq!(
         resolve(&mut one, now, "192.0.2.2"),
         Poll::Ready(Err(Error::NoNeighbour(ip("10.0.0.254"))))
     );
+}
+
+#[test]
+fn abandoned_questions_make_room_for_a_new_one() {
+    let (mut one, mut now) = (host(ethernet, 1, None), START);
+    for silent in 0..neighbours::ENTRIES {
+        question(&mut one, &std::format!("10.0.0.{}", 100 + silent));
+    }
+    while one.deadline() != Instant::NEVER {
+        now = one.deadline();
+        sent(&mut one, now);
+    }
+    now += Duration::from_secs(1);
+    assert!(resolve(&mut one, now, "10.0.0.2").is_pending());
+    assert_eq!(sent(&mut one, now).len(), 1);
 }
 
 #[test]

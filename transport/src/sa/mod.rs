@@ -60,11 +60,19 @@ pub(crate) struct Group {
     pub(crate) qkey: QKey,
 }
 
+/// How a group is joined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Join {
+    /// The manager has made it. It is the model for the others.
+    Broadcast,
+    /// If it does not exist it is made like the broadcast group, with this key or else that group's.
+    Creating(Option<QKey>),
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Question {
     Path,
-    /// With a model, the group is created like it if it does not exist.
-    Join(Option<Group>),
+    Join(Join),
     Leave,
 }
 
@@ -160,13 +168,11 @@ impl Client {
     }
 
     /// Joins `group` and stays in it until [`Client::leave`] or an error.
-    ///
-    /// With a `model`, a group that does not exist is created with the same parameters.
     pub(crate) fn join(
         &mut self,
         now: Instant,
         group: Gid,
-        model: Option<&Group>,
+        how: Join,
     ) -> Poll<Result<Group, Error>> {
         let others = self
             .entries
@@ -177,7 +183,7 @@ impl Client {
         }
         self.entries
             .retain(|entry| entry.gid != group || entry.question != Question::Leave);
-        self.ask(now, group, Question::Join(model.copied()))
+        self.ask(now, group, Question::Join(how))
     }
 
     pub(crate) fn leave(&mut self, group: Gid) {
@@ -262,6 +268,27 @@ impl Client {
         self.settle(index, answer);
     }
 
+    fn broadcast(&self) -> impl Iterator<Item = Progress> {
+        let joins = self
+            .entries
+            .iter()
+            .filter(|entry| entry.question == Question::Join(Join::Broadcast));
+        joins.map(|entry| entry.progress)
+    }
+
+    /// The attempts so far and the time of the next, unless the entry is answered or must wait.
+    fn schedule(&self, entry: &Entry) -> Option<(u8, Instant)> {
+        // A group made like the last manager's broadcast group would be one that Linux cannot join.
+        let lacks_model = matches!(entry.question, Question::Join(Join::Creating(_)))
+            && self
+                .broadcast()
+                .any(|progress| matches!(progress, Progress::Asking { .. }));
+        match entry.progress {
+            Progress::Asking { attempts, due } if !lacks_model => Some((attempts, due)),
+            _ => None,
+        }
+    }
+
     fn settle(&mut self, index: usize, answer: Result<Group, Error>) {
         if self.entries[index].question == Question::Leave {
             self.entries.swap_remove(index);
@@ -279,10 +306,8 @@ impl Client {
         loop {
             let (index, attempts) =
                 self.entries.iter().enumerate().find_map(|(index, entry)| {
-                    match entry.progress {
-                        Progress::Asking { attempts, due } if due <= now => Some((index, attempts)),
-                        _ => None,
-                    }
+                    let (attempts, due) = self.schedule(entry)?;
+                    (due <= now).then_some((index, attempts))
                 })?;
             if attempts == ATTEMPTS {
                 self.settle(index, Err(Error::NoAnswer));
@@ -291,12 +316,16 @@ impl Client {
             let wait = (FIRST_WAIT.as_micros() as u32) << attempts;
             let wait = wait.min(LONGEST_WAIT.as_micros() as u32);
             let jitter = self.random.next() as u32 % (wait / 2);
+            let model = self.broadcast().find_map(|progress| match progress {
+                Progress::Answered { answer, .. } => answer.ok(),
+                Progress::Asking { .. } => None,
+            });
             let entry = &mut self.entries[index];
             entry.progress = Progress::Asking {
                 attempts: attempts + 1,
                 due: now + Duration::from_micros((wait + jitter).into()),
             };
-            records::write_query(&port, entry, mad);
+            records::write_query(&port, entry, model, mad);
             let route = Route::to_lid(port.number, port.manager_lid);
             return Some(Route {
                 service_level: port.manager_service_level,
@@ -310,10 +339,7 @@ impl Client {
         let due = self
             .entries
             .iter()
-            .filter_map(|entry| match entry.progress {
-                Progress::Asking { due, .. } if self.port.is_some() => Some(due),
-                _ => None,
-            });
-        due.min().unwrap_or(Instant::NEVER)
+            .filter_map(|entry| Some(self.schedule(entry)?.1));
+        self.port.and(due.min()).unwrap_or(Instant::NEVER)
     }
 }

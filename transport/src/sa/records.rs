@@ -2,7 +2,7 @@
 
 use bareverbs_mlx4::{Gid, Lid, Mtu, PKey, QKey};
 
-use super::{Entry, Group, Question};
+use super::{Entry, Group, Join, Question};
 use crate::route::{LocalPort, Path, Route};
 use crate::wire::sa::{
     FULL_MEMBER, GroupRouting, MemberRecord, Membership, Message, PathRecord, PathSelection,
@@ -10,7 +10,12 @@ use crate::wire::sa::{
 };
 use crate::wire::{Mad, class, method, view, view_mut};
 
-pub(super) fn write_query(port: &LocalPort, entry: &Entry, mad: &mut Mad) {
+pub(super) fn write_query(
+    port: &LocalPort,
+    entry: &Entry,
+    broadcast: Option<Group>,
+    mad: &mut Mad,
+) {
     let (method, attribute) = match entry.question {
         Question::Path => (method::GET, attribute::PATH_RECORD),
         Question::Join(_) => (method::SET, attribute::MEMBER_RECORD),
@@ -27,8 +32,16 @@ pub(super) fn write_query(port: &LocalPort, entry: &Entry, mad: &mut Mad) {
     } = mad.body_mut();
     components.set(match entry.question {
         Question::Path => select_path(port, entry.gid, view_mut(record)),
-        Question::Join(model) => select_group(port, entry.gid, model.as_ref(), view_mut(record)),
-        Question::Leave => select_group(port, entry.gid, None, view_mut(record)),
+        Question::Join(Join::Creating(qkey)) => {
+            let model = broadcast.map(|group| Group {
+                qkey: qkey.unwrap_or(group.qkey),
+                ..group
+            });
+            select_group(port, entry.gid, model.as_ref(), view_mut(record))
+        }
+        Question::Join(Join::Broadcast) | Question::Leave => {
+            select_group(port, entry.gid, None, view_mut(record))
+        }
     });
 }
 

@@ -164,13 +164,13 @@ fn more_questions_than_entries_are_all_answered() {
 #[test]
 fn a_group_is_joined_again_on_request_until_it_is_left() {
     let mut client = client(1);
-    assert!(client.join(START, GROUP, None).is_pending());
+    assert!(client.join(START, GROUP, Join::Broadcast).is_pending());
     for lid in [0xc000, 0xc001] {
         let asked = query(&mut client, START);
         assert_eq!(asked.1.header.method, method::SET);
         answer(&mut client, asked, status::OK, lid);
         let joined = client
-            .join(START, GROUP, None)
+            .join(START, GROUP, Join::Broadcast)
             .map_ok(|group| group.path.route.remote_lid.get());
         assert_eq!(joined, Poll::Ready(Ok(lid)));
         client.reregister();
@@ -184,13 +184,35 @@ fn a_group_is_joined_again_on_request_until_it_is_left() {
 }
 
 #[test]
+fn a_group_is_made_like_the_present_managers_broadcast_group() {
+    let (mut client, qkey) = (client(1), QKey::new(7));
+    let other = Gid::from_parts(GROUP.prefix(), Guid::new(2));
+    _ = client.join(START, other, Join::Creating(Some(qkey)));
+    _ = client.join(START, GROUP, Join::Broadcast);
+    for rate in [7, 3] {
+        let mut broadcast = query(&mut client, START);
+        assert!(client.deadline() > START);
+        let record: &mut MemberRecord = view_mut(&mut broadcast.1.body_mut::<Message>().record);
+        record.rate = Selected::exactly(rate);
+        answer(&mut client, broadcast, status::OK, 0xc000);
+        let mut creation = query(&mut client, START).1;
+        let record: &mut MemberRecord = view_mut(&mut creation.body_mut::<Message>().record);
+        assert_eq!(
+            (record.group, record.rate.value(), record.qkey.get()),
+            (other.octets(), rate, qkey.get())
+        );
+        client.reregister();
+    }
+}
+
+#[test]
 fn memberships_leave_room_for_paths() {
     let mut client = client(1);
     let mut join = |guid| {
         client.join(
             START,
             Gid::from_parts(GROUP.prefix(), Guid::new(guid)),
-            None,
+            Join::Broadcast,
         )
     };
     assert!((0..MAX_GROUPS as u64).all(|guid| join(guid).is_pending()));
@@ -207,14 +229,14 @@ proptest! {
         view_mut::<PathRecord, _>(&mut record).quality.set_mtu(Selected::exactly(mtu));
         view_mut::<MemberRecord, _>(&mut record).mtu = Selected::exactly(mtu);
         let mut client = client(1);
-        _ = (client.path(START, gid(7)), client.join(START, GROUP, None));
+        _ = (client.path(START, gid(7)), client.join(START, GROUP, Join::Broadcast));
         for (route, mut mad) in queries(&mut client, START) {
             mad.body_mut::<Message>().record = record;
             mad.respond(status::OK);
             client.receive(&route, &mad);
         }
         let path = client.path(START, gid(7)).map_ok(|path| path.route.remote_lid.is_unicast() && path.mtu <= PORT.mtu);
-        let group = client.join(START, GROUP, None).map_ok(|group| group.path.route.remote_lid.is_multicast());
+        let group = client.join(START, GROUP, Join::Broadcast).map_ok(|group| group.path.route.remote_lid.is_multicast());
         for outcome in [path, group] {
             prop_assert!(matches!(outcome, Poll::Ready(Ok(true) | Err(Error::BadRecord))));
         }

@@ -2,23 +2,15 @@
 
 use anyhow::{Result, ensure};
 
-use super::ip_peer::{LINUX, Pair, Peer};
+use super::ip_peer::{LINUX, Pair, Peer, install};
 use super::linux::expect_text;
 use crate::{Card, Lab};
 
 pub(super) fn run(lab: &Lab) -> Result<()> {
+    install(lab)?;
     let sim = lab.sim(Card::Cx3).start()?;
-    let [ours, linux] = &lab.guests(&sim, ["ours", "linux"])?;
-    let pair = Pair {
-        lab,
-        sim: &sim,
-        ours,
-        linux,
-        two_cards: true,
-    };
-    let binding = ours.spawn("bind_vfio")?;
-    linux.run("load_mlx4")?;
-    binding.finish()?;
+    let guests = lab.guests(&sim, ["ours", "linux"])?;
+    let pair = Pair::new(lab, &sim, &guests, 2, "load_mlx4")?;
     with_our_manager(&pair)?;
     with_opensm(&pair)?;
     lab.shut_down()

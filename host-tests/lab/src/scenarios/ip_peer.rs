@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::linux::{expect_text, serve};
 use crate::{Build, Guest, Job, Lab, Sim};
@@ -20,30 +20,52 @@ const GROUP: &str = "239.1.2.3";
 /// Our guest on card 0, and Linux's at the other end of the cable.
 pub(super) struct Pair<'a> {
     pub(super) lab: &'a Lab,
-    pub(super) sim: &'a Sim,
-    pub(super) ours: &'a Guest,
+    sim: &'a Sim,
+    ours: &'a Guest,
     pub(super) linux: &'a Guest,
-    /// Whether Linux's side is a simulated card too, whose payload is counted.
-    pub(super) two_cards: bool,
+    /// Two if Linux's side is a simulated card too, whose payload is counted.
+    cards: usize,
 }
 
-impl Pair<'_> {
+/// Builds `ip_peer`. Guests that idle meanwhile would only slow that down.
+pub(super) fn install(lab: &Lab) -> Result<()> {
+    lab.install_example("bareverbs-host-tests", "ip_peer", Build::Quick)
+        .map(drop)
+}
+
+impl<'a> Pair<'a> {
+    /// Hands our card to VFIO, while Linux runs `set_up`.
+    pub(super) fn new(
+        lab: &'a Lab,
+        sim: &'a Sim,
+        [ours, linux]: &'a [Guest; 2],
+        cards: usize,
+        set_up: &str,
+    ) -> Result<Self> {
+        let binding = ours.spawn("bind_vfio")?;
+        linux.run(set_up)?;
+        binding.finish()?;
+        Ok(Self {
+            lab,
+            sim,
+            ours,
+            linux,
+            cards,
+        })
+    }
+
     /// Runs `work`, which must put `bytes` on the cable from our side and from Linux's.
     fn moving<T>(&self, bytes: [u64; 2], work: impl FnOnce() -> Result<T>) -> Result<T> {
-        if self.two_cards {
-            return self.sim.expect_payload(bytes, work);
-        }
         let before = self.sim.counters()?;
         let result = work()?;
-        let sent = self
-            .sim
-            .counters()?
-            .since(&before)
-            .get(0, "payload_bytes_sent")?;
-        anyhow::ensure!(
-            sent >= bytes[0],
-            "only {sent} bytes of payload crossed the cable"
-        );
+        let during = self.sim.counters()?.since(&before);
+        for (card, &least) in bytes[..self.cards].iter().enumerate() {
+            let sent = during.get(card, "payload_bytes_sent")?;
+            ensure!(
+                sent >= least,
+                "card {card} put {sent} bytes on the cable, not {least}"
+            );
+        }
         Ok(result)
     }
 
@@ -79,8 +101,6 @@ impl Pair<'_> {
 
     /// Starts a node that keeps running while the fabric changes around it.
     pub(super) fn start_peer(&self, options: &str) -> Result<Peer<'_>> {
-        self.lab
-            .install_example("bareverbs-host-tests", "ip_peer", Build::Quick)?;
         let [v4, v6] = OURS;
         let command = format!(
             "rm -f /tmp/tasks; mkfifo /tmp/tasks; ip_peer $(cards) {v4}/24 {v6}/64 {options} <> /tmp/tasks"

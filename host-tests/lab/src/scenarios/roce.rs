@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Result, bail, ensure};
 
-use super::ip_peer::{LINUX, Pair};
+use super::ip_peer::{LINUX, Pair, install};
 use crate::{Card, Lab, output_of};
 
 const VLAN: u16 = 7;
@@ -39,18 +39,21 @@ fn against_mlx4(lab: &Lab, card: Card, version: u8) -> Result<()> {
         "RoCE v{version}, against mlx4_en and mlx4_ib on a {card}"
     ));
     let link = format!("--link=roce{version}");
+    install(lab)?;
     let sim = lab.sim(card).args([&link]).start()?;
-    let [ours, linux] = &lab.guests(&sim, ["ours", "linux"])?;
-    let pair = Pair {
+    let guests = lab.guests(&sim, ["ours", "linux"])?;
+    let linux = &guests[1];
+    // mlx4_en reports these at the level of a warning on any card.
+    ["TX rings", "RX rings", "Initializing port"]
+        .into_iter()
+        .for_each(|text| linux.expect_warning(text));
+    let pair = Pair::new(
         lab,
-        sim: &sim,
-        ours,
-        linux,
-        two_cards: true,
-    };
-    let binding = ours.spawn("bind_vfio")?;
-    linux.run("load_mlx4; modprobe -a mlx4_en 8021q")?;
-    binding.finish()?;
+        &sim,
+        &guests,
+        2,
+        "load_mlx4; modprobe -a mlx4_en 8021q",
+    )?;
 
     let peer = pair.start_peer("")?;
     linux.run(addresses_up("eth0"))?;
@@ -64,29 +67,32 @@ fn against_mlx4(lab: &Lab, card: Card, version: u8) -> Result<()> {
 
     lab.step(format!("in VLAN {VLAN}"));
     let tagged = format!(
-        "ip address flush eth0 scope global; ip link add link eth0 name tagged type vlan id {VLAN}"
+        "ip address flush dev eth0 scope global; ip link add link eth0 name tagged type vlan id {VLAN}"
     );
-    linux.run(format!("{tagged}; {}", addresses_up("tagged")))?;
     let peer = pair.start_peer(&format!("--vlan {VLAN}"))?;
+    linux.run(format!("{tagged}; {}", addresses_up("tagged")))?;
     peer.ping()?;
     peer.both_ways("ucmatose", 0)?;
     peer.tcp_echo()?;
     peer.quit()?;
     lab.shut_down()?;
 
-    let other_version = if version == 1 {
-        "infiniband && udp"
-    } else {
-        "infiniband && !udp"
+    let packets = |filter| {
+        output_of(
+            Command::new("tshark")
+                .args(["-Y", filter, "-r"])
+                .arg(sim.pcap()),
+        )
     };
-    let strays = output_of(
-        Command::new("tshark")
-            .args(["-Y", other_version, "-r"])
-            .arg(sim.pcap()),
-    )?;
+    let by_version = [
+        packets("infiniband && !udp")?,
+        packets("infiniband && udp")?,
+    ]
+    .map(|list| list.lines().count());
+    let only_this = by_version.map(|count| count > 0) == [version == 1, version == 2];
     ensure!(
-        strays.is_empty(),
-        "packets that are not RoCE v{version}:\n{strays}"
+        only_this,
+        "tshark counts {by_version:?} packets of RoCE v1 and v2"
     );
     Ok(())
 }
@@ -104,9 +110,9 @@ fn against_soft_roce(lab: &Lab, lossy: bool) -> Result<()> {
         format!("--loss={}", if lossy { 0.01 } else { 0.0 }),
     ];
     let sim = lab.sim(Card::Cx3pro).cards(1).args(options).start()?;
-    let ours = &lab.guest("ours").card(sim.card(0)).boot()?;
+    let ours = lab.guest("ours").card(sim.card(0)).boot()?;
     let backend = format!("stream,id=cable,server=off,addr.type=unix,addr.path={socket}");
-    let linux = &lab
+    let linux = lab
         .guest("linux")
         .args([
             "-netdev",
@@ -115,19 +121,12 @@ fn against_soft_roce(lab: &Lab, lossy: bool) -> Result<()> {
             "virtio-net-pci,netdev=cable,romfile=",
         ])
         .boot()?;
-    let pair = Pair {
-        lab,
-        sim: &sim,
-        ours,
-        linux,
-        two_cards: false,
-    };
-    let binding = ours.spawn("bind_vfio")?;
-    linux.run(format!(
+    let guests = [ours, linux];
+    let set_up = format!(
         "modprobe -a virtio_net rdma_rxe rdma_ucm; {}; rdma link add rxe0 type rxe netdev eth0",
         addresses_up("eth0")
-    ))?;
-    binding.finish()?;
+    );
+    let pair = Pair::new(lab, &sim, &guests, 1, &set_up)?;
     (0..2).try_for_each(|version| pair.rping("--link=roce2", version))?;
     if lossy {
         let lost = sim.counters()?.lost();

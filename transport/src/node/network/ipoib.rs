@@ -29,7 +29,7 @@ impl<P: Platform> Node<P> {
         let gid = self.ipoib_gid(port, Ipv4Addr::BROADCAST.into());
         self.ports[port.index()]
             .sa
-            .join(self.now, gid, None)
+            .join(self.now, gid, sa::Join::Broadcast)
             .map_err(Closed::NoGroup)
     }
 
@@ -90,7 +90,7 @@ impl<P: Platform> Node<P> {
             Some(gid)
                 if self.ports[port.index()]
                     .sa
-                    .join(self.now, gid, Some(&group))
+                    .join(self.now, gid, sa::Join::Creating(None))
                     .map_err(Closed::NoGroup)?
                     .is_pending() =>
             {

@@ -191,16 +191,13 @@ impl<P: Platform> Node<P> {
             #[cfg(feature = "ipoib")]
             LinkLayer::InfiniBand => {
                 use core::task::Poll::Ready;
-                let Ready(broadcast) = self.join_broadcast(port)? else {
+                if self.join_broadcast(port)?.is_pending() {
                     return Err(DeviceError::Busy.into());
-                };
-                let model = crate::sa::Group {
-                    qkey: _qkey,
-                    ..broadcast
-                };
+                }
+                let how = crate::sa::Join::Creating(Some(_qkey));
                 match self.ports[port.index()]
                     .sa
-                    .join(self.now, gid, Some(&model))
+                    .join(self.now, gid, how)
                     .map_err(Closed::NoGroup)?
                 {
                     Ready(group) => Ok(group.path),

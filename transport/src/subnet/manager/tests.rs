@@ -299,7 +299,7 @@ fn paths_and_the_broadcast_group_fit_the_weaker_port() {
     );
     let broadcast = "ff12:401b:ffff::ffff:ffff".parse().unwrap();
     let group = model
-        .ask(|client| client.join(now, broadcast, None))
+        .ask(|client| client.join(now, broadcast, sa::Join::Broadcast))
         .unwrap();
     assert_eq!(
         (
