@@ -1,5 +1,6 @@
 //! Nodes and their connections, on simulated cards.
 
+mod abandoned;
 mod asynch;
 mod channel;
 mod copy;
