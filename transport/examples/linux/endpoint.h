@@ -59,6 +59,24 @@ static inline enum rdma_port_space port_space(struct endpoint endpoint, enum ibv
 }
 
 /*
+ * The first active InfiniBand port. Given no source, Linux picks one by a cached port state, which
+ * concurrent cache updates can leave stale; it then finds no device.
+ */
+static inline struct sockaddr_ib first_active_port(void)
+{
+	struct sockaddr_ib source = { .sib_family = AF_IB, .sib_pkey = htobe16(0xffff) };
+	for (struct ibv_context **card = need(rdma_get_devices(NULL)); *card; card++) {
+		struct ibv_port_attr port;
+		for (uint8_t number = 1; !ibv_query_port(*card, number, &port); number++)
+			if (port.state == IBV_PORT_ACTIVE && port.link_layer == IBV_LINK_LAYER_INFINIBAND) {
+				must(ibv_query_gid(*card, number, 0, (union ibv_gid *)&source.sib_addr));
+				return source;
+			}
+	}
+	fail("no InfiniBand port is active");
+}
+
+/*
  * A blocking rdma_cm ID with no queue pair yet: for a client, routed to the server; for a server,
  * the first request, with its private data in id->event.
  */
@@ -93,6 +111,12 @@ static inline struct rdma_cm_id *open_endpoint(struct endpoint endpoint, enum ib
 
 	struct rdma_cm_id *id, *request;
 	if (!endpoint.listens) {
+		struct sockaddr_ib source;
+		if (endpoint.by_gid) {
+			source = first_active_port();
+			info.ai_src_addr = (struct sockaddr *)&source;
+			info.ai_src_len = sizeof source;
+		}
 		info.ai_dst_addr = &address.any;
 		info.ai_dst_len = length;
 		must(rdma_create_ep(&id, &info, NULL, NULL));
