@@ -8,3 +8,4 @@ mod forward;
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
+pub mod soak;

@@ -12,6 +12,7 @@ mod perf;
 mod ports;
 mod private_data;
 mod scale;
+mod soak;
 mod switches;
 mod transfers;
 mod transports;
