@@ -162,7 +162,10 @@ impl<P: Platform> Node<P> {
         };
         let (is_datagram, manual) = (slot.is_datagram(), slot.terms.manual_replies);
         let (cm_id, state) = match (slot.ending, slot.cm_id) {
-            (Some(reason), _) => return Ok(self.wind_down(index, reason)),
+            (Some(reason), _) => {
+                self.wind_down(index, reason);
+                return Ok(());
+            }
             (None, Some(cm_id)) => (cm_id, self.cm.state(cm_id)),
             (None, None) => return Ok(()),
         };
