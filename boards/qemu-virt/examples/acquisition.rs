@@ -34,9 +34,17 @@ entry!(main);
 fn main() {
     let mut node = programs::node(card(TABLES.uninit().as_mut()));
     or_exit(node.wait_active(Duration::MAX));
-    let ring = or_exit(node.device_mut().adopt(RING.take()));
+    let ring = or_exit(
+        node.device_mut()
+            .adopt(RING.take())
+            .map_err(|refused| refused.error),
+    );
     let mut sensor = Sensor {
-        free: or_exit(ring.into_chunks(BLOCK_BYTES)).collect(),
+        free: or_exit(
+            ring.into_chunks(BLOCK_BYTES)
+                .map_err(|refused| refused.error),
+        )
+        .collect(),
         number: 0,
         due: node.now(),
     };

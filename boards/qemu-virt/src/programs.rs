@@ -23,7 +23,10 @@ pub async fn self_test(card: Card) -> Card {
     let mut print = |line: &selftest::Line<'_>| info!("{}", Display2Format(line));
     let (summary, card) =
         selftest::run(card, &Config::minimal(), PortNumber::One, &mut print).await;
-    let card = or_exit(card.filter(|_| summary.is_pass()).ok_or(Display2Format(&summary)));
+    let card = or_exit(
+        card.filter(|_| summary.is_pass())
+            .ok_or(Display2Format(&summary)),
+    );
     info!("{}", Display2Format(&summary));
     card
 }

@@ -31,12 +31,13 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         .card(sim.card(0))
         .boot()?;
     let linux = lab.guest("linux").card(sim.card(1)).boot()?;
-    linux.run("load_mlx4; start_opensm")?;
+    // Linux logs an error if a manager's packet arrives while its driver is still loading.
+    let loading = [ours.spawn("load_mlx4")?, linux.spawn("load_mlx4")?];
+    loading.iter().try_for_each(|job| job.finish().map(drop))?;
+    linux.run("start_opensm")?;
 
     lab.step("ibv_reg_mr refuses the BAR");
-    ours.run(format!(
-        "load_mlx4; wait_active; echo 1 > $(dirname {BAR})/enable"
-    ))?;
+    ours.run(format!("wait_active; echo 1 > $(dirname {BAR})/enable"))?;
     let gid = linux.run("wait_active; port gids/0")?;
     let refused = ours.attempt(format!("peer connect gid {} 7471 {BAR}", gid.trim()))?;
     expect_text(&refused.output, "ibv_reg_mr: Bad address")?;

@@ -9,6 +9,7 @@ use super::linux::expect_text;
 use crate::{Card, Guest, Job, Lab, Sim};
 
 const INTERRUPTED: i32 = 130;
+const KILLED: i32 = 137;
 const FILE_BYTES: u64 = 1_000_000;
 const PINGS: u64 = 20;
 const PING_BYTES: u64 = 10_000;
@@ -112,8 +113,8 @@ impl<'a> Bench<'a> {
         let printed = self
             .guest
             .run(self.command(0, "selftest --report /tmp/report"))?;
-        expect_text(&printed, "0 failed, 0 not run")?;
-        expect_text(&self.guest.run("cat /tmp/report")?, "0 failed, 0 not run")
+        expect_text(&printed, "self-test passed")?;
+        expect_text(&self.guest.run("cat /tmp/report")?, "self-test passed")
     }
 
     /// Card 1's GID, as `info` gives it.
@@ -175,7 +176,7 @@ impl<'a> Bench<'a> {
             .run("pkill -KILL -x bareverbs; while pgrep -x bareverbs; do sleep 0.2; done")?;
         for job in jobs {
             ensure!(
-                job.outcome()?.status != 0,
+                job.outcome()?.status == KILLED,
                 "the transfer ended before it was killed"
             );
         }
@@ -191,6 +192,9 @@ impl<'a> Bench<'a> {
                 self.guest
                     .run(self.command(card, "info --take-over --wait 0"))?;
             }
+        } else {
+            self.linux_takes_both()?;
+            self.guest.run("unload_mlx4; bind_vfio")?;
         }
         self.copy_a_file(gid)
     }
@@ -215,6 +219,10 @@ impl<'a> Bench<'a> {
             outcome.output
         );
         expect_text(&self.sim.command_trace()[traced..], "UNMAP_FA")?;
+        self.linux_takes_both()
+    }
+
+    fn linux_takes_both(&self) -> Result<()> {
         let devices = self.guest.run("unbind_vfio; load_mlx4; ibv_devices")?;
         expect_text(&devices, "mlx4_1")
     }
@@ -226,7 +234,7 @@ impl<'a> Bench<'a> {
             .attempt(self.command(0, "selftest --report /tmp/report"))?;
         ensure!(outcome.status != 0, "the self-test passed with no link");
         expect_text(&outcome.output, "no link")?;
-        expect_text(&outcome.output, "0 failed")?;
+        expect_text(&outcome.output, "4 ok, 0 failed, 20 not run")?;
 
         self.lab.step("selftest with a link, and no subnet manager");
         let far_end = self
