@@ -6,6 +6,7 @@ Usage: run_pyverbs.py FOLDER --dev DEVICE [PATTERN...], where FOLDER contains th
 import pathlib
 import signal
 import sys
+import time
 import types
 import unittest
 
@@ -39,7 +40,7 @@ for file in sorted(folder.glob("test_*.py")):
         name = case.id().removeprefix("tests.")
         if sys.argv[1:] and not any(pattern in name for pattern in sys.argv[1:]):
             continue
-        result = unittest.TestResult()
+        result, started = unittest.TestResult(), time.monotonic()
         signal.alarm(SECONDS_PER_TEST)
         unittest.TestSuite([case]).run(result)
         signal.alarm(0)
@@ -49,4 +50,5 @@ for file in sorted(folder.glob("test_*.py")):
         for _, trace in result.errors + result.failures:
             print(trace)
             verdict, reason = "failed", trace.strip().splitlines()[-1]
+        print(f"{name} took {time.monotonic() - started:.1f} s")
         print("RESULT", name, verdict, " ".join(reason.split()), sep="\t", flush=True)

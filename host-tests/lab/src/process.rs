@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
@@ -11,6 +11,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 /// How much of a log an error quotes.
 const QUOTED_LINES: usize = 30;
+/// Enough for a first build or download on a slow machine.
+const COMMAND_LIMIT_SECONDS: u32 = 30 * 60;
 
 /// A background process. It is killed when dropped, and when the lab itself is killed.
 pub(crate) struct Process {
@@ -101,9 +103,22 @@ impl Drop for Process {
 
 /// Runs a host command to its end and returns what it printed. A failure quotes its errors.
 pub fn output_of(command: &mut Command) -> Result<String> {
+    // SAFETY: the closure makes one async-signal-safe system call and allocates nothing.
+    unsafe {
+        command.pre_exec(|| {
+            // The alarm outlasts `exec`, and ends a program that hangs.
+            libc::alarm(COMMAND_LIMIT_SECONDS);
+            Ok(())
+        });
+    }
     let output = command.output().map_err(|error| not_run(command, &error))?;
     let errors = quote(&String::from_utf8_lossy(&output.stderr));
     let status = output.status;
+    let in_time = status.signal() != Some(libc::SIGALRM);
+    ensure!(
+        in_time,
+        "{command:?} did not end in {COMMAND_LIMIT_SECONDS} s"
+    );
     ensure!(status.success(), "{command:?} failed ({status}):\n{errors}");
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

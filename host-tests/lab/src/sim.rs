@@ -29,6 +29,18 @@ pub enum Card {
 impl Card {
     /// Every type.
     pub const ALL: [Self; 3] = [Self::Cx2, Self::Cx3, Self::Cx3pro];
+
+    /// The types with these names, or every type if there is no name.
+    pub fn named(names: &[String]) -> Result<Vec<Self>> {
+        if names.is_empty() {
+            return Ok(Self::ALL.into());
+        }
+        let parse = |name: &String| {
+            let card = Self::ALL.into_iter().find(|it| it.to_string() == *name);
+            card.with_context(|| format!("`{name}` is not cx2, cx3 or cx3pro"))
+        };
+        names.iter().map(parse).collect()
+    }
 }
 
 impl fmt::Display for Card {

@@ -20,7 +20,8 @@ pub(crate) use toolchain::cross_cargo;
 const SUITE: &str = "trixie";
 /// More emulators than this at once starve each other into time-outs.
 const CONCURRENT_LABS: usize = 2;
-const FETCH_LIMIT: &str = "60m";
+/// Sooner than any command's limit, and by a signal after which mmdebstrap cleans up.
+const FETCH_LIMIT: &str = "25m";
 
 fn cache() -> Result<PathBuf> {
     let variable = |name| env::var_os(name).map(PathBuf::from);

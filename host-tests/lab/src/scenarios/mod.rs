@@ -35,7 +35,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("kernel-client", "Linux's NVMe over RDMA on simulated cards", kernel_client::run),
     Scenario::new("roce", "RoCE v1 and v2 against Linux's mlx4 drivers, and against Soft-RoCE", roce::run).with_arguments(),
     Scenario::new("switch", "opensm and Linux across the simulated InfiniBand switch", switch::run),
-    Scenario::new("same-commands", "our firmware commands beside Linux's, field by field", same_commands::run),
+    Scenario::new("same-commands", "our firmware commands beside Linux's, field by field", same_commands::run).with_arguments(),
     Scenario::new("interop", "our stack against Linux's programs, as client and as server", interop::run).with_arguments(),
     Scenario::new("xrc", "XRC with a Linux process, in both directions", xrc::run),
     Scenario::new("private-data", "private data for each way of addressing", private_data::run),

@@ -47,12 +47,12 @@ pub(super) fn beside_linux(lab: &Lab, card: Card) -> Result<(Sim, [Host; 2])> {
     let [ours, linux] = lab.guests(&sim, ["ours", "linux"])?;
     let starting = linux.spawn(format!(
         "load_mlx4; start_opensm; wait_active; ipoib_up {}/24
-         ip address add {}/64 dev ib0 nodad
-         echo gid: $(port gids/0)",
+         ip address add {}/64 dev ib0 nodad",
         IP[1], IPV6[1]
     ))?;
     let ours = Starting::new(ours, 0, "")?.until_active()?;
-    let gid = labelled(&starting.finish()?, "gid")?.to_owned();
+    starting.finish()?;
+    let gid = linux.run("port gids/0")?.trim().to_owned();
     Ok((
         sim,
         [

@@ -24,7 +24,6 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         .start()?;
     let guest = lab.guest("linux").memory_mib(1024);
     let guest = guest.card(sim.card(0)).card(sim.card(1)).boot()?;
-    guest.expect_warning("");
     fs::write(lab.share().join("run_pyverbs.py"), RUNNER)?;
     guest.run(format!(
         "load_mlx4; start_opensm; wait_active; ipoib_up {}/24
@@ -64,7 +63,10 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         .filter(|(_, verdict)| !verdict.starts_with("passed"))
         .map(|(name, verdict)| format!("{name}: {verdict}"))
         .collect();
-    ensure!(!verdicts.is_empty(), "no test ran");
+    ensure!(
+        verdicts.values().any(|it| it.starts_with("passed")),
+        "no test passed"
+    );
     ensure!(
         shortfalls.is_empty(),
         "required tests did not pass:\n{}",

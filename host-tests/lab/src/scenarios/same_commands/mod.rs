@@ -20,12 +20,14 @@ use differences::{Jobs, Listing};
 const LISTING: &str = include_str!("../../../../../docs/same-commands.md");
 const JOBS_LIMIT: Duration = Duration::from_secs(600);
 
+/// Arguments, if any, name the types of card.
 pub(super) fn run(lab: &Lab) -> Result<()> {
+    let cards = Card::named(lab.arguments())?;
     lab.install_c("host-tests/lab/guest/commands.c")?;
     super::ours::install(lab)?;
     let mut listing = Listing::parse(LISTING)?;
     let mut unlisted = Vec::new();
-    for card in Card::ALL {
+    for &card in &cards {
         let sim = lab.sim(card).start()?;
         let guest = lab.guest("both").card(sim.card(0)).boot()?;
         let mut recorder = Recorder {
@@ -63,7 +65,10 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         "docs/same-commands.md does not list:\n{}",
         unlisted.join("\n")
     );
-    listing.ensure_all_seen()
+    if cards == Card::ALL {
+        listing.ensure_all_seen()?;
+    }
+    Ok(())
 }
 
 struct Recorder<'a> {
