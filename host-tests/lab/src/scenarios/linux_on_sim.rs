@@ -1,7 +1,6 @@
 //! Stock Linux on both cards: its driver, opensm and rdma-core's tools referee the simulator.
 
 use anyhow::{Result, ensure};
-use clap::ValueEnum;
 
 use super::linux::{IP, exchange, expect_text, in_both, labelled, serve, start_subnet};
 use crate::{Card, Guest, Lab, Sim};
@@ -58,13 +57,7 @@ const TOOLS: [Tool; 10] = [
 
 /// Arguments, if any, choose the card types.
 pub(super) fn run(lab: &Lab) -> Result<()> {
-    let parse = |name: &String| Card::from_str(name, false).map_err(anyhow::Error::msg);
-    let chosen: Vec<_> = lab.arguments().iter().map(parse).collect::<Result<_>>()?;
-    for &card in if chosen.is_empty() {
-        &Card::ALL[..]
-    } else {
-        &chosen
-    } {
+    for card in Card::named(lab.arguments())? {
         let sim = lab.sim(card).start()?;
         let guests = lab.guests(&sim, ["server", "client"])?;
         lab.step(format!("{card}: load, unload and load the driver"));
