@@ -101,6 +101,8 @@ impl<P: Platform> Network<P> {
     pub(super) fn arm(&mut self) {
         self.links
             .iter_mut()
+            // The card may not have the queue yet.
+            .filter(|link| link.command.is_none())
             .flat_map(|link| &mut link.frames)
             .for_each(Frames::arm);
     }
