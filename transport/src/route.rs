@@ -40,6 +40,7 @@ impl Route {
     }
 
     /// For a packet that lists the ports it passes.
+    #[cfg(any(test, feature = "subnet-manager"))]
     pub(crate) fn directed(port: PortNumber) -> Self {
         Self::to_lid(port, Lid::PERMISSIVE)
     }

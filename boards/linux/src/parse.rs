@@ -107,7 +107,7 @@ pub(crate) fn peer(text: &str, port: u16) -> Result<Address, String> {
         text.parse::<Guid>(),
     ) {
         (Ok(_), Ok(gid), _) if gid.prefix() == Gid::DEFAULT_PREFIX => Ok(Address::gid(gid, port)),
-        (Ok(ip), ..) => Ok(Address::ip((ip, port).into())),
+        (Ok(ip), ..) => Ok(Address::ip((ip.to_canonical(), port).into())),
         (_, Ok(gid), _) => Ok(Address::gid(gid, port)),
         (.., Ok(guid)) => Ok(Address::gid(
             Gid::from_parts(Gid::DEFAULT_PREFIX, guid),
@@ -163,6 +163,7 @@ mod tests {
         for (text, full) in [
             ("10.0.0.2", "10.0.0.2:7174"),
             ("10.0.0.2:99", "10.0.0.2:99"),
+            ("::ffff:10.0.0.2", "10.0.0.2:7174"),
             ("fd00::2", "[fd00::2]:7174"),
             ("fe80::2:c903:1b:9f11", "[fe80::2:c903:1b:9f11]:7174"),
             (

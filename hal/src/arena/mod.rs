@@ -42,8 +42,8 @@ impl DmaArena {
             start % PAGE == bus.0 as usize % PAGE,
             "the bus offset is not whole pages"
         );
-        // SAFETY: the caller's promise.
         Self {
+            // SAFETY: the caller's promise.
             free: unsafe { FreeList::new(memory) },
             cpu: start..start + memory.len(),
             bus,

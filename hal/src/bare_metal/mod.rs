@@ -98,8 +98,8 @@ impl<B: Board> BareMetal<B> {
     /// Nothing else uses that function. It reaches the arenas and windows of `memory` at the bus
     /// addresses they state, and the coherent arena needs no cache maintenance.
     pub unsafe fn new(ecam: Ecam, address: PciAddress, memory: Memory, board: B) -> Self {
-        // SAFETY: the caller's promise.
         Self {
+            // SAFETY: the caller's promise.
             function: unsafe { Function::claim(ecam, address) },
             memory,
             board,

@@ -62,6 +62,7 @@ pub(crate) struct Group {
 
 /// How a group is joined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(feature = "ipoib"), allow(dead_code))]
 pub(crate) enum Join {
     /// The manager has made it. It is the model for the others.
     Broadcast,
@@ -168,6 +169,7 @@ impl Client {
     }
 
     /// Joins `group` and stays in it until [`Client::leave`] or an error.
+    #[cfg_attr(not(feature = "ipoib"), allow(dead_code))]
     pub(crate) fn join(
         &mut self,
         now: Instant,
@@ -186,6 +188,7 @@ impl Client {
         self.ask(now, group, Question::Join(how))
     }
 
+    #[cfg_attr(not(feature = "ipoib"), allow(dead_code))]
     pub(crate) fn leave(&mut self, group: Gid) {
         if let Some(entry) = self
             .entries

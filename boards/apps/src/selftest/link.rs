@@ -63,7 +63,7 @@ async fn watch<P: Platform>(
         })
         .await
     {
-        Ok(()) | Err(Fault::Stack(Error::TimedOut(_))) => Ok(driver.0.port(port)?.clone()),
+        Ok(()) | Err(Fault::Stack(Error::TimedOut(_))) => Ok(*driver.0.port(port)?),
         Err(fault) => Err(fault),
     }
 }
