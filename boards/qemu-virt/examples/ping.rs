@@ -7,7 +7,7 @@ use bareverbs_apps::task;
 use bareverbs_qemu_virt::{card, entry, programs};
 use static_cell::StaticCell;
 
-static TABLES: StaticCell<[u8; 31 << 10]> = StaticCell::new();
+static TABLES: StaticCell<[u8; 48 << 10]> = StaticCell::new();
 
 entry!(main);
 

@@ -72,9 +72,9 @@ impl<'a> Bench<'a> {
     pub(super) fn boot(&self, image: &Image, options: &[&str]) -> Result<Firmware> {
         image.boot(self.lab, |machine| {
             let machine = machine
-                .args(["-device", "pcie-root-port,id=slot,chassis=1"])
+                .args(["-device", "pcie-root-port,id=upstream,chassis=1"])
                 .args(options);
-            machine.card(self.sim.card(1).with("bus", "slot"))
+            machine.card(self.sim.card(1).with("bus", "upstream"))
         })
     }
 
