@@ -74,7 +74,7 @@ fn every_card_passes_on_both_links_and_leaves_nothing_behind() {
 
 #[test]
 fn it_needs_no_link_where_the_card_loops_back_without_one() {
-    let (_sim, card) = lone_card(Host::default(), |model| *model = model.with_two_ports());
+    let (_sim, card) = lone_card(Host::default(), |model| model.dual_port = true);
     let run = run(card.platform(), PortNumber::Two);
     assert!(
         run.summary.is_pass() && run.text.contains("no link"),
