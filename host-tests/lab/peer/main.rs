@@ -3,6 +3,7 @@
 //! `lab-peer serve` keeps a node up. Every other call but `commands` hands its arguments to that
 //! node and prints the answer, so that one start of the card serves many exchanges.
 
+mod channel;
 mod commands;
 #[path = "../src/hex.rs"]
 mod hex;
@@ -44,6 +45,8 @@ enum Order {
     Transfer(Endpoint),
     /// The other half of transport/examples/linux/xrc_peer.c
     Xrc(Endpoint),
+    /// The other half of transport/examples/linux/channel.c
+    Channel(Endpoint),
     /// The other half of host-tests/lab/guest/cm_probe.c
     Probe(probe::Probe),
     /// Does the jobs of host-tests/lab/guest/commands.c on a card of its own
@@ -110,6 +113,7 @@ fn serve(subnet_manager: bool, addresses: &[IpAddress]) -> Result<()> {
         let order = Order::try_parse_from(line.trim_end_matches('\n').split('\t'))?;
         let result = match &order {
             Order::Transfer(endpoint) => transfer::run(&mut node, *endpoint, &mut out),
+            Order::Channel(endpoint) => channel::run(&mut node, *endpoint, &mut out),
             Order::Xrc(endpoint) => xrc::run(&mut node, *endpoint, &mut out),
             Order::Probe(probe) => probe.run(&mut node, &mut out),
             Order::Stop => node.shutdown().map_err(Into::into),

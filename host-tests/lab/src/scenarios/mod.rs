@@ -2,6 +2,7 @@
 
 mod bare_metal;
 mod captures;
+mod channel;
 mod demo;
 mod device_memory;
 mod doctor;
@@ -14,11 +15,13 @@ mod linux;
 mod linux_on_sim;
 mod no_std;
 mod ours;
+mod perftest;
 mod private_data;
 mod pyverbs;
 mod roce;
 mod same_commands;
 mod script;
+mod soak;
 mod switch;
 mod vfio;
 mod xrc;
@@ -33,6 +36,8 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("linux-on-sim", "Linux's driver and tools on both simulated cards", linux_on_sim::run).with_arguments(),
     Scenario::new("pyverbs", "rdma-core's own tests on a simulated card", pyverbs::run).with_arguments(),
     Scenario::new("kernel-client", "Linux's NVMe over RDMA on simulated cards", kernel_client::run),
+    Scenario::new("perftest", "bareverbs perf against ib_write_bw, ib_read_bw and ib_send_lat", perftest::run),
+    Scenario::new("channel", "the message channel against its Linux half in C", channel::run),
     Scenario::new("roce", "RoCE v1 and v2 against Linux's mlx4 drivers, and against Soft-RoCE", roce::run).with_arguments(),
     Scenario::new("switch", "opensm and Linux across the simulated InfiniBand switch", switch::run),
     Scenario::new("same-commands", "our firmware commands beside Linux's, field by field", same_commands::run).with_arguments(),
@@ -47,6 +52,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("footprint", "the code, RAM, stack and DMA memory of a ping image", footprint::run),
 
     Scenario::new("demo-speed", "the demo's speed and memory on a file of 1 GiB", demo::speed).when(When::Named),
+    Scenario::new("soak", "nodes under random faults: [--seeds N] [--from SEED]", soak::run).with_arguments().when(When::Named),
     Scenario::new("script", "your own shell scripts, in one or two guests", script::run).with_arguments().when(When::Named),
 ];
 
