@@ -158,7 +158,7 @@ fn more_questions_than_entries_are_all_answered() {
             .into_iter()
             .for_each(|asked| answer(&mut client, asked, status::OK, 7));
     }
-    assert_eq!(open, []);
+    assert!(open.is_empty(), "{open:?}");
 }
 
 #[test]

@@ -328,7 +328,7 @@ fn a_real_manager_is_left_alone_and_replaced_when_it_goes() {
     );
     model.nodes[1].real_manager = true;
     model.run(SWEEP_INTERVAL * 2);
-    assert_eq!(model.masters(), []);
+    assert!(model.masters().is_empty());
 }
 
 #[test]
