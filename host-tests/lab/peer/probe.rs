@@ -98,8 +98,6 @@ impl Probe {
             .answer(node, transport, out, |node, request| {
                 if let Some(progress) = &self.progress {
                     node.postpone(request, TIMEOUT, progress)?;
-                // A message leaves with a poll, and until then the next one replaces it.
-                node.poll(node.now());
                 }
                 match self.verdict {
                     Verdict::Accept => node.accept(request, connection, &self.data)?,
@@ -136,7 +134,6 @@ impl Probe {
         print_hex(out, "reply", node.private_data(connection, Stage::Opening))?;
         if let Some(progress) = &self.progress {
             node.confirm(connection, progress)?;
-            node.poll(node.now());
         }
         Ok(true)
     }

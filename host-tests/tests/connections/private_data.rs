@@ -209,3 +209,27 @@ fn the_listener_decides_how_a_request_is_read_never_the_payload() {
         (&like_an_ip_header[..], None)
     );
 }
+
+#[test]
+fn a_message_is_not_lost_to_the_next_call_before_a_poll() {
+    let mut pair = Pair::new();
+    let (client, server) = pair.open(&Options::new().manual_replies(true));
+    let request = pair.request(&client, b"");
+    pair.server.postpone(&request, LIMIT, b"wait").unwrap();
+    pair.server.accept(&request, &server, b"").unwrap();
+    pair.until_true(|pair| pair.client.state(&client) == Ok(State::Replied));
+    assert!(
+        pair.client
+            .private_data(&client, Stage::Progress)
+            .starts_with(b"wait")
+    );
+
+    pair.client.confirm(&client, b"ready").unwrap();
+    pair.client.disconnect(&client, b"").unwrap();
+    assert_eq!(pair.server_closed(&server), Closed::ByPeer);
+    assert!(
+        pair.server
+            .private_data(&server, Stage::Progress)
+            .starts_with(b"ready")
+    );
+}

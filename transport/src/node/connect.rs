@@ -153,6 +153,8 @@ impl<P: Platform> Node<P> {
         let id = connection.into();
         let cm_id = self.in_state(id, State::Replied)?;
         self.cm.confirm(cm_id, private_data)?;
+        // At once, or a disconnection would take its place.
+        self.transmit_mads();
         self.slots.announce(id.index(), State::Connected);
         Ok(())
     }

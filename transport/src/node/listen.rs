@@ -157,8 +157,10 @@ impl<P: Platform> Node<P> {
         wait: Duration,
         private_data: &[u8],
     ) -> Result<(), Error> {
-        Ok(self
-            .cm
-            .acknowledge(self.now(), request.id, doublings(wait), private_data)?)
+        self.cm
+            .acknowledge(self.now(), request.id, doublings(wait), private_data)?;
+        // At once, or the answer would take its place.
+        self.transmit_mads();
+        Ok(())
     }
 }
