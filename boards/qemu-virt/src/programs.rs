@@ -13,7 +13,12 @@ const ADDRESS: IpAddress = IpAddress::new(IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2))
 
 /// A node at 10.0.0.2/24, which polling then starts.
 pub fn node(card: Card) -> Node<Card> {
-    let mut node = or_exit(Node::start(card, &Config::minimal()));
+    sized_node(card, &Config::minimal())
+}
+
+/// [`node`], of another size.
+pub fn sized_node(card: Card, config: &Config) -> Node<Card> {
+    let mut node = or_exit(Node::start(card, config));
     or_exit(node.add_address(ADDRESS));
     node
 }

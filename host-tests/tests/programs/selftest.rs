@@ -162,15 +162,23 @@ fn a_platform_that_breaks_the_contract_fails_with_a_message_that_says_how() {
 
 #[test]
 fn dropping_it_at_any_point_shuts_the_card_down() {
-    for steps in [0, 10, 1000, 3000] {
+    let steps_within = |limit: usize| {
         let (_sim, card) = lone_card(Host::default(), |_| ());
-        let (config, mut left, mut print) = (Config::minimal(), 0..steps, |_: &Line<'_>| ());
+        let (config, mut steps, mut print) = (Config::minimal(), 0, |_: &Line<'_>| ());
         let test = selftest::run(card.platform(), &config, PortNumber::One, &mut print);
-        assert!(task::run_while(test, || left.next().map(drop).ok_or(())).is_err());
+        drop(task::run_while(test, || {
+            steps += 1;
+            if steps < limit { Ok(()) } else { Err(()) }
+        }));
         assert!(
             card.memory_in_use().is_empty(),
             "after {steps} steps: {:?}",
             card.memory_in_use()
         );
+        steps
+    };
+    let all = steps_within(usize::MAX);
+    for limit in [1, all / 20, all / 2, all * 19 / 20, all - 1] {
+        assert_eq!(steps_within(limit), limit);
     }
 }

@@ -108,7 +108,7 @@ impl Fault {
 
     /// The clause of the platform contract whose breach shows as this fault at this step.
     fn suspect(self, step: Step, is_high: bool) -> Option<&'static str> {
-        use DeviceError::{BadReply, Command, CommandTimeout, FirmwareCrashed, ResetFailed};
+        use DeviceError::{BadReply, Command, CommandTimeout, FirmwareCrashed, NoDma, ResetFailed};
         Some(match (step, self) {
             (Step::BringUp, Self::Stack(Error::Device(CommandTimeout { .. } | ResetFailed))) => {
                 "register writes may not reach the card whole: each must be one 32-bit access, in order"
@@ -116,7 +116,7 @@ impl Fault {
             (
                 Step::BringUp,
                 Self::Stack(Error::Device(
-                    BadReply { .. } | Command { .. } | FirmwareCrashed { .. },
+                    NoDma | BadReply { .. } | Command { .. } | FirmwareCrashed { .. },
                 )),
             ) if is_high => {
                 "the card's DMA may miss the CPU: coherent memory must need no cache maintenance, and \
@@ -125,7 +125,7 @@ impl Fault {
             (
                 Step::BringUp,
                 Self::Stack(Error::Device(
-                    BadReply { .. } | Command { .. } | FirmwareCrashed { .. },
+                    NoDma | BadReply { .. } | Command { .. } | FirmwareCrashed { .. },
                 )),
             ) => {
                 "the card's DMA may miss the CPU: coherent memory must need no cache maintenance, and \
