@@ -124,8 +124,8 @@ unsafe impl Platform for Host {
             .lock()
             .unwrap()
             .push((page.as_ptr().expose_provenance(), card.clone(), purpose));
-        // SAFETY: the page is aligned and lives for ever.
         Ok(Window {
+            // SAFETY: the page is aligned and lives for ever.
             stand_in: unsafe { Mmio::uncached(page.cast()) },
             card,
         })

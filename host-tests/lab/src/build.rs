@@ -53,7 +53,7 @@ impl Lab {
                 .args(["-L".as_ref(), libraries.as_os_str()])
                 .arg(format!("-Wl,-rpath-link,{}", libraries.display()))
                 .args([source.as_os_str(), "-o".as_ref(), program.as_os_str()])
-                .args(["-lrdmacm", "-libverbs"]),
+                .args(["-Wl,--as-needed", "-lrdmacm", "-lmlx4", "-libverbs"]),
         )?;
         Ok(program)
     }

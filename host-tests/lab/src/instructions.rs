@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 /// Makes callgrind count only the measured functions, and write a profile that names them in full.
-pub const CALLGRIND_OPTIONS: [&str; 6] = [
+pub(crate) const CALLGRIND_OPTIONS: [&str; 6] = [
     "--tool=callgrind",
     "--quiet",
     "--collect-atstart=no",
@@ -13,10 +13,10 @@ pub const CALLGRIND_OPTIONS: [&str; 6] = [
 ];
 
 /// The requests of each job.
-pub const REQUESTS: u64 = 1024;
+pub(crate) const REQUESTS: u64 = 1024;
 
 /// Each operation's description, the end of its function's name, and the jobs that call it.
-pub const OPERATIONS: [(&str, &str, u64); 6] = [
+pub(crate) const OPERATIONS: [(&str, &str, u64); 6] = [
     ("post one RDMA write, one segment", "write", 1),
     ("post one 16-byte inline send by BlueFlame", "inline", 2),
     ("post 16 writes, per request", "batch", 1),
@@ -27,7 +27,7 @@ pub const OPERATIONS: [(&str, &str, u64); 6] = [
 
 /// The instructions per request of each of the [`OPERATIONS`], callees included, in the functions
 /// named `measured_{layer}_*`.
-pub fn per_request(profile: &str, layer: &str) -> Result<Vec<f64>> {
+pub(crate) fn per_request(profile: &str, layer: &str) -> Result<Vec<f64>> {
     let count = |(_, operation, jobs): (_, &str, u64)| {
         let name = format!("measured_{layer}_{operation}");
         let (mut total, mut inside) = (0, false);

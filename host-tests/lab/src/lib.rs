@@ -8,6 +8,7 @@ mod build;
 mod firmware;
 mod guest;
 mod hex;
+mod instructions;
 mod job;
 mod kernel_log;
 mod lab;

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use bareverbs_hal::Platform;
 use bareverbs_mlx4::queue::{Completion, PostError, Qp, QueueSet, Request, Segment};
-use bareverbs_mlx4::{Buffer, Qpn, RemoteSlice};
+use bareverbs_mlx4::{Buffer, RemoteSlice};
 
 pub(super) const BATCH: usize = 16;
 
@@ -26,8 +26,8 @@ impl<D> Work<D> {
 /// What a caller wants from a completion.
 pub(super) struct Polled {
     pub(super) id: u64,
-    pub(super) qpn: Option<Qpn>,
-    pub(super) len: usize,
+    pub(super) tag: u32,
+    pub(super) len: u32,
     pub(super) succeeded: bool,
     /// Written only by the safe calls.
     pub(super) buffer: MaybeUninit<Option<Buffer>>,
@@ -38,10 +38,10 @@ impl Polled {
     fn note(&mut self, completion: &Completion) {
         (self.id, self.len, self.succeeded) = (
             completion.id(),
-            completion.len(),
+            completion.len() as u32,
             completion.status().is_ok(),
         );
-        self.qpn = completion.qp().map(Qp::number);
+        self.tag = completion.tag();
     }
 
     #[inline(always)]

@@ -39,6 +39,7 @@ fn options() -> QpOptions {
         .send_depth(128)
         .receive_depth(128)
         .access(Access::REMOTE_WRITE)
+        .tag(7)
 }
 
 fn run<P: Platform, T>(

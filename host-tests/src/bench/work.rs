@@ -92,6 +92,7 @@ impl<P: Platform, H: Harness> Rig<P, H> {
         let target = receiver
             .device
             .wait(pending.map_err(|refused| refused.error)?)?;
+        self.harness.done(&format!("{} set-up", api.name()));
         let remote = target.remote();
         let place = |id: usize| RemoteSlice {
             address: remote.address + (id % BATCH * WRITE_BYTES) as u64,
@@ -198,7 +199,7 @@ impl<P: Platform, H: Harness> Rig<P, H> {
         self.await_entries(side, ids.len());
         let blank = |_| Polled {
             id: 0,
-            qpn: None,
+            tag: 0,
             len: 0,
             succeeded: false,
             buffer: MaybeUninit::new(None),
@@ -217,8 +218,8 @@ impl<P: Platform, H: Harness> Rig<P, H> {
         assert_eq!(count, ids.len());
         for (id, polled) in ids.zip(polled) {
             assert_eq!(
-                (polled.id, polled.qpn, polled.len, polled.succeeded),
-                (id as u64, Some(qp.number()), len, true)
+                (polled.id, polled.tag, polled.len as usize, polled.succeeded),
+                (id as u64, qp.tag(), len, true)
             );
             // SAFETY: it started as `None`.
             if let Some(buffer) = unsafe { polled.buffer.assume_init() } {

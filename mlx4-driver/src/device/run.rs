@@ -263,7 +263,11 @@ impl<P: Platform> Device<P> {
             Purpose::Retire(retiree) if outcome.is_ok() => retiree.release(self),
             Purpose::Retire(retiree) => self.stuck.push(retiree),
             Purpose::Signal(flag) => flag.store(outcome.is_ok(), Ordering::Release),
-            Purpose::Queue(notice) => notice.deliver(outcome.is_ok()),
+            Purpose::Queue(notice) => {
+                if let Some(event) = notice.deliver(outcome.is_ok()) {
+                    self.tables.backlog.push(event);
+                }
+            }
             Purpose::Open(port, open) if outcome.is_ok() => {
                 self.ports[port.index()].set_open(port, open, &mut self.tables.backlog);
             }

@@ -24,6 +24,14 @@ pub(super) struct QueueWord {
     pub(super) number: u32,
 }
 
+impl QueueWord {
+    /// The queue pair's number in a word that is still in the card's byte order.
+    #[inline(always)]
+    pub(super) fn number_in(word: u32) -> u32 {
+        u32::from_be(word) % (1 << Self::NUMBER_BITS)
+    }
+}
+
 #[bitfield(u32, order = Msb)]
 pub(super) struct SourceWord {
     global: bool,
@@ -34,16 +42,16 @@ pub(super) struct SourceWord {
     pub(super) number: u32,
 }
 
-/// What the driver knows about a completion beyond the card's entry.
-#[bitfield(u8)]
-pub(super) struct Notes {
-    /// The origin is a shared receive queue.
-    pub(super) shared: bool,
-    pub(super) more: bool,
-    /// The request was unsignalled, and a later one has completed.
-    pub(super) implied: bool,
-    #[bits(5)]
-    __: u8,
+bitflags::bitflags! {
+    /// What the driver knows about a completion beyond the card's entry.
+    #[derive(Clone, Copy, Debug)]
+    pub(super) struct Notes: u8 {
+        /// The origin is a shared receive queue.
+        const SHARED = 1;
+        const MORE = 2;
+        /// The request was unsignalled, and a later one has completed.
+        const IMPLIED = 4;
+    }
 }
 
 /// A request that has succeeded or failed, with the buffer that it held.
@@ -67,9 +75,7 @@ impl Completion {
     /// A completion with nothing to say about a message.
     #[inline(always)]
     pub(super) fn bare(origin: Handle, is_send: bool, id: u64, buffer: Option<Buffer>) -> Self {
-        let marks = Marks::new()
-            .with_is_send(is_send)
-            .with_opcode(Marks::FAILED);
+        let marks = Marks::bare(is_send);
         Self {
             id,
             buffer,
@@ -77,7 +83,7 @@ impl Completion {
             len: 0,
             status: Ok(()),
             marks,
-            notes: Notes::new(),
+            notes: Notes::empty(),
             queue_word: 0,
             details: Details::default(),
         }
@@ -119,14 +125,16 @@ impl Completion {
     #[inline]
     #[must_use]
     pub fn qp(&self) -> Option<Qp> {
-        (!self.notes.shared()).then_some(Qp(self.origin))
+        (!self.notes.contains(Notes::SHARED)).then_some(Qp(self.origin))
     }
 
     /// The shared receive queue, where there is no [`qp`](Self::qp).
     #[inline]
     #[must_use]
     pub fn srq(&self) -> Option<Srq> {
-        self.notes.shared().then_some(Srq(self.origin))
+        self.notes
+            .contains(Notes::SHARED)
+            .then_some(Srq(self.origin))
     }
 
     /// The tag of the [`qp`](Self::qp) or [`srq`](Self::srq).
@@ -140,7 +148,7 @@ impl Completion {
     #[inline]
     #[must_use]
     pub fn is_receive(&self) -> bool {
-        !self.marks.is_send()
+        !self.marks.is_of_send()
     }
 
     /// Whether the receive was used up by an RDMA write with immediate data. Its buffer is then
@@ -148,7 +156,7 @@ impl Completion {
     #[inline]
     #[must_use]
     pub fn is_write(&self) -> bool {
-        self.marks.opcode() == Marks::WRITTEN
+        self.marks.kind() == Marks::WRITTEN
     }
 
     /// The bytes that arrived for a receive, with [`GRH_LEN`] for a datagram; otherwise 0.
@@ -167,7 +175,7 @@ impl Completion {
     #[must_use]
     pub fn immediate(&self) -> Option<u32> {
         matches!(
-            self.marks.opcode(),
+            self.marks.kind(),
             Marks::WRITTEN | Marks::RECEIVED_IMMEDIATE
         )
         .then(|| self.details.immediate.get())
@@ -177,7 +185,7 @@ impl Completion {
     #[inline]
     #[must_use]
     pub fn invalidated(&self) -> Option<RemoteKey> {
-        (self.marks.opcode() == Marks::RECEIVED_INVALIDATE)
+        (self.marks.kind() == Marks::RECEIVED_INVALIDATE)
             .then(|| RemoteKey::new(self.details.immediate.get()))
     }
 
@@ -195,23 +203,21 @@ impl Completion {
     #[inline]
     #[must_use]
     pub fn has_more(&self) -> bool {
-        self.notes.more()
+        self.notes.contains(Notes::MORE)
     }
 
     /// The request's buffer. After a receive it holds what arrived, and after a failed one nothing.
     #[inline]
     #[must_use]
     pub fn buffer(&self) -> Option<&Buffer> {
-        self.buffer
-            .as_ref()
-            .filter(|buffer| !buffer.is_keep_alive())
+        self.buffer.as_ref()
     }
 
     /// Takes the [`buffer`](Self::buffer).
     #[inline]
     #[must_use]
     pub fn into_buffer(self) -> Option<Buffer> {
-        self.buffer.filter(|buffer| !buffer.is_keep_alive())
+        self.buffer
     }
 }
 

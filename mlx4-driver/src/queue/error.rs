@@ -58,6 +58,9 @@ pub enum PostError {
         /// The bytes that the request needs.
         needed: u32,
     },
+    /// The subnet manager has given this service level no virtual lane.
+    #[error("the port carries nothing at service level {0}")]
+    ServiceLevelClosed(u8),
     /// The buffer was made by another device.
     #[error("the buffer belongs to another card")]
     ForeignBuffer,
@@ -115,7 +118,7 @@ pub enum Verb {
 
 /// A set of [`Verb`]s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Verbs(u16);
+pub(super) struct Verbs(u32);
 
 impl Verbs {
     const ALL: [Verb; 14] = {
@@ -163,7 +166,7 @@ impl Verbs {
     }
 
     /// The first verb that is in both sets.
-    #[cold]
+    #[inline]
     pub(super) fn first_shared(self, other: Self) -> Verb {
         Self::ALL[(self.0 & other.0).trailing_zeros() as usize % Self::ALL.len()]
     }

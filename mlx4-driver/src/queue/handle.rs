@@ -3,6 +3,8 @@
 use core::num::NonZeroU32;
 use core::sync::atomic::{AtomicU32, Ordering};
 
+use super::set::{Pair, SharedQueue};
+use super::slab::Slab;
 use crate::{Qpn, SrqNumber};
 
 /// One queue's place in its set and on its card.
@@ -10,7 +12,8 @@ use crate::{Qpn, SrqNumber};
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[repr(C)]
 pub(super) struct Handle {
-    pub(super) place: u32,
+    /// Where its slot is in the slab, in bytes, which saves each post a multiplication.
+    pub(super) offset: u32,
     /// Unique in the program, so a handle is also useless on another set or card.
     pub(super) serial: NonZeroU32,
     pub(super) number: u32,
@@ -31,6 +34,10 @@ pub(super) fn next_serial() -> NonZeroU32 {
 pub struct Qp(pub(super) Handle);
 
 impl Qp {
+    pub(super) const fn place(self) -> u32 {
+        Slab::<Pair>::place_of(self.0)
+    }
+
     /// The number by which peers know it.
     #[inline]
     #[must_use]
@@ -52,6 +59,10 @@ impl Qp {
 pub struct Srq(pub(super) Handle);
 
 impl Srq {
+    pub(super) const fn place(self) -> u32 {
+        Slab::<SharedQueue>::place_of(self.0)
+    }
+
     /// The number that an XRC peer sends to.
     #[inline]
     #[must_use]

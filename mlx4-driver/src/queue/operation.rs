@@ -23,6 +23,8 @@ mod private {
         /// Whether BlueFlame is worth it even without inline data.
         const READS: bool = false;
         const LONGEST: usize = wqe::LONGEST;
+        /// Whether its own segments reach past the first chunk.
+        const SPANS_CHUNKS: bool = false;
 
         /// Where the payload starts. The queue pairs that allow the operation have room for it and
         /// for one segment.
@@ -43,6 +45,25 @@ mod private {
         /// The entry reaches to [`end`](Self::end).
         #[inline(always)]
         unsafe fn write<B: Bus>(&self, _entry: Entry<'_, B>) {}
+    }
+}
+
+/// A [`RemoteSlice`] taken apart, which the compiler then keeps in registers, or not at all.
+#[derive(Debug)]
+pub(super) struct Remote {
+    address: u64,
+    len: u64,
+    key: u32,
+}
+
+impl From<RemoteSlice> for Remote {
+    #[inline(always)]
+    fn from(remote: RemoteSlice) -> Self {
+        Self {
+            address: remote.address,
+            len: remote.len,
+            key: remote.key.get(),
+        }
     }
 }
 
@@ -70,7 +91,7 @@ fn holds(data: &impl Data, needed: u32) -> Result<(), PostError> {
 }
 
 #[inline(always)]
-fn covers(remote: &RemoteSlice, needed: u32) -> Result<(), PostError> {
+fn covers(remote: &Remote, needed: u32) -> Result<(), PostError> {
     if remote.len >= needed.into() {
         Ok(())
     } else {
@@ -82,10 +103,10 @@ fn covers(remote: &RemoteSlice, needed: u32) -> Result<(), PostError> {
 ///
 /// The entry has room for the segment.
 #[inline(always)]
-unsafe fn write_remote<B: Bus>(entry: Entry<'_, B>, remote: &RemoteSlice) {
+unsafe fn write_remote<B: Bus>(entry: Entry<'_, B>, remote: &Remote) {
     let segment = RemoteSegment {
         address: remote.address.into(),
-        key: remote.key.get().into(),
+        key: remote.key.into(),
         reserved: 0.into(),
     };
     // SAFETY: the caller's promise.
@@ -134,7 +155,7 @@ impl Kind for Frame {
 
 /// An RDMA write.
 #[derive(Debug)]
-pub struct Write(pub(super) RemoteSlice);
+pub struct Write(pub(super) Remote);
 
 impl Sealed for Write {}
 
@@ -159,7 +180,7 @@ impl Kind for Write {
 
 /// An RDMA read.
 #[derive(Debug)]
-pub struct Read(pub(super) RemoteSlice);
+pub struct Read(pub(super) Remote);
 
 impl Sealed for Read {}
 
@@ -192,7 +213,7 @@ impl Kind for Read {
 
 /// A compare-and-swap or a fetch-and-add.
 #[derive(Debug)]
-pub struct Atomic(pub(super) RemoteSlice, pub(super) AtomicSegment);
+pub struct Atomic(pub(super) Remote, pub(super) AtomicSegment);
 
 impl Sealed for Atomic {}
 

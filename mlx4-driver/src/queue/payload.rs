@@ -1,22 +1,26 @@
 //! What a request can carry: buffers, lists of them, inline bytes and raw segments.
 
+use core::fmt;
+
 use bareverbs_hal::Bus;
 
 use super::PostError;
-use super::piece::{Piece, Pieces};
+use super::piece::Pieces;
 use super::ring::Pocket;
-use super::ring::wqe::{self, Entry, LONGEST_SEGMENT};
+use super::ring::wqe::{self, Entry, Fields, LONGEST_SEGMENT};
 use crate::LocalKey;
 use crate::device::Home;
 use crate::memory::{Buffer, ReadOnly};
 
 /// Memory named as the card names it, for the raw posts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+///
+/// It is kept in the card's own layout, so that posting it again and again only copies it.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Segment {
+    /// The length and then the key, each big-endian, as they lie in memory.
+    pub(super) len_and_key: u64,
+    /// Big-endian.
     pub(super) address: u64,
-    pub(super) len: u32,
-    pub(super) key: LocalKey,
 }
 
 impl Segment {
@@ -24,7 +28,28 @@ impl Segment {
     #[inline]
     #[must_use]
     pub const fn new(address: u64, len: u32, key: LocalKey) -> Self {
-        Self { address, len, key }
+        let len_and_key = ((len as u64) << u32::BITS | key.get() as u64).to_be();
+        Self {
+            len_and_key,
+            address: address.to_be(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) const fn fields(self) -> Fields {
+        let [len, key]: [u32; 2] = zerocopy::transmute!(self.len_and_key);
+        Fields {
+            address: u64::from_be(self.address),
+            len: u32::from_be(len),
+            key: u32::from_be(key),
+        }
+    }
+}
+
+impl fmt::Debug for Segment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Fields { address, len, key } = self.fields();
+        write!(f, "Segment({len} bytes at {address:#x}, key {key:#010x})")
     }
 }
 
@@ -32,10 +57,11 @@ impl From<&Buffer> for Segment {
     /// Names the bytes that the buffer holds, up to 2 GiB.
     #[inline]
     fn from(buffer: &Buffer) -> Self {
-        Self {
-            len: buffer.len().min(LONGEST_SEGMENT) as u32,
-            ..buffer.segment()
-        }
+        Self::new(
+            buffer.address(),
+            buffer.len().min(LONGEST_SEGMENT) as u32,
+            buffer.local_key(),
+        )
     }
 }
 
@@ -93,7 +119,8 @@ pub trait Data: Sized {
     /// Whether lengths are to be checked; raw segments are taken on trust.
     const CHECKED: bool = true;
     const INLINE: bool = false;
-    const LIST: bool = false;
+    /// Whether its completions must take the careful path: it is a list, or only kept alive.
+    const NEEDS_CARE: bool = false;
 
     /// The bytes to send.
     fn total(&self) -> u64;
@@ -107,6 +134,12 @@ pub trait Data: Sized {
     /// Makes `len` bytes, no more than the room, the ones that the card fills.
     #[inline(always)]
     fn expect(&mut self, _len: usize) {}
+
+    /// Whether it is of the commonest shape, for which `gather` at `offset` has no choices to make.
+    #[inline(always)]
+    fn is_simple(&self, _offset: usize) -> bool {
+        true
+    }
 
     fn check(&self, bounds: &Bounds<'_>) -> Result<(), PostError>;
 
@@ -127,6 +160,11 @@ impl Data for &[u8] {
     #[inline(always)]
     fn total(&self) -> u64 {
         self.len() as u64
+    }
+
+    #[inline(always)]
+    fn is_simple(&self, offset: usize) -> bool {
+        (1..=wqe::chunk_room(offset)).contains(&self.len())
     }
 
     #[inline(always)]
@@ -181,6 +219,8 @@ impl<const N: usize> Data for &[u8; N] {
 pub(crate) struct Held(pub(crate) Buffer);
 
 impl Data for Held {
+    const NEEDS_CARE: bool = true;
+
     #[inline(always)]
     fn total(&self) -> u64 {
         0
@@ -198,6 +238,6 @@ impl Data for Held {
 
     #[inline(always)]
     fn keep(self, mut pocket: Pocket<'_>) {
-        pocket.hold(0, self.0);
+        pocket.hold_any(0, self.0);
     }
 }

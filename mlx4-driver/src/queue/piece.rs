@@ -6,13 +6,14 @@ use bareverbs_hal::Bus;
 
 use super::payload::{Bounds, Data};
 use super::ring::Pocket;
-use super::ring::wqe::{Entry, LONGEST_SEGMENT, UNIT};
+use super::ring::wqe::{CHUNK, Entry, Fields, LONGEST_SEGMENT, UNIT};
 use super::{PostError, Segment};
-use crate::LocalKey;
 use crate::memory::{Buffer, ReadOnly};
 
 /// Memory that takes one segment of an entry.
 pub trait Piece: Sized {
+    /// Whether it is only kept alive, and does not come back.
+    const KEPT_ALIVE: bool = false;
     const CHECKED: bool = true;
 
     fn size(&self) -> usize;
@@ -28,14 +29,20 @@ pub trait Piece: Sized {
     fn is_of(&self, bounds: &Bounds<'_>) -> bool;
 
     /// Its bytes, with a length that is right below 2 GiB.
-    fn segment(&self) -> Segment;
+    fn fields(&self) -> Fields;
+
+    #[inline(always)]
+    fn ready_made(&self) -> Option<Segment> {
+        None
+    }
 
     /// Writes back the cache lines of its bytes, or of all its space.
     #[inline(always)]
     fn sync(&self, _whole: bool, _bus: &impl Bus) {}
 
-    /// What must live until the completion.
-    fn into_held(self) -> Option<Buffer>;
+    /// Leaves what must live until the completion, as the piece at `position` of its request.
+    #[inline(always)]
+    fn leave(self, _position: usize, _pocket: &mut Pocket<'_>) {}
 }
 
 impl Piece for Buffer {
@@ -60,12 +67,12 @@ impl Piece for Buffer {
     }
 
     #[inline(always)]
-    fn segment(&self) -> Segment {
-        Segment::new(
-            self.address(),
-            self.len() as u32,
-            LocalKey::new(u32::from_be(self.key_be())),
-        )
+    fn fields(&self) -> Fields {
+        Fields {
+            address: self.address(),
+            len: self.len() as u32,
+            key: u32::from_be(self.key_be()),
+        }
     }
 
     #[inline(always)]
@@ -75,12 +82,18 @@ impl Piece for Buffer {
     }
 
     #[inline(always)]
-    fn into_held(self) -> Option<Buffer> {
-        Some(self)
+    fn leave(self, position: usize, pocket: &mut Pocket<'_>) {
+        if position == 0 {
+            pocket.hold_first(self)
+        } else {
+            pocket.hold_any(position, self)
+        }
     }
 }
 
 impl Piece for ReadOnly {
+    const KEPT_ALIVE: bool = true;
+
     #[inline(always)]
     fn size(&self) -> usize {
         self.len()
@@ -92,12 +105,12 @@ impl Piece for ReadOnly {
     }
 
     #[inline(always)]
-    fn segment(&self) -> Segment {
-        Segment::new(
-            self.address(),
-            self.len() as u32,
-            LocalKey::new(u32::from_be(self.key_be())),
-        )
+    fn fields(&self) -> Fields {
+        Fields {
+            address: self.address(),
+            len: self.len() as u32,
+            key: u32::from_be(self.key_be()),
+        }
     }
 
     #[inline(always)]
@@ -107,8 +120,8 @@ impl Piece for ReadOnly {
     }
 
     #[inline(always)]
-    fn into_held(self) -> Option<Buffer> {
-        Some(self.into_keep_alive())
+    fn leave(self, position: usize, pocket: &mut Pocket<'_>) {
+        pocket.hold_any(position, self.into_keep_alive());
     }
 }
 
@@ -117,7 +130,7 @@ impl Piece for Segment {
 
     #[inline(always)]
     fn size(&self) -> usize {
-        self.len as usize
+        Segment::fields(*self).len as usize
     }
 
     #[inline(always)]
@@ -126,14 +139,68 @@ impl Piece for Segment {
     }
 
     #[inline(always)]
-    fn segment(&self) -> Segment {
-        *self
+    fn fields(&self) -> Fields {
+        Segment::fields(*self)
     }
 
     #[inline(always)]
-    fn into_held(self) -> Option<Buffer> {
-        None
+    fn ready_made(&self) -> Option<Segment> {
+        Some(*self)
     }
+}
+
+/// Writes the segment of a send entry for a piece that is not empty.
+///
+/// # Safety
+///
+/// The entry has room at `offset`.
+#[inline(always)]
+unsafe fn hand_over<B: Bus>(piece: &impl Piece, entry: Entry<'_, B>, offset: usize, bus: &B) {
+    if !B::COHERENT {
+        piece.sync(false, bus);
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        match piece.ready_made() {
+            Some(segment) if !offset.is_multiple_of(CHUNK) => entry.copy(offset, segment),
+            _ => entry.gather(offset, piece.fields()),
+        }
+    }
+}
+
+/// Writes the segment of a receive entry for a piece, and returns the offset after it. What the
+/// card makes of an empty segment there is unknown, so none is written.
+///
+/// # Safety
+///
+/// The entry has room at `offset`.
+#[inline(always)]
+unsafe fn offer<T: Piece, B: Bus>(piece: &T, entry: Entry<'_, B>, offset: usize, bus: &B) -> usize {
+    let len = if T::CHECKED {
+        piece.space().min(LONGEST_SEGMENT)
+    } else {
+        piece.space()
+    };
+    if len == 0 {
+        return offset;
+    }
+    if !B::COHERENT {
+        piece.sync(true, bus);
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        match piece.ready_made() {
+            Some(segment) => entry.copy(offset, segment),
+            None => entry.scatter(
+                offset,
+                Fields {
+                    len: len as u32,
+                    ..piece.fields()
+                },
+            ),
+        }
+    }
+    offset + UNIT
 }
 
 /// Any number of [`Piece`]s.
@@ -142,6 +209,16 @@ pub trait Pieces: Sized {
     const SEVERAL: bool;
 
     fn pieces(&self) -> &[Self::Piece];
+
+    /// Whether `scatter` has no choices to make.
+    #[inline(always)]
+    fn is_simple_sink(&self) -> bool {
+        let is_whole = |piece: &Self::Piece| match <Self::Piece as Piece>::CHECKED {
+            true => (1..=LONGEST_SEGMENT).contains(&piece.space()),
+            false => piece.space() != 0,
+        };
+        Self::SEVERAL || self.pieces().first().is_none_or(is_whole)
+    }
 
     /// Those that can be resized.
     #[inline(always)]
@@ -165,27 +242,16 @@ pub trait Pieces: Sized {
         stride: usize,
         bus: &B,
     ) {
-        // What the card makes of an empty segment here is unknown, so none is written.
-        for piece in self.pieces().iter().filter(|piece| piece.space() != 0) {
-            let len = if <Self::Piece as Piece>::CHECKED {
-                piece.space().min(LONGEST_SEGMENT)
+        // A lone piece is told apart throughout, because the compiler does not unroll these loops.
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let [piece] = self.pieces() {
+                offset = offer(piece, entry, offset, bus);
             } else {
-                piece.space()
-            };
-            if !B::COHERENT {
-                piece.sync(true, bus);
+                self.pieces()
+                    .iter()
+                    .for_each(|piece| offset = offer(piece, entry, offset, bus));
             }
-            // SAFETY: the caller's promise.
-            unsafe {
-                entry.scatter(
-                    offset,
-                    Segment {
-                        len: len as u32,
-                        ..piece.segment()
-                    },
-                )
-            };
-            offset += UNIT;
         }
         if offset < stride {
             // SAFETY: just checked. A full entry has no end marker, which would land in the next.
@@ -209,8 +275,8 @@ impl<T: Piece> Pieces for T {
     }
 
     #[inline(always)]
-    fn hold(self, pocket: Pocket<'_>) {
-        [self].hold(pocket);
+    fn hold(self, mut pocket: Pocket<'_>) {
+        self.leave(0, &mut pocket);
     }
 }
 
@@ -231,9 +297,7 @@ impl<T: Piece, const N: usize> Pieces for [T; N] {
     #[inline(always)]
     fn hold(self, mut pocket: Pocket<'_>) {
         for (position, piece) in self.into_iter().enumerate() {
-            if let Some(buffer) = piece.into_held() {
-                pocket.hold(position, buffer);
-            }
+            piece.leave(position, &mut pocket);
         }
     }
 }
@@ -260,7 +324,8 @@ impl Pieces for () {
 
 impl<T: Pieces> Data for T {
     const CHECKED: bool = <T::Piece as Piece>::CHECKED;
-    const LIST: bool = T::SEVERAL;
+    const NEEDS_CARE: bool =
+        <T::Piece as Piece>::KEPT_ALIVE || (T::SEVERAL && <Self as Data>::CHECKED);
 
     #[inline(always)]
     fn total(&self) -> u64 {
@@ -274,6 +339,11 @@ impl<T: Pieces> Data for T {
         self.pieces().iter().fold(0, |sum: u64, piece| {
             sum.saturating_add(piece.space() as u64)
         })
+    }
+
+    #[inline(always)]
+    fn is_simple(&self, _: usize) -> bool {
+        T::SEVERAL || self.pieces().first().is_none_or(|piece| piece.size() != 0)
     }
 
     #[inline(always)]
@@ -303,16 +373,19 @@ impl<T: Pieces> Data for T {
 
     #[inline(always)]
     unsafe fn gather<B: Bus>(&self, entry: Entry<'_, B>, offset: usize, bus: &B) -> usize {
-        let filled = || self.pieces().iter().filter(|piece| piece.size() != 0);
-        let end = offset + filled().count() * UNIT;
-        let mut next = end;
-        for piece in filled().rev() {
-            next -= UNIT;
-            if !B::COHERENT {
-                piece.sync(false, bus);
+        if let [piece] = self.pieces() {
+            if piece.size() == 0 {
+                return offset;
             }
             // SAFETY: the caller's check.
-            unsafe { entry.gather(next, piece.segment()) }
+            unsafe { hand_over(piece, entry, offset, bus) };
+            return offset + UNIT;
+        }
+        let filled = || self.pieces().iter().filter(|piece| piece.size() != 0);
+        let end = offset + filled().count() * UNIT;
+        for (back, piece) in (1..).zip(filled().rev()) {
+            // SAFETY: the caller's check.
+            unsafe { hand_over(piece, entry, end - back * UNIT, bus) };
         }
         end
     }

@@ -138,30 +138,35 @@ impl<P: Platform> QueueSet<P> {
         let Some(pair) = queues.recall(word, recent) else {
             return Quick::Unusual;
         };
-        if marks.is_plain_send() {
+        if marks.is_among(Marks::PLAIN_SENDS) {
             let send = &mut pair.send;
-            let ahead = u32::from(cqe.position().wrapping_sub(send.tail as u16));
-            if ahead >= send.outstanding() {
-                return Quick::Unusual;
-            }
-            let count = if OWNED {
-                send.tail
+            let (position, mut count) = (cqe.position(), send.tail);
+            let is_oldest = position == count as u16;
+            if is_oldest {
+                if count == send.head {
+                    return Quick::Unusual;
+                }
             } else {
-                send.tail.wrapping_add(ahead)
-            };
+                cold_path();
+                let ahead = u32::from(position.wrapping_sub(count as u16));
+                if ahead >= send.outstanding() {
+                    return Quick::Unusual;
+                }
+                count = count.wrapping_add(if OWNED { 0 } else { ahead });
+            }
             send.tail = count.wrapping_add(1);
             // SAFETY: a ring with a request outstanding has entries, and the mask bounds the index.
             let (id, buffer) =
                 unsafe { send.ledger.record(count & send.mask) }.finish::<OWNED>(None, bus);
             // The entry stays until the unsignalled requests before it have had their completions.
-            if !OWNED || ahead == 0 {
+            if !OWNED || is_oldest {
                 completions.consume(bus);
             }
             Quick::Done(Completion::bare(pair.handle, true, id, buffer))
-        } else if marks.is_plain_receive() && pair.receive.outstanding() != 0 {
+        } else if marks.is_among(Marks::PLAIN_RECEIVES) && pair.receive.outstanding() != 0 {
             let (receive, len) = (&mut pair.receive, cqe.len());
-            let index = receive.tail & receive.mask;
-            receive.tail = receive.tail.wrapping_add(1);
+            let index = receive.oldest();
+            receive.pass(1);
             // SAFETY: as above.
             let (id, buffer) = unsafe { receive.ledger.record(index) }
                 .finish::<OWNED>(Some(filled(marks, len)), bus);
@@ -196,7 +201,7 @@ impl<P: Platform> QueueSet<P> {
             let Some((cqe, marks)) = self.completions.peek(&bus) else {
                 return self.drain();
             };
-            if marks.opcode() == Marks::RESIZED {
+            if marks.kind() == Marks::RESIZED {
                 if self.signals.resize_failed.load(Acquire) {
                     (self.completions.successor, self.queues.next_ring) = (None, None);
                 }
@@ -208,11 +213,11 @@ impl<P: Platform> QueueSet<P> {
             self.strays = self.strays.saturating_add(completion.is_none().into());
             let notes = completion
                 .as_ref()
-                .map_or(Notes::new(), |completion| completion.notes);
-            if !notes.more() && !notes.implied() {
+                .map_or(Notes::empty(), |completion| completion.notes);
+            if !notes.contains(Notes::MORE) && !notes.contains(Notes::IMPLIED) {
                 self.completions.consume(&bus);
             }
-            if completion.is_some() && (with_implied || !notes.implied()) {
+            if completion.is_some() && (with_implied || !notes.contains(Notes::IMPLIED)) {
                 return completion;
             }
         }
@@ -226,11 +231,11 @@ impl<P: Platform> QueueSet<P> {
         bus: &P::Bus,
     ) -> Option<Completion> {
         let (word, position, details) = (cqe.queue_word(), cqe.position(), cqe.details());
-        let number = QueueWord::from_bits(u32::from_be(word)).number();
-        let syndrome = (marks.opcode() == Marks::FAILED).then(|| cqe.syndrome());
+        let number = QueueWord::number_in(word);
+        let syndrome = (marks.kind() == Marks::FAILED).then(|| cqe.syndrome());
         let is_known =
-            marks.is_send() || syndrome.is_some() || marks.opcode() <= Marks::RECEIVED_INVALIDATE;
-        let len = if marks.is_send() || syndrome.is_some() {
+            marks.is_of_send() || syndrome.is_some() || marks.kind() <= Marks::RECEIVED_INVALIDATE;
+        let len = if marks.is_of_send() || syndrome.is_some() {
             0
         } else {
             cqe.len()
@@ -240,16 +245,16 @@ impl<P: Platform> QueueSet<P> {
         let place = pairs.find(number);
         let mut completion = if !is_known {
             return None;
-        } else if number & XRC_TARGET != 0 && !marks.is_send() {
+        } else if number & XRC_TARGET != 0 && !marks.is_of_send() {
             let number = SourceWord::from_bits(details.source.get()).number();
             let queue = shared.at_mut(shared.find(number)?)?;
             let mut completion = queue.ring.finish(queue.handle, position, filled, bus)?;
-            completion.notes.set_shared(true);
+            completion.notes.set(Notes::SHARED, true);
             completion
         } else {
             let pair = pairs.at_mut(place?)?;
             match pair.shared {
-                _ if marks.is_send() => pair.finish_send(Some(position), bus)?,
+                _ if marks.is_of_send() => pair.finish_send(Some(position), bus)?,
                 Some(srq) => {
                     shared
                         .get_mut(srq)?
@@ -260,12 +265,12 @@ impl<P: Platform> QueueSet<P> {
             }
         };
         match syndrome {
-            _ if completion.notes.implied() => {}
+            _ if completion.notes.contains(Notes::IMPLIED) => {}
             Some(syndrome) => {
                 completion.status = Err(Failure::from_syndrome(syndrome));
-                place.inspect(|&place| self.fail(place, syndrome, marks.is_send()));
+                place.inspect(|&place| self.fail(place, syndrome, marks.is_of_send()));
             }
-            None if marks.is_send() => {}
+            None if marks.is_of_send() => {}
             None => completion = completion.received(marks, word, len, details),
         }
         Some(completion)
@@ -318,7 +323,7 @@ impl<P: Platform> QueueSet<P> {
                         let position = queue.ring.any_posted()?;
                         let mut completion =
                             queue.ring.finish(queue.handle, position, 0, &self.bus)?;
-                        completion.notes.set_shared(true);
+                        completion.notes.set(Notes::SHARED, true);
                         Some(completion)
                     })
             };
@@ -372,7 +377,7 @@ impl<P: Platform> QueueSet<P> {
 /// The bytes that a receive's buffers hold: none if an RDMA write used it up.
 #[inline(always)]
 pub(super) fn filled(marks: Marks, len: u32) -> u32 {
-    if marks.opcode() == Marks::WRITTEN {
+    if marks.kind() == Marks::WRITTEN {
         0
     } else {
         len
@@ -380,25 +385,23 @@ pub(super) fn filled(marks: Marks, len: u32) -> u32 {
 }
 
 impl Queues {
-    /// The queue pair that an entry starting with `word` is for, if it has no lists outstanding.
+    /// The queue pair that an entry starting with `word` is for, if all its requests are simple.
     #[inline(always)]
     pub(super) fn recall(&mut self, word: u32, recent: &mut Recent) -> Option<&mut Pair> {
         if recent.word != u64::from(word) {
             cold_path();
-            let place = self
-                .pairs
-                .find(QueueWord::from_bits(u32::from_be(word)).number())?;
+            let place = self.pairs.find(QueueWord::number_in(word))?;
             let pair = self.pairs.at(place)?;
-            if pair.send.ledger.holds_lists() || pair.receive.ledger.holds_lists() {
+            if pair.send.ledger.needs_care() || pair.receive.ledger.needs_care() {
                 return None;
             }
             *recent = Recent {
                 word: word.into(),
-                place,
+                offset: pair.handle.offset,
             };
         }
         // SAFETY: `recent` is cleared whenever a queue pair is removed.
-        Some(unsafe { self.pairs.at_unchecked(recent.place) })
+        Some(unsafe { self.pairs.at_offset(recent.offset) })
     }
 }
 
@@ -412,7 +415,7 @@ pub(super) fn next_part(
 ) -> Completion {
     let (id, buffer, more) = ledger.take_next(index, filled, bus);
     Completion {
-        notes: Notes::new().with_more(more),
+        notes: if more { Notes::MORE } else { Notes::empty() },
         ..Completion::bare(origin, filled.is_none(), id, buffer)
     }
 }
@@ -432,7 +435,7 @@ impl Pair {
             None,
             bus,
         );
-        completion.notes.set_implied(ahead != 0);
+        completion.notes.set(Notes::IMPLIED, ahead != 0);
         send.tail = send.tail.wrapping_add((!completion.has_more()).into());
         Some(completion)
     }
@@ -442,14 +445,9 @@ impl Pair {
         if receive.outstanding() == 0 {
             return None;
         }
-        let completion = next_part(
-            &mut receive.ledger,
-            receive.tail & receive.mask,
-            self.handle,
-            Some(filled),
-            bus,
-        );
-        receive.tail = receive.tail.wrapping_add((!completion.has_more()).into());
+        let index = receive.oldest();
+        let completion = next_part(&mut receive.ledger, index, self.handle, Some(filled), bus);
+        receive.pass((!completion.has_more()).into());
         Some(completion)
     }
 }

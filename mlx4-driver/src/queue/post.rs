@@ -1,10 +1,9 @@
 //! Posting: every check that a request must pass, then the ring, then the card.
 
-use core::hint::cold_path;
-
 use bareverbs_hal::{Bus, Platform};
 
 use super::doorbell::Doorbells;
+use super::error::Verbs;
 use super::operation::Operation;
 use super::payload::{Bounds, Data};
 use super::ring::wqe::{Control, UNIT};
@@ -19,7 +18,6 @@ pub type Posted<D> = Result<(), Refused<D, PostError>>;
 
 #[inline(always)]
 fn refuse<D>(error: PostError, value: D) -> Posted<D> {
-    cold_path();
     Err(Refused { error, value })
 }
 
@@ -50,43 +48,43 @@ impl<P: Platform> QueueSet<P> {
         qp: Qp,
         request: Request<O, D>,
     ) -> Posted<D> {
-        let mut queue = match self.send_queue(qp) {
-            Ok(queue) => queue,
-            Err(error) => return refuse(error, request.data),
+        if self.signals.changed.is_empty()
+            && let Some(mut queue) = self.send_queue(qp)
+            && queue.takes_at_once(&request)
+        {
+            // SAFETY: just checked; the caller vouches for the memory.
+            unsafe { queue.post(request) };
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.post_carefully((qp, request)) }
+    }
+
+    /// Every unusual case ends up in one call like this, so that the usual one saves no registers.
+    /// The tuple is a copy, which keeps the caller's request out of memory.
+    #[cold]
+    #[inline(never)]
+    unsafe fn post_carefully<O: Operation, D: Data>(
+        &mut self,
+        (qp, request): (Qp, Request<O, D>),
+    ) -> Posted<D> {
+        self.listen();
+        let Some(mut queue) = self.send_queue(qp) else {
+            return refuse(PostError::StaleHandle, request.data);
         };
         if let Err(error) = queue.admit(&request) {
             return refuse(error, request.data);
         }
-        let SendQueue {
-            pair,
-            doorbells,
-            bus,
-            ..
-        } = queue;
-        // SAFETY: the request was admitted, and the caller vouches for its memory. The barrier
-        // puts the entry before the doorbell or the copy, which is within the limit.
-        unsafe {
-            let written = pair.send.write(request, bus);
-            let has_segments = written.bytes > size_of::<Control>();
-            if (D::INLINE || O::READS) && has_segments && written.bytes <= pair.burst_limit as usize
-            {
-                pair.send
-                    .publish(&written, Some(u32::from_be(pair.doorbell)), bus);
-                bus.before_doorbell();
-                doorbells.burst(written.spot, written.bytes);
-            } else {
-                pair.send.publish(&written, None, bus);
-                bus.before_doorbell();
-                doorbells.send(pair.doorbell);
-            }
-        }
+        // SAFETY: just checked; the caller vouches for the memory.
+        unsafe { queue.post(request) };
         Ok(())
     }
 
     /// Starts posting several requests to `qp` for the price of one doorbell.
     #[inline(always)]
     pub fn batch(&mut self, qp: Qp) -> Result<Batch<'_, P>, PostError> {
-        let queue = self.send_queue(qp)?;
+        self.listen();
+        let queue = self.send_queue(qp).ok_or(PostError::StaleHandle)?;
         Ok(Batch {
             start: queue.pair.send.head,
             queue,
@@ -94,8 +92,7 @@ impl<P: Platform> QueueSet<P> {
     }
 
     #[inline(always)]
-    fn send_queue(&mut self, qp: Qp) -> Result<SendQueue<'_, P>, PostError> {
-        self.listen();
+    fn send_queue(&mut self, qp: Qp) -> Option<SendQueue<'_, P>> {
         let Self {
             queues,
             doorbells,
@@ -105,8 +102,9 @@ impl<P: Platform> QueueSet<P> {
             stopped,
             ..
         } = self;
-        let pair = queues.pairs.get_mut(qp.0).ok_or(PostError::StaleHandle)?;
-        Ok(SendQueue {
+        let pair = queues.pairs.get_mut(qp.0)?;
+        Some(SendQueue {
+            forbidden: pair.forbidden,
             pair,
             doorbells,
             bus,
@@ -118,16 +116,16 @@ impl<P: Platform> QueueSet<P> {
 
     /// Offers the whole capacity of `sink` for the next message, which completes with `id`.
     ///
-    /// Receives can be posted from the moment a queue pair is created.
+    /// Receives can be posted from the moment a queue pair is created. One that is posted after
+    /// the device has closed the queue pair, but before the set has been polled, may be taken and
+    /// then flushed.
     #[inline(always)]
     pub fn receive<D: Sink + Safe>(&mut self, qp: Qp, id: u64, sink: D) -> Posted<D> {
-        self.listen();
         // SAFETY: the set owns the buffers until the card is done with them.
         unsafe { self.receive_raw(qp, id, sink) }
     }
 
-    /// Like [`receive`](Self::receive), for raw segments too. A receive that races with the
-    /// closing of its queue pair may be taken, and then flushed.
+    /// Like [`receive`](Self::receive), for raw segments too.
     ///
     /// # Safety
     ///
@@ -135,6 +133,29 @@ impl<P: Platform> QueueSet<P> {
     /// receive completes; the caller syncs it where caches are not coherent.
     #[inline(always)]
     pub unsafe fn receive_raw<D: Sink>(&mut self, qp: Qp, id: u64, sink: D) -> Posted<D> {
+        if let Some(pair) = self.queues.pairs.get_mut(qp.0)
+            && pair.receive.has_quick_room()
+            && sink.is_simple_sink()
+            && admit_receive(
+                &sink,
+                pair.receive.ledger.segments(),
+                &self.home,
+                &mut self.recent,
+            )
+            .is_ok()
+        {
+            // SAFETY: just checked; the caller vouches for the memory.
+            unsafe { pair.receive.post::<true>(id, sink, &self.bus) };
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.receive_carefully((qp, id, sink)) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn receive_carefully<D: Sink>(&mut self, (qp, id, sink): (Qp, u64, D)) -> Posted<D> {
+        self.listen();
         let Some(pair) = self.queues.pairs.get_mut(qp.0) else {
             return refuse(PostError::StaleHandle, sink);
         };
@@ -150,7 +171,7 @@ impl<P: Platform> QueueSet<P> {
             return refuse(pair.receive_refusal(self.stopped), sink);
         }
         // SAFETY: checked above; the caller vouches for the memory.
-        unsafe { pair.receive.post(id, sink, &self.bus) };
+        unsafe { pair.receive.post::<false>(id, sink, &self.bus) };
         Ok(())
     }
 
@@ -201,7 +222,7 @@ fn admit_receive<D: Sink>(
     home: &Home,
     recent: &mut Recent,
 ) -> Result<(), PostError> {
-    if D::LIST && D::CHECKED {
+    if D::NEEDS_CARE {
         *recent = Recent::NONE;
     }
     sink.check(&Bounds {
@@ -237,6 +258,8 @@ impl Pair {
 /// One queue pair's send queue, with the parts of the set that posting needs.
 struct SendQueue<'a, P: Platform> {
     pair: &'a mut Pair,
+    /// A copy, so that a batch tests it once.
+    forbidden: Verbs,
     doorbells: &'a mut Doorbells<P::Bar>,
     bus: &'a P::Bus,
     home: &'a Home,
@@ -245,20 +268,18 @@ struct SendQueue<'a, P: Platform> {
 }
 
 impl<P: Platform> SendQueue<'_, P> {
-    /// Faults of the request come before a full queue, so that only `Full` invites a retry.
     #[inline(always)]
-    fn admit<O: Operation, D: Data>(&mut self, request: &Request<O, D>) -> Result<(), PostError> {
+    fn check<O: Operation, D: Data>(&mut self, request: &Request<O, D>) -> Result<(), PostError> {
         let Request {
             operation,
             data,
             verbs,
             ..
         } = request;
-        let pair = &mut *self.pair;
-        if pair.forbidden.meets(*verbs) {
-            return Err(PostError::Unsupported(pair.forbidden.first_shared(*verbs)));
+        if self.forbidden.meets(*verbs) {
+            return Err(PostError::Unsupported(self.forbidden.first_shared(*verbs)));
         }
-        let offset = operation.end();
+        let (pair, offset) = (&*self.pair, operation.end());
         let segments = pair
             .send
             .ledger
@@ -270,24 +291,96 @@ impl<P: Platform> SendQueue<'_, P> {
             segments,
             home: self.home,
         })?;
-        if D::CHECKED {
-            // Inline data is shorter than any limit on a message.
-            operation.check(
-                data,
-                if D::INLINE {
-                    u32::MAX
-                } else {
-                    pair.longest_message
-                },
-            )?;
-        }
-        if !pair.send.has_run() {
-            pair.start_run(*self.stopped, self.bus)?;
-        }
-        if D::LIST && D::CHECKED {
+        if D::NEEDS_CARE {
             *self.recent = Recent::NONE;
         }
+        // Inline data is shorter than any limit on a message.
+        let longest = if D::INLINE {
+            u32::MAX
+        } else {
+            pair.longest_message
+        };
+        if D::CHECKED {
+            operation.check(data, longest)
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline(always)]
+    fn takes_at_once<O: Operation, D: Data>(&mut self, request: &Request<O, D>) -> bool {
+        self.pair.send.has_run()
+            && request.data.is_simple(request.operation.end())
+            && self.check(request).is_ok()
+    }
+
+    /// Faults of the request come before a full queue, so that only `Full` invites a retry.
+    #[inline(always)]
+    fn admit<O: Operation, D: Data>(&mut self, request: &Request<O, D>) -> Result<(), PostError> {
+        self.check(request)?;
+        if self.pair.send.has_run() {
+            Ok(())
+        } else {
+            self.pair.start_run(*self.stopped, self.bus)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The request has been admitted, and its memory is the card's to use.
+    #[inline(always)]
+    unsafe fn append<O: Operation, D: Data>(&mut self, request: Request<O, D>) {
+        // SAFETY: the caller's promise.
+        let written = unsafe { self.pair.send.write(request, self.bus) };
+        self.pair.send.publish(&written, None, self.bus);
+    }
+
+    /// # Safety
+    ///
+    /// The request's memory is the card's to use.
+    #[cold]
+    #[inline(never)]
+    unsafe fn append_carefully<O: Operation, D: Data>(
+        (mut this, request): (Self, Request<O, D>),
+    ) -> Posted<D> {
+        if let Err(error) = this.admit(&request) {
+            return refuse(error, request.data);
+        }
+        // SAFETY: just checked, and the caller's promise.
+        unsafe { this.append(request) };
         Ok(())
+    }
+
+    /// Appends a request and tells the card.
+    ///
+    /// # Safety
+    ///
+    /// As for [`append`](Self::append).
+    #[inline(always)]
+    unsafe fn post<O: Operation, D: Data>(&mut self, request: Request<O, D>) {
+        let Self {
+            pair,
+            doorbells,
+            bus,
+            ..
+        } = self;
+        let bus = *bus;
+        // SAFETY: the caller's promise. The barrier puts the entry before the doorbell or the
+        // copy, which is within the limit.
+        unsafe {
+            let written = pair.send.write(request, bus);
+            let has_segments = written.bytes > size_of::<Control>();
+            if (D::INLINE || O::READS) && has_segments && written.bytes <= pair.burst_limit as usize
+            {
+                pair.send.publish(&written, Some(pair.doorbell), bus);
+                bus.before_doorbell();
+                doorbells.burst(written.spot, written.bytes);
+            } else {
+                pair.send.publish(&written, None, bus);
+                bus.before_doorbell();
+                doorbells.send(pair.doorbell);
+            }
+        }
     }
 }
 
@@ -319,14 +412,21 @@ impl<P: Platform> Batch<'_, P> {
         &mut self,
         request: Request<O, D>,
     ) -> Posted<D> {
-        if let Err(error) = self.queue.admit(&request) {
-            return refuse(error, request.data);
+        let queue = &mut self.queue;
+        // SAFETY: the caller's promise, and the check.
+        unsafe {
+            if queue.takes_at_once(&request) {
+                queue.append(request);
+                return Ok(());
+            }
+            let copy = SendQueue::<P> {
+                pair: queue.pair,
+                doorbells: queue.doorbells,
+                recent: queue.recent,
+                ..*queue
+            };
+            SendQueue::append_carefully((copy, request))
         }
-        let SendQueue { pair, bus, .. } = &mut self.queue;
-        // SAFETY: the request was admitted, and the caller vouches for its memory.
-        let written = unsafe { pair.send.write(request, *bus) };
-        pair.send.publish(&written, None, *bus);
-        Ok(())
     }
 }
 

@@ -20,8 +20,10 @@ use crate::{RemoteKey, SrqNumber};
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Header {
     pub(super) opcode: Opcode,
-    pub(super) size: SizeWord,
-    pub(super) flags: Flags,
+    /// A [`SizeWord`] without the size.
+    pub(super) size: u32,
+    /// [`Flags`].
+    pub(super) flags: u32,
     pub(super) immediate: u32,
 }
 
@@ -43,7 +45,7 @@ impl<O, D> Request<O, D> {
     pub(super) fn new(opcode: Opcode, verb: Verb, operation: O, data: D) -> Self {
         let header = Header {
             opcode,
-            size: SizeWord::new(),
+            size: 0,
             flags: Flags::SIGNALLED,
             immediate: 0,
         };
@@ -60,7 +62,7 @@ impl<O, D> Request<O, D> {
     #[inline(always)]
     fn local(opcode: Opcode, verb: Verb, operation: O, data: D) -> Self {
         let mut request = Self::new(opcode, verb, operation, data);
-        request.header.flags.set_strong_order(true);
+        request.header.flags |= Flags::STRONG_ORDER;
         request.verbs = Verbs::NONE.with(verb);
         request
     }
@@ -73,7 +75,7 @@ impl<O, D> Request<O, D> {
 
     #[inline(always)]
     fn with_solicited(mut self) -> Self {
-        self.header.flags.set_solicited(true);
+        self.header.flags |= Flags::SOLICITED;
         self
     }
 
@@ -90,14 +92,14 @@ impl<O, D> Request<O, D> {
     /// nothing to wait for. Signal the last request of a burst to hear of them all.
     #[inline(always)]
     pub fn unsignalled(mut self) -> Self {
-        self.header.flags = self.header.flags.unsignalled();
+        self.header.flags &= !Flags::SIGNALLED;
         self
     }
 
     /// Holds the request back until earlier reads and atomics have completed.
     #[inline(always)]
     pub fn fence(mut self) -> Self {
-        self.header.size.set_fence(true);
+        self.header.size |= SizeWord::FENCE;
         self
     }
 
@@ -110,9 +112,7 @@ impl<O, D> Request<O, D> {
             .verbs
             .meets(Verbs::NONE.with(Verb::Untargeted).with(Verb::Targeted))
         {
-            self.header
-                .flags
-                .set_target(SrqNumber::new(number.get()).get());
+            self.header.flags = Flags::aimed(self.header.flags, number.get());
         }
         self.verbs = self.verbs.without(Verb::Untargeted).with(Verb::Targeted);
         self
@@ -184,7 +184,7 @@ impl Header {
     /// Repeats a frame's destination, by which the card decides whether to loop it back.
     pub(super) fn address_frame(&mut self, destination: crate::MacAddress) {
         let [a, b, low @ ..] = destination.octets();
-        self.flags.set_target(u32::from_be_bytes([0, a, b, 0]));
+        self.flags = Flags::aimed(self.flags, u32::from_be_bytes([0, a, b, 0]));
         self.immediate = u32::from_be_bytes(low);
     }
 }
@@ -193,7 +193,7 @@ impl<D: Payload> Request<Write, D> {
     /// Writes `data` to the start of `remote`.
     #[inline(always)]
     pub fn write(data: D, remote: RemoteSlice) -> Self {
-        Self::new(Opcode::Write, Verb::Write, Write(remote), data)
+        Self::new(Opcode::Write, Verb::Write, Write(remote.into()), data)
     }
 
     /// Adds 32 bits that complete the peer's next receive once the data is in place.
@@ -214,7 +214,7 @@ impl<D: Sink> Request<Read, D> {
     /// segments give the length themselves.
     #[inline(always)]
     pub fn read(sink: D, remote: RemoteSlice) -> Self {
-        Self::new(Opcode::Read, Verb::Read, Read(remote), sink)
+        Self::new(Opcode::Read, Verb::Read, Read(remote.into()), sink)
     }
 }
 
@@ -230,7 +230,7 @@ impl<D: Sink + Piece> Request<Atomic, D> {
         Self::new(
             Opcode::FetchAdd,
             Verb::Atomic,
-            Atomic(remote, operands),
+            Atomic(remote.into(), operands),
             original,
         )
     }
@@ -245,7 +245,7 @@ impl<D: Sink + Piece> Request<Atomic, D> {
         Self::new(
             Opcode::CompareSwap,
             Verb::Atomic,
-            Atomic(remote, operands),
+            Atomic(remote.into(), operands),
             original,
         )
     }

@@ -1,7 +1,7 @@
 //! The queue set, and how it follows what its device does to its queues.
 
 use core::fmt;
-use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
 use bareverbs_hal::{Bus, Instant, Platform, Shared};
 
@@ -101,13 +101,13 @@ pub(super) struct Queues {
 pub(super) struct Recent {
     /// The first word of its entries, widened so that no entry matches [`NONE`](Self::NONE).
     pub(super) word: u64,
-    pub(super) place: u32,
+    pub(super) offset: u32,
 }
 
 impl Recent {
     pub(super) const NONE: Self = Self {
         word: u64::MAX,
-        place: 0,
+        offset: 0,
     };
 }
 
@@ -157,11 +157,19 @@ impl<P: Platform> QueueSet<P> {
 
     /// Asks for one completion event from the device, at once if an entry is waiting.
     ///
-    /// The operation that creates the set must have ended. Completions that the set makes itself, for a destroyed queue or a stopped card, raise none.
+    /// A set that is still being created gets its event when that ends, with or without an entry.
+    /// Completions that the set makes itself, for a destroyed queue or a stopped card, raise none.
     pub fn arm(&mut self, wake: Wake) {
         self.listen();
         if self.stopped {
             return;
+        }
+        if !self.signals.opened.load(Acquire) {
+            // Either the device sees the request, or this sees that the card has the queue.
+            self.signals.armed_early.store(true, SeqCst);
+            if !self.signals.opened.load(SeqCst) {
+                return;
+            }
         }
         let events = self.signals.events.load(Acquire);
         let doorbell = self.completions.arm(
@@ -217,7 +225,7 @@ impl<P: Platform> QueueSet<P> {
 
     /// Where the signals have `srq`.
     pub(super) fn index_of(&self, srq: Srq) -> u32 {
-        self.queues.pairs.places() + srq.0.place
+        self.queues.pairs.places() + srq.place()
     }
 
     pub(super) fn adopt(&mut self, pair: Pair) {

@@ -10,6 +10,7 @@ use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use bareverbs_hal::{Error, Shared, Table, TableMemory};
 
 use super::QpState;
+use super::handle::Handle;
 use super::set::Queues;
 use super::slab::NOWHERE;
 
@@ -81,6 +82,8 @@ pub(super) enum Phase {
 /// What is known about one queue on both sides.
 #[derive(Default)]
 pub(super) struct QueueSignal {
+    /// That of the queue now in this place: news of an earlier one must not reach it.
+    serial: AtomicU32,
     phase: AtomicU8,
     /// The state after the commands queued so far, and after those that have succeeded.
     planned: AtomicU8,
@@ -119,7 +122,13 @@ impl QueueSignal {
         }
     }
 
-    pub(super) fn renew(&self) {
+    pub(super) fn serial(&self) -> u32 {
+        self.serial.load(Relaxed)
+    }
+
+    /// Starts afresh for the queue of `handle`.
+    pub(super) fn renew(&self, handle: Handle) {
+        self.serial.store(handle.serial.get(), Relaxed);
         for byte in [&self.phase, &self.planned, &self.confirmed, &self.syndrome] {
             byte.store(0, Relaxed);
         }
@@ -139,6 +148,8 @@ pub(super) struct SetSignals {
     pub(super) resize_failed: AtomicBool,
     /// The card has taken the completion queue.
     pub(super) opened: AtomicBool,
+    /// The set was armed before that, so it is owed an event.
+    pub(super) armed_early: AtomicBool,
     /// The set is gone, so its queues take no more commands.
     pub(super) dropped: AtomicBool,
     /// The queues of a dropped set: their buffers live until the device lets go of this too.
@@ -161,6 +172,7 @@ impl SetSignals {
             room: AtomicU32::new(room),
             resize_failed: AtomicBool::new(false),
             opened: AtomicBool::new(false),
+            armed_early: AtomicBool::new(false),
             dropped: AtomicBool::new(false),
             remains: UnsafeCell::default(),
         })

@@ -1,7 +1,5 @@
 //! Values found in constant time, by their place or by the number that the card gives them.
 
-use core::num::NonZeroU32;
-
 use bareverbs_hal::{Error, Table, TableMemory};
 
 use super::handle::Handle;
@@ -55,12 +53,12 @@ impl Directory {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn hash(&self, number: u32) -> usize {
         number as usize & self.links.len().wrapping_sub(1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&self, number: u32) -> Option<u32> {
         let mut place = self.links.get(self.hash(number))?.bucket;
         loop {
@@ -98,13 +96,15 @@ impl Directory {
 }
 
 struct Slot<T> {
-    /// Present exactly when the value is.
-    serial: Option<NonZeroU32>,
+    /// Zero exactly when there is no value.
+    serial: u32,
     value: Option<T>,
 }
 
 pub(super) struct Slab<T> {
     slots: Table<Slot<T>>,
+    /// The offset after the last slot.
+    end: u32,
     directory: Directory,
 }
 
@@ -112,9 +112,10 @@ impl<T> Slab<T> {
     pub(super) fn new(memory: &mut dyn TableMemory, places: usize) -> Result<Self, Error> {
         Ok(Self {
             slots: Table::from_fn(memory, places, |_| Slot {
-                serial: None,
+                serial: 0,
                 value: None,
             })?,
+            end: Self::offset_of(places as u32),
             directory: Directory::new(memory, places)?,
         })
     }
@@ -143,7 +144,7 @@ impl<T> Slab<T> {
     pub(super) fn insert(&mut self, handle: Handle, value: T) {
         let place = self.directory.take(handle.number);
         self.slots[place] = Slot {
-            serial: Some(handle.serial),
+            serial: handle.serial.get(),
             value: Some(value),
         };
     }
@@ -154,54 +155,69 @@ impl<T> Slab<T> {
 
     pub(super) fn remove(&mut self, place: u32) -> Option<T> {
         let slot = self.slots.get_mut(place as usize)?;
-        slot.serial.take()?;
+        let value = slot.value.take()?;
+        slot.serial = 0;
         self.directory.vacate(place);
-        slot.value.take()
+        Some(value)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, number: u32) -> Option<u32> {
         self.directory.find(number)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn at(&self, place: u32) -> Option<&T> {
         self.slots.get(place as usize)?.value.as_ref()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn at_mut(&mut self, place: u32) -> Option<&mut T> {
         self.slots.get_mut(place as usize)?.value.as_mut()
     }
 
+    pub(super) const fn offset_of(place: u32) -> u32 {
+        place * size_of::<Slot<T>>() as u32
+    }
+
+    pub(super) const fn place_of(handle: Handle) -> u32 {
+        handle.offset / size_of::<Slot<T>>() as u32
+    }
+
     /// # Safety
     ///
-    /// The place holds a value.
+    /// `offset` is that of a place.
     #[inline(always)]
-    pub(super) unsafe fn at_unchecked(&mut self, place: u32) -> &mut T {
+    unsafe fn slot(&mut self, offset: u32) -> &mut Slot<T> {
         // SAFETY: the caller's promise.
-        unsafe {
-            self.slots
-                .get_unchecked_mut(place as usize)
-                .value
-                .as_mut()
-                .unwrap_unchecked()
-        }
+        unsafe { &mut *self.slots.as_mut_ptr().byte_add(offset as usize) }
+    }
+
+    /// # Safety
+    ///
+    /// `offset` is that of a place that holds a value.
+    #[inline(always)]
+    pub(super) unsafe fn at_offset(&mut self, offset: u32) -> &mut T {
+        // SAFETY: the caller's promise.
+        unsafe { self.slot(offset).value.as_mut().unwrap_unchecked() }
     }
 
     pub(super) fn get(&self, handle: Handle) -> Option<&T> {
-        let slot = self.slots.get(handle.place as usize)?;
+        let slot = self.slots.get(Self::place_of(handle) as usize)?;
         slot.value
             .as_ref()
-            .filter(|_| slot.serial == Some(handle.serial))
+            .filter(|_| slot.serial == handle.serial.get())
     }
 
+    /// `handle` may be stale or of another slab, but is for values of this type.
     #[inline(always)]
     pub(super) fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
-        let slot = self.slots.get_mut(handle.place as usize)?;
-        // SAFETY: a slot with a serial has a value.
-        (slot.serial == Some(handle.serial))
-            .then(|| unsafe { slot.value.as_mut().unwrap_unchecked() })
+        // SAFETY: a handle's offset is a whole number of slots, and a slot with a serial has a value.
+        unsafe {
+            let is_here =
+                handle.offset < self.end && self.slot(handle.offset).serial == handle.serial.get();
+            is_here.then(|| self.at_offset(handle.offset))
+        }
     }
 }
 
@@ -209,6 +225,7 @@ impl<T> Default for Slab<T> {
     fn default() -> Self {
         Self {
             slots: Table::empty(),
+            end: 0,
             directory: Directory {
                 links: Table::empty(),
                 vacant: NOWHERE,

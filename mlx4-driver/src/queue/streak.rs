@@ -7,6 +7,7 @@
 use bareverbs_hal::Platform;
 
 use super::poll::filled;
+use super::ring::Marks;
 use super::{Completion, QueueSet};
 
 impl<P: Platform> QueueSet<P> {
@@ -34,7 +35,7 @@ impl<P: Platform> QueueSet<P> {
         };
         let (origin, limit) = (pair.handle, limit.min(completions.before_end()));
         let done;
-        if marks.is_send() {
+        if marks.is_of_send() {
             let send = &mut pair.send;
             let (start, head) = (send.tail, send.head);
             let mut tail = start;
@@ -42,7 +43,7 @@ impl<P: Platform> QueueSet<P> {
                 start & send.mask,
                 limit.min(head.wrapping_sub(start) as usize),
             ) {
-                let Some((cqe, _)) = cursor.peek_if(bus, |marks| marks.is_plain_send()) else {
+                let Some((cqe, _)) = cursor.peek_among(Marks::PLAIN_SENDS, bus) else {
                     break;
                 };
                 if cqe.queue_word() != word {
@@ -64,13 +65,9 @@ impl<P: Platform> QueueSet<P> {
             (send.tail, done) = (tail, tail.wrapping_sub(start) as usize);
         } else {
             let receive = &mut pair.receive;
-            let (start, outstanding) = (receive.tail, receive.outstanding() as usize);
-            for record in receive
-                .ledger
-                .span(start & receive.mask, limit.min(outstanding))
-            {
-                let Some((cqe, marks)) = cursor.peek_if(bus, |marks| marks.is_plain_receive())
-                else {
+            let (start, outstanding) = (receive.oldest(), receive.outstanding() as usize);
+            for record in receive.ledger.span(start, limit.min(outstanding)) {
+                let Some((cqe, marks)) = cursor.peek_among(Marks::PLAIN_RECEIVES, bus) else {
                     break;
                 };
                 if cqe.queue_word() != word {
@@ -88,7 +85,7 @@ impl<P: Platform> QueueSet<P> {
                 ));
             }
             done = completions.distance(cursor);
-            receive.tail = start.wrapping_add(done as u32);
+            receive.pass(done as u32);
         }
         completions.catch_up(cursor, bus);
         done

@@ -1,4 +1,4 @@
-//! What the examples about memory share: two connected nodes on simulated cards.
+//! What several examples share: two connected nodes on simulated cards.
 
 use std::time::Duration;
 

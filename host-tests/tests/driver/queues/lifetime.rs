@@ -396,3 +396,60 @@ fn footprints_are_what_queues_take() {
         usize::MAX
     );
 }
+
+#[test]
+fn the_handle_of_a_failed_queue_pair_cannot_touch_the_one_that_takes_its_place() {
+    let sim = Simulation::new(10);
+    let ([mut a, b], _) = linked(&sim, CardType::ConnectX3);
+    a.card.with(|card| {
+        card.inject(Fault::CommandFails {
+            opcode: None,
+            after: 0,
+            status: Status::INTERNAL_ERROR,
+        })
+    });
+    let End {
+        device, set, pd, ..
+    } = &mut a;
+    let (pending, old) = device
+        .create_qp(set, pd, &QpOptions::reliable())
+        .unwrap()
+        .into_parts()
+        .unwrap();
+    assert!(device.wait(pending).is_err());
+    drop([
+        device.connect_qp(old, &b.route_to(old)),
+        device.destroy_qp(old),
+    ]);
+    let (pending, new) = device
+        .create_qp(set, pd, &QpOptions::datagram(PORT, QKEY))
+        .unwrap()
+        .into_parts()
+        .unwrap();
+    assert_eq!(device.destroy_qp(old).err(), Some(Error::Stale));
+    a.receive(new, 0, 64);
+    a.device.wait(pending).unwrap();
+    assert_eq!(
+        (a.rest(), a.run(|device, _| device.query_qp(new)).state),
+        (vec![], QpState::ReadyToSend)
+    );
+}
+
+#[test]
+fn no_doorbell_is_rung_while_a_failed_card_is_being_reset() {
+    let sim = Simulation::new(11);
+    let ([mut a, mut b], _) = linked(&sim, CardType::ConnectX3);
+    let (qa, _) = busy_qp(&mut a, &mut b);
+    a.card.with(|card| card.inject(Fault::FatalError));
+    assert!(poll_until(
+        &sim,
+        &mut a.device,
+        Duration::from_secs(5),
+        |device| device.fault().is_some()
+    ));
+    assert_eq!(
+        refusal(a.set.post(qa, Request::send(()))),
+        PostError::Closed
+    );
+    assert!(a.set.poll().is_none(), "the card may still use the buffers");
+}

@@ -122,3 +122,14 @@ fn a_set_filled_to_its_room_and_never_polled_does_not_overflow() {
         assert_eq!([a.rest().len(), b.rest().len()], [2 * count as usize; 2]);
     }
 }
+
+#[test]
+fn a_set_armed_before_the_card_has_it_rings_no_doorbell_and_is_woken_once_it_does() {
+    let sim = Simulation::new(5);
+    let ([mut a, _b], _) = linked(&sim, CardType::ConnectX3);
+    let pending = a.device.create_queue_set(&SetOptions::new()).unwrap();
+    let (_, mut set) = pending.into_parts().unwrap();
+    set.arm(Wake::Any);
+    assert_eq!(a.events(), [Event::Completion(set.number())]);
+    assert_eq!(a.card.counters().cq_doorbells, 0);
+}

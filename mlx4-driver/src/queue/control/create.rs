@@ -16,6 +16,7 @@ use crate::queue::ring::wqe::SizeWord;
 use crate::queue::ring::{Ledger, ReceiveRing, SendRing};
 use crate::queue::set::Pair;
 use crate::queue::signal::Phase;
+use crate::queue::slab::Slab;
 use crate::queue::{Qp, QpOptions, QueueSet, Srq};
 use crate::{Device, Error, Feature, LinkLayer, Pending, Provisional, Qpn};
 
@@ -96,7 +97,7 @@ impl<P: Platform> Device<P> {
             _srq: srq,
         })?;
         let handle = Handle {
-            place,
+            offset: Slab::<Pair>::offset_of(place),
             serial: next_serial(),
             number: number.get(),
             tag: options.tag,
@@ -159,6 +160,7 @@ impl<P: Platform> Device<P> {
             position,
             hardware: Some(hardware),
         };
+        set.signals.queues[place as usize].renew(handle);
         set.adopt(pair);
         Ok(self.start_qp(set, Qp(handle), true)?.with(Qp(handle)))
     }
@@ -196,7 +198,7 @@ impl<P: Platform> Device<P> {
         pair.restart(&set.bus);
         let record = self.record_mut(qp)?;
         (record.peer, record.responder_depth, record.fatal_event) = (None, 0, None);
-        record.signal().renew();
+        record.signal().renew(qp.0);
 
         let record = self.record(qp)?;
         let step = |opcode, state, context| Transition {

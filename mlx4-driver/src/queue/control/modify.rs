@@ -68,15 +68,15 @@ impl<P: Platform> Device<P> {
             };
             let notice = Notice::enter(
                 &record.signals,
-                qp.0.place,
+                qp.place(),
                 transition.state,
                 transition.is_new,
             );
             let notice = match (before, transition.state, record.srq) {
                 (Reset, _, None) => notice,
                 (Reset, _, Some((index, _))) => notice.needing(index, None),
-                (_, QpState::Error, _) => notice.needing(qp.0.place, None),
-                _ => notice.needing(qp.0.place, Some(before)),
+                (_, QpState::Error, _) => notice.needing(qp.place(), None),
+                _ => notice.needing(qp.place(), Some(before)),
             };
             Command::new(transition.opcode, qp.number().get() | report)
                 .input(&transition.context)
@@ -257,7 +257,7 @@ impl<P: Platform> Device<P> {
         if record.state() == Reset {
             return Ok(Pending::ready(()));
         }
-        record.signals.announce(qp.0.place, Phase::Closed);
+        record.signals.announce(qp.place(), Phase::Closed);
         self.plain_transition(qp, Opcode::ToErrQp, QpState::Error, |_, _| {})
     }
 
@@ -285,8 +285,8 @@ impl<P: Platform> Device<P> {
         }
         record.destroyed = for_good;
         record.signal().plan(Reset);
-        record.signals.announce(qp.0.place, Phase::Closed);
-        let notice = Notice::enter(&record.signals, qp.0.place, Reset, for_good);
+        record.signals.announce(qp.place(), Phase::Closed);
+        let notice = Notice::enter(&record.signals, qp.place(), Reset, for_good);
         if for_good {
             // The card should not deliver a group's datagrams to a queue pair that it does not hold.
             self.tables.groups.orphan(Some(qp.number()));

@@ -1,16 +1,17 @@
 //! What a command in the device's queue needs from the commands before it, and means to a set.
 
-use core::sync::atomic::Ordering::{Relaxed, Release};
+use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use bareverbs_hal::Shared;
 
 use super::QpState;
 use crate::command::Purpose;
 use crate::queue::signal::{Phase, SetSignals};
+use crate::{CqNumber, Event};
 
 pub(super) enum Step {
     /// Gives the card the completion queue.
-    Open,
+    Open(CqNumber),
     /// Changes nothing that the set knows of.
     Use,
     /// The set will have room for this many requests.
@@ -28,6 +29,8 @@ pub(crate) struct Notice {
     step: Step,
     /// A queue that the card must hold, perhaps in a certain state.
     needs: Option<(u32, Option<QpState>)>,
+    /// The place of the queue that it is about, and the serial of that queue.
+    subject: Option<(u32, u32)>,
 }
 
 impl From<Notice> for Purpose {
@@ -38,10 +41,15 @@ impl From<Notice> for Purpose {
 
 impl Notice {
     pub(super) fn new(signals: &Shared<SetSignals>, step: Step) -> Self {
-        Self {
+        let notice = Self {
             signals: signals.clone(),
             step,
             needs: None,
+            subject: None,
+        };
+        match notice.step {
+            Step::Enter { index, .. } => notice.about(index),
+            _ => notice,
         }
     }
 
@@ -61,18 +69,30 @@ impl Notice {
         )
     }
 
+    fn about(mut self, index: u32) -> Self {
+        self.subject
+            .get_or_insert((index, self.signals.queues[index as usize].serial()));
+        self
+    }
+
     pub(super) fn needing(self, index: u32, state: Option<QpState>) -> Self {
         Self {
             needs: Some((index, state)),
-            ..self
+            ..self.about(index)
         }
+    }
+
+    /// Whether its queue has since made way for another, which the card had let go of first.
+    fn is_outdated(&self) -> bool {
+        self.subject
+            .is_some_and(|(index, serial)| self.signals.queues[index as usize].serial() != serial)
     }
 
     /// Whether something that the command builds on has failed, so that the card must not see it.
     pub(crate) fn is_moot(&self) -> bool {
         let is_free = matches!(
             self.step,
-            Step::Open
+            Step::Open(_)
                 | Step::Enter {
                     state: QpState::Reset,
                     ..
@@ -82,14 +102,21 @@ impl Notice {
             let state = self.signals.queues[index as usize].confirmed();
             state != QpState::Reset && needed.is_none_or(|needed| needed == state)
         });
-        !(is_free || (is_met && self.signals.opened.load(Relaxed)))
+        !(is_free || (is_met && !self.is_outdated() && self.signals.opened.load(Relaxed)))
     }
 
-    /// The command has ended, or been skipped.
-    pub(crate) fn deliver(self, succeeded: bool) {
+    /// The command has ended, or been skipped. Gives the event that the set is owed, if any.
+    pub(crate) fn deliver(self, succeeded: bool) -> Option<Event> {
+        if self.is_outdated() {
+            return None;
+        }
         let Self { signals, step, .. } = self;
         match step {
-            Step::Open => signals.opened.store(succeeded, Relaxed),
+            Step::Open(number) => {
+                signals.opened.store(succeeded, SeqCst);
+                let is_owed = signals.armed_early.load(SeqCst);
+                return is_owed.then_some(Event::Completion(number));
+            }
             Step::Use => {}
             Step::Resize(room) if succeeded => signals.room.store(room, Release),
             Step::Resize(_) => signals.resize_failed.store(true, Release),
@@ -108,10 +135,11 @@ impl Notice {
                     }
                     (true, QpState::Reset, true) | (false, QpState::Init, true) => Phase::Gone,
                     (false, QpState::ReadyToSend, true) => Phase::Botched,
-                    _ => return,
+                    _ => return None,
                 };
                 signals.announce(index, phase);
             }
         }
+        None
     }
 }

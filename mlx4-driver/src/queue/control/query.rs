@@ -89,7 +89,7 @@ impl<P: Platform> Device<P> {
     /// Asks the card about a queue pair.
     pub fn query_qp(&mut self, qp: Qp) -> Result<Pending<QpStatus>, Error> {
         let record = self.record(qp)?;
-        let notice = Notice::new(&record.signals, Step::Use).needing(qp.0.place, None);
+        let notice = Notice::new(&record.signals, Step::Use).needing(qp.place(), None);
         if record.state() == QpState::Reset {
             // The card holds no context for it.
             return decode(&[0; size_of::<Reply>()]).map(Pending::ready);

@@ -79,7 +79,12 @@ fn log_shape(shape: Shape) -> (u8, u8) {
 
 impl QpRecord {
     pub(super) fn signal(&self) -> &QueueSignal {
-        &self.signals.queues[self.qp.0.place as usize]
+        &self.signals.queues[self.qp.place() as usize]
+    }
+
+    /// Whether its set still has it, rather than another queue pair in its place.
+    pub(super) fn is_in_place(&self) -> bool {
+        self.signal().serial() == self.qp.0.serial.get() && !self.signals.dropped.load(Acquire)
     }
 
     /// The state that it will be in once the queued commands have run.

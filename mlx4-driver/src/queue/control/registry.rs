@@ -57,13 +57,13 @@ impl Registry {
         })
     }
 
-    /// Has the sets refuse posts, whose doorbells would hit the card during its reset.
+    /// Stops the sets from ringing the doorbells of a card that is about to be reset.
     pub(crate) fn card_failed(&self) {
         for entry in self.qps.iter() {
             if let Entry::Live(record) = entry
-                && record.signal().phase() < Phase::Closed
+                && record.is_in_place()
             {
-                record.signals.announce(record.qp.0.place, Phase::Closed);
+                record.signals.announce(record.qp.place(), Phase::Closed);
             }
         }
     }
@@ -83,6 +83,7 @@ impl Registry {
             let entry = &mut self.qps[position as usize];
             let (qp, event) = match &*entry {
                 Entry::Vacant => return None,
+                Entry::Live(record) if !record.is_in_place() => return None,
                 Entry::Live(record) => match record.signal().syndrome.load(Acquire) {
                     0 => return None,
                     syndrome => (record.qp, QpEvent::Failed(Failure::from_syndrome(syndrome))),
@@ -127,9 +128,7 @@ impl<P: Platform> Device<P> {
         self.ensure_running()?;
         match self.tables.queues.qps.get(self.qp_position(qp.number())) {
             Some(Entry::Live(record))
-                if record.qp == qp
-                    && !record.destroyed
-                    && !record.signals.dropped.load(Acquire) =>
+                if record.qp == qp && !record.destroyed && record.is_in_place() =>
             {
                 Ok(record)
             }
@@ -186,10 +185,10 @@ impl<P: Platform> Device<P> {
             event,
             QpEvent::Fatal | QpEvent::InvalidRequest | QpEvent::AccessViolation
         );
-        if fatal && record.state() != QpState::Reset {
+        if fatal && record.is_in_place() && record.state() != QpState::Reset {
             record.fatal_event.get_or_insert(event);
             record.signal().plan(QpState::Error);
-            record.signals.announce(record.qp.0.place, Phase::Closed);
+            record.signals.announce(record.qp.place(), Phase::Closed);
         }
         let qp = record.qp;
         self.tables.backlog.push(Event::Qp { qp, event });

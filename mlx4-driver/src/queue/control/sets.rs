@@ -99,7 +99,7 @@ impl<P: Platform> Device<P> {
         context.record = ring.record_address();
         let pending = self.submit(&mut [Command::new(Opcode::Sw2HwCq, number.get())
             .input(&context)
-            .purpose(Notice::new(&hardware.signals, Step::Open).into())])?;
+            .purpose(Notice::new(&hardware.signals, Step::Open(number)).into())])?;
         if let Some(entry) = self.set_entry(number) {
             *entry = Some(hardware.signals.clone());
         }

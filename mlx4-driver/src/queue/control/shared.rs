@@ -14,6 +14,7 @@ use crate::queue::ring::wqe::UNIT;
 use crate::queue::ring::{Ledger, SharedRing};
 use crate::queue::set::SharedQueue;
 use crate::queue::signal::Phase;
+use crate::queue::slab::Slab;
 use crate::queue::{QueueSet, Srq, SrqOptions};
 use crate::{Device, Error, Pending, ResourceKind, SrqNumber};
 
@@ -81,7 +82,7 @@ impl<P: Platform> Device<P> {
         }
 
         let handle = Handle {
-            place,
+            offset: Slab::<SharedQueue>::offset_of(place),
             serial: next_serial(),
             number: number.get(),
             tag: options.tag,
@@ -96,7 +97,7 @@ impl<P: Platform> Device<P> {
         set.queues.shared.insert(handle, queue);
         set.reserved += options.depth;
         let index = set.index_of(Srq(handle));
-        set.signals.queues[index as usize].renew();
+        set.signals.queues[index as usize].renew(handle);
         let notice = Notice::enter(&set.signals, index, QpState::Init, true);
         let pending = self.submit(&mut [Command::new(Opcode::Sw2HwSrq, number.get())
             .input(&context)

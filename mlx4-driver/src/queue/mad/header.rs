@@ -14,7 +14,7 @@ pub(super) const LONGEST: usize =
     18 + size_of::<GlobalHeader>() + 8 + size_of::<TransportHeaders>();
 /// From the base transport header to the end of the ICRC.
 const TRANSPORT_LEN: usize = size_of::<TransportHeaders>() + MAD_BYTES + ICRC_LEN;
-const MANAGEMENT_LANE: u8 = 15;
+pub(super) const MANAGEMENT_LANE: u8 = 15;
 const NEXT_IS_TRANSPORT: u8 = 0x1b;
 const DATAGRAM_SEND: u8 = 0x64;
 
@@ -104,14 +104,15 @@ impl TransportHeaders {
 pub(super) struct Headers(pub(super) heapless::Vec<u8, LONGEST, u8>);
 
 impl Headers {
-    pub(super) fn new(path: &Path, transport: &TransportHeaders) -> Self {
+    /// `lane` is the virtual lane, on InfiniBand.
+    pub(super) fn new(path: &Path, lane: u8, transport: &TransportHeaders) -> Self {
         let mut headers = Self(heapless::Vec::new());
         #[cfg(feature = "roce")]
         if let (Some(ethernet), Some(global)) = (&path.ethernet, &path.global) {
             headers.push_roce(path, ethernet, global);
         }
         if headers.0.is_empty() {
-            headers.push_infiniband(path, transport.source == Qpn::SUBNET_MANAGEMENT.get());
+            headers.push_infiniband(path, lane);
         }
         headers.push(transport);
         headers
@@ -122,13 +123,8 @@ impl Headers {
         debug_assert!(fits.is_ok());
     }
 
-    fn push_infiniband(&mut self, path: &Path, subnet_management: bool) {
+    fn push_infiniband(&mut self, path: &Path, lane: u8) {
         let global_len = path.global.map_or(0, |_| size_of::<GlobalHeader>());
-        let lane = if subnet_management {
-            MANAGEMENT_LANE
-        } else {
-            0
-        };
         // The card adds our base LID to the path bits, unless the packet is for any neighbour.
         let source = if path.lid == Lid::PERMISSIVE {
             path.lid.get()

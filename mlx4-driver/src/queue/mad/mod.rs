@@ -7,7 +7,7 @@ use core::fmt;
 
 use bareverbs_hal::{Bus, Platform, Table};
 
-use self::header::{Headers, TransportHeaders};
+use self::header::{Headers, MANAGEMENT_LANE, TransportHeaders};
 pub(super) use self::wqe::OVERHEAD;
 use super::control::commands_to_start;
 use super::options::Service;
@@ -77,6 +77,8 @@ pub struct MadQueues<P: Platform> {
     idle: Table<Option<Buffer>>,
     idle_count: usize,
     psn: Psn,
+    /// Each port's virtual lane for each service level, which the card does not fill in.
+    lanes: [[u8; 16]; 2],
     needs_recovery: bool,
 }
 
@@ -91,6 +93,13 @@ fn stock<P: Platform>(
 }
 
 impl<P: Platform> Device<P> {
+    fn virtual_lanes(&self) -> [[u8; 16]; 2] {
+        PortNumber::ALL.map(|port| {
+            self.port(port)
+                .map_or([0; 16], |status| status.virtual_lanes)
+        })
+    }
+
     fn mad_buffers(&mut self, count: u32) -> Result<Chunks, Error> {
         let size =
             (GRH_LEN + MAD_BYTES).next_multiple_of(self.platform.bus().sync_unit().max(CHUNK));
@@ -164,6 +173,7 @@ impl<P: Platform> Device<P> {
             idle_count: idle.len(),
             idle,
             psn: Psn::new(0),
+            lanes: self.virtual_lanes(),
             needs_recovery: false,
         }))
     }
@@ -199,6 +209,14 @@ impl<P: Platform> MadQueues<P> {
             .iter()
             .find(|queue| (queue.port, queue.service) == (path.port, service));
         let qp = queue.ok_or(PostError::Unsupported(Verb::Management))?.qp;
+        let lane = match (
+            from,
+            self.lanes[path.port.index()][usize::from(path.level())] % 16,
+        ) {
+            (MadQp::Subnet, _) => MANAGEMENT_LANE,
+            (_, MANAGEMENT_LANE) => return Err(PostError::ServiceLevelClosed(path.level())),
+            (_, lane) => lane,
+        };
         self.idle_count = self.idle_count.checked_sub(1).ok_or(PostError::Full)?;
         let mut buffer = self.idle[self.idle_count].take().ok_or(PostError::Full)?;
         buffer.set_len_clamped(MAD_BYTES);
@@ -206,6 +224,7 @@ impl<P: Platform> MadQueues<P> {
 
         let headers = Headers::new(
             path,
+            lane,
             &TransportHeaders::new(from.number(), to, qkey, pkey, self.psn),
         );
         self.psn = Psn::new(self.psn.get() + 1);
@@ -277,9 +296,11 @@ impl<P: Platform> MadQueues<P> {
         }
     }
 
-    /// Puts a queue pair back to work after the card has failed a request on it. Call it after
-    /// [`receive`](Self::receive); it costs nothing while all is well.
+    /// Follows the ports' virtual lanes, and puts a queue pair back to work after the card has
+    /// failed a request on it. Call it after [`receive`](Self::receive); it is quick while all is
+    /// well.
     pub fn recover(&mut self, device: &mut Device<P>) -> Result<(), Error> {
+        self.lanes = device.virtual_lanes();
         if !self.needs_recovery {
             return Ok(());
         }

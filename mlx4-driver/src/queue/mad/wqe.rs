@@ -10,7 +10,7 @@ use crate::memory::Buffer;
 use crate::queue::operation::Kind;
 use crate::queue::payload::{Bounds, Data, Sealed};
 use crate::queue::ring::Pocket;
-use crate::queue::ring::wqe::{self, Control, Entry, Opcode, UNIT};
+use crate::queue::ring::wqe::{self, Control, Entry, Flags, Opcode, UNIT};
 use crate::queue::{Path, PostError, Request, Verb};
 
 const CONTROL: usize = size_of::<Control>();
@@ -36,6 +36,8 @@ struct Link {
 impl Sealed for Headers {}
 
 impl Kind for Headers {
+    const SPANS_CHUNKS: bool = true;
+
     fn end(&self) -> usize {
         wqe::inline_end(CONTROL, self.0.len())
     }
@@ -85,19 +87,19 @@ pub(super) fn request(
     #[cfg(feature = "roce")]
     if let Some(ethernet) = &path.ethernet {
         control.address_frame(ethernet.destination);
-        control
-            .flags
-            .set_loop_back(ethernet.destination == ethernet.source);
+        control.flags = Flags::from_bits(control.flags)
+            .with_loop_back(ethernet.destination == ethernet.source)
+            .into();
         // The priority leads the word, as it leads a service level.
-        control.size.set_route(u32::from(path.level()) << 20);
+        control.size = wqe::SizeWord::new()
+            .with_route(u32::from(path.level()) << 20)
+            .into();
         return request;
     }
     let link = Link::new()
         .with_management_lane(from == MadQp::Subnet)
         .with_own_source(path.lid == Lid::PERMISSIVE);
-    control
-        .flags
-        .set_target(link.with_level(path.level()).into());
+    control.flags = Flags::aimed(control.flags, link.with_level(path.level()).into());
     control.immediate = u32::from(path.lid.get()) << u16::BITS;
     request
 }

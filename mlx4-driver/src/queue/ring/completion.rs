@@ -1,6 +1,8 @@
 //! The completion queue.
 
+use core::hint::cold_path;
 use core::mem::offset_of;
+use core::ops::Range;
 
 use bareverbs_hal::Bus;
 use bitfield_struct::bitfield;
@@ -16,6 +18,7 @@ const REPORT_EVERY: u32 = 64;
 const SLACK: u32 = REPORT_EVERY + 2;
 /// What firmware itself fills a new ring with; it has the owner bit set.
 const UNUSED: u32 = 0xcccc_cccc;
+const LAST_BYTE: u32 = u32::BITS - u8::BITS;
 const INDEX_MASK: u32 = (1 << 24) - 1;
 
 #[repr(C)]
@@ -44,11 +47,11 @@ pub(crate) struct Details {
 /// The last byte of an entry, with the owner bit clear when the entry is ours.
 #[bitfield(u8, order = Msb)]
 pub(crate) struct Marks {
-    pub(crate) card_owns: bool,
-    pub(crate) is_send: bool,
+    card_owns: bool,
+    is_send: bool,
     __: bool,
     #[bits(5)]
-    pub(crate) opcode: u8,
+    opcode: u8,
 }
 
 impl Marks {
@@ -57,18 +60,35 @@ impl Marks {
     pub(crate) const RECEIVED_INVALIDATE: u8 = 0x03;
     pub(crate) const RESIZED: u8 = 0x16;
     pub(crate) const FAILED: u8 = 0x1e;
-    pub(crate) const SEND: Self = Self::new().with_is_send(true);
+    const CARD_OWNS: u8 = Self::new().with_card_owns(true).0;
+    const SEND: Self = Self::new().with_is_send(true);
 
-    /// Ours, and a send, write, read or atomic that succeeded.
+    /// Those of a completion that no entry describes.
     #[inline(always)]
-    pub(crate) fn is_plain_send(self) -> bool {
-        self.0.wrapping_sub(Self::SEND.0) < Self::RESIZED
+    pub(crate) const fn bare(is_send: bool) -> Self {
+        Self(if is_send { Self::SEND.0 } else { 0 } | Self::FAILED)
     }
 
-    /// Ours, and a receive that succeeded.
+    // The bitfield's own methods are not inlined into other crates.
+
     #[inline(always)]
-    pub(crate) fn is_plain_receive(self) -> bool {
-        self.0 <= Self::RECEIVED_INVALIDATE
+    pub(crate) const fn is_of_send(self) -> bool {
+        self.0 & Self::SEND.0 != 0
+    }
+
+    #[inline(always)]
+    pub(crate) const fn kind(self) -> u8 {
+        self.0 % (1 << Self::OPCODE_BITS)
+    }
+
+    /// Ours, and a send, write, read or atomic that succeeded.
+    pub(crate) const PLAIN_SENDS: Range<u8> = Self::SEND.0..Self::SEND.0 + Self::RESIZED;
+    /// Ours, and a receive that succeeded.
+    pub(crate) const PLAIN_RECEIVES: Range<u8> = Self::WRITTEN..Self::RECEIVED_INVALIDATE + 1;
+
+    #[inline(always)]
+    pub(crate) fn is_among(self, range: Range<u8>) -> bool {
+        range.contains(&self.0)
     }
 }
 
@@ -148,26 +168,38 @@ impl Cursor {
     /// The entry here, if the card has written it.
     #[inline(always)]
     pub(crate) fn peek<B: Bus>(self, bus: &B) -> Option<(Cqe<'_, B>, Marks)> {
-        self.peek_if(bus, |marks| !marks.card_owns())
+        let (cqe, last) = self.load(bus);
+        let marks = Marks((last >> LAST_BYTE) as u8 ^ self.parity);
+        (marks.0 & Marks::CARD_OWNS == 0).then(|| {
+            bus.order_loads();
+            (cqe, marks)
+        })
     }
 
-    /// As [`peek`](Self::peek), with a test that also fails if the card owns the entry.
+    /// As [`peek`](Self::peek), for an entry whose marks are `wanted`, in one comparison.
     #[inline(always)]
-    pub(crate) fn peek_if<B: Bus>(
+    pub(crate) fn peek_among<B: Bus>(
         self,
+        wanted: Range<u8>,
         bus: &B,
-        wanted: impl FnOnce(Marks) -> bool,
     ) -> Option<(Cqe<'_, B>, Marks)> {
+        let (cqe, last) = self.load(bus);
+        let above = last.wrapping_sub(u32::from(self.parity | wanted.start) << LAST_BYTE);
+        (above < u32::from(wanted.end - wanted.start) << LAST_BYTE).then(|| {
+            bus.order_loads();
+            (cqe, Marks((above >> LAST_BYTE) as u8 + wanted.start))
+        })
+    }
+
+    /// The entry's last word, with its last byte on top.
+    #[inline(always)]
+    fn load<B: Bus>(self, bus: &B) -> (Cqe<'_, B>, u32) {
         let cqe = Cqe {
             spot: self.next,
             bus,
         };
-        let [.., last] = cqe.load(offset_of!(Layout, marks)).to_ne_bytes();
-        let marks = Marks(last ^ self.parity);
-        wanted(marks).then(|| {
-            bus.order_loads();
-            (cqe, marks)
-        })
+        let last = u32::from_le(cqe.load(offset_of!(Layout, marks)));
+        (cqe, last)
     }
 
     /// # Safety
@@ -259,6 +291,7 @@ impl CompletionRing {
             .address()
             .is_multiple_of(Self::bytes(REPORT_EVERY))
         {
+            cold_path();
             self.report(bus);
         }
     }
@@ -281,6 +314,7 @@ impl CompletionRing {
         let passed_boundary = self.cursor.address() ^ cursor.address() >= Self::bytes(REPORT_EVERY);
         self.cursor.next = cursor.next;
         if passed_boundary {
+            cold_path();
             self.report(bus);
         }
     }
@@ -301,8 +335,8 @@ impl CompletionRing {
         self.passed.wrapping_add((offset / ENTRY) as u32)
     }
 
-    #[cold]
-    #[inline(never)]
+    /// Inlined although it is rare: a call would make every poll save registers.
+    #[inline(always)]
     fn report(&mut self, bus: &impl Bus) {
         self.seek(self.consumed(), bus);
     }
@@ -313,7 +347,11 @@ impl CompletionRing {
         let next = unsafe { self.ring.add(Self::bytes(count & (self.entries - 1))) };
         Cursor {
             next,
-            parity: Marks::new().with_card_owns(count & self.entries != 0).0,
+            parity: if count & self.entries == 0 {
+                0
+            } else {
+                Marks::CARD_OWNS
+            },
         }
     }
 

@@ -1,5 +1,7 @@
 //! What each outstanding request holds, kept where the card cannot reach it.
 
+use core::mem;
+
 use bareverbs_hal::{Bus, Error, Table, TableMemory};
 
 use crate::memory::Buffer;
@@ -10,7 +12,7 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    /// The id of a finished request that has no list and, if `OWNED`, its buffer, which then holds
+    /// The id of a finished request that needs no care and, if `OWNED`, its buffer, which then holds
     /// `filled` bytes if that is given.
     #[inline(always)]
     pub(crate) fn finish<const OWNED: bool>(
@@ -26,15 +28,19 @@ impl Record {
     }
 }
 
+/// The second and later buffers of scatter lists.
+struct Extras {
+    buffers: Table<Option<Buffer>>,
+    /// How many each record has.
+    each: u32,
+    /// How many are in use, plus the first buffers that are only kept alive.
+    unusual: u32,
+}
+
 /// One record for each entry of a ring.
-#[derive(Default)]
 pub(crate) struct Ledger {
     records: Table<Record>,
-    /// The second and later buffers of scatter lists, `spare` for each record.
-    extras: Table<Option<Buffer>>,
-    spare: u32,
-    /// How many of `extras` are in use.
-    held: u32,
+    extras: Extras,
 }
 
 impl Ledger {
@@ -43,15 +49,19 @@ impl Ledger {
         entries: u32,
         segments: u32,
     ) -> Result<Self, Error> {
-        let spare = segments.saturating_sub(1);
+        let each = segments.saturating_sub(1);
+        let records = Table::from_fn(memory, entries as usize, |_| Record {
+            id: 0,
+            buffer: None,
+        })?;
+        let buffers = Table::from_fn(memory, (entries * each) as usize, |_| None)?;
         Ok(Self {
-            records: Table::from_fn(memory, entries as usize, |_| Record {
-                id: 0,
-                buffer: None,
-            })?,
-            extras: Table::from_fn(memory, (entries * spare) as usize, |_| None)?,
-            spare,
-            held: 0,
+            records,
+            extras: Extras {
+                buffers,
+                each,
+                unusual: 0,
+            },
         })
     }
 
@@ -63,12 +73,13 @@ impl Ledger {
     /// The longest list that a request may carry.
     #[inline(always)]
     pub(crate) fn segments(&self) -> usize {
-        self.spare as usize + 1
+        self.extras.each as usize + 1
     }
 
+    /// Whether some request needs [`take_next`](Self::take_next) rather than [`Record::finish`].
     #[inline(always)]
-    pub(crate) fn holds_lists(&self) -> bool {
-        self.held != 0
+    pub(crate) fn needs_care(&self) -> bool {
+        self.extras.unusual != 0
     }
 
     /// Starts the record of a request.
@@ -79,9 +90,11 @@ impl Ledger {
     #[inline(always)]
     pub(crate) unsafe fn open(&mut self, index: u32, id: u64) -> Pocket<'_> {
         // SAFETY: the caller's promise.
-        unsafe { self.record(index) }.id = id;
+        let record = unsafe { self.records.get_unchecked_mut(index as usize) };
+        record.id = id;
         Pocket {
-            ledger: self,
+            record,
+            extras: &mut self.extras,
             index,
         }
     }
@@ -111,19 +124,25 @@ impl Ledger {
         bus: &impl Bus,
     ) -> (u64, Option<Buffer>, bool) {
         let record = &mut self.records[index as usize];
-        let spare = self.spare as usize;
-        let extras =
-            &mut self.extras[index as usize * spare..][..if self.held == 0 { 0 } else { spare }];
+        let Extras {
+            buffers,
+            each,
+            unusual,
+        } = &mut self.extras;
+        let each = if *unusual == 0 { 0 } else { *each as usize };
+        let extras = &mut buffers[index as usize * each..][..each];
         let mut buffer = record.buffer.take();
-        if buffer.is_some() {
+        if let Some(first) = &buffer {
+            *unusual -= u32::from(first.is_keep_alive());
             for part in buffer.iter_mut().chain(extras.iter_mut().flatten()) {
                 reclaim(part, filled, bus);
                 filled = filled.map(|len| len - part.len() as u32);
             }
         } else {
             buffer = extras.iter_mut().find_map(Option::take);
-            self.held -= u32::from(buffer.is_some());
+            *unusual -= u32::from(buffer.is_some());
         }
+        let buffer = buffer.filter(|buffer| !buffer.is_keep_alive());
         (record.id, buffer, extras.iter().any(Option::is_some))
     }
 }
@@ -142,22 +161,30 @@ fn reclaim<B: Bus>(buffer: &mut Buffer, filled: Option<u32>, bus: &B) {
 
 /// Where a request that is being posted leaves its buffers.
 pub struct Pocket<'a> {
-    ledger: &'a mut Ledger,
+    record: &'a mut Record,
+    extras: &'a mut Extras,
     index: u32,
 }
 
 impl Pocket<'_> {
+    /// Holds the first buffer, which is to come back.
+    #[inline(always)]
+    pub(crate) fn hold_first(&mut self, buffer: Buffer) {
+        // The old value is not dropped, which saves a test: it was taken when its request completed.
+        mem::forget(self.record.buffer.replace(buffer));
+    }
+
     /// Holds the buffer at `position` in a list no longer than [`Ledger::segments`].
     #[inline(always)]
-    pub(crate) fn hold(&mut self, position: usize, buffer: Buffer) {
-        let (ledger, index) = (&mut *self.ledger, self.index as usize);
-        if position == 0 {
-            // SAFETY: `open` vouches for the index. The old value is not dropped, which saves a
-            // test: it was taken when its request completed.
-            unsafe { (&raw mut ledger.records.get_unchecked_mut(index).buffer).write(Some(buffer)) }
-        } else {
-            ledger.extras[index * ledger.spare as usize + position - 1] = Some(buffer);
-            ledger.held += 1;
+    pub(crate) fn hold_any(&mut self, position: usize, buffer: Buffer) {
+        let extras = &mut *self.extras;
+        extras.unusual += u32::from(position != 0 || buffer.is_keep_alive());
+        match position {
+            0 => self.hold_first(buffer),
+            _ => {
+                extras.buffers[self.index as usize * extras.each as usize + position - 1] =
+                    Some(buffer)
+            }
         }
     }
 }

@@ -12,11 +12,14 @@ pub(crate) struct ReceiveRing {
     stride: usize,
     /// The word from which the card learns how many receives have been posted.
     record: Spot,
-    pub(crate) head: u32,
-    pub(crate) tail: u32,
-    pub(crate) mask: u32,
-    /// The depth while the queue is open, else zero: one comparison covers both.
-    limit: u32,
+    head: u32,
+    tail: u32,
+    mask: u32,
+    /// Where `head` runs out of [quick room](Self::has_quick_room).
+    stop: u32,
+    /// What each completion adds to `stop`: 1 while there can be quick room, else 0.
+    gain: u32,
+    is_open: bool,
     pub(crate) depth: u32,
     pub(crate) ledger: Ledger,
 }
@@ -62,7 +65,9 @@ impl ReceiveRing {
             head: 0,
             tail: 0,
             mask,
-            limit: 0,
+            stop: 0,
+            gain: 0,
+            is_open: false,
             depth,
             ledger,
         }
@@ -78,11 +83,17 @@ impl ReceiveRing {
     }
 
     pub(crate) fn set_open(&mut self, open: bool) {
-        self.limit = if open { self.depth } else { 0 };
+        self.is_open = open && self.depth != 0;
+        self.gain = (self.is_open && self.stride == UNIT).into();
+        self.stop = if self.gain == 0 {
+            self.head
+        } else {
+            self.tail.wrapping_add(self.depth)
+        };
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        self.limit != 0
+        self.is_open
     }
 
     #[inline(always)]
@@ -90,26 +101,57 @@ impl ReceiveRing {
         self.head.wrapping_sub(self.tail)
     }
 
+    /// The entry of the oldest receive.
     #[inline(always)]
+    pub(crate) fn oldest(&self) -> u32 {
+        self.tail & self.mask
+    }
+
+    /// Frees the entries of `count` outstanding receives.
+    #[inline(always)]
+    pub(crate) fn pass(&mut self, count: u32) {
+        self.tail = self.tail.wrapping_add(count);
+        self.stop = self.stop.wrapping_add(count * self.gain);
+    }
+
     pub(crate) fn has_room(&self) -> bool {
-        self.outstanding() < self.limit
+        self.is_open && self.outstanding() < self.depth
+    }
+
+    /// Whether the ring has room, and entries of just one segment: all in one comparison.
+    #[inline(always)]
+    pub(crate) fn has_quick_room(&self) -> bool {
+        self.head != self.stop
     }
 
     /// # Safety
     ///
-    /// The ring [has room](Self::has_room), and the list is no longer than its ledger's.
+    /// The ring [has room](Self::has_room), [quick](Self::has_quick_room) if `QUICK`, and the list
+    /// is no longer than its ledger's.
     #[inline(always)]
-    pub(crate) unsafe fn post(&mut self, id: u64, data: impl Pieces, bus: &impl Bus) {
-        let index = self.head & self.mask;
-        self.head = self.head.wrapping_add(1);
-        let count = self.head as u16;
+    pub(crate) unsafe fn post<const QUICK: bool>(
+        &mut self,
+        id: u64,
+        data: impl Pieces,
+        bus: &impl Bus,
+    ) {
+        let (index, stride) = (
+            self.head & self.mask,
+            if QUICK { UNIT } else { self.stride },
+        );
+        let head = self.head.wrapping_add(1);
+        self.head = head;
+        if !QUICK && self.gain == 0 {
+            self.stop = head;
+        }
         // SAFETY: the mask bounds the index, and the caller has checked the list.
         unsafe {
-            let entry = Entry::new(self.ring.add(index as usize * self.stride), bus);
-            data.scatter(entry, 0, self.stride, bus);
-            data.keep(self.ledger.open(index, id));
+            let pocket = self.ledger.open(index, id);
+            let entry = Entry::new(self.ring.add(index as usize * stride), bus);
+            data.scatter(entry, 0, stride, bus);
+            data.keep(pocket);
             bus.order_stores();
-            Entry::new(self.record, bus).word(0, count.into());
+            Entry::new(self.record, bus).word(0, (head as u16).into());
         }
     }
 }

@@ -162,7 +162,7 @@ impl SendRing {
                 offset_of!(Control, flags),
                 bus,
             );
-            flags & Flags::SIGNALLED.into_bits() == 0
+            flags & Flags::SIGNALLED == 0
         };
         (1..=self.outstanding()).take_while(silent).count() as u32
     }
@@ -188,45 +188,50 @@ impl SendRing {
         } = request;
         let (count, spot) = (self.head, self.spot(self.head));
         let entry = Entry::new(spot, bus);
-        let mut flags = header.flags.into_bits();
-        if count & self.signal_mask == 0 {
-            flags |= Flags::SIGNALLED.into_bits();
+        let mut flags = header.flags;
+        if flags & Flags::SIGNALLED == 0 && count & self.signal_mask == 0 {
+            flags |= Flags::SIGNALLED;
         }
         operation.size(&mut data);
         // SAFETY: the caller has checked the fit, and the mask bounds the index.
         let bytes = unsafe {
+            let pocket = self.ledger.open(count & self.mask, id);
+            // The first chunk can be written in any order, and doing it first frees registers.
+            if !O::SPANS_CHUNKS {
+                operation.write(entry);
+            }
+            let flags_and_immediate = u64::from(flags) << u32::BITS | u64::from(header.immediate);
+            entry.double_word(offset_of!(Control, flags), flags_and_immediate);
             let end = data.gather(entry, operation.end(), bus);
-            operation.write(entry);
-            entry.word(offset_of!(Control, flags), flags);
-            entry.word(offset_of!(Control, immediate), header.immediate);
-            data.keep(self.ledger.open(count & self.mask, id));
+            if O::SPANS_CHUNKS {
+                operation.write(entry);
+            }
+            data.keep(pocket);
             end
         };
         if bytes > CHUNK {
             self.unstamped = true;
         }
         Written {
+            count,
             spot,
             bytes,
-            size: header.size.into_bits() | (bytes / UNIT) as u32,
+            size: header.size | (bytes / UNIT) as u32,
             opcode: header.opcode,
         }
     }
 
     /// Gives the entry to the card, which may start on it before any doorbell.
     ///
-    /// A BlueFlame copy names its queue pair, as `burst_route`, and its place in the queue.
+    /// A BlueFlame copy names its queue pair, by its doorbell word `burst_route`, and its place in the queue.
     #[inline(always)]
     pub(crate) fn publish(&mut self, written: &Written, burst_route: Option<u32>, bus: &impl Bus) {
         let entry = Entry::new(written.spot, bus);
-        let mut owner = OwnerWord::new().with_opcode(written.opcode as u8);
-        let mut size = written.size;
-        if let Some(route) = burst_route {
-            owner.set_counter(self.head as u16);
-            size |= route;
-        }
-        let owner = u32::from_be(owner.into_bits().to_be() | self.owner);
-        self.head = self.head.wrapping_add(1);
+        let counter = burst_route.map_or(0, |_| written.count as u16);
+        // Merged in the card's byte order, in which the parts that vary already are.
+        let owner = u32::from_be(OwnerWord::of(written.opcode, counter).to_be() | self.owner);
+        let size = u32::from_be(written.size.to_be() | burst_route.unwrap_or(0));
+        self.head = written.count.wrapping_add(1);
         // SAFETY: every entry has a control segment.
         unsafe {
             entry.word(offset_of!(Control, size), size);
@@ -240,6 +245,7 @@ impl SendRing {
 pub(crate) struct Written {
     pub(crate) spot: Spot,
     pub(crate) bytes: usize,
+    count: u32,
     size: u32,
     opcode: wqe::Opcode,
 }

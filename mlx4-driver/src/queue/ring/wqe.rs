@@ -92,13 +92,38 @@ pub(crate) struct Flags {
     pub(crate) loop_back: bool,
 }
 
-impl Flags {
-    pub(crate) const SIGNALLED: Self = Self::new().with_signal(3);
+// The methods of a bitfield are not inlined into other crates, so the data path builds its words
+// from constants.
 
+impl OwnerWord {
     #[inline(always)]
-    pub(crate) const fn unsignalled(self) -> Self {
-        self.with_signal(0)
+    pub(crate) const fn of(opcode: Opcode, counter: u16) -> u32 {
+        (counter as u32) << Self::COUNTER_OFFSET | (opcode as u32) << Self::OPCODE_OFFSET
     }
+}
+
+impl SizeWord {
+    pub(crate) const FENCE: u32 = Self::new().with_fence(true).0;
+}
+
+impl Flags {
+    pub(crate) const SIGNALLED: u32 = Self::new().with_signal(3).0;
+    pub(crate) const SOLICITED: u32 = Self::new().with_solicited(true).0;
+    pub(crate) const STRONG_ORDER: u32 = Self::new().with_strong_order(true).0;
+
+    /// Replaces the target in `flags` with the low 24 bits of `target`.
+    #[inline(always)]
+    pub(crate) const fn aimed(flags: u32, target: u32) -> u32 {
+        flags % (1 << Self::TARGET_OFFSET) | target << Self::TARGET_OFFSET
+    }
+}
+
+/// What a data segment says.
+#[derive(Clone, Copy)]
+pub struct Fields {
+    pub(crate) address: u64,
+    pub(crate) len: u32,
+    pub(crate) key: u32,
 }
 
 #[repr(C)]
@@ -283,17 +308,17 @@ impl<'a, B: Bus> Entry<'a, B> {
     }
 
     #[inline(always)]
-    unsafe fn locate(&self, offset: usize, segment: Segment) {
+    unsafe fn locate(&self, offset: usize, segment: Fields) {
         // SAFETY: the caller's bounds.
         unsafe {
-            self.word(offset + offset_of!(DataSegment, key), segment.key.get());
+            self.word(offset + offset_of!(DataSegment, key), segment.key);
             self.double_word(offset + offset_of!(DataSegment, address), segment.address);
         }
     }
 
     /// Stores a segment of a send entry. The card would read a length of zero as 2 GiB.
     #[inline(always)]
-    pub(crate) unsafe fn gather(&self, offset: usize, segment: Segment) {
+    pub(crate) unsafe fn gather(&self, offset: usize, segment: Fields) {
         debug_assert!(segment.len != 0);
         // SAFETY: the caller's bounds.
         unsafe {
@@ -304,11 +329,24 @@ impl<'a, B: Bus> Entry<'a, B> {
 
     /// Stores a segment of a receive entry, which the card reads only once it is counted.
     #[inline(always)]
-    pub(crate) unsafe fn scatter(&self, offset: usize, segment: Segment) {
+    pub(crate) unsafe fn scatter(&self, offset: usize, segment: Fields) {
         // SAFETY: the caller's bounds.
         unsafe {
             self.word(offset + offset_of!(DataSegment, len), segment.len);
             self.locate(offset, segment);
+        }
+    }
+
+    /// Stores a ready-made segment that holds no stamp's place.
+    #[inline(always)]
+    pub(crate) unsafe fn copy(&self, offset: usize, segment: Segment) {
+        // SAFETY: the caller's bounds.
+        unsafe {
+            self.double_word(offset, u64::from_be(segment.len_and_key));
+            self.double_word(
+                offset + offset_of!(DataSegment, address),
+                u64::from_be(segment.address),
+            );
         }
     }
 
@@ -332,7 +370,10 @@ impl<'a, B: Bus> Entry<'a, B> {
             self.copy_short(offset + INLINE_HEADER, bytes);
             self.seal(offset, INLINE | bytes.len() as u32);
         }
-        (offset + INLINE_HEADER + bytes.len() + UNIT - 1) & !(UNIT - 1)
+        let end = (offset + INLINE_HEADER + bytes.len() + UNIT - 1) & !(UNIT - 1);
+        // SAFETY: the data fits its chunk. Knowing it, callers need not ask how many chunks there are.
+        unsafe { core::hint::assert_unchecked(end <= offset - offset % CHUNK + CHUNK) };
+        end
     }
 
     /// Stores inline data with a header in each chunk, and returns the offset after it.
