@@ -18,7 +18,7 @@ const CONFIG: Config = Config::for_connections(1).listeners(1).profile(
         .xrc_domains(0)
         .memory_keys(4)
         .protection_domains(4)
-        .multicast_attachments(4),
+        .multicast_attachments(8),
 );
 
 static TABLES: StaticCell<[u8; 48 << 10]> = StaticCell::new();

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
-use super::linux::{IP, expect_text, serve};
+use super::linux::{IP, expect_text};
 use crate::firmware::{Board, Firmware, Image};
 use crate::{Card, Guest, Lab, Sim};
 
@@ -153,11 +153,10 @@ impl<'a> Bench<'a> {
             .next()
             .unwrap_or_default()
             .trim();
-        let target = serve(
-            &self.linux,
-            "wait_active; xrc_peer listen gid :: 7473",
-            "cm_listening",
-        )?;
+        let target = self
+            .linux
+            .spawn("wait_active; stdbuf -oL xrc_peer listen gid :: 7473")?;
+        target.wait_for("listening")?;
         expect_text(
             &self.linux.run(format!("xrc_peer connect gid {gid} 7472"))?,
             "foreign SRQ: refused",
@@ -181,7 +180,8 @@ impl<'a> Bench<'a> {
             self.linux.run("pkill -KILL -x collector")?;
             collector.outcome()?;
         }
-        UnixStream::connect(self.lab.dir().join(MONITOR))?.write_all(b"quit\n")?;
+        let mut monitor = UnixStream::connect(self.lab.dir().join(MONITOR))?;
+        monitor.write_all(b"quit\n")?;
         firmware.finish().map(drop)
     }
 }
