@@ -66,7 +66,8 @@ pub(crate) struct Group {
 pub(crate) enum Join {
     /// The manager has made it. It is the model for the others.
     Broadcast,
-    /// If it does not exist it is made like the broadcast group, with this key or else that group's.
+    /// If it does not exist it is made like the broadcast group. With a key it is a program's
+    /// group, whose MTU and rate are the manager's choice.
     Creating(Option<QKey>),
 }
 

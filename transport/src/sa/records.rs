@@ -37,7 +37,11 @@ pub(super) fn write_query(
                 qkey: qkey.unwrap_or(group.qkey),
                 ..group
             });
-            select_group(port, entry.gid, model.as_ref(), view_mut(record))
+            let components = select_group(port, entry.gid, model.as_ref(), view_mut(record));
+            // rdma_cm leaves these to the manager, so a group that Linux made may have any.
+            const OPEN: u64 =
+                member_component::MTU | member_component::RATE | member_component::HOP_LIMIT;
+            qkey.map_or(components, |_| components & !OPEN)
         }
         Question::Join(Join::Broadcast) | Question::Leave => {
             select_group(port, entry.gid, None, view_mut(record))

@@ -187,13 +187,14 @@ fn a_group_is_joined_again_on_request_until_it_is_left() {
 fn a_group_is_made_like_the_present_managers_broadcast_group() {
     let (mut client, qkey) = (client(1), QKey::new(7));
     let other = Gid::from_parts(GROUP.prefix(), Guid::new(2));
-    _ = client.join(START, other, Join::Creating(Some(qkey)));
+    _ = client.join(START, other, Join::Creating(None));
     _ = client.join(START, GROUP, Join::Broadcast);
     for rate in [7, 3] {
         let mut broadcast = query(&mut client, START);
         assert!(client.deadline() > START);
         let record: &mut MemberRecord = view_mut(&mut broadcast.1.body_mut::<Message>().record);
         record.rate = Selected::exactly(rate);
+        record.qkey.set(qkey.get());
         answer(&mut client, broadcast, status::OK, 0xc000);
         let mut creation = query(&mut client, START).1;
         let record: &mut MemberRecord = view_mut(&mut creation.body_mut::<Message>().record);
@@ -203,6 +204,18 @@ fn a_group_is_made_like_the_present_managers_broadcast_group() {
         );
         client.reregister();
     }
+}
+
+#[test]
+fn a_programs_group_is_joined_with_the_components_that_rdma_cm_gives() {
+    let mut client = client(1);
+    _ = client.join(START, GROUP, Join::Broadcast);
+    let broadcast = query(&mut client, START);
+    answer(&mut client, broadcast, status::OK, 0xc000);
+    let other = Gid::from_parts(GROUP.prefix(), Guid::new(2));
+    _ = client.join(START, other, Join::Creating(Some(QKey::new(7))));
+    let join = query(&mut client, START).1;
+    assert_eq!(join.body::<Message>().components.get(), 0x1_30c7);
 }
 
 #[test]
