@@ -155,7 +155,7 @@ impl<'a> Bench<'a> {
             .trim();
         let target = self
             .linux
-            .spawn("wait_active; stdbuf -oL xrc_peer listen gid :: 7473")?;
+            .spawn("wait_active; xrc_peer listen gid :: 7473")?;
         target.wait_for("listening")?;
         expect_text(
             &self.linux.run(format!("xrc_peer connect gid {gid} 7472"))?,

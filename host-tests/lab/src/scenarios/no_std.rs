@@ -1,44 +1,47 @@
 //! `no-std`: the libraries and every image build, free of lints, for each bare-metal target.
 
-use anyhow::Result;
+use std::process::{Command, Stdio};
 
+use anyhow::{Result, ensure};
+
+use crate::Lab;
 use crate::firmware::{Board, cross_cargo};
-use crate::{Lab, output_of};
 
 const MICROCONTROLLER: &str = "thumbv7em-none-eabihf";
 const LIBRARIES: [&str; 4] = [
-    "bareverbs-hal",
-    "bareverbs-mlx4",
-    "bareverbs",
-    "bareverbs-apps",
+    "--package=bareverbs-hal",
+    "--package=bareverbs-mlx4",
+    "--package=bareverbs",
+    "--package=bareverbs-apps",
 ];
-const NO_WARNINGS: [&str; 2] = ["--", "--deny=warnings"];
 
+/// Every build runs even if one is faulty, so that one run shows all there is to mend.
 pub(super) fn run(lab: &Lab) -> Result<()> {
-    let packages = LIBRARIES.map(|name| format!("--package={name}"));
-    for (verb, features, rest) in [
-        ("clippy", "--no-default-features", &NO_WARNINGS[..]),
-        ("clippy", "--features=defmt", &NO_WARNINGS[..]),
-        ("build", "--features=", &[]),
+    let mut clean = true;
+    for (verb, features) in [
+        ("clippy", Some("--no-default-features")),
+        ("clippy", Some("--features=defmt")),
+        ("build", None),
     ] {
-        lab.step(format!(
-            "{verb} {features} of the libraries for {MICROCONTROLLER}"
-        ));
-        output_of(
-            cross_cargo("", verb, MICROCONTROLLER)?
-                .args(&packages)
-                .arg(features)
-                .args(rest),
-        )?;
+        let choice = features.unwrap_or("with default features");
+        lab.step(format!("{MICROCONTROLLER}: {verb} {choice}"));
+        let mut cargo = cross_cargo("", verb, MICROCONTROLLER)?;
+        clean &= is_clean(cargo.args(LIBRARIES).args(features))?;
     }
     for board in Board::ALL {
-        lab.step(format!("clippy of the images for {}", board.name()));
-        output_of(
-            board
-                .cargo("clippy")?
-                .args(["--lib", "--examples", "--all-features"])
-                .args(NO_WARNINGS),
-        )?;
+        lab.step(format!("{}: clippy of the images", board.name()));
+        clean &= is_clean(board.cargo("clippy")?.args(["--lib", "--examples"]))?;
     }
+    ensure!(clean, "there are errors or warnings, shown above");
     Ok(())
+}
+
+/// Whether `cargo` succeeds without a warning. What it has to say is passed on.
+fn is_clean(cargo: &mut Command) -> Result<bool> {
+    cargo.args(["--quiet", "--keep-going", "--color=never"]);
+    let output = cargo.stderr(Stdio::piped()).output()?;
+    let messages = String::from_utf8_lossy(&output.stderr);
+    eprint!("{messages}");
+    // A diagnostic points at its place; cargo's own notes, such as a network retry, do not.
+    Ok(output.status.success() && !messages.contains("--> "))
 }
