@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use super::input::explain;
 use super::temporary::Temporary;
 
+const WRITE_BEHIND_BYTES: usize = 8 << 20;
+
 /// A file that takes its path only when committed. Dropped before that, it leaves nothing.
 ///
 /// A device or a pipe cannot be replaced, so it is written directly.
@@ -15,6 +17,8 @@ pub(crate) struct Staged {
     temporary: Option<Temporary>,
     path: PathBuf,
     replace: bool,
+    /// Bytes written since the disk was last set to work.
+    unflushed: usize,
 }
 
 impl Staged {
@@ -32,6 +36,7 @@ impl Staged {
                 temporary: None,
                 path: path.into(),
                 replace: true,
+                unflushed: 0,
             }),
             Err(error) if error.kind() == ErrorKind::NotFound => Self::beside(path.into(), true),
             Err(error) => Err(error),
@@ -73,6 +78,7 @@ impl Staged {
             temporary: Some(temporary),
             path,
             replace,
+            unflushed: 0,
         })
     }
 
@@ -89,7 +95,20 @@ impl Staged {
     pub(crate) fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.file
             .write_all(bytes)
-            .map_err(|error| self.explain(&error))
+            .map_err(|error| self.explain(&error))?;
+        self.unflushed += bytes.len();
+        if self.unflushed >= WRITE_BEHIND_BYTES {
+            self.unflushed = 0;
+            self.start_writing_back();
+        }
+        Ok(())
+    }
+
+    /// Sets the disk to work during the copy, so that the commit has little left to wait for, and
+    /// lets go of the pages that it has written. It is only advice, which a pipe refuses.
+    fn start_writing_back(&self) {
+        #[cfg(target_os = "linux")]
+        rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed).ok();
     }
 
     /// Puts the file on disk, then in its place.
