@@ -114,7 +114,7 @@ impl Flags {
     /// Replaces the target in `flags` with the low 24 bits of `target`.
     #[inline(always)]
     pub(crate) const fn aimed(flags: u32, target: u32) -> u32 {
-        flags % (1 << Self::TARGET_OFFSET) | target << Self::TARGET_OFFSET
+        (flags % (1 << Self::TARGET_OFFSET)) | (target << Self::TARGET_OFFSET)
     }
 }
 
