@@ -41,9 +41,11 @@ pub fn main() -> ExitCode {
 fn list() {
     for scenario in SCENARIOS {
         let note = match scenario.when {
-            When::Named => " (only when named)",
-            When::Always | When::Unless(_) => "",
+            When::Always => None,
+            When::Named => Some("only when named".into()),
+            When::Unless(obstacle) => obstacle(),
         };
+        let note = note.map_or(String::new(), |reason| format!(" [left out: {reason}]"));
         println!("{:<15} {}{note}", scenario.name, scenario.summary);
     }
 }
