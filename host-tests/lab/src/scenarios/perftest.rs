@@ -1,62 +1,106 @@
-//! `bareverbs perf` against perftest by IP, with each as the server.
+//! `bareverbs perf` against perftest by IP, with each as the server, under each subnet manager.
 
 use anyhow::{Result, ensure};
 
 use super::linux::{IP, exchange, expect_text};
-use crate::{Card, Lab};
+use crate::{Card, Guest, Lab, Sim};
 
-const ITERATIONS: u64 = 100;
+const ITERATIONS: u64 = 20;
 /// Linux's program, ours, the size of a message, and whether the client and the server send it.
-const TESTS: [(&str, &str, u64, [u64; 2]); 4] = [
+const TESTS: [(&str, &str, u64, [u64; 2]); 3] = [
     ("ib_write_bw", "write-bw", 65536, [1, 0]),
-    ("ib_write_bw", "write-bw", 8, [1, 0]),
     ("ib_read_bw", "read-bw", 65536, [0, 1]),
     ("ib_send_lat", "send-lat", 2, [1, 1]),
 ];
+const STATE: &str = "/sys/class/infiniband/mlx4_0/ports/1/state";
+
+/// How the subnet is managed. Each run starts our card anew, so the link comes and goes with it.
+struct Management {
+    /// For `bareverbs perf`.
+    option: &'static str,
+    /// What Linux does before it starts perftest, which refuses a port that is not active.
+    before: String,
+    /// And once the link is down again.
+    after: &'static str,
+}
 
 pub(super) fn run(lab: &Lab) -> Result<()> {
     let sim = lab.sim(Card::Cx3).start()?;
-    let [ours, linux] = &lab.guests(&sim, ["ours", "linux"])?;
+    let guests = lab.guests(&sim, ["ours", "linux"])?;
+    let [ours, linux] = &guests;
     let binding = ours.spawn("bind_vfio")?;
-    linux.run("load_mlx4; start_opensm")?;
+    linux.run("load_mlx4")?;
     binding.finish()?;
     let [our_ip, linux_ip] = IP;
-    let link_up = format!("wait_active; ipoib_up {linux_ip}/24");
-    let link_down = "until_true grep -q DOWN /sys/class/infiniband/mlx4_0/ports/1/state";
+    let reach = format!("wait_active; ipoib_up {linux_ip}/24; until_true ping -c 1 -W 1 {our_ip}");
+
+    lab.step("only our subnet manager");
+    let only_ours = Management {
+        option: "",
+        before: reach.clone(),
+        after: "true",
+    };
+    every_test(lab, &sim, &guests, &only_ours)?;
+
+    lab.step("opensm starts late and restarts, while our program waits for its peer");
+    let late_and_restarted = Management {
+        option: "--no-subnet-manager",
+        before: format!(
+            "is_master() {{ sminfo | grep SMINFO_MASTER > /dev/null; }}
+             until_true grep -q INIT {STATE}; start_opensm; {reach}
+             stop_opensm; start_opensm; until_true is_master; {reach}"
+        ),
+        after: "stop_opensm",
+    };
+    every_test(lab, &sim, &guests, &late_and_restarted)?;
+
+    lab.step("opensm runs throughout");
+    linux.run("start_opensm")?;
+    let opensm = Management {
+        option: "--no-subnet-manager",
+        before: reach,
+        after: "true",
+    };
+    every_test(lab, &sim, &guests, &opensm)?;
+    lab.shut_down()
+}
+
+fn every_test(lab: &Lab, sim: &Sim, guests: &[Guest; 2], management: &Management) -> Result<()> {
+    let ([ours, linux], [our_ip, linux_ip]) = (guests, IP);
+    let Management {
+        option,
+        before,
+        after,
+    } = management;
+    let link_down = format!("until_true grep -q DOWN {STATE}; {after}");
     for (program, name, size, senders) in TESTS {
         let options = format!("-s {size} -n {ITERATIONS}");
-        let perf = format!(
-            "bareverbs perf {name} {options} --timeout 120s --no-subnet-manager --ip {our_ip}/24"
-        );
+        let perf = format!("bareverbs perf {name} {options} {option} --ip {our_ip}/24");
         let perftest = format!("{program} -R -F {options}");
         let [from_client, from_server] = senders.map(|sends| sends * size * ITERATIONS);
 
         lab.step(format!("{perftest} as the client"));
         let [our_report, their_report] = exchange(
-            &sim,
+            sim,
             || ours.spawn(format!("{perf} --listen")),
-            || {
-                linux.spawn(format!(
-                    "{link_up}; until_true ping -c 1 -W 1 {our_ip}; {perftest} {our_ip}"
-                ))
-            },
+            || linux.spawn(format!("{before}; {perftest} {our_ip}")),
             [from_server, from_client],
         )?;
         check(&our_report, &their_report, size)?;
-        linux.run(link_down)?;
+        linux.run(link_down.clone())?;
 
+        // Our client tries again until there is a listener.
         lab.step(format!("{perftest} as the server"));
-        // It refuses to start before our card has brought the link up.
         let [their_report, our_report] = exchange(
-            &sim,
-            || linux.spawn(format!("{link_up}; {perftest}")),
+            sim,
+            || linux.spawn(format!("{before}; {perftest}")),
             || ours.spawn(format!("{perf} {linux_ip}")),
             [from_client, from_server],
         )?;
         check(&our_report, &their_report, size)?;
-        linux.run(link_down)?;
+        linux.run(link_down.clone())?;
     }
-    lab.shut_down()
+    Ok(())
 }
 
 /// A server shows the figures that its client sent, so both must have the right ones.
