@@ -16,7 +16,7 @@ use super::rig::{Driver, Rig};
 
 /// Long enough for a link to train, and for a manager that is there to notice it.
 const LINK_WAIT: Duration = Duration::from_secs(10);
-const MANAGER_WAIT: Duration = Duration::from_secs(2);
+const MANAGER_WAIT: Duration = Duration::from_secs(10);
 const STATUS_WAIT: Duration = Duration::from_secs(10);
 /// The last unicast LID, which no manager is likely to have given anyone else.
 const OWN_LID: Lid = Lid::new(Lid::FIRST_MULTICAST.get() - 1);
@@ -44,6 +44,21 @@ pub(super) async fn prepare<P: Platform>(
         status,
         pd,
     })
+}
+
+impl<P: Platform> Rig<'_, P> {
+    /// Takes up the LID that a subnet manager has given the port meanwhile, and says if one has.
+    pub(super) fn follow_manager(&mut self) -> bool {
+        let Ok(&status) = self.driver.0.port(self.path.port) else {
+            return false;
+        };
+        let moved = status.lid.is_unicast() && status.lid != self.status.lid;
+        if moved {
+            self.status = status;
+            self.path.lid = status.lid;
+        }
+        moved
+    }
 }
 
 pub(super) fn has_link(state: PortState) -> bool {
@@ -105,10 +120,13 @@ async fn address_it<P: Platform>(
         state
     };
     let mut status = watch(driver, port, STATUS_WAIT, |status| {
-        status.lid == OWN_LID && status.state == wanted
+        status.lid.is_unicast() && status.state == wanted
     })
     .await?;
-    status.lid = OWN_LID;
+    // A port with no link may announce nothing, which leaves the driver's copy as it was.
+    if !status.lid.is_unicast() {
+        status.lid = OWN_LID;
+    }
     Ok(status)
 }
 

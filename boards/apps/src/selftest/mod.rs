@@ -50,6 +50,20 @@ pub async fn run<P: Platform>(
     )
 }
 
+/// Runs a step, and runs it again if it failed because a late subnet manager renumbered the port.
+macro_rules! attempt {
+    ($step:path, $rig:ident) => {{
+        $rig.follow_manager();
+        let mut may_repeat = true;
+        loop {
+            let outcome = $step(&mut $rig).await;
+            if outcome.is_ok() || !core::mem::take(&mut may_repeat) || !$rig.follow_manager() {
+                break outcome;
+            }
+        }
+    }};
+}
+
 async fn verbs<P: Platform>(
     driver: &mut Driver<P>,
     port: PortNumber,
@@ -64,7 +78,7 @@ async fn verbs<P: Platform>(
     let Ok(mut rig) = rig else {
         return report.skip_to(Step::TearDown, "the port cannot be used");
     };
-    match transfers::send(&mut rig).await {
+    match attempt!(transfers::send, rig) {
         // Whether a card loops packets back with no link is the card's own business.
         Err(fault) if !linked && fault.is_silence() => {
             return report.skip_to(
@@ -77,26 +91,26 @@ async fn verbs<P: Platform>(
         }
         _ => {}
     }
-    report.record(Step::Inline, transfers::inline(&mut rig).await);
-    report.record(Step::Lists, transfers::lists(&mut rig).await);
-    report.record(Step::Write, transfers::write(&mut rig).await);
-    report.record(Step::Read, transfers::read(&mut rig).await);
-    report.record(Step::Atomics, transfers::atomics(&mut rig).await);
-    report.record(Step::Batch, transfers::batch(&mut rig).await);
-    report.record(Step::Unreliable, queues::unreliable(&mut rig).await);
-    report.record(Step::Datagram, queues::datagram(&mut rig).await);
-    report.record(Step::Multicast, queues::multicast(&mut rig).await);
-    report.record(Step::SharedQueue, queues::shared(&mut rig).await);
-    report.record(Step::Xrc, queues::xrc(&mut rig).await);
-    report.record(Step::Events, queues::events(&mut rig).await);
-    report.record(Step::Resize, queues::resize(&mut rig).await);
-    report.record(Step::Flush, queues::drain_and_flush(&mut rig).await);
-    report.record(Step::Queries, queues::queries(&mut rig).await);
-    report.record(Step::Reregistration, keys::reregistration(&mut rig).await);
-    report.record(Step::WindowType1, keys::window_type_1(&mut rig).await);
-    report.record(Step::WindowType2, keys::window_type_2(&mut rig).await);
+    report.record(Step::Inline, attempt!(transfers::inline, rig));
+    report.record(Step::Lists, attempt!(transfers::lists, rig));
+    report.record(Step::Write, attempt!(transfers::write, rig));
+    report.record(Step::Read, attempt!(transfers::read, rig));
+    report.record(Step::Atomics, attempt!(transfers::atomics, rig));
+    report.record(Step::Batch, attempt!(transfers::batch, rig));
+    report.record(Step::Unreliable, attempt!(queues::unreliable, rig));
+    report.record(Step::Datagram, attempt!(queues::datagram, rig));
+    report.record(Step::Multicast, attempt!(queues::multicast, rig));
+    report.record(Step::SharedQueue, attempt!(queues::shared, rig));
+    report.record(Step::Xrc, attempt!(queues::xrc, rig));
+    report.record(Step::Events, attempt!(queues::events, rig));
+    report.record(Step::Resize, attempt!(queues::resize, rig));
+    report.record(Step::Flush, attempt!(queues::drain_and_flush, rig));
+    report.record(Step::Queries, attempt!(queues::queries, rig));
+    report.record(Step::Reregistration, attempt!(keys::reregistration, rig));
+    report.record(Step::WindowType1, attempt!(keys::window_type_1, rig));
+    report.record(Step::WindowType2, attempt!(keys::window_type_2, rig));
     report.record(
         Step::FastRegistration,
-        keys::fast_registration(&mut rig).await,
+        attempt!(keys::fast_registration, rig),
     );
 }
