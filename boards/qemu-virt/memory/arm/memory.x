@@ -6,6 +6,6 @@ REGION_ALIAS("CODE", RAM);
 REGION_ALIAS("DATA", RAM);
 REGION_ALIAS("STACKS", RAM);
 
-_sys_stack_size = 64K;
+_sys_stack_size = 128K;
 stack_bottom = _sys_stack_low_end;
 stack_top = _sys_stack_high_end;

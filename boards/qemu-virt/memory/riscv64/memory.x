@@ -15,4 +15,4 @@ REGION_ALIAS("REGION_STACK", RAM);
 SECTIONS { .reset : { KEEP(*(.reset)) } > RESET }
 
 stack_top = ORIGIN(RAM) + LENGTH(RAM);
-stack_bottom = stack_top - 64K;
+stack_bottom = stack_top - 128K;

@@ -6,7 +6,7 @@ use aarch64_rt::{ExceptionHandlers, InitialPagetable, entry, exception_handlers,
 
 use super::RAM_START;
 
-const STACK_PAGES: usize = 16;
+const STACK_PAGES: usize = 32;
 
 const BLOCK: usize = 1;
 const ACCESSED: usize = 1 << 10;
