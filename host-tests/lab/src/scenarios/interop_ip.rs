@@ -12,6 +12,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     let guests = lab.guests(&sim, ["ours", "linux"])?;
     let pair = Pair::new(lab, &sim, &guests, 2, "load_mlx4")?;
     with_our_manager(&pair)?;
+    rping_before_opensm(&pair)?;
     with_opensm(&pair)?;
     lab.shut_down()
 }
@@ -35,6 +36,20 @@ fn with_our_manager(pair: &Pair<'_>) -> Result<()> {
     pair.linux.run("stop_opensm")?;
     peer.quit()?;
     pair.rping("", 0)
+}
+
+/// `bareverbs ping` starts the card once as server and once as client, and opensm follows each time.
+fn rping_before_opensm(pair: &Pair<'_>) -> Result<()> {
+    pair.lab.step("opensm starts after `bareverbs ping`");
+    let state = "/sys/class/infiniband/mlx4_0/ports/1/state";
+    let latecomer = pair.linux.spawn(format!(
+        "for role in server client; do
+           until_true grep -q INIT {state}; start_opensm; wait_active
+           until_true grep -q DOWN {state}; stop_opensm
+         done"
+    ))?;
+    pair.rping("--no-subnet-manager", 0)?;
+    latecomer.finish().map(drop)
 }
 
 fn with_opensm(pair: &Pair<'_>) -> Result<()> {
