@@ -96,8 +96,8 @@ impl Uefi {
         let command = io
             .read_config(COMMAND)
             .map(|word| word & COMMAND_BITS & !BUS_MASTER);
-        // SAFETY: this starts no DMA.
         command
+            // SAFETY: this starts no DMA.
             .and_then(|command| unsafe { io.write_config(COMMAND, command) })
             .ok_or("the card's configuration space is out of reach")?;
         Ok(platform)
