@@ -9,26 +9,16 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bareverbs::driver::RemoteKey;
 use bareverbs::hal::vfio::Vfio;
 use bareverbs::{Access, Address, Config, Gid, Node, Options, RemoteSlice};
 use memmap2::MmapOptions;
-use zerocopy::big_endian::{U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const WAIT: Duration = Duration::from_secs(120);
 const PORT: u16 = 7471;
 /// The peer reads this much from the start of our memory, and writes as much after it.
 const LEN: usize = 10_000;
-
-/// The private data of either side.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Hello {
-    zero: U32,
-    key: U32,
-    address: U64,
-}
+/// The private data of either side has this many zeros, then its memory.
+const ZEROS: usize = 4;
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
@@ -67,18 +57,14 @@ fn main() -> Result<()> {
     let listener = node.listen(Address::gid(Gid::UNSPECIFIED, PORT))?;
     println!("listening on: {}", node.port(port)?.gid);
     let request = node.wait_request(listener, WAIT)?;
-    let (theirs, _) = Hello::read_from_prefix(request.private_data())
-        .ok()
-        .context("the private data is short")?;
-    let ours = Hello {
-        zero: 0.into(),
-        key: region.remote().key.get().into(),
-        address: region.remote().address.into(),
-    };
+    let sink = RemoteSlice::from_bytes(&request.private_data()[ZEROS..])
+        .and_then(|theirs| theirs.slice(LEN as u64, LEN as u64))
+        .context("the peer's memory is too small")?;
+    let ours = [&[0; ZEROS][..], &region.remote().to_bytes()].concat();
     connection
         .receive(node.buffer(LEN)?)
         .map_err(|refused| refused.error)?;
-    node.accept(&request, &connection, ours.as_bytes())?;
+    node.accept(&request, &connection, &ours)?;
     node.wait_connected(&connection, WAIT)?;
 
     // The peer's message follows its write. It expects the same of us.
@@ -86,12 +72,7 @@ fn main() -> Result<()> {
     println!("the peer's write has landed in {path}");
     let mut bytes = node.buffer(LEN)?;
     bytes.copy_from_slice(&pattern);
-    let (bytes, key) = (bytes.freeze(), RemoteKey::new(theirs.key.get()));
-    let sink = RemoteSlice {
-        address: theirs.address.get().wrapping_add(LEN as u64),
-        len: LEN as u64,
-        key,
-    };
+    let bytes = bytes.freeze();
     connection
         .write(bytes.clone(), sink)
         .and_then(|()| connection.send(bytes))
