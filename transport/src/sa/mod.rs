@@ -38,8 +38,8 @@ pub enum Error {
     /// It knows no such port or group.
     #[error("the subnet manager knows no such port or group")]
     NoSuchRecord,
-    /// It never answered, or was always busy.
-    #[error("the subnet manager was silent or busy {ATTEMPTS} times")]
+    /// It never answered, or was always busy or not running.
+    #[error("the subnet manager was silent, busy or not running {ATTEMPTS} times")]
     NoAnswer,
     /// It refused, with this status.
     #[error("the subnet manager refused with status {0:#06x}")]
@@ -260,6 +260,8 @@ impl Client {
             {
                 return;
             }
+            // A Linux host answers so while its manager is not running, as during a restart.
+            status::UNSUPPORTED => return,
             status::OK if entry.question == Question::Path => {
                 records::read_path(&port, entry.gid, mad).ok_or(Error::BadRecord)
             }

@@ -86,13 +86,13 @@ fn equal_questions_share_a_query_whose_answer_is_kept_briefly() {
 }
 
 #[test]
-fn dropped_and_busy_queries_back_off_with_jitter_and_then_fail() {
+fn dropped_busy_and_unserved_queries_back_off_with_jitter_and_then_fail() {
     let waits = [1, 2].map(|seed| {
         let (mut client, mut now, mut waits) = (client(seed), START, Vec::new());
         while client.path(now, gid(7)).is_pending() {
             if let Some(&asked) = queries(&mut client, now).first() {
-                if waits.len() % 2 == 0 {
-                    answer(&mut client, asked, status::BUSY, 0);
+                if let Some(&code) = [status::BUSY, status::UNSUPPORTED].get(waits.len() % 3) {
+                    answer(&mut client, asked, code, 0);
                 }
                 waits.push(client.deadline().since(now));
                 now = client.deadline();
