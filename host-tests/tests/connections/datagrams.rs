@@ -1,0 +1,1 @@
+//! A stranger's datagram does no harm.

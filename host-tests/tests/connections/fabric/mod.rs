@@ -1,0 +1,1 @@
+//! Managed fabrics: partitions, quality of service, routers and address conflicts.

@@ -1,0 +1,1 @@
+//! The built-in subnet manager keeps off fabrics that are not its own.

@@ -1,0 +1,1 @@
+//! A call that cannot work is refused at once, with the cause.
