@@ -2,6 +2,9 @@
 
 use bareverbs_mlx4::Profile;
 
+#[cfg(feature = "subnet-manager")]
+use crate::{PortNumber, subnet::ManagerScope};
+
 /// No profile has more queue pairs.
 const MAX_CONNECTIONS: usize = 1 << 18;
 
@@ -20,7 +23,10 @@ pub struct Config {
     pub(crate) listeners: usize,
     pub(crate) auto_restart: bool,
     #[cfg(feature = "subnet-manager")]
+    #[allow(dead_code)]
     pub(crate) subnet_manager: bool,
+    #[cfg(feature = "subnet-manager")]
+    pub(crate) managers: [ManagerScope; PortNumber::ALL.len()],
     #[cfg(feature = "roce")]
     pub(crate) roce: Option<crate::RoceVersion>,
 }
@@ -48,6 +54,8 @@ impl Config {
             auto_restart: false,
             #[cfg(feature = "subnet-manager")]
             subnet_manager: false,
+            #[cfg(feature = "subnet-manager")]
+            managers: [ManagerScope::Off; _],
             #[cfg(feature = "roce")]
             roce: None,
         }
@@ -83,10 +91,33 @@ impl Config {
         self
     }
 
-    /// Runs a small subnet manager on each InfiniBand port. It stands down for any other.
+    /// Runs a small subnet manager on each InfiniBand port, through switches too.
+    ///
+    /// This is [`subnet_manager_on`](Self::subnet_manager_on) both ports, with
+    /// [`ManagerScope::Fabric`] or [`ManagerScope::Off`].
     #[cfg(feature = "subnet-manager")]
     pub const fn subnet_manager(mut self, run: bool) -> Self {
         self.subnet_manager = run;
+        self.managers = [match run {
+            true => ManagerScope::Fabric,
+            false => ManagerScope::Off,
+        }; _];
+        self
+    }
+
+    /// Says how much the built-in subnet manager may configure from `port`. By default, nothing.
+    ///
+    /// Whatever its scope, it leaves alone what another kind of manager runs or has configured.
+    /// [`Node::subnet_manager`](crate::Node::subnet_manager) says where it stands.
+    ///
+    /// ```
+    /// use bareverbs::{Config, ManagerScope, PortNumber};
+    ///
+    /// let config = Config::new().subnet_manager_on(PortNumber::One, ManagerScope::Cable);
+    /// ```
+    #[cfg(feature = "subnet-manager")]
+    pub const fn subnet_manager_on(mut self, port: PortNumber, scope: ManagerScope) -> Self {
+        self.managers[port.index()] = scope;
         self
     }
 

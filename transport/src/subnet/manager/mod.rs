@@ -9,6 +9,7 @@ mod administrator;
 mod configure;
 mod discover;
 mod fabric;
+mod state;
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +19,7 @@ use bareverbs_hal::{Instant, OutOfTableMemory, TableMemory};
 use bareverbs_mlx4::PortNumber;
 
 use super::decline;
+use crate::Config;
 use crate::random::Random;
 use crate::route::Route;
 use crate::wire::smp::{
@@ -25,6 +27,7 @@ use crate::wire::smp::{
 };
 use crate::wire::{Mad, class, method, status, view_mut};
 use fabric::{Fabric, Hop};
+pub use state::{ManagerScope, ManagerState, Obstacle};
 
 const RESPONSE_TIME: Duration = Duration::from_millis(200);
 const ATTEMPTS: u8 = 5;
@@ -78,6 +81,33 @@ pub(crate) struct Manager {
 }
 
 impl Manager {
+    /// The manager that `config` asks for on `port`, if any.
+    pub(crate) fn on_port(
+        memory: &mut dyn TableMemory,
+        config: &Config,
+        port: PortNumber,
+        random: &mut Random,
+    ) -> Result<Option<Self>, OutOfTableMemory> {
+        let stations = config.managers[port.index()].stations();
+        stations
+            .map(|stations| Self::new(memory, stations, port, random.fork()))
+            .transpose()
+    }
+
+    /// The table memory that the managers of all ports take.
+    pub(crate) fn table_bytes_for(config: &Config) -> usize {
+        let stations = config.managers.iter().filter_map(|scope| scope.stations());
+        stations.map(Self::table_bytes).sum()
+    }
+
+    pub(crate) fn state(&self) -> ManagerState {
+        match self.role {
+            Role::Discovering => ManagerState::Discovering,
+            Role::Standby => ManagerState::Standby,
+            Role::Master => ManagerState::Master,
+        }
+    }
+
     /// Manages up to `stations` end ports and switches, its own port included.
     pub(crate) fn new(
         memory: &mut dyn TableMemory,
