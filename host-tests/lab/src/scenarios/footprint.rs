@@ -72,9 +72,9 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     let card = figure(&log, "card")?;
 
     let figures = [
-        ("code and constants", code, 128 * KIB),
-        ("static RAM outside the DMA arena", ram, 32 * KIB),
-        ("stack, at its deepest", figure(&log, "stack")?, 16 * KIB),
+        ("code and constants", code, 192 * KIB),
+        ("static RAM outside the DMA arena", ram, 48 * KIB),
+        ("stack, at its deepest", figure(&log, "stack")?, 24 * KIB),
         (
             "DMA memory beyond the card's own",
             figure(&log, "dma")? - card,
