@@ -44,7 +44,7 @@ mod simulation;
 mod violation;
 pub mod wire;
 
-pub use card::{Fault, LinkLayer, Opcode, PortState, Status, TracedCommand};
+pub use card::{Fault, FlowControl, LinkLayer, Opcode, PortState, Status, TracedCommand};
 pub use counters::Counters;
 pub use fabric::{Direction, Faults, Plug, Traffic};
 pub use model::{CardType, Model, Unknowns};

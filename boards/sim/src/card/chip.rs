@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Status;
 use super::agent::Node;
 use super::eq::EventQueues;
+use super::faults::Countdown;
 use super::firmware::Firmware;
 use super::hca::HcaParameters;
 use super::icm::{Icm, Setup};
@@ -46,6 +47,8 @@ pub(crate) struct Chip {
     pub(super) icm: Icm,
     pub(super) eqs: EventQueues,
     pub(super) ports: Vec<Port>,
+    /// Injected CQ overruns that have yet to strike, by QP.
+    pub(super) overruns: Vec<Countdown<u32, ()>>,
 }
 
 impl Chip {
@@ -73,6 +76,7 @@ impl Chip {
             ports: (1..=model.port_count())
                 .map(|number| Port::new(&model, number))
                 .collect(),
+            overruns: Vec::new(),
             model,
         }
     }

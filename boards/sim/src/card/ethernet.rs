@@ -10,6 +10,7 @@ use super::multicast::Member;
 use super::port::{Gid, Mac, RoceVersion, TABLE_ENTRIES};
 use super::port_commands::MAX_ETHERNET_MTU;
 use super::{Chip, Command, LinkLayer, Outcome, Status};
+use crate::Card;
 use crate::layout::layout;
 use crate::wire::ethernet::is_multicast;
 
@@ -23,6 +24,10 @@ layout! {
     struct General[0x100] {
         0x3 => changes: u8,
         0x6 => max_frame_bytes: U16,
+        0x8 => sends_pause: u8,
+        0x9 => sends_pfc: u8,
+        0xc => obeys_pause: u8,
+        0xd => obeys_pfc: u8,
     }
 
     /// How frames find a QP when steering by group is off.
@@ -72,8 +77,31 @@ struct DefaultQp {
     mode: u8,
 }
 
+/// The flow control of an Ethernet port, as `SET_PORT` chose it. Nothing here is ever congested, so
+/// it changes no traffic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FlowControl {
+    /// The port sends global pause frames.
+    pub sends_pause: bool,
+    /// The port stops for global pause frames.
+    pub obeys_pause: bool,
+    /// A bit for each priority that the port sends PFC frames for.
+    pub sends_pfc: u8,
+    /// A bit for each priority that the port stops for PFC frames.
+    pub obeys_pfc: u8,
+}
+
+impl Card {
+    /// The flow control of `port`, if the card has it and it is Ethernet.
+    pub fn flow_control(&self, port: u8) -> Option<FlowControl> {
+        let port = self.chip.port(port)?;
+        (port.link_layer == LinkLayer::Ethernet).then_some(port.ethernet.flow_control)
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct EthernetTables {
+    flow_control: FlowControl,
     pub(super) macs: Vec<Option<Mac>>,
     pub(super) vlans: Vec<Option<u16>>,
     pub(super) gids: Vec<Option<(Gid, RoceVersion)>>,
@@ -121,7 +149,7 @@ impl Chip {
         const MAC_VALID: u8 = 0x80;
         const VLAN_VALID: u32 = 1 << 31;
         match (command.in_modifier >> 8) as u8 {
-            GENERAL => self.set_frame_size(command)?,
+            GENERAL => self.set_general(command)?,
             RECEIVE_QPS => self.ethernet(command)?.receive_qps = Some(self.input(command)?),
             MACS => {
                 let table: [MacEntry; TABLE_ENTRIES] = self.input(command)?;
@@ -164,8 +192,11 @@ impl Chip {
         Ok(0)
     }
 
-    fn set_frame_size(&mut self, command: &Command) -> Result<(), Status> {
+    fn set_general(&mut self, command: &Command) -> Result<(), Status> {
         const SET_SIZE: u8 = 1;
+        const SET_OBEYING: u8 = 2;
+        const SET_SENDING: u8 = 4;
+        const PAUSE: u8 = 0x80;
         let general: General = self.input(command)?;
         let bytes = general.max_frame_bytes.get();
         if bytes > MAX_FRAME_BYTES {
@@ -174,7 +205,23 @@ impl Chip {
                 format_args!("frames of {bytes} bytes exceed {MAX_FRAME_BYTES}"),
             ));
         }
+        let mut flow = self.ethernet(command)?.flow_control;
+        if general.changes & SET_SENDING != 0 {
+            flow.sends_pause = general.sends_pause & PAUSE != 0;
+            flow.sends_pfc = general.sends_pfc;
+        }
+        if general.changes & SET_OBEYING != 0 {
+            flow.obeys_pause = general.obeys_pause & PAUSE != 0;
+            flow.obeys_pfc = general.obeys_pfc;
+        }
+        if flow.sends_pause && flow.sends_pfc != 0 || flow.obeys_pause && flow.obeys_pfc != 0 {
+            return Err(self.bad_port_setting(
+                command,
+                format_args!("global pause and PFC exclude each other, but it gives {flow:?}"),
+            ));
+        }
         let port = self.port_of_kind(command, LinkLayer::Ethernet)?;
+        port.ethernet.flow_control = flow;
         if general.changes & SET_SIZE != 0 {
             port.mtu_bytes = bytes.into();
         }

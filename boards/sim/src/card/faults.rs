@@ -1,6 +1,6 @@
 //! Failures of the card itself, on request.
 
-use super::{Opcode, Status};
+use super::{Chip, Opcode, Status};
 use crate::Card;
 
 /// A failure to inject with [`SimCard::inject`](crate::SimCard::inject).
@@ -23,6 +23,15 @@ pub enum Fault {
         /// How many such commands succeed first.
         after: u64,
     },
+    /// A completion finds its CQ full, through no fault of the driver's. The completion is lost,
+    /// the card raises a CQ error event, and the CQ takes no more entries, not even flushes. Each
+    /// QP that completes there from then on fails with a catastrophic error event.
+    CqOverrun {
+        /// Counts only this QP's completions, if given.
+        qp: Option<u32>,
+        /// How many such completions are written first.
+        after: u64,
+    },
     /// Firmware dies until the card is reset. The error buffer says so; nothing else does, and
     /// links stay up.
     FatalError,
@@ -41,36 +50,46 @@ pub(super) enum CommandFault {
     Hang,
 }
 
+/// A fault that waits for some commands or completions to pass.
 #[derive(Debug)]
-struct Countdown {
-    opcode: Option<Opcode>,
+pub(super) struct Countdown<Subject, Effect> {
+    only: Option<Subject>,
     left: u64,
-    fault: CommandFault,
+    effect: Effect,
+}
+
+/// Counts one command or completion, and gives the effect of a fault that strikes it.
+fn count<Subject: Copy + PartialEq, Effect: Copy>(
+    countdowns: &mut Vec<Countdown<Subject, Effect>>,
+    subject: Subject,
+) -> Option<Effect> {
+    let mut struck = None;
+    countdowns.retain_mut(|countdown| {
+        if countdown.only.is_some_and(|wanted| wanted != subject) {
+            return true;
+        }
+        match countdown.left.checked_sub(1) {
+            Some(left) => countdown.left = left,
+            None => {
+                struck = Some(countdown.effect);
+                return false;
+            }
+        }
+        true
+    });
+    struck
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Faults {
-    countdowns: Vec<Countdown>,
+    countdowns: Vec<Countdown<Opcode, CommandFault>>,
     wedged: bool,
     pub(super) vanished: bool,
 }
 
 impl Faults {
     pub(super) fn next_command(&mut self, opcode: Opcode) -> Option<CommandFault> {
-        let mut struck = None;
-        self.countdowns.retain_mut(|countdown| {
-            if countdown.opcode.is_some_and(|wanted| wanted != opcode) {
-                return true;
-            }
-            match countdown.left.checked_sub(1) {
-                Some(left) => countdown.left = left,
-                None => {
-                    struck = Some(countdown.fault);
-                    return false;
-                }
-            }
-            true
-        });
+        let struck = count(&mut self.countdowns, opcode);
         if self.wedged {
             Some(CommandFault::Hang)
         } else {
@@ -79,15 +98,20 @@ impl Faults {
     }
 }
 
+impl Chip {
+    /// Whether an injected overrun strikes the completion that `qp` is about to write.
+    pub(crate) fn next_completion_overruns(&mut self, qp: u32) -> bool {
+        count(&mut self.overruns, qp).is_some()
+    }
+}
+
 impl Card {
-    /// Makes the card fail, now or at a later command.
+    /// Makes the card fail, now or later.
     pub fn inject(&mut self, fault: Fault) {
-        let mut count_down = |opcode, left, fault| {
-            self.faults.countdowns.push(Countdown {
-                opcode,
-                left,
-                fault,
-            })
+        let mut count_down = |only, left, effect| {
+            self.faults
+                .countdowns
+                .push(Countdown { only, left, effect })
         };
         match fault {
             Fault::CommandFails {
@@ -96,6 +120,11 @@ impl Card {
                 status,
             } => count_down(opcode, after, CommandFault::Fail(status)),
             Fault::CommandHangs { opcode, after } => count_down(opcode, after, CommandFault::Hang),
+            Fault::CqOverrun { qp, after } => self.chip.overruns.push(Countdown {
+                only: qp,
+                left: after,
+                effect: (),
+            }),
             Fault::FatalError => self.chip.firmware.dead = true,
             Fault::Wedge => self.faults.wedged = true,
             Fault::Reset => self.reset_unasked(),
@@ -107,14 +136,15 @@ impl Card {
         }
     }
 
-    /// Whether an injected command fault has yet to strike.
+    /// Whether an injected fault has yet to strike.
     pub fn has_pending_fault(&self) -> bool {
-        !self.faults.countdowns.is_empty()
+        !(self.faults.countdowns.is_empty() && self.chip.overruns.is_empty())
     }
 
     /// Withdraws faults that have not struck, and ends [`Fault::Wedge`] and [`Fault::Vanish`]. A
     /// card that had vanished comes back freshly reset. Dead or hung firmware still needs a reset.
     pub fn clear_faults(&mut self) {
         self.faults = Faults::default();
+        self.chip.overruns.clear();
     }
 }

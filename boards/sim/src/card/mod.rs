@@ -5,6 +5,7 @@ mod capabilities;
 mod chip;
 mod command;
 pub(crate) mod config;
+mod end_port;
 pub(crate) mod eq;
 mod ethernet;
 mod event;
@@ -28,6 +29,8 @@ use std::time::Duration;
 
 pub(crate) use chip::Chip;
 pub(crate) use command::{Command, Outcome};
+pub(crate) use end_port::EndPort;
+pub use ethernet::FlowControl;
 pub use faults::Fault;
 pub use opcode::{Opcode, Status};
 pub use port::{LinkLayer, PortState};

@@ -69,7 +69,7 @@ pub(crate) struct Port {
     pub(crate) lmc: u8,
     pub(crate) pkeys: Vec<u16>,
     pub(crate) sl_to_vl: [u8; 16],
-    /// The largest payload on InfiniBand, or the largest frame on Ethernet.
+    /// The largest payload on InfiniBand, or the largest frame on Ethernet with its FCS.
     pub(crate) mtu_bytes: u32,
     pub(crate) counters: PortCounters,
     pub(super) number: u8,
@@ -81,6 +81,8 @@ pub(crate) struct Port {
     carrier: bool,
     /// When the link, which is training, comes up.
     trained_at: Option<Duration>,
+    /// A manager has restarted the link, and the far end has yet to notice.
+    pub(super) restarted: bool,
     /// When a port that a manager took down sends a signal again.
     dark_until: Option<Duration>,
 }
@@ -110,6 +112,7 @@ impl Port {
             open: false,
             carrier: false,
             trained_at: None,
+            restarted: false,
             dark_until: None,
         }
     }
@@ -230,6 +233,29 @@ impl Chip {
                 self.raise(event);
             }
         }
+    }
+
+    /// Takes a link's logical state through Down. The physical link stays up, so it is in Init at
+    /// once, and management packets go on crossing it.
+    pub(crate) fn restart_link(&mut self, number: u8) {
+        if let Some(port) = self
+            .port_mut(number)
+            .filter(|port| port.state > PortState::Init)
+        {
+            port.state = PortState::Init;
+            if !self.firmware.dead {
+                self.raise(Event::Link {
+                    port: number,
+                    up: false,
+                });
+            }
+        }
+    }
+
+    /// Whether a manager has restarted this end of a link since the last call.
+    pub(crate) fn take_restart(&mut self, number: u8) -> bool {
+        self.port_mut(number)
+            .is_some_and(|port| std::mem::take(&mut port.restarted))
     }
 
     /// Takes a link down for long enough that its far end notices, after which it trains again.

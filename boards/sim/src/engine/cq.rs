@@ -293,6 +293,14 @@ impl Cq {
         Ok(())
     }
 
+    /// Stops the CQ for good, as one completion too many does.
+    pub(super) fn overrun(&mut self, chip: &mut Chip) {
+        if self.context.flags.status() == 0 {
+            self.context.flags.set_status(STATUS_OVERFLOW);
+            chip.raise(Event::CqOverrun { cq: self.number });
+        }
+    }
+
     /// Adds a completion, and says whether the CQ could take it. `spare` entries must stay free.
     pub(super) fn push(
         &mut self,
@@ -316,8 +324,7 @@ impl Cq {
                     self.unread()
                 ),
             );
-            self.context.flags.set_status(STATUS_OVERFLOW);
-            chip.raise(Event::CqOverrun { cq });
+            self.overrun(chip);
             return false;
         }
         if self.write(chip, cqe).is_err() {

@@ -45,12 +45,12 @@ pub(super) struct Outbox {
 }
 
 fn fits(port: &Port, frame: &Frame) -> bool {
-    let overhead = if frame.layer == LinkLayer::InfiniBand {
-        MOST_OVERHEAD
-    } else {
-        0
-    };
-    frame.bytes.len() <= port.mtu_bytes as usize + overhead
+    const FCS_BYTES: usize = 4;
+    let (bytes, limit) = (frame.bytes.len(), port.mtu_bytes as usize);
+    match frame.layer {
+        LinkLayer::InfiniBand => bytes <= limit + MOST_OVERHEAD,
+        LinkLayer::Ethernet => bytes + FCS_BYTES <= limit,
+    }
 }
 
 impl Cx<'_> {

@@ -16,11 +16,12 @@ use node::Node;
 use switch::ethernet::EthernetSwitch;
 use switch::infiniband::InfiniBandSwitch;
 
+use crate::card::EndPort;
 use crate::rng::Rng;
 use crate::wire::Frame;
 use crate::{Card, LinkLayer};
 
-/// A card, switch or tap of a [`Fabric`].
+/// A card, end port, switch or tap of a [`Fabric`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NodeId(usize);
 
@@ -91,6 +92,36 @@ impl Fabric {
             layer,
             arrived: Default::default(),
         })
+    }
+
+    /// Adds an InfiniBand port with no host, which answers subnet management by itself.
+    pub fn add_end_port(&mut self) -> Plug {
+        const FIRST_GUID: u64 = 0x0002_c903_00e0_0000;
+        let mut end = EndPort::new(FIRST_GUID + ((self.nodes.len() as u64) << 4));
+        end.card.advance(self.now);
+        self.add(Node::EndPort(Box::new(end))).port(1)
+    }
+
+    /// Makes an end port show a master subnet manager of this priority, or none.
+    pub fn set_manager(&mut self, end_port: Plug, priority: Option<u8>) {
+        match &mut self.nodes[end_port.node.0] {
+            Node::EndPort(end) => end.set_manager(priority),
+            _ => panic!("{end_port:?} is not an end port"),
+        }
+    }
+
+    /// Reads an attribute of the subnet agent behind `plug`, or sets it to `new`. An error is the
+    /// status that the agent's answer would carry.
+    pub fn attribute(
+        &mut self,
+        plug: Plug,
+        attribute: u16,
+        modifier: u32,
+        new: Option<[u8; 64]>,
+    ) -> Result<[u8; 64], u16> {
+        let answer = self.nodes[plug.node.0].attribute(plug.port, attribute, modifier, new);
+        self.update_carriers();
+        answer.map_err(|refusal| refusal as u16)
     }
 
     /// Adds a switch. An InfiniBand one has to be set up by a subnet manager, like a real one.
@@ -252,7 +283,7 @@ impl Fabric {
             }
         }
         for index in 0..self.nodes.len() {
-            if let Node::Card(card) = &mut self.nodes[index] {
+            if let Some(card) = self.nodes[index].card_mut() {
                 card.advance(self.now);
             }
             while let Some((port, frame)) = self.nodes[index].take_sent() {
@@ -271,6 +302,9 @@ impl Fabric {
                 let node = &self.nodes[far.node.0];
                 let (open, up) = (joined && node.is_open(far.port), node.is_up(far.port));
                 self.nodes[near.node.0].set_far_end(near.port, open, up);
+                if self.nodes[far.node.0].take_restart(far.port) && joined {
+                    self.nodes[near.node.0].restart_link(near.port);
+                }
             }
         }
     }

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::{EthernetSwitch, InfiniBandSwitch};
+use crate::card::EndPort;
+use crate::card::agent::{Data, Refusal};
 use crate::wire::Frame;
 use crate::{Card, LinkLayer};
 
@@ -12,6 +14,7 @@ const TAP_DEPTH: usize = 4096;
 
 pub(super) enum Node {
     Card(Box<Card>),
+    EndPort(Box<EndPort>),
     InfiniBandSwitch(InfiniBandSwitch),
     EthernetSwitch(EthernetSwitch),
     /// A port whose frames the program itself reads and writes.
@@ -22,10 +25,28 @@ pub(super) enum Node {
 }
 
 impl Node {
+    /// The card whose ports these are, with or without a host.
+    fn card(&self) -> Option<&Card> {
+        match self {
+            Self::Card(card) => Some(card),
+            Self::EndPort(end) => Some(&end.card),
+            _ => None,
+        }
+    }
+
+    pub(super) fn card_mut(&mut self) -> Option<&mut Card> {
+        match self {
+            Self::Card(card) => Some(card),
+            Self::EndPort(end) => Some(&mut end.card),
+            _ => None,
+        }
+    }
+
     /// The link layer of `port`, if there is such a port.
     pub(super) fn layer(&self, port: u8) -> Option<LinkLayer> {
         let (layer, ports) = match self {
             Self::Card(card) => return card.chip.port(port).map(|port| port.link_layer),
+            Self::EndPort(_) => (LinkLayer::InfiniBand, 1),
             Self::InfiniBandSwitch(switch) => (LinkLayer::InfiniBand, switch.ports()),
             Self::EthernetSwitch(switch) => (LinkLayer::Ethernet, switch.ports),
             Self::Tap { layer, .. } => (*layer, 1),
@@ -35,32 +56,64 @@ impl Node {
 
     /// Whether the far end of a cable in `port` sees a signal.
     pub(super) fn is_open(&self, port: u8) -> bool {
-        match self {
-            Self::Card(card) => card.port_is_open(port),
-            _ => true,
-        }
+        self.card().is_none_or(|card| card.port_is_open(port))
     }
 
     /// Whether `port` has finished training.
     pub(super) fn is_up(&self, port: u8) -> bool {
-        match self {
-            Self::Card(card) => card.port_state(port) > Some(crate::PortState::Down),
-            _ => true,
-        }
+        self.card()
+            .is_none_or(|card| card.port_state(port) > Some(crate::PortState::Down))
     }
 
     /// Tells `port` what is at the far end: a signal, and perhaps a port that has trained.
     pub(super) fn set_far_end(&mut self, port: u8, open: bool, up: bool) {
+        if let Self::InfiniBandSwitch(switch) = self {
+            switch.set_carrier(port, open && up);
+        } else if let Some(card) = self.card_mut() {
+            card.set_carrier(port, open);
+        }
+    }
+
+    /// Whether a manager has set `port` to Down since the last call.
+    pub(super) fn take_restart(&mut self, port: u8) -> bool {
         match self {
-            Self::Card(card) => card.set_carrier(port, open),
-            Self::InfiniBandSwitch(switch) => switch.set_carrier(port, open && up),
-            Self::EthernetSwitch(_) | Self::Tap { .. } => {}
+            Self::InfiniBandSwitch(switch) => switch.take_restart(port),
+            _ => self
+                .card_mut()
+                .is_some_and(|card| card.chip.take_restart(port)),
+        }
+    }
+
+    /// Tells `port` that a manager has set the far end to Down.
+    pub(super) fn restart_link(&mut self, port: u8) {
+        if let Self::InfiniBandSwitch(switch) = self {
+            switch.restart_link(port);
+        } else if let Some(card) = self.card_mut() {
+            card.chip.restart_link(port);
+        }
+    }
+
+    /// Reads an attribute of the subnet agent behind `port`, or sets it to `new`.
+    pub(super) fn attribute(
+        &mut self,
+        port: u8,
+        attribute: u16,
+        modifier: u32,
+        new: Option<Data>,
+    ) -> Result<Data, Refusal> {
+        match self {
+            Self::InfiniBandSwitch(switch) => switch.attribute(port, attribute, modifier, new),
+            _ => {
+                let card = self.card_mut().ok_or(Refusal::Attribute)?;
+                card.chip.attribute(port, attribute, modifier, new)
+            }
         }
     }
 
     pub(super) fn receive(&mut self, now: Duration, port: u8, frame: Frame) {
         match self {
             Self::Card(card) => card.receive(now, port, &frame),
+            Self::EndPort(end) => end.receive(now, &frame),
             Self::InfiniBandSwitch(switch) => switch.receive(port, frame),
             Self::EthernetSwitch(switch) => switch.receive(port, frame),
             Self::Tap { arrived, .. } if arrived.len() < TAP_DEPTH => arrived.push_back(frame),
@@ -70,16 +123,17 @@ impl Node {
 
     pub(super) fn next_deadline(&self) -> Option<Duration> {
         match self {
-            Self::Card(card) => card.next_deadline(),
             // A trap can be raised between steps.
             Self::InfiniBandSwitch(switch) if !switch.outgoing.is_empty() => Some(Duration::ZERO),
-            _ => None,
+            Self::EndPort(end) if !end.outgoing.is_empty() => Some(Duration::ZERO),
+            _ => self.card()?.next_deadline(),
         }
     }
 
     pub(super) fn take_sent(&mut self) -> Option<(u8, Frame)> {
         match self {
             Self::Card(card) => card.take_sent(),
+            Self::EndPort(end) => Some((1, end.outgoing.pop_front()?)),
             Self::InfiniBandSwitch(switch) => switch.outgoing.pop_front(),
             Self::EthernetSwitch(switch) => switch.outgoing.pop_front(),
             Self::Tap { .. } => None,

@@ -9,7 +9,9 @@ use super::platform::{SimPlatform, TableLedger};
 use super::world::Shared;
 use super::{Breach, Host};
 use crate::rng::Rng;
-use crate::{Card, Counters, Fault, LinkLayer, Model, NodeId, Plug, PortState, TracedCommand};
+use crate::{
+    Card, Counters, Fault, FlowControl, LinkLayer, Model, NodeId, Plug, PortState, TracedCommand,
+};
 
 const CONFIG_COMMAND: u16 = 0x04;
 const MEMORY_AND_BUS_MASTER: u16 = 0b110;
@@ -121,12 +123,12 @@ impl SimCard {
         self.with(|card| unsafe { memory(card).free_abandoned() });
     }
 
-    /// Makes the card fail, now or at a later command.
+    /// Makes the card fail, now or later.
     pub fn inject(&self, fault: Fault) {
         self.with(|card| card.inject(fault));
     }
 
-    /// Whether an injected command fault has yet to strike.
+    /// Whether an injected fault has yet to strike.
     pub fn has_pending_fault(&self) -> bool {
         self.with(|card| card.has_pending_fault())
     }
@@ -190,6 +192,11 @@ impl SimCard {
     /// The state of a port, if the card has it.
     pub fn port_state(&self, port: u8) -> Option<PortState> {
         self.with(|card| card.port_state(port))
+    }
+
+    /// The flow control that the driver chose for a port, if the card has it and it is Ethernet.
+    pub fn flow_control(&self, port: u8) -> Option<FlowControl> {
+        self.with(|card| card.flow_control(port))
     }
 
     /// The link-local GID that a port is born with, known before any driver runs: from its GUID on

@@ -120,6 +120,53 @@ impl Simulation {
         self.shared.lock().fabric.add_tap(layer).port(1)
     }
 
+    /// An InfiniBand port with no host, to fill a fabric cheaply. It answers subnet management as
+    /// a card's firmware does, and drops everything else.
+    pub fn add_end_port(&self) -> Plug {
+        self.shared.lock().fabric.add_end_port()
+    }
+
+    /// Makes an end port show a subnet manager, or stop: it sets IsSM, and answers SMInfo as a
+    /// master of `priority` (0 to 15). It configures nothing.
+    ///
+    /// # Panics
+    /// Unless `end_port` came from [`Self::add_end_port`].
+    pub fn set_manager(&self, end_port: Plug, priority: Option<u8>) {
+        self.shared.lock().fabric.set_manager(end_port, priority);
+    }
+
+    /// Reads a subnet management attribute of the card, end port or switch that has `plug`, with no
+    /// packet and whatever its M_Key. An error is the status that the agent's answer would carry.
+    pub fn get_attribute(
+        &self,
+        plug: impl Into<Plug>,
+        attribute: u16,
+        modifier: u32,
+    ) -> Result<[u8; 64], u16> {
+        let plug = plug.into();
+        self.shared
+            .lock()
+            .fabric
+            .attribute(plug, attribute, modifier, None)
+    }
+
+    /// Sets an attribute as another subnet manager would, and reads it like
+    /// [`Self::get_attribute`]. A card's driver sees no packet, so it learns of the change only
+    /// from a port management event, which a ConnectX-2 does not raise.
+    pub fn set_attribute(
+        &self,
+        plug: impl Into<Plug>,
+        attribute: u16,
+        modifier: u32,
+        data: [u8; 64],
+    ) -> Result<[u8; 64], u16> {
+        let plug = plug.into();
+        self.shared
+            .lock()
+            .fabric
+            .attribute(plug, attribute, modifier, Some(data))
+    }
+
     /// Writes every frame sent from now on to a pcap file that Wireshark decodes.
     pub fn start_capture(&self, path: impl AsRef<Path>) -> io::Result<()> {
         self.shared.lock().fabric.start_capture(path.as_ref())

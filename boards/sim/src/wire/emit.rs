@@ -10,8 +10,8 @@ use super::ethernet::{self, Ipv4, PROTOCOL_UDP, TYPE_IPV4, TYPE_IPV6, TYPE_ROCE,
 use super::layout::*;
 use super::parse::Envelope;
 use super::{
-    Frame, LocalRoute, MANAGEMENT_LANE, Opcode, Operation, ParseError, Position, Route, Service,
-    Transport,
+    Frame, LocalRoute, MANAGEMENT_LANE, Opcode, Operation, Packet, ParseError, Position, Route,
+    Service, Transport,
 };
 
 /// Room for the longest run of headers, the padding and the ICRC.
@@ -30,8 +30,8 @@ impl Frame {
         frame
     }
 
-    /// Builds a packet from QP0 to QP0.
-    pub(crate) fn subnet_management(source: u16, destination: u16, mad: &[u8]) -> Self {
+    /// Builds a packet from QP0 to QP0, between two LIDs.
+    pub fn subnet_management(source: u16, destination: u16, mad: &[u8]) -> Self {
         let route = Route::InfiniBand(
             LocalRoute {
                 lane: MANAGEMENT_LANE,
@@ -82,6 +82,21 @@ impl Frame {
             layer: route.layer(),
             bytes,
         })
+    }
+}
+
+impl Packet<'_> {
+    /// A congestion notification that takes this packet's route to the same QP, as its sender's
+    /// card would make on finding that QP's packets marked by a switch.
+    pub fn congestion_notification(&self) -> Frame {
+        const RESERVED: [u8; 16] = [0; 16];
+        let transport = Transport {
+            opcode: Opcode::CNP,
+            partition_key: self.transport.partition_key,
+            destination_qp: self.transport.destination_qp,
+            ..Transport::default()
+        };
+        Frame::build(&self.route, &transport, &RESERVED)
     }
 }
 
@@ -153,14 +168,15 @@ fn emit_route(route: &Route, length: usize, bytes: &mut Vec<u8>) -> Covered {
 fn transport_headers(transport: &Transport, padding: usize, mut put: impl FnMut(&[u8])) {
     let numbered = |high, number| Numbered::new().with_high(high).with_number(number);
     let opcode = transport.opcode;
+    let notifies = opcode == Opcode::CNP;
     let bth = Bth {
         opcode: opcode.to_byte(),
         flags: BthFlags::new()
             .with_solicited(transport.solicited)
-            .with_migrated(true)
+            .with_migrated(!notifies)
             .with_padding(padding),
         partition_key: transport.partition_key.into(),
-        destination_qp: numbered(0, transport.destination_qp),
+        destination_qp: numbered(if notifies { BECN } else { 0 }, transport.destination_qp),
         psn: numbered(
             if transport.ack_request {
                 ACK_REQUEST

@@ -109,6 +109,9 @@ pub(super) struct Numbered {
 /// In the high byte of the BTH's PSN word.
 pub(super) const ACK_REQUEST: u8 = 0x80;
 
+/// In the high byte of the BTH's QP word: the backward congestion notification.
+pub(super) const BECN: u8 = 0x40;
+
 /// The base transport header.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]

@@ -11,6 +11,8 @@ pub enum Service {
     UnreliableConnection = 0x20,
     /// UD.
     UnreliableDatagram = 0x60,
+    /// Congestion notification, which belongs to no QP's service.
+    CongestionNotification = 0x80,
     /// XRC.
     ExtendedReliable = 0xa0,
 }
@@ -76,6 +78,8 @@ pub enum Operation {
     CompareSwap,
     /// A fetch-and-add request.
     FetchAdd,
+    /// A request to send more slowly.
+    CongestionNotification,
 }
 
 /// Operations in the order of the low five bits of their opcodes.
@@ -109,6 +113,7 @@ const OPERATIONS: [Option<Operation>; 24] = {
     ]
 };
 const OPERATION_BITS: u8 = 0x1f;
+const CNP_BYTE: u8 = 0x81;
 
 impl Operation {
     /// Where the packet stands in its message.
@@ -161,8 +166,17 @@ pub struct Opcode {
 }
 
 impl Opcode {
+    /// RoCE v2's congestion notification packet (CNP).
+    pub const CNP: Self = Self {
+        service: Service::CongestionNotification,
+        operation: Operation::CongestionNotification,
+    };
+
     pub(super) fn from_byte(byte: u8) -> Option<Self> {
         use {Operation::*, Service::*};
+        if byte == CNP_BYTE {
+            return Some(Self::CNP);
+        }
         let service = [
             ReliableConnection,
             UnreliableConnection,
@@ -173,7 +187,6 @@ impl Opcode {
         .find(|&service| service as u8 == byte & !OPERATION_BITS)?;
         let operation = (*OPERATIONS.get(usize::from(byte & OPERATION_BITS))?)?;
         let defined = match service {
-            ReliableConnection | ExtendedReliable => true,
             UnreliableConnection => {
                 operation.is_write() || matches!(operation, Send(_) | SendWithImmediate(_))
             }
@@ -181,11 +194,15 @@ impl Opcode {
                 operation,
                 Send(Position::Only) | SendWithImmediate(Position::Only)
             ),
+            _ => true,
         };
         defined.then_some(Self { service, operation })
     }
 
     pub(super) fn to_byte(self) -> u8 {
+        if self == Self::CNP {
+            return CNP_BYTE;
+        }
         let index = OPERATIONS
             .iter()
             .position(|&entry| entry == Some(self.operation));

@@ -51,7 +51,7 @@ fn routes() -> [Route; 5] {
 #[test]
 fn every_opcode_survives_every_route() {
     let opcodes: Vec<_> = (0..=u8::MAX).filter_map(Opcode::from_byte).collect();
-    assert_eq!(opcodes.len(), 23 + 12 + 2 + 23);
+    assert_eq!(opcodes.len(), 23 + 12 + 2 + 1 + 23);
     for route in routes() {
         for (length, &opcode) in opcodes.iter().enumerate() {
             let transport = Transport {
@@ -107,4 +107,23 @@ fn a_truncated_packet_is_refused() {
             assert!(Packet::parse(frame.layer, &frame.bytes[..length]).is_err());
         }
     }
+}
+
+#[test]
+fn a_congestion_notification_has_the_form_of_annex_17() {
+    const BTH_AT: usize = 14 + 4 + 20 + 8;
+    let transport = Transport {
+        partition_key: 0xffff,
+        destination_qp: 0x12_3456,
+        psn: 77,
+        ..Transport::default()
+    };
+    let frame = Frame::build(&routes()[3], &transport, &[]);
+    let notification = frame.packet().unwrap().congestion_notification();
+    let (bth, rest) = notification.bytes[BTH_AT..].split_at(12);
+    assert_eq!(
+        bth,
+        [0x81, 0, 0xff, 0xff, 0x40, 0x12, 0x34, 0x56, 0, 0, 0, 0]
+    );
+    assert_eq!(rest[..rest.len() - ICRC_BYTES], [0; 16]);
 }

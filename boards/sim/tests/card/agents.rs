@@ -52,12 +52,20 @@ fn a_manager_cannot_skip_armed_and_a_refused_set_changes_nothing() {
 }
 
 #[test]
-fn taking_a_port_down_retrains_both_ends() {
+fn a_port_starts_with_all_its_vls_operational() {
+    for (card_type, code) in [(CardType::ConnectX2, 3), (CardType::ConnectX3, 4)] {
+        let mut rig = Rig::new(Model::new(card_type, 1)).boot();
+        let info = rig.ask(&Rig::smp(0x15, 1, None)).unwrap();
+        assert_eq!([info.0[37] >> 4, info.0[43] >> 4], [code; 2]);
+    }
+}
+
+#[test]
+fn setting_a_port_down_leaves_both_ends_in_init_at_once() {
     let (mut rig, mut peer) = trained(CardType::ConnectX3);
     rig.activate(1);
     peer.activate(2);
     rig.edit_port(|info| info.with8(32, 1)).unwrap();
-    rig.wait(SECOND);
     assert_eq!(
         [rig, peer].map(|end| end.card().port_state(1)),
         [Some(PortState::Init); 2]

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use bareverbs_sim::wire::Frame;
-use bareverbs_sim::{CableId, CardType, Direction, LinkLayer, Model, Opcode, Rule, Status};
+use bareverbs_sim::{
+    CableId, CardType, Direction, FlowControl, LinkLayer, Model, Opcode, Rule, Status,
+};
 
 use crate::rig::*;
 use crate::roce::{mac, start_raw, udp_frame};
@@ -51,6 +53,30 @@ fn only_the_pro_takes_roce_v2_settings() {
         Err(Status::BAD_PARAMETER)
     );
     plain.expect(Rule::PortCommand);
+}
+
+#[test]
+fn a_port_takes_global_pause_or_pfc_but_not_both() {
+    let mut rig = Rig::new(model(CardType::ConnectX3)).boot();
+    let general = |sending: [u8; 2], obeying: [u8; 2]| {
+        Bytes::zeroed(16)
+            .with8(3, 6)
+            .with(8, &sending)
+            .with(12, &obeying)
+    };
+    rig.give(Opcode::SET_PORT, 1, 1, &general([0x80, 0], [0, 1 << 3]))
+        .unwrap();
+    assert_eq!(
+        rig.give(Opcode::SET_PORT, 1, 1, &general([0x80, 1], [0, 0])),
+        Err(Status::BAD_PARAMETER)
+    );
+    rig.expect(Rule::PortCommand);
+    let chosen = FlowControl {
+        sends_pause: true,
+        obeys_pfc: 1 << 3,
+        ..FlowControl::default()
+    };
+    assert_eq!(rig.card().flow_control(1), Some(chosen));
 }
 
 /// Whether `frame`, sent down `cable`, reaches the QP at its far end.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use bareverbs_sim::{CardType, Fault, Model, Opcode, PortState, Rule, Status};
 
 use crate::rig::*;
+use crate::verbs::{CQ, End, QP, WRITE};
 
 const ERROR_BUFFER: u64 = 0x1f020;
 
@@ -101,4 +102,30 @@ fn a_driver_is_blameless_for_a_reset_of_the_cards_own_until_it_enables_the_card(
     rig.set_config(0x04, 0x6);
     rig.read(HCR);
     rig.expect(Rule::DecodingOff);
+}
+
+#[test]
+fn an_overrun_cq_takes_nothing_more_and_its_qp_fails() {
+    const ERROR: u64 = 6;
+    let mut end = End::looped();
+    for (qp, after) in [(QP + 1, 0), (QP, 1)] {
+        end.card().inject(Fault::CqOverrun {
+            qp: Some(qp),
+            after,
+        });
+    }
+    end.receive_at(0, 100);
+    for _ in 0..3 {
+        end.request(WRITE, &[end.exposed(0)]);
+    }
+    assert_eq!(end.outcomes(), [Ok(())]);
+    let events = end.events();
+    let describe = |event: &Bytes| (event.0[1], event.get(4, 4) as u32, event.0[15]);
+    assert_eq!(
+        events.iter().map(describe).collect::<Vec<_>>(),
+        [(0x04, CQ, 1), (0x05, QP, 0)]
+    );
+    assert_eq!(end.state(), ERROR);
+    assert_eq!(end.query(Opcode::QUERY_CQ, CQ).unwrap().0[0] >> 4, 9);
+    assert!(end.card().has_pending_fault(), "the other QP's still waits");
 }

@@ -274,3 +274,43 @@ fn xrc_delivers_only_to_an_srq_of_its_domain() {
         );
     }
 }
+
+#[test]
+fn a_write_of_no_bytes_checks_no_key_and_completes_nothing_at_the_responder() {
+    let (mut a, mut b, _) = End::connected(RC);
+    b.receive_at(0, 100);
+    assert_eq!(a.run(WRITE, &[remote(u64::MAX, 0xbad)]), Ok(()));
+    assert_eq!((b.outcomes(), b.event_types()), (vec![], vec![]));
+}
+
+#[test]
+fn two_limited_members_of_a_partition_cannot_talk() {
+    const RETRIES_EXCEEDED: u8 = 0x15;
+    for (keys, outcome) in [
+        ([0x0001, 0x8001], Ok(())),
+        ([0x0001, 0x0001], Err(RETRIES_EXCEEDED)),
+        ([0x8001, 0x8002], Err(RETRIES_EXCEEDED)),
+    ] {
+        let (mut a, mut b, _) = End::connected_with(RC, |context| context.with8(0x23, 1));
+        for (end, key) in [&mut a, &mut b].into_iter().zip(keys) {
+            let table = Bytes::zeroed(64).with16(0, 0xffff).with16(2, key);
+            end.ask(&Rig::smp(0x16, 0, Some(&table))).unwrap();
+        }
+        assert_eq!(a.run(WRITE, &[b.exposed(0), a.local(0, 8)]), outcome);
+    }
+}
+
+#[test]
+fn with_an_lmc_a_connection_uses_the_lids_of_its_path() {
+    const RETRIES_EXCEEDED: u8 = 0x15;
+    for (path_bits, outcome) in [(3, Ok(())), (0, Err(RETRIES_EXCEEDED))] {
+        let (mut a, mut b, _) = End::pair();
+        for (end, base, bits, peer) in [(&mut a, 4, 1, 11), (&mut b, 8, path_bits, 5)] {
+            end.edit_port(|info| info.with16(16, base).with8(34, 2))
+                .unwrap();
+            let context = end.qp_context(RC, peer).with8(0x25, bits);
+            end.start(&context).unwrap();
+        }
+        assert_eq!(a.run(WRITE, &[b.exposed(0), a.local(0, 8)]), outcome);
+    }
+}

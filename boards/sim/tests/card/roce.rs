@@ -2,7 +2,8 @@
 
 use std::net::Ipv4Addr;
 
-use bareverbs_sim::{CardType, Direction, LinkLayer, Model, Opcode, Rule, wire::Frame};
+use bareverbs_sim::wire::{Frame, Route};
+use bareverbs_sim::{CardType, Direction, LinkLayer, Model, Opcode, Rule};
 
 use crate::rig::*;
 use crate::verbs::*;
@@ -81,6 +82,67 @@ fn both_versions_carry_a_tagged_connection_through_a_switch() {
             "only the first frame is flooded"
         );
     }
+}
+
+/// The first packet of a RoCE v2 write of `length` bytes, from a QP whose context `edit` changes
+/// and a port whose frames are limited to `frame_bytes`.
+fn first_packet(length: u32, frame_bytes: u16, edit: impl FnOnce(Bytes) -> Bytes) -> Option<Frame> {
+    let mut rig = Rig::new(model()).boot();
+    let tap = rig.fabric().add_tap(LinkLayer::Ethernet);
+    rig.fabric().connect(rig.node.port(1), tap.port(1));
+    rig.order(Opcode::INIT_PORT, 1).unwrap();
+    rig.wait(3000 * MOMENT);
+    let general = Bytes::zeroed(8).with8(3, 1).with16(6, frame_bytes);
+    rig.give(Opcode::SET_PORT, 1, 1, &general).unwrap();
+    let mut end = End::new(rig, 1);
+    start(&mut end, RC, 2, true, edit);
+    end.request(WRITE, &[remote(0, 0), end.local(0, length)]);
+    end.wait(MOMENT);
+    end.fabric().tap_receive(tap)
+}
+
+#[test]
+fn a_paths_priority_and_traffic_class_are_on_the_wire() {
+    let frame = first_packet(8, 1522, |context| {
+        let tagged = context.with8(0x20, 0x40).with(0x40, &[0x83 | 3 << 3, 2]);
+        tagged.with32(0x2c, 26 << 2 << 20)
+    });
+    let Route::RoceV2(mac, ip, _) = frame.unwrap().packet().unwrap().route else {
+        panic!("not RoCE v2");
+    };
+    assert_eq!(
+        (mac.vlan_tag, ip.traffic_class >> 2),
+        (Some(3 << 13 | 5), 26)
+    );
+}
+
+#[test]
+fn a_jumbo_frame_leaves_only_if_it_fits_with_its_fcs() {
+    const FRAME: u16 = 14 + 20 + 8 + 12 + 16 + 4096 + 4;
+    for (limit, sent) in [(FRAME + 3, None), (FRAME + 4, Some(FRAME.into()))] {
+        let frame = first_packet(4096, limit, |context| context.with8(0x10, 5 << 5 | 30));
+        assert_eq!(frame.map(|frame| frame.bytes.len()), sent);
+    }
+}
+
+#[test]
+fn a_congestion_notification_leaves_a_connection_as_it_was() {
+    let (mut a, mut b, cable) = End::pair_of(&model());
+    start(&mut a, RC, 2, true, |context| context);
+    start(&mut b, RC, 1, true, |context| context);
+    let like_those_of_a = first_packet(8, 1522, |context| context).unwrap();
+    let notification = like_those_of_a.packet().unwrap().congestion_notification();
+    b.receive_at(0, 100);
+    b.fabric().inject(cable, Direction::Forward, notification);
+    assert_eq!((b.outcomes(), b.event_types()), (vec![], vec![]));
+    assert_eq!(b.fabric().traffic(cable, Direction::Backward).frames, 0);
+    assert_eq!(
+        b.query(Opcode::DUMP_ETH_STATS, 1)
+            .map(|_| b.peek(b.outbox + 0xb8c, 4).get(0, 4)),
+        Ok(0)
+    );
+    assert_eq!(a.run(SEND, &[inline(b"after")]), Ok(()));
+    assert_eq!(b.outcomes(), [Ok(())]);
 }
 
 #[test]

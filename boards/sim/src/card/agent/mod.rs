@@ -14,6 +14,7 @@ pub(super) use port_info::{FOUR_LANES, MTU_4096, Management, SDR};
 use super::{Chip, Command, Outcome, PortState, Status};
 use crate::Rule;
 use crate::layout::layout;
+use crate::wire::{self, Frame, LocalRoute, Route, Transport};
 
 pub(crate) type Mad = [u8; 256];
 /// An attribute of either agent. None is longer.
@@ -77,6 +78,8 @@ layout! {
 pub(super) struct Node {
     description: Option<Data>,
     traps: VecDeque<(u8, Mad)>,
+    /// The priority of the subnet manager that a port with no host shows.
+    pub(super) manager_priority: Option<u8>,
 }
 
 impl Chip {
@@ -97,9 +100,50 @@ impl Chip {
         self.output(command, &reply)
     }
 
-    /// Firmware's answer to a MAD that came for QP0 or QP1 while the driver has not taken them.
-    /// It is ready to send back.
-    pub(crate) fn answer_mad(&mut self, port: u8, request: &Mad) -> Option<Mad> {
+    /// Firmware's answer to a packet that came for QP0 or QP1 while no driver has taken them.
+    pub(crate) fn answer_packet(&mut self, port: u8, packet: &wire::Packet) -> Option<Frame> {
+        let Route::InfiniBand(local, _) = packet.route else {
+            return None;
+        };
+        let answer = self.answer_mad(port, packet.payload.try_into().ok()?)?;
+        let back = LocalRoute {
+            destination: local.source,
+            source: local.destination,
+            ..local
+        };
+        let asked = packet.transport;
+        let header = Transport {
+            destination_qp: asked.source_qp,
+            source_qp: asked.destination_qp,
+            ..asked
+        };
+        Some(Frame::build(
+            &Route::InfiniBand(back, None),
+            &header,
+            &answer,
+        ))
+    }
+
+    /// Reads an attribute of the subnet agent, or sets it to `new`, as the holder of the M_Key.
+    pub(crate) fn attribute(
+        &mut self,
+        port: u8,
+        attribute: u16,
+        modifier: u32,
+        new: Option<Data>,
+    ) -> Result<Data, Refusal> {
+        let mut data = new.unwrap_or([0; 64]);
+        let request = subnet::Request {
+            port,
+            attribute,
+            modifier,
+            set: new.is_some(),
+            trusted: true,
+        };
+        self.subnet_attribute(request, &mut data).map(|()| data)
+    }
+
+    fn answer_mad(&mut self, port: u8, request: &Mad) -> Option<Mad> {
         let mut request: Packet = transmute!(*request);
         let directed = request.class == DIRECTED_ROUTE;
         if directed {
@@ -123,9 +167,9 @@ impl Chip {
     fn process(&mut self, port: u8, mut packet: Packet, check_key: bool) -> Option<Packet> {
         let subnet = matches!(packet.class, LID_ROUTED | DIRECTED_ROUTE);
         let set = packet.method == SET;
-        let management = &mut self.port_mut(port)?.management;
-        let trusted = !subnet || !check_key || management.key_matches(packet.key.get());
-        if !trusted && management.refuses_stranger(set) {
+        let info = &mut self.port_mut(port)?.management.kept;
+        let trusted = !subnet || !check_key || info.key_matches(packet.key.get());
+        if !trusted && info.refuses_stranger(set) {
             return None;
         }
         let (attribute, modifier) = (packet.attribute.get(), packet.modifier.get());

@@ -75,7 +75,7 @@ layout! {
 #[derive(Clone, Debug)]
 pub(in crate::card) struct Management {
     /// The fields that a manager sets and the card only keeps.
-    kept: PortInfo,
+    pub(super) kept: PortInfo,
     pub(in crate::card) guids: Vec<u64>,
     pub(in crate::card) vls: u8,
     pub(in crate::card) mtu_cap: u8,
@@ -91,18 +91,19 @@ impl Management {
     pub(in crate::card) fn new(model: &Model, port: u8) -> Self {
         let mut guids = vec![0; TABLE_ENTRIES];
         guids[0] = model.node_guid.wrapping_add(port.into());
+        let vls = model.limits().vls_at_largest_mtu;
         let kept = PortInfo {
             prefix: LINK_LOCAL_PREFIX.into(),
             widths_enabled: FOUR_LANES | 1,
             speed_and_enabled: Nibbles::new(0, UP_TO_QDR),
             mtu_and_manager_sl: Nibbles::new(MTU_4096, 0),
-            operational_vls: Nibbles::new(1, 0),
+            operational_vls: Nibbles::new(vl_code(vls), 0),
             ..FromZeros::new_zeroed()
         };
         Self {
             kept,
             guids,
-            vls: model.limits().vls_at_largest_mtu,
+            vls,
             mtu_cap: MTU_4096,
             speeds: UP_TO_QDR,
             disabled: false,
@@ -130,11 +131,14 @@ impl Management {
 
     pub(in crate::card) fn set_limits(&mut self, vls: u8, mtu: u8) {
         let old = self.kept.mtu_and_manager_sl;
+        if vls != self.vls {
+            self.kept.operational_vls = Nibbles::new(vl_code(vls), 0);
+        }
         (self.vls, self.mtu_cap) = (vls, mtu);
         self.kept.mtu_and_manager_sl = Nibbles::new(old.high().min(mtu), old.low());
     }
 
-    pub(super) fn capabilities(&self) -> u32 {
+    pub(in crate::card) fn capabilities(&self) -> u32 {
         FIXED_CAPABILITIES | self.host_capabilities | if self.fdr { EXTENDED_SPEEDS } else { 0 }
     }
 
@@ -143,20 +147,22 @@ impl Management {
         std::mem::replace(&mut self.host_capabilities, mask & HOST_CAPABILITIES)
             != mask & HOST_CAPABILITIES
     }
+}
 
-    pub(super) fn key_matches(&self, key: u64) -> bool {
-        self.kept.key == 0 || self.kept.key == key
+/// M_Key protection, which is the same for a card's port and a switch's port 0.
+impl PortInfo {
+    pub(crate) fn key_matches(&self, key: u64) -> bool {
+        self.key == 0 || self.key == key
     }
 
     fn protection(&self) -> u8 {
-        self.kept.protection_and_lmc >> PROTECTION_SHIFT
+        self.protection_and_lmc >> PROTECTION_SHIFT
     }
 
     /// Whether a request without the M_Key is dropped, in which case it is counted.
-    pub(super) fn refuses_stranger(&mut self, set: bool) -> bool {
+    pub(crate) fn refuses_stranger(&mut self, set: bool) -> bool {
         let refused = set || self.protection() >= 2;
-        self.kept.key_violations = self
-            .kept
+        self.key_violations = self
             .key_violations
             .get()
             .saturating_add(refused.into())
@@ -164,10 +170,19 @@ impl Management {
         refused
     }
 
-    /// A count of VLs as PortInfo codes it.
-    fn vl_code(&self) -> u8 {
-        self.vls.ilog2() as u8 + 1
+    /// The M_Key as a request reads it, which is `trusted` if it came with the key.
+    pub(crate) fn visible_key(&self, trusted: bool) -> U64 {
+        if trusted || self.protection() == 0 {
+            self.key
+        } else {
+            U64::ZERO
+        }
     }
+}
+
+/// A count of VLs as PortInfo codes it.
+pub(crate) fn vl_code(vls: u8) -> u8 {
+    vls.ilog2() as u8 + 1
 }
 
 fn saturated(count: u64) -> U16 {
@@ -175,7 +190,7 @@ fn saturated(count: u64) -> U16 {
 }
 
 /// In several fields a manager sends 0 to leave the value alone.
-fn unless_zero(new: u8, old: u8) -> u8 {
+pub(crate) fn unless_zero(new: u8, old: u8) -> u8 {
     if new == 0 { old } else { new }
 }
 
@@ -195,11 +210,7 @@ impl Port {
             0
         };
         PortInfo {
-            key: if request.trusted || management.protection() == 0 {
-                kept.key
-            } else {
-                U64::ZERO
-            },
+            key: kept.visible_key(request.trusted),
             lid: self.lid.into(),
             capabilities: management.capabilities().into(),
             local_port: request.port,
@@ -208,7 +219,7 @@ impl Port {
             speeds_and_state: Nibbles::new(management.speeds, self.state as u8),
             physical_and_default_state: Nibbles::new(physical, POLLING),
             speed_and_enabled: Nibbles::new(1 << enabled.ilog2(), enabled),
-            vl_cap: Nibbles::new(management.vl_code(), 0),
+            vl_cap: Nibbles::new(vl_code(management.vls), 0),
             arbitration_entries: [8, 8],
             mtu_cap: management.mtu_cap,
             pkey_violations: saturated(self.counters.pkey_violations),
@@ -235,7 +246,7 @@ impl Port {
             && new.lid.get() < FIRST_MULTICAST_LID
             && new.manager_lid.get() < FIRST_MULTICAST_LID
             && new.mtu_and_manager_sl.high() <= self.management.mtu_cap
-            && new.operational_vls.high() <= self.management.vl_code()
+            && new.operational_vls.high() <= vl_code(self.management.vls)
     }
 
     /// Takes what a manager may set, the state apart.
@@ -298,6 +309,8 @@ impl Chip {
         if physical != 0 {
             port.management.disabled = physical == DISABLED;
         }
+        let goes_down = state == PortState::Down as u8;
+        port.restarted |= goes_down;
         if let Some(next) = [PortState::Armed, PortState::Active]
             .into_iter()
             .find(|&next| next as u8 == state)
@@ -326,8 +339,10 @@ impl Chip {
                 up: true,
             });
         }
-        if state == PortState::Down as u8 || matches!(physical, SLEEP | POLLING) {
+        if matches!(physical, SLEEP | POLLING) {
             self.bounce_link(number);
+        } else if goes_down {
+            self.restart_link(number);
         }
         self.advance_links();
         Ok(())

@@ -3,7 +3,7 @@
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, transmute};
 
-use super::{Data, Refusal};
+use super::{Data, Refusal, SM_INFO};
 use crate::card::Chip;
 use crate::card::eq::Event;
 use crate::card::event::PortChange;
@@ -38,6 +38,12 @@ layout! {
         32 => revision: U32,
         36 => local_port: u8,
         37 => vendor: [u8; 3],
+    }
+
+    struct SmInfo[64] {
+        0 => guid: U64,
+        16 => activity: U32,
+        20 => priority_and_state: Nibbles,
     }
 
     struct SlToVl[64] {
@@ -93,6 +99,10 @@ impl Chip {
                 *data = self.node_info(request.port)?;
                 None
             }
+            (SM_INFO, false) => {
+                *data = self.sm_info(request.port).ok_or(Refusal::Attribute)?;
+                None
+            }
             (PORT_INFO, _) => return self.port_info(request, data),
             (EXTENDED_PORT_INFO, _) => {
                 *data = [0; 64];
@@ -114,6 +124,16 @@ impl Chip {
         if self.limits.port_management_events {
             self.raise(Event::PortManagement { port, change });
         }
+    }
+
+    fn sm_info(&self, port: u8) -> Option<Data> {
+        const MASTER: u8 = 3;
+        Some(transmute!(SmInfo {
+            guid: self.port(port)?.guid().into(),
+            activity: (self.now.as_millis() as u32).into(),
+            priority_and_state: Nibbles::new(self.node.manager_priority?, MASTER),
+            ..FromZeros::new_zeroed()
+        }))
     }
 
     fn node_info(&self, port: u8) -> Result<Data, Refusal> {

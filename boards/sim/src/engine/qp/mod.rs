@@ -263,10 +263,12 @@ impl Qp {
     fn complete(&mut self, cx: &mut Cx, cq: u32, cqe: Cqe, solicited: bool) {
         // Linux's Ethernet driver gives a CQ exactly as many entries as its ring.
         let spare = u32::from(self.send_queue.format != Format::Ethernet);
-        let written = cx
-            .cqs
-            .get(cx.chip, cq)
-            .is_some_and(|cq| cq.push(cx.chip, cx.agenda, cqe, solicited, spare));
+        let written = cx.cqs.get(cx.chip, cq).is_some_and(|cq| {
+            if cx.chip.next_completion_overruns(self.number) {
+                cq.overrun(cx.chip);
+            }
+            cq.push(cx.chip, cx.agenda, cqe, solicited, spare)
+        });
         self.lost_completion |= !written;
     }
 

@@ -9,9 +9,7 @@ use crate::engine::cqe::Syndrome;
 use crate::engine::link::partitions_match;
 use crate::engine::wqe::{MlxControl, Wqe};
 use crate::engine::{Cx, require};
-use crate::wire::{
-    Frame, LocalRoute, Lrh, MANAGEMENT_LANE, Packet, Route, Service, Transport, seal,
-};
+use crate::wire::{Frame, Lrh, MANAGEMENT_LANE, Packet, Route, Service, seal};
 use crate::{LinkLayer, Rule};
 
 const BLOCK: u32 = 8;
@@ -80,7 +78,10 @@ impl Qps {
             partition_index = index as u8;
         }
         let Some(base) = cx.chip.special_qp_base else {
-            return answer_in_firmware(cx, port, packet);
+            if let Some(answer) = cx.chip.answer_packet(port, packet) {
+                cx.transmit(port, answer, 0, false);
+            }
+            return;
         };
         let number = base + header.destination_qp * PORTS + u32::from(port - 1);
         let delivered = self
@@ -94,32 +95,6 @@ impl Qps {
         if !delivered && header.destination_qp == 0 {
             cx.count(port, |counters| counters.vl15_dropped += 1);
         }
-    }
-}
-
-fn answer_in_firmware(cx: &mut Cx, port: u8, packet: &Packet) {
-    let (Route::InfiniBand(local, _), Ok(request)) = (packet.route, packet.payload.try_into())
-    else {
-        return;
-    };
-    if let Some(answer) = cx.chip.answer_mad(port, request) {
-        let back = LocalRoute {
-            destination: local.source,
-            source: local.destination,
-            ..local
-        };
-        let asked = packet.transport;
-        let header = Transport {
-            destination_qp: asked.source_qp,
-            source_qp: asked.destination_qp,
-            ..asked
-        };
-        cx.transmit(
-            port,
-            Frame::build(&Route::InfiniBand(back, None), &header, &answer),
-            0,
-            false,
-        );
     }
 }
 

@@ -7,7 +7,9 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes, transmute};
 
 use super::infiniband::InfiniBandSwitch;
 use crate::PortState;
-use crate::card::agent::port_info::{FOUR_LANES, LINK_UP, MTU_4096, POLLING, PortInfo, UP_TO_QDR};
+use crate::card::agent::port_info::{
+    FOUR_LANES, LINK_UP, MTU_4096, POLLING, PortInfo, UP_TO_QDR, unless_zero, vl_code,
+};
 use crate::card::agent::{
     DIRECTED_ROUTE, Data, GET, GET_RESPONSE, LID_ROUTED, Packet as Smp, RETURNING, Refusal, SET,
     TRAP,
@@ -23,11 +25,15 @@ const GUID_INFO: u16 = 0x14;
 const PORT_INFO: u16 = 0x15;
 const PARTITION_TABLE: u16 = 0x16;
 const LANE_MAPPING: u16 = 0x17;
+const LANE_ARBITRATION: u16 = 0x18;
 const UNICAST_TABLE: u16 = 0x19;
 const MULTICAST_TABLE: u16 = 0x1b;
 
 const NODE_TYPE_SWITCH: u8 = 2;
 const QDR: u8 = 4;
+const DATA_LANES: u8 = 8;
+const ARBITRATION_ENTRIES: u8 = 8;
+const PARTITIONS: u16 = 8;
 /// Traps and a system image GUID.
 const CAPABILITIES: u32 = 1 << 3 | 1 << 11;
 /// In SwitchInfo: a link has come up or gone down since the manager last wrote this bit.
@@ -81,6 +87,15 @@ impl Settings {
             .get(&(attribute, modifier))
             .copied()
             .unwrap_or_else(Data::new_zeroed)
+    }
+
+    /// Reads or replaces a table that starts as `initial` and has no effect on forwarding.
+    fn table(&mut self, place: (u16, u32), initial: &[u8], new: Option<Data>) -> Data {
+        self.kept.extend(new.map(|new| (place, new)));
+        self.kept
+            .get(&place)
+            .copied()
+            .unwrap_or_else(|| padded(initial))
     }
 
     pub(super) fn highest_lid(&self) -> u16 {
@@ -138,13 +153,24 @@ impl InfiniBandSwitch {
         answered.then_some(port)
     }
 
-    /// Turns a Get or Set into its response, and says whether it was one.
+    /// Turns a Get or Set into its response, and says whether there is one.
     fn answer(&mut self, port: u8, smp: &mut Smp) -> bool {
         if !matches!(smp.method, GET | SET) {
             return false;
         }
         let new = (smp.method == SET).then_some(smp.data);
+        let mut own: PortInfo = transmute!(self.settings.get(PORT_INFO, 0));
+        let trusted = own.key_matches(smp.key.get());
+        if !trusted && own.refuses_stranger(new.is_some()) {
+            self.settings.kept.insert((PORT_INFO, 0), transmute!(own));
+            return false;
+        }
         match self.attribute(port, smp.attribute.get(), smp.modifier.get(), new) {
+            Ok(data) if smp.attribute == PORT_INFO => {
+                let mut info: PortInfo = transmute!(data);
+                info.key = info.visible_key(trusted);
+                (smp.data, smp.status) = (transmute!(info), U16::ZERO);
+            }
             Ok(data) => (smp.data, smp.status) = (data, U16::ZERO),
             Err(refusal) => smp.status.set(refusal as u16),
         }
@@ -152,7 +178,8 @@ impl InfiniBandSwitch {
         true
     }
 
-    fn attribute(
+    /// Reads an attribute, or sets it to `new`.
+    pub(in crate::fabric) fn attribute(
         &mut self,
         local_port: u8,
         attribute: u16,
@@ -166,14 +193,19 @@ impl InfiniBandSwitch {
                 node_type: NODE_TYPE_SWITCH,
                 ports: self.ports(),
                 guids: [self.guid.into(); 3],
-                partitions: 1.into(),
+                partitions: PARTITIONS.into(),
                 local_port,
                 ..FromZeros::new_zeroed()
             })),
             (GUID_INFO, None) if modifier == 0 => Ok(padded(&self.guid.to_be_bytes())),
-            (PARTITION_TABLE, _) if modifier == 0 => Ok(padded(&u16::MAX.to_be_bytes())),
-            // There is one data lane, so every service level maps to it.
-            (LANE_MAPPING, _) => Ok(Data::new_zeroed()),
+            (PARTITION_TABLE, _) if modifier == 0 => {
+                Ok(self
+                    .settings
+                    .table((attribute, modifier), &u16::MAX.to_be_bytes(), new))
+            }
+            (LANE_MAPPING | LANE_ARBITRATION, _) => {
+                Ok(self.settings.table((attribute, modifier), &[], new))
+            }
             (SWITCH_INFO, _) => Ok(self.switch_info(new)),
             // The modifier's top bit says that the manager knows of extended speeds.
             (PORT_INFO, _) => {
@@ -232,8 +264,11 @@ impl InfiniBandSwitch {
             *state = match (*state, wanted) {
                 (state, _) if port == 0 => state,
                 (state, None) | (state @ Down, Some(Down)) => state,
-                // The link trains again by itself.
-                (_, Some(Down)) => Init,
+                // The physical link stays up.
+                (_, Some(Down)) => {
+                    self.restarted |= 1 << port;
+                    Init
+                }
                 (Init, Some(Armed)) => Armed,
                 (Armed, Some(Active)) => Active,
                 _ => return Err(Refusal::Value),
@@ -265,9 +300,13 @@ impl InfiniBandSwitch {
                 },
                 mtu.low()
             ),
-            vl_cap: Nibbles::new(1, 0),
+            vl_cap: Nibbles::new(vl_code(DATA_LANES), 0),
+            arbitration_entries: [ARBITRATION_ENTRIES; 2],
             mtu_cap: MTU_4096,
-            operational_vls: Nibbles::new(1, 0),
+            operational_vls: Nibbles::new(
+                unless_zero(kept.operational_vls.high(), vl_code(DATA_LANES)),
+                0
+            ),
             guid_cap: u8::from(port == 0),
             ..kept
         }))

@@ -18,6 +18,8 @@ pub(in crate::fabric) struct InfiniBandSwitch {
     pub(super) lid: u16,
     /// Port 0 is the switch's own.
     pub(super) states: Vec<PortState>,
+    /// A bit for each port whose link a manager has restarted, until the far end notices.
+    pub(super) restarted: u64,
     /// The port for each unicast LID.
     pub(super) unicast: Vec<u8>,
     /// A bit for each port, by multicast LID.
@@ -38,6 +40,7 @@ impl InfiniBandSwitch {
             guid,
             lid: 0,
             states,
+            restarted: 0,
             unicast,
             multicast: BTreeMap::new(),
             settings,
@@ -56,6 +59,20 @@ impl InfiniBandSwitch {
             } else {
                 PortState::Down
             };
+            self.report_link_change();
+        }
+    }
+
+    pub(in crate::fabric) fn take_restart(&mut self, port: u8) -> bool {
+        let restarted = self.restarted >> port & 1 != 0;
+        self.restarted &= !(1 << port);
+        restarted
+    }
+
+    /// The far end has taken the link's logical state through Down.
+    pub(in crate::fabric) fn restart_link(&mut self, port: u8) {
+        if self.states[usize::from(port)] > PortState::Init {
+            self.states[usize::from(port)] = PortState::Init;
             self.report_link_change();
         }
     }

@@ -30,7 +30,7 @@ pub(crate) const TOGGLE: u32 = 1 << 21;
 
 pub(crate) struct Rig {
     fabric: Rc<RefCell<Fabric>>,
-    node: NodeId,
+    pub(crate) node: NodeId,
     next_free: u64,
     next_mtt: u64,
     toggle: u32,
