@@ -99,6 +99,8 @@ pub use options::Options;
 pub use sa::Error as SaError;
 #[cfg(feature = "smoltcp-014")]
 pub use smoltcp as smoltcp_014;
+#[cfg(feature = "subnet-manager")]
+pub use subnet::{ManagerScope, ManagerState, Obstacle};
 #[cfg(feature = "ip")]
 pub use {
     net::{Error as IpError, IpAddress, ParseIpAddressError},

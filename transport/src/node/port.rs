@@ -9,15 +9,12 @@ use super::Node;
 use crate::random::Random;
 use crate::route::{LocalPort, Route};
 #[cfg(feature = "subnet-manager")]
-use crate::subnet::{Link, Manager};
+use crate::subnet::{Link, Manager, ManagerState};
 use crate::wire::Mad;
 use crate::{Config, sa};
 
 /// The partitions that a port can use: the first block of its table.
 const PARTITIONS: usize = 32;
-/// End ports and switches that the built-in subnet manager serves.
-#[cfg(feature = "subnet-manager")]
-const STATIONS: usize = 64;
 
 pub(super) struct Port {
     pub(super) sa: sa::Client,
@@ -89,12 +86,8 @@ pub(super) fn make_ports(
             .make_room(memory, config.profile.groups(), config.connections)?;
     }
     #[cfg(feature = "subnet-manager")]
-    for number in PortNumber::ALL
-        .into_iter()
-        .filter(|_| config.subnet_manager)
-    {
-        ports[number.index()].manager =
-            Some(Manager::new(memory, STATIONS, number, random.fork())?);
+    for number in PortNumber::ALL {
+        ports[number.index()].manager = Manager::on_port(memory, config, number, random)?;
     }
     Ok(ports)
 }
@@ -102,7 +95,7 @@ pub(super) fn make_ports(
 pub(super) fn table_bytes(config: &Config) -> usize {
     let count = PortNumber::ALL.len();
     #[cfg(feature = "subnet-manager")]
-    let managers = usize::from(config.subnet_manager) * count * Manager::table_bytes(STATIONS);
+    let managers = Manager::table_bytes_for(config);
     #[cfg(not(feature = "subnet-manager"))]
     let managers = 0;
     let clients = count * sa::Client::table_bytes(config.profile.groups(), config.connections);
@@ -110,6 +103,13 @@ pub(super) fn table_bytes(config: &Config) -> usize {
 }
 
 impl<P: Platform> Node<P> {
+    /// Where the built-in subnet manager of `port` stands, and why if it stands aside.
+    #[cfg(feature = "subnet-manager")]
+    pub fn subnet_manager(&self, port: PortNumber) -> ManagerState {
+        let manager = self.ports[port.index()].manager.as_ref();
+        manager.map_or(ManagerState::Off, Manager::state)
+    }
+
     pub(super) fn on_port_event(&mut self, number: PortNumber, event: PortEvent) {
         let port = &mut self.ports[number.index()];
         match event {
