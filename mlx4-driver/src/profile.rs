@@ -49,6 +49,8 @@ pub struct Profile {
     pub(crate) max_mtu: Mtu,
     #[cfg(feature = "roce")]
     pub(crate) ethernet_mtu: u16,
+    #[cfg(feature = "roce")]
+    pub(crate) pfc: u8,
     pub(crate) take_over: bool,
     pub(crate) interrupts: bool,
 }
@@ -87,6 +89,8 @@ impl Profile {
             max_mtu: Mtu::Bytes4096,
             #[cfg(feature = "roce")]
             ethernet_mtu: 1500,
+            #[cfg(feature = "roce")]
+            pfc: 0,
             take_over: false,
             interrupts: false,
         }
@@ -148,6 +152,14 @@ impl Profile {
     #[cfg(feature = "roce")]
     pub const fn ethernet_mtu(mut self, bytes: u16) -> Self {
         self.ethernet_mtu = bytes;
+        self
+    }
+
+    /// Turns priority flow control on for Ethernet ports: bit n stands for priority n. It replaces
+    /// the pause frames that stop all priorities, which are on unless this is set.
+    #[cfg(feature = "roce")]
+    pub const fn pfc(mut self, priorities: u8) -> Self {
+        self.pfc = priorities;
         self
     }
 
