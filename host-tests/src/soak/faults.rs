@@ -258,7 +258,7 @@ impl World {
         }
     }
 
-    /// Another manager passes through, and gives each port a LID that may have been another's.
+    /// Another bareverbs manager gives each port a LID that may have been another's.
     fn renumber(&mut self) {
         let mut lids: Vec<u16> = (0..8).collect();
         for (station, hardware) in self.stations.iter().zip(&self.hardware) {
@@ -283,6 +283,8 @@ fn set_lid(manager: u16, old: u16, new: u16) -> Frame {
     const SET_BY_LID: [u8; 4] = [1, 1, 1, 2];
     const PORT_INFO: u16 = 0x15;
     const MANAGEMENT_LANE: u8 = 15;
+    /// By this, bareverbs managers know their own kind, and go on managing afterwards.
+    const SUBNET_TIMEOUT: u8 = 14;
     let mut mad = [0; 256];
     mad[..4].copy_from_slice(&SET_BY_LID);
     mad[16..18].copy_from_slice(&PORT_INFO.to_be_bytes());
@@ -290,6 +292,7 @@ fn set_lid(manager: u16, old: u16, new: u16) -> Frame {
     info[8..16].copy_from_slice(&Gid::DEFAULT_PREFIX.to_be_bytes());
     info[16..18].copy_from_slice(&new.to_be_bytes());
     info[18..20].copy_from_slice(&manager.to_be_bytes());
+    info[51] = SUBNET_TIMEOUT;
     let route = LocalRoute {
         lane: MANAGEMENT_LANE,
         service_level: 0,
