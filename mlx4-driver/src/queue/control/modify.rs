@@ -196,6 +196,27 @@ impl<P: Platform> Device<P> {
         record.amend(batch, |record| record.qkey = qkey, QpRecord::set_qkey)
     }
 
+    /// Moves a datagram queue pair to another entry of its port's P_Key table. It keeps its
+    /// receives, and is paused meanwhile, since only then may the entry change.
+    pub fn set_qp_pkey_index(&mut self, qp: Qp, index: u8) -> Result<Pending<()>, Error> {
+        let port = self.record(qp)?.port;
+        self.port(port)?.check_pkey_index(index)?;
+        let (record, batch) = self.batch_for(qp, 3)?;
+        if record.service != Service::Datagram {
+            return Err(Error::Invalid(
+                "a connected queue pair takes its P_Key from its route",
+            ));
+        }
+        record.expect(&[ReadyToSend])?;
+        record.pkey_index = index;
+        let mut context = record.context(Paused);
+        record.enter(batch, Opcode::Rts2SqdQp, &context, false);
+        context.path.flags.set_pkey_index(index);
+        context.optional.set_pkey_index(true);
+        record.enter(batch, Opcode::Sqd2SqdQp, &context, false);
+        Ok(record.change(batch, Opcode::Sqd2RtsQp, ReadyToSend, |_, _| {}))
+    }
+
     /// Has the card start no more sends, and raise
     /// [`QpEvent::SendQueueDrained`](crate::QpEvent::SendQueueDrained) when those under way are
     /// done. Requests can still be posted, and wait for [`resume_qp`](Self::resume_qp).
