@@ -23,9 +23,6 @@ pub struct Config {
     pub(crate) listeners: usize,
     pub(crate) auto_restart: bool,
     #[cfg(feature = "subnet-manager")]
-    #[allow(dead_code)]
-    pub(crate) subnet_manager: bool,
-    #[cfg(feature = "subnet-manager")]
     pub(crate) managers: [ManagerScope; PortNumber::ALL.len()],
     #[cfg(feature = "roce")]
     pub(crate) roce: Option<crate::RoceVersion>,
@@ -52,8 +49,6 @@ impl Config {
             take_over: None,
             listeners: 16,
             auto_restart: false,
-            #[cfg(feature = "subnet-manager")]
-            subnet_manager: false,
             #[cfg(feature = "subnet-manager")]
             managers: [ManagerScope::Off; _],
             #[cfg(feature = "roce")]
@@ -97,7 +92,6 @@ impl Config {
     /// [`ManagerScope::Fabric`] or [`ManagerScope::Off`].
     #[cfg(feature = "subnet-manager")]
     pub const fn subnet_manager(mut self, run: bool) -> Self {
-        self.subnet_manager = run;
         self.managers = [match run {
             true => ManagerScope::Fabric,
             false => ManagerScope::Off,

@@ -1,10 +1,16 @@
 //! The self-test on every card and link, on awkward platforms, and on broken ones.
 
+use std::sync::{Arc, Mutex};
+
 use bareverbs::hal::Platform;
+use bareverbs::internals::wire::smp::{PERMISSIVE_LID, PortInfo, Smp, attribute, port_state};
+use bareverbs::internals::wire::{Mad, class, method, view, view_mut};
 use bareverbs::{Config, PortNumber};
 use bareverbs_apps::selftest::{self, Line, Outcome, Step, Summary};
 use bareverbs_apps::task;
-use bareverbs_sim::{Breach, CardType, Host, LinkLayer, Model, SimCard, Simulation};
+use bareverbs_sim::wire::Frame;
+use bareverbs_sim::{Breach, CardType, Direction, Host, LinkLayer, Model, SimCard, Simulation};
+use zerocopy::{FromBytes, IntoBytes};
 
 struct Run {
     summary: Summary,
@@ -70,6 +76,64 @@ fn every_card_passes_on_both_links_and_leaves_nothing_behind() {
             );
         }
     }
+}
+
+#[test]
+fn a_manager_that_comes_at_any_point_finds_no_lid_to_keep() {
+    let (sim, card) = lone_card(Host::default(), |_| ());
+    let cable = sim.connect(&card, sim.add_tap(LinkLayer::InfiniBand));
+    let shown = Arc::new(Mutex::new(Vec::new()));
+    let seen = shown.clone();
+    cable.drop_when(move |_, frame| {
+        let mad = Mad::read_from_bytes(frame.packet().unwrap().payload);
+        if let Some(mad) = mad.ok().filter(|mad| mad.is_smp() && mad.is_response()) {
+            let info: &PortInfo = view(&mad.body::<Smp>().data);
+            let lids = (info.lid.get(), info.manager_lid.get());
+            seen.lock().unwrap().push((info.states.logical(), lids));
+        }
+        false
+    });
+    let mut probe = Mad::default();
+    probe.begin(class::SUBNET_DIRECTED, method::GET, attribute::PORT_INFO, 1);
+    (probe.header.hop_count, probe.header.hop_pointer) = (1, 1);
+    probe.body_mut::<Smp>().directed_destination_lid = PERMISSIVE_LID.into();
+    let mut print = |line: &Line<'_>| {
+        let frame = Frame::subnet_management(PERMISSIVE_LID, PERMISSIVE_LID, probe.as_bytes());
+        cable.inject(Direction::Backward, frame);
+        if let Line::Step(Step::TearDown, _) = line {
+            assert_eq!(card.with(|card| card.port_lid(1)), None);
+        }
+    };
+    let config = Config::minimal();
+    let test = selftest::run(card.platform(), &config, PortNumber::One, &mut print);
+    assert!(task::run(test).0.is_pass());
+    let shown = shown.lock().unwrap();
+    assert!(shown.iter().any(|&(state, _)| state == port_state::ACTIVE));
+    assert!(shown.iter().all(|&(_, lids)| lids == (0, 0)), "{shown:x?}");
+}
+
+#[test]
+fn a_lid_from_a_slow_manager_is_not_overwritten() {
+    let (sim, card) = lone_card(Host::default(), |_| ());
+    sim.connect(&card, sim.add_tap(LinkLayer::InfiniBand));
+    let mut lid = None;
+    let mut print = |line: &Line<'_>| match line {
+        Line::Card(_) => {
+            let mut data = sim.get_attribute(&card, attribute::PORT_INFO, 0).unwrap();
+            let info: &mut PortInfo = view_mut(&mut data);
+            (info.lid, info.manager_lid) = (5.into(), 1.into());
+            info.states.set_logical(port_state::UNCHANGED);
+            info.states.set_physical(port_state::UNCHANGED);
+            sim.set_attribute(&card, attribute::PORT_INFO, 0, data)
+                .unwrap();
+        }
+        Line::Port(..) => lid = card.with(|card| card.port_lid(1)),
+        _ => {}
+    };
+    let config = Config::minimal();
+    let test = selftest::run(card.platform(), &config, PortNumber::One, &mut print);
+    assert!(task::run(test).0.is_pass());
+    assert_eq!(lid, Some(5));
 }
 
 #[test]

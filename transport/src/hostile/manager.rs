@@ -198,7 +198,8 @@ pub(super) fn run(input: &[u8]) -> usize {
                 damage(&mut mad, &flips);
                 rig.deliver(&Route::to_lid(PORT, Lid::new((which / 8).into())), mad);
             }
-            WAIT => {
+            // One that has resigned waits only for its link to drop.
+            WAIT if rig.manager.deadline() != Instant::NEVER => {
                 rig.now = rig.manager.deadline();
                 rig.drain(None);
             }

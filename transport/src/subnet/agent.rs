@@ -6,8 +6,8 @@
 use bareverbs_mlx4::Lid;
 
 use crate::route::Route;
-use crate::wire::smp::{PERMISSIVE_LID, ROUTE_ENTRIES, Smp, attribute};
-use crate::wire::{Mad, class, method, status};
+use crate::wire::smp::{PERMISSIVE_LID, PortInfo, ROUTE_ENTRIES, Smp, attribute};
+use crate::wire::{Mad, class, method, status, view_mut};
 
 /// What to do with a datagram that has arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +76,9 @@ fn ends_here(from: &Route, mad: &mut Mad) -> bool {
 pub(crate) fn finish_relay(answer: &mut Mad) {
     if answer.is_directed() {
         answer.header.status |= status::RETURNING;
+    }
+    if answer.is_smp() && answer.header.attribute == attribute::PORT_INFO {
+        view_mut::<PortInfo, _>(&mut answer.body_mut::<Smp>().data).clear_loopback_lid();
     }
 }
 

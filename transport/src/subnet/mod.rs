@@ -4,12 +4,10 @@
 
 mod agent;
 #[cfg(feature = "subnet-manager")]
-#[allow(dead_code, unreachable_pub)]
 mod manager;
 
 pub(crate) use agent::{Disposition, decline, dispatch, finish_relay};
 #[cfg(feature = "subnet-manager")]
 pub(crate) use manager::{Link, Manager};
 #[cfg(feature = "subnet-manager")]
-#[allow(unused_imports, unreachable_pub)]
 pub use manager::{ManagerScope, ManagerState, Obstacle};

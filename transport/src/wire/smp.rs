@@ -38,6 +38,10 @@ pub const PERMISSIVE_LID: u16 = 0xffff;
 /// The first multicast LID.
 pub const FIRST_MULTICAST_LID: u16 = 0xc000;
 
+/// The LID of a port that has addressed itself for loopback, and also that of its "manager". The
+/// agent shows it to nobody: opensm would keep it, and size every switch's table for it.
+pub const LOOPBACK_LID: u16 = FIRST_MULTICAST_LID - 1;
+
 /// A directed route lists this many ports; the first entry is unused.
 pub const ROUTE_ENTRIES: usize = 64;
 
@@ -217,6 +221,8 @@ layouts! {
 }
 
 impl NodeInfo {
+    /// The `kind` of a host's card.
+    pub const CHANNEL_ADAPTER: u8 = 1;
     /// The `kind` of a switch.
     pub const SWITCH: u8 = 2;
 }
@@ -228,6 +234,15 @@ impl PortInfo {
     pub const EXTENDED_SPEEDS: u32 = 1 << 14;
     /// The capability "understands `reregister`".
     pub const REREGISTRATION: u32 = 1 << 25;
+
+    /// Takes away [`LOOPBACK_LID`], and says whether the port had it.
+    pub fn clear_loopback_lid(&mut self) -> bool {
+        let had = self.lid == LOOPBACK_LID && self.manager_lid == LOOPBACK_LID;
+        if had {
+            (self.lid, self.manager_lid) = (U16::ZERO, U16::ZERO);
+        }
+        had
+    }
 }
 
 impl LinearForwarding {

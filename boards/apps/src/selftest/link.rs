@@ -5,7 +5,7 @@ use core::time::Duration;
 use bareverbs::driver::queue::Path;
 use bareverbs::driver::{Lid, LinkLayer};
 use bareverbs::hal::Platform;
-use bareverbs::internals::wire::smp::{PortInfo, Smp, attribute, port_state};
+use bareverbs::internals::wire::smp::{LOOPBACK_LID, PortInfo, Smp, attribute, port_state};
 use bareverbs::internals::wire::{Mad, view_mut};
 use bareverbs::internals::wire::{class, method, status};
 use bareverbs::{DeviceError, Error, PortNumber, PortState, PortStatus};
@@ -18,8 +18,8 @@ use super::rig::{Driver, Rig};
 const LINK_WAIT: Duration = Duration::from_secs(10);
 const MANAGER_WAIT: Duration = Duration::from_secs(10);
 const STATUS_WAIT: Duration = Duration::from_secs(10);
-/// The last unicast LID, which no manager is likely to have given anyone else.
-const OWN_LID: Lid = Lid::new(Lid::FIRST_MULTICAST.get() - 1);
+/// For a manager that has given the port a LID to route the rest of a large fabric.
+const ACTIVATION_WAIT: Duration = Duration::from_secs(120);
 
 pub(super) async fn prepare<P: Platform>(
     driver: &mut Driver<P>,
@@ -28,10 +28,7 @@ pub(super) async fn prepare<P: Platform>(
     let mut status = watch(driver, port, LINK_WAIT, |status| has_link(status.state)).await?;
     if status.link_layer == LinkLayer::InfiniBand {
         if has_link(status.state) {
-            status = watch(driver, port, MANAGER_WAIT, |status| {
-                status.state == PortState::Active
-            })
-            .await?;
+            status = watch(driver, port, MANAGER_WAIT, is_active).await?;
         }
         if status.state != PortState::Active {
             status = address_it(driver, port, status.state).await?;
@@ -65,6 +62,10 @@ pub(super) fn has_link(state: PortState) -> bool {
     !matches!(state, PortState::Closed | PortState::NoLink)
 }
 
+fn is_active(status: &PortStatus) -> bool {
+    status.state == PortState::Active
+}
+
 /// The port's status once it is `settled`, or else after `wait`.
 async fn watch<P: Platform>(
     driver: &mut Driver<P>,
@@ -83,7 +84,7 @@ async fn watch<P: Platform>(
     }
 }
 
-/// Does for this one port what a subnet manager would.
+/// Does for this one port what a subnet manager would, unless one has begun to.
 async fn address_it<P: Platform>(
     driver: &mut Driver<P>,
     port: PortNumber,
@@ -94,20 +95,17 @@ async fn address_it<P: Platform>(
         PortState::Armed => &[port_state::ACTIVE],
         _ => &[port_state::UNCHANGED],
     };
-    let mut mad = Mad::default();
-    mad.begin(
-        class::SUBNET_LID_ROUTED,
-        method::GET,
-        attribute::PORT_INFO,
-        0,
-    );
-    mad.header.modifier.set(port.get().into());
-    exchange(driver, port, &mut mad).await?;
+    let mut mad = read_port(driver, port).await?;
+    let info = port_info(&mut mad);
+    if Lid::new(info.manager_lid.get()).is_unicast() || info.management_key != 0 {
+        // A manager has begun, and the port is its to finish.
+        return watch(driver, port, ACTIVATION_WAIT, is_active).await;
+    }
     for &next in states {
         mad.header.method = method::SET;
-        let info: &mut PortInfo = view_mut(&mut mad.body_mut::<Smp>().data);
-        info.lid.set(OWN_LID.get());
-        info.manager_lid.set(OWN_LID.get());
+        let info = port_info(&mut mad);
+        info.lid.set(LOOPBACK_LID);
+        info.manager_lid.set(LOOPBACK_LID);
         info.states = info
             .states
             .with_logical(next)
@@ -125,9 +123,45 @@ async fn address_it<P: Platform>(
     .await?;
     // A port with no link may announce nothing, which leaves the driver's copy as it was.
     if !status.lid.is_unicast() {
-        status.lid = OWN_LID;
+        status.lid = Lid::new(LOOPBACK_LID);
     }
     Ok(status)
+}
+
+/// Takes back the port's own LID. While the card shuts down, its firmware would show it to a manager.
+pub(super) async fn release<P: Platform>(
+    driver: &mut Driver<P>,
+    port: PortNumber,
+) -> Result<(), Fault> {
+    if driver.0.port(port)?.link_layer != LinkLayer::InfiniBand {
+        return Ok(());
+    }
+    let mut mad = read_port(driver, port).await?;
+    let info = port_info(&mut mad);
+    if !info.clear_loopback_lid() {
+        return Ok(());
+    }
+    info.states.set_logical(port_state::UNCHANGED);
+    info.states.set_physical(port_state::UNCHANGED);
+    mad.header.method = method::SET;
+    exchange(driver, port, &mut mad).await
+}
+
+fn port_info(mad: &mut Mad) -> &mut PortInfo {
+    view_mut(&mut mad.body_mut::<Smp>().data)
+}
+
+async fn read_port<P: Platform>(driver: &mut Driver<P>, port: PortNumber) -> Result<Mad, Fault> {
+    let mut mad = Mad::default();
+    mad.begin(
+        class::SUBNET_LID_ROUTED,
+        method::GET,
+        attribute::PORT_INFO,
+        0,
+    );
+    mad.header.modifier.set(port.get().into());
+    exchange(driver, port, &mut mad).await?;
+    Ok(mad)
 }
 
 async fn exchange<P: Platform>(

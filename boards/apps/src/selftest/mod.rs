@@ -44,6 +44,8 @@ pub async fn run<P: Platform>(
     if report.record(Step::BringUp, driver.start().await) {
         report.print(&Line::Card(driver.0.device().capabilities()));
         verbs(&mut driver, port, &mut report).await;
+        // If the card refuses, the shutdown closes the port a moment later.
+        let _ = link::release(&mut driver, port).await;
         report.record(Step::TearDown, driver.stop().await);
     }
     (

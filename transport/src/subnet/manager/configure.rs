@@ -1,16 +1,14 @@
 //! The second half of a sweep: addresses and routes, then every link armed, then every link active.
 
 use bareverbs_hal::Instant;
-use bareverbs_mlx4::Gid;
 
-use super::Manager;
-use super::administrator::PACKET_LIFETIME;
-use super::fabric::{Hop, ROOT};
+use super::fabric::ROOT;
+use super::{Failure, Manager, Reply, ownership};
 use crate::wire::smp::{
     FIRST_MULTICAST_LID, LinearForwarding, MulticastBlock, MulticastForwarding, PortInfo,
     SwitchInfo, attribute, port_state,
 };
-use crate::wire::{method, view_mut};
+use crate::wire::{method, view, view_mut};
 
 const LIDS_PER_BLOCK: u16 = size_of::<LinearForwarding>() as u16;
 const PORTS_PER_MASK: u8 = u16::BITS as u8;
@@ -51,9 +49,23 @@ impl Manager {
         self.begin_job(now, first);
     }
 
-    pub(super) fn configured(&mut self, now: Instant, step: Step, data: Option<&[u8; 64]>) {
-        match data {
-            Some(data) if step.reading => {
+    pub(super) fn configured(&mut self, now: Instant, step: Step, reply: Reply<'_>) {
+        let go_on = match reply {
+            // Another manager may have started since the discovery.
+            Ok(data) if step.reading && step.job == Job::Address => {
+                self.check_owner(step.station, view(data))
+            }
+            Err(Failure::Unanswered) => {
+                Err(self.no_answer(self.fabric.stations[self.recipient(step)].uplink))
+            }
+            _ => Ok(()),
+        };
+        if let Err(stop) = go_on {
+            self.fabric.changed = true;
+            return self.stop(now, stop);
+        }
+        match reply {
+            Ok(data) if step.reading => {
                 let mut data = *data;
                 let needed = match step.job {
                     Job::SwitchInfo => self.edit_switch(view_mut(&mut data)),
@@ -63,8 +75,8 @@ impl Manager {
                     return self.write(step, &data);
                 }
             }
-            Some(_) => {}
-            None => (self.fabric.changed, self.unfinished) = (true, true),
+            Ok(_) => {}
+            Err(_) => (self.fabric.changed, self.unfinished) = (true, true),
         }
         self.begin_job(now, self.job_after(step));
     }
@@ -74,7 +86,7 @@ impl Manager {
         let stations = &self.fabric.stations;
         let station = stations[..end]
             .iter()
-            .rposition(|station| station.present)?;
+            .rposition(|station| station.present && !station.silent)?;
         let job = match stations[station].uplink {
             Some(hop) if hop.station != ROOT => Job::Uplink,
             _ if stations[station].switch_ports.is_some() => Job::Entry,
@@ -157,37 +169,30 @@ impl Manager {
         ) = *data;
     }
 
+    /// The station whose agent does the job.
+    fn recipient(&self, step: Step) -> usize {
+        match (step.job, self.fabric.stations[step.station].uplink) {
+            (Job::Uplink, Some(hop)) => hop.station,
+            _ => step.station,
+        }
+    }
+
     fn request_for(&mut self, step: Step, method: u8) -> &mut [u8; 64] {
-        let station = self.fabric.stations[step.station];
-        let (attribute, modifier, to) = match (step.job, station.uplink) {
-            (
-                Job::Uplink,
-                Some(Hop {
-                    station: parent,
-                    port,
-                }),
-            ) => (
-                attribute::PORT_INFO,
-                port.into(),
-                self.fabric.stations[parent].uplink,
-            ),
-            (Job::Entry, to) => (attribute::PORT_INFO, station.entry_port.into(), to),
-            (Job::Uplink | Job::Address, to) => (
-                attribute::PORT_INFO,
-                self.own_port_of(step.station).into(),
-                to,
-            ),
-            (Job::SwitchInfo, to) => (attribute::SWITCH_INFO, 0, to),
-            (Job::Linear { block }, to) => (attribute::LINEAR_FORWARDING, block.into(), to),
-            (Job::Multicast { position }, to) => (
-                attribute::MULTICAST_FORWARDING,
-                MulticastBlock::new()
-                    .with_position(position)
-                    .into_bits()
-                    .get(),
-                to,
-            ),
+        let station = &self.fabric.stations[step.station];
+        let (attribute, modifier) = match (step.job, station.uplink) {
+            (Job::Uplink, Some(hop)) => (attribute::PORT_INFO, hop.port.into()),
+            (Job::Entry, _) => (attribute::PORT_INFO, station.entry_port.into()),
+            (Job::Uplink | Job::Address, _) => {
+                (attribute::PORT_INFO, self.own_port_of(step.station).into())
+            }
+            (Job::SwitchInfo, _) => (attribute::SWITCH_INFO, 0),
+            (Job::Linear { block }, _) => (attribute::LINEAR_FORWARDING, block.into()),
+            (Job::Multicast { position }, _) => {
+                let block = MulticastBlock::new().with_position(position);
+                (attribute::MULTICAST_FORWARDING, block.into_bits().get())
+            }
         };
+        let to = self.fabric.stations[self.recipient(step)].uplink;
         self.ask(
             super::Step::Configure(step),
             method,
@@ -228,21 +233,17 @@ impl Manager {
             info.limits.set_operational_lanes(ONE_LANE);
         }
         let (lid, manager_lid) = (station.lid.get(), self.fabric.stations[ROOT].lid.get());
-        let addressed = info.lid == lid
-            && info.manager_lid == manager_lid
-            && info.gid_prefix == Gid::DEFAULT_PREFIX;
+        let addressed =
+            info.lid == lid && info.manager_lid == manager_lid && ownership::is_marked(info);
         if step.job != Job::Address || addressed {
             return moves;
         }
         // Groups that another manager made are gone.
         info.timing
             .set_reregister(!moves && info.capabilities.get() & PortInfo::REREGISTRATION != 0);
-        info.timing.set_subnet_timeout(PACKET_LIFETIME);
         info.lid.set(lid);
         info.manager_lid.set(manager_lid);
-        info.gid_prefix.set(Gid::DEFAULT_PREFIX);
-        info.states.set_lid_mask_count(0);
-        info.lanes.set_manager_service_level(0);
+        ownership::mark(info);
         true
     }
 }

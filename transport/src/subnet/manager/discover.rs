@@ -1,10 +1,10 @@
-//! The first half of a sweep, which only reads: who is there, and is another manager among them?
+//! The first half of a sweep, which only reads: who is there, and whose fabric is it?
 
 use bareverbs_hal::Instant;
 use bareverbs_mlx4::{Gid, Guid, Lid, Mtu};
 
-use super::fabric::{Hop, ROOT};
-use super::{Manager, Role};
+use super::fabric::{ENDS_OF_A_CABLE, Hop, ROOT};
+use super::{Failure, Manager, Obstacle, Reply, Role, ownership};
 use crate::wire::smp::{ManagerInfo, NodeInfo, PortInfo, attribute, manager_state, port_state};
 use crate::wire::{method, view};
 
@@ -12,7 +12,7 @@ use crate::wire::{method, view};
 pub(super) enum Step {
     /// Is there a link on this port of a switch?
     Probe(Hop),
-    /// Who is at the far end? `near` is what the switch on this side said of the link.
+    /// Who is at the far end? `near` is what the station on this side said of the link.
     Identify {
         by: Option<Hop>,
         near: Option<LinkEnd>,
@@ -22,6 +22,18 @@ pub(super) enum Step {
     /// Does a manager run there? Only a real one is `announced` in the port's capabilities.
     AskManager { station: usize, announced: bool },
 }
+
+/// Why a sweep ends early.
+pub(super) enum Stop {
+    /// Another bareverbs manager outranks this one.
+    Outranked,
+    Aside(Obstacle),
+    /// The obstacle cannot go away while the link is up.
+    Resign(Obstacle),
+}
+
+/// The next step about the same station, if there is one.
+type Next = Result<Option<Step>, Stop>;
 
 /// What matters about one end of a link.
 #[derive(Clone, Copy)]
@@ -68,10 +80,7 @@ fn speed(info: &PortInfo) -> u16 {
 impl Manager {
     pub(super) fn begin_sweep(&mut self) {
         self.unfinished = false;
-        self.fabric.mtu_so_far = Mtu::Bytes4096;
-        for station in self.fabric.stations.iter_mut() {
-            (station.seen, station.unexplored) = (false, false);
-        }
+        self.fabric.begin_discovery();
         self.read(Step::Identify {
             by: None,
             near: None,
@@ -111,7 +120,7 @@ impl Manager {
         }
     }
 
-    pub(super) fn discovered(&mut self, now: Instant, step: Step, data: Option<&[u8; 64]>) {
+    pub(super) fn discovered(&mut self, now: Instant, step: Step, reply: Reply<'_>) {
         let came_by = match step {
             Step::Probe(hop) => Some(hop),
             Step::Identify { by, .. } => by,
@@ -119,37 +128,62 @@ impl Manager {
                 self.fabric.stations[station].uplink
             }
         };
-        let next = match (step, data) {
-            (Step::Probe(hop), Some(data)) => self.probed(hop, view(data)),
-            (Step::Identify { by, near }, Some(data)) => self.identified(by, near, view(data)),
-            (Step::ReadPort(station), Some(data)) => self.port_read(station, view(data)),
-            (Step::AskManager { announced, .. }, Some(data))
-                if self.is_outranked_by(view(data), announced) =>
-            {
-                return self.stand_down(now);
+        let next = match (step, reply) {
+            (Step::Probe(hop), Ok(data)) => Ok(self.probed(hop, view(data))),
+            (Step::Identify { by, near }, Ok(data)) => self.identified(by, near, view(data)),
+            (Step::ReadPort(station), Ok(data)) => self.port_read(station, view(data)),
+            (Step::AskManager { station, announced }, _) => {
+                self.manager_asked(station, announced, reply)
             }
-            // A real manager may just be busy, and taking its subnet would do harm.
-            (
-                Step::AskManager {
-                    announced: true, ..
-                },
-                None,
-            ) => return self.stand_down(now),
-            (Step::AskManager { .. }, _) => None,
-            (Step::ReadPort(station), None) => {
-                let station = &mut self.fabric.stations[station];
-                (station.seen, station.unexplored, self.unfinished) = (false, false, true);
-                None
+            (Step::Probe(Hop { station, .. }) | Step::ReadPort(station), Err(_)) => {
+                self.excuse(station)
             }
-            (_, None) => {
-                self.unfinished = true;
-                None
-            }
+            (Step::Identify { by, near }, Err(_)) => self.unidentified(by, near),
         };
-        match next.or_else(|| self.next_port(came_by)) {
-            Some(next) => self.read(next),
-            None => self.end_discovery(now),
+        match next.map(|next| next.or_else(|| self.next_port(came_by))) {
+            Ok(Some(next)) => self.read(next),
+            Ok(None) => self.end_discovery(now),
+            Err(stop) => self.stop(now, stop),
         }
+    }
+
+    pub(super) fn stop(&mut self, now: Instant, stop: Stop) {
+        match stop {
+            Stop::Outranked => self.stand_by(now),
+            Stop::Aside(obstacle) => self.stand_aside(now, obstacle),
+            Stop::Resign(obstacle) => self.resign(obstacle),
+        }
+    }
+
+    /// Nothing came back from the far end of a hop, or from the own port.
+    pub(super) fn no_answer(&self, by: Option<Hop>) -> Stop {
+        let (station, port) = by.map_or((ROOT, self.port.get()), |hop| (hop.station, hop.port));
+        let behind = self.fabric.stations[station].guid;
+        Stop::Aside(Obstacle::NoAnswer { behind, port })
+    }
+
+    /// An end port that this master activated, and whose link has stayed up, is only busy: it keeps
+    /// its route, and holds up nobody else. Any other silence may hide another manager.
+    fn excuse(&mut self, index: usize) -> Next {
+        let master = self.is_master();
+        let station = &mut self.fabric.stations[index];
+        if master && station.present && station.uplink_is_active && station.switch_ports.is_none() {
+            (station.seen, station.silent) = (true, true);
+            return Ok(None);
+        }
+        let uplink = station.uplink;
+        Err(self.no_answer(uplink))
+    }
+
+    fn unidentified(&mut self, by: Option<Hop>, near: Option<LinkEnd>) -> Next {
+        let mut stations = self.fabric.stations.iter();
+        let known = stations.position(|station| station.present && station.uplink == by);
+        let (Some(index), Some(near)) = (known, near) else {
+            return Err(self.no_answer(by));
+        };
+        self.note(near);
+        self.fabric.stations[index].uplink_is_active = near.active;
+        self.excuse(index)
     }
 
     fn probed(&mut self, hop: Hop, info: &PortInfo) -> Option<Step> {
@@ -164,21 +198,23 @@ impl Manager {
         })
     }
 
-    fn identified(
-        &mut self,
-        by: Option<Hop>,
-        near: Option<LinkEnd>,
-        info: &NodeInfo,
-    ) -> Option<Step> {
+    fn identified(&mut self, by: Option<Hop>, near: Option<LinkEnd>, info: &NodeInfo) -> Next {
+        let cable_only = self.fabric.stations.len() == ENDS_OF_A_CABLE;
+        if cable_only && by.is_some() && info.kind != NodeInfo::CHANNEL_ADAPTER {
+            return Err(Stop::Resign(Obstacle::Switch));
+        }
         let guid = Guid::new(info.port_guid.get());
-        let index = if by.is_some() {
-            self.fabric.place_for(guid)?
-        } else {
-            ROOT
+        let place = match by {
+            Some(_) => self.fabric.place_for(guid),
+            None => Some(ROOT),
+        };
+        let Some(index) = place else {
+            self.fabric.overflowed = true;
+            return Ok(None);
         };
         let station = &mut self.fabric.stations[index];
         if station.seen {
-            return None;
+            return Ok(None);
         }
         self.fabric.changed |= station.uplink != by;
         (station.guid, station.seen, station.uplink) = (guid, true, by);
@@ -190,11 +226,34 @@ impl Manager {
         station.switch_ports =
             (info.kind == NodeInfo::SWITCH && by.is_some()).then_some(info.port_count);
         station.unexplored = station.switch_ports.is_some();
+        station.uplink_is_active = near.is_some_and(|near| near.active);
         near.into_iter().for_each(|near| self.note(near));
-        Some(Step::ReadPort(index))
+        Ok(Some(Step::ReadPort(index)))
     }
 
-    fn port_read(&mut self, index: usize, info: &PortInfo) -> Option<Step> {
+    /// Fails if `info`, of the port that has the station's LID, shows that it is another manager's.
+    pub(super) fn check_owner(&self, index: usize, info: &PortInfo) -> Result<(), Stop> {
+        let station = &self.fabric.stations[index];
+        // An end port's settings outlast its link, but mean nothing until it is armed again. A
+        // switch keeps forwarding by its tables whatever its links do.
+        let in_force = station.switch_ports.is_some() || info.states.logical() > port_state::INIT;
+        // This master knows its own work, even if the port's agent does not keep every mark.
+        let own_work = self.is_master()
+            && station.present
+            && info.lid == station.lid.get()
+            && info.manager_lid == self.fabric.stations[ROOT].lid.get();
+        match ownership::foreign_manager(info).filter(|_| in_force && !own_work) {
+            Some(manager) if index == ROOT => Err(Stop::Resign(Obstacle::Configured { manager })),
+            Some(manager) => Err(Stop::Aside(Obstacle::Configured { manager })),
+            None if ownership::is_protected(info) => {
+                Err(Stop::Aside(Obstacle::Protected { port: station.guid }))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn port_read(&mut self, index: usize, info: &PortInfo) -> Next {
+        self.check_owner(index, info)?;
         self.fabric.adopt_lid(index, Lid::new(info.lid.get()));
         self.fabric.changed |= info.manager_lid != self.fabric.stations[ROOT].lid.get()
             || info.gid_prefix != Gid::DEFAULT_PREFIX;
@@ -209,14 +268,28 @@ impl Manager {
                 station: ROOT,
                 port: self.port.get(),
             });
-            return (info.states.logical() > port_state::DOWN)
-                .then_some(Step::Identify { by, near: None });
+            let near = Some(LinkEnd::new(info));
+            let has_link = info.states.logical() > port_state::DOWN;
+            return Ok(has_link.then_some(Step::Identify { by, near }));
         }
         let announced = info.capabilities.get() & PortInfo::IS_MANAGER != 0;
-        (announced || !is_switch).then_some(Step::AskManager {
+        Ok((announced || !is_switch).then_some(Step::AskManager {
             station: index,
             announced,
-        })
+        }))
+    }
+
+    fn manager_asked(&mut self, index: usize, announced: bool, reply: Reply<'_>) -> Next {
+        match reply.map(view::<ManagerInfo, _>) {
+            Ok(other) if other.standing.state() == manager_state::NOT_ACTIVE => Ok(None),
+            // Even if it does not answer: it may just be busy.
+            _ if announced => Err(Stop::Aside(Obstacle::OtherManager {
+                port: self.fabric.stations[index].guid,
+            })),
+            Ok(other) if self.is_outranked_by(other) => Err(Stop::Outranked),
+            Ok(_) | Err(Failure::Refused) => Ok(None),
+            Err(Failure::Unanswered) => self.excuse(index),
+        }
     }
 
     fn note(&mut self, end: LinkEnd) {
@@ -224,12 +297,10 @@ impl Manager {
         self.fabric.mtu_so_far = self.fabric.mtu_so_far.min(end.mtu.unwrap_or(Mtu::Bytes256));
     }
 
-    fn is_outranked_by(&self, other: &ManagerInfo, announced: bool) -> bool {
+    fn is_outranked_by(&self, other: &ManagerInfo) -> bool {
         // One that has not yet read its own GUID gives zero, wins, and then meets this one as a standby.
         let lower_guid = other.guid.get() < self.fabric.own_guid().get();
         match other.standing.state() {
-            manager_state::NOT_ACTIVE => false,
-            _ if announced => true,
             manager_state::MASTER => lower_guid || self.role != Role::Master,
             manager_state::DISCOVERING => lower_guid && self.role != Role::Master,
             _ => false,
@@ -253,14 +324,13 @@ impl Manager {
     }
 
     fn end_discovery(&mut self, now: Instant) {
-        if self
-            .fabric
-            .stations
-            .iter()
-            .filter(|station| station.seen)
-            .count()
-            < 2
-        {
+        if self.fabric.overflowed {
+            self.fabric.forget_unseen();
+            return self.stand_aside(now, Obstacle::TooLarge);
+        }
+        self.obstacle = None;
+        let seen = self.fabric.stations.iter().filter(|station| station.seen);
+        if seen.count() < ENDS_OF_A_CABLE {
             return self.end_sweep(now);
         }
         if self.role == Role::Standby {

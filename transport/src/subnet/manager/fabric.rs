@@ -10,6 +10,9 @@ use crate::wire::smp::{LinearForwarding, ROUTE_ENTRIES};
 /// The manager's own port.
 pub(super) const ROOT: usize = 0;
 
+/// The fewest stations that make a subnet.
+pub(super) const ENDS_OF_A_CABLE: usize = 2;
+
 /// A LID that a port already has is kept if it is no higher, which bounds the switches' tables.
 const HIGHEST_KEPT_LID: u16 = 0x3ff;
 
@@ -30,6 +33,10 @@ pub(super) struct Station {
     pub(super) present: bool,
     /// Whether the running discovery has.
     pub(super) seen: bool,
+    /// Whether it counts as seen though it did not answer.
+    pub(super) silent: bool,
+    /// Whether its uplink is active, and so has not dropped since it was configured.
+    pub(super) uplink_is_active: bool,
     /// Whether its ports are still to be looked behind.
     pub(super) unexplored: bool,
     /// None for the root.
@@ -50,36 +57,49 @@ pub(super) struct Fabric {
     pub(super) mtu_so_far: Mtu,
     /// Whether something has been found that needs setting up.
     pub(super) changed: bool,
+    /// Whether the running discovery has found a station that there is no room for.
+    pub(super) overflowed: bool,
 }
 
 impl Fabric {
-    /// A manager needs room for itself and one peer.
-    const fn capacity(stations: usize) -> usize {
-        const MOST: usize = Lid::FIRST_MULTICAST.get() as usize - 1;
-        if stations < 2 {
-            2
-        } else if stations > MOST {
-            MOST
-        } else {
-            stations
-        }
-    }
-
     pub(super) const fn table_bytes(stations: usize) -> usize {
-        Table::<Station>::bytes_for(Self::capacity(stations))
+        Table::<Station>::bytes_for(stations)
     }
 
     pub(super) fn new(
         memory: &mut dyn TableMemory,
         stations: usize,
     ) -> Result<Self, OutOfTableMemory> {
-        let stations = Table::from_fn(memory, Self::capacity(stations), |_| Station::default())?;
+        let stations = Table::from_fn(memory, stations, |_| Station::default())?;
         Ok(Self {
             stations,
             mtu: Mtu::Bytes256,
             mtu_so_far: Mtu::Bytes4096,
             changed: true,
+            overflowed: false,
         })
+    }
+
+    pub(super) fn begin_discovery(&mut self) {
+        (self.mtu_so_far, self.overflowed) = (Mtu::Bytes4096, false);
+        for station in self.stations.iter_mut() {
+            (station.seen, station.silent, station.unexplored) = (false, false, false);
+        }
+    }
+
+    /// Keeps only their LIDs, since the cable may now lead elsewhere.
+    pub(super) fn forget_stations(&mut self) {
+        for station in self.stations.iter_mut() {
+            station.present = false;
+        }
+    }
+
+    /// Frees the places of the stations that have gone, when a discovery cannot be committed.
+    pub(super) fn forget_unseen(&mut self) {
+        for station in self.stations.iter_mut() {
+            self.changed |= station.present && !station.seen;
+            station.present &= station.seen;
+        }
     }
 
     pub(super) fn own_guid(&self) -> Guid {

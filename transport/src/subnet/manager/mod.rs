@@ -2,13 +2,15 @@
 //!
 //! It sweeps the fabric with one directed-route packet at a time, gives out LIDs, routes along a
 //! spanning tree, and answers path and multicast queries. It never announces itself in the port's
-//! capability mask, so a real manager does not defer to it; it stands down as soon as it finds one
-//! or is configured by one. Among its own kind a master stays master, and the lowest GUID wins a tie.
+//! capability mask, so a real manager does not defer to it. It writes only after a sweep that
+//! accounted for every station and met no [`Obstacle`]. Among its own kind a master stays master,
+//! and the lowest GUID wins a tie.
 
 mod administrator;
 mod configure;
 mod discover;
 mod fabric;
+mod ownership;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -25,7 +27,7 @@ use crate::route::Route;
 use crate::wire::smp::{
     ManagerInfo, ManagerStanding, PERMISSIVE_LID, Smp, attribute, manager_state,
 };
-use crate::wire::{Mad, class, method, status, view_mut};
+use crate::wire::{Mad, class, method, status, view, view_mut};
 use fabric::{Fabric, Hop};
 pub use state::{ManagerScope, ManagerState, Obstacle};
 
@@ -33,11 +35,12 @@ const RESPONSE_TIME: Duration = Duration::from_millis(200);
 const ATTEMPTS: u8 = 5;
 /// How often the master looks for changes, and a standby for the master.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
-/// The pause after a sweep in which something did not answer or changed.
-const RESWEEP_PAUSE: Duration = Duration::from_millis(100);
+/// The pause after a sweep that did not succeed, which doubles with each further one.
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// How far the manager's own port has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
 pub(crate) enum Link {
     Down,
     /// Up, and waiting for a manager.
@@ -60,11 +63,24 @@ enum Step {
     Configure(configure::Step),
 }
 
+/// Why a request brought no data.
+#[derive(Clone, Copy)]
+enum Failure {
+    Refused,
+    Unanswered,
+}
+
+type Reply<'a> = Result<&'a [u8; 64], Failure>;
+
 /// The manager on one port.
 pub(crate) struct Manager {
     port: PortNumber,
     link: Link,
     role: Role,
+    /// What stopped the last sweep.
+    obstacle: Option<Obstacle>,
+    /// Whether that obstacle lasts as long as the link, so that there are no more sweeps.
+    resigned: bool,
     fabric: Fabric,
     /// None between sweeps.
     step: Option<Step>,
@@ -72,8 +88,10 @@ pub(crate) struct Manager {
     attempts: u8,
     /// When to send the request again, or to start the next sweep.
     due: Instant,
-    /// Whether this sweep has missed something, so that the next should follow soon.
+    /// Whether a `Set` was refused or a trap came in this sweep, so that the next should follow soon.
     unfinished: bool,
+    /// How long to wait if this sweep does not succeed.
+    pause: Duration,
     /// An answer to another port. If it is overwritten, that port asks again.
     answer: Mad,
     answer_route: Option<Route>,
@@ -97,18 +115,11 @@ impl Manager {
     /// The table memory that the managers of all ports take.
     pub(crate) fn table_bytes_for(config: &Config) -> usize {
         let stations = config.managers.iter().filter_map(|scope| scope.stations());
-        stations.map(Self::table_bytes).sum()
+        stations.map(Fabric::table_bytes).sum()
     }
 
-    pub(crate) fn state(&self) -> ManagerState {
-        match self.role {
-            Role::Discovering => ManagerState::Discovering,
-            Role::Standby => ManagerState::Standby,
-            Role::Master => ManagerState::Master,
-        }
-    }
-
-    /// Manages up to `stations` end ports and switches, its own port included.
+    /// Manages up to `stations` end ports and switches, its own port included. With room for
+    /// only two, it manages only a direct cable.
     pub(crate) fn new(
         memory: &mut dyn TableMemory,
         stations: usize,
@@ -119,34 +130,47 @@ impl Manager {
             port,
             link: Link::Down,
             role: Role::Discovering,
+            obstacle: None,
+            resigned: false,
             fabric: Fabric::new(memory, stations)?,
             step: None,
             request: Mad::default(),
             attempts: 0,
             due: Instant::NEVER,
             unfinished: false,
+            pause: FIRST_PAUSE,
             answer: Mad::default(),
             answer_route: None,
             transaction: random.next(),
         })
     }
 
-    /// The table memory that [`Manager::new`] takes.
-    pub(crate) const fn table_bytes(stations: usize) -> usize {
-        Fabric::table_bytes(stations)
+    pub(crate) fn state(&self) -> ManagerState {
+        match (self.obstacle, self.role) {
+            _ if self.link == Link::Down => ManagerState::Off,
+            (Some(obstacle), _) => ManagerState::Aside(obstacle),
+            (None, Role::Discovering) => ManagerState::Discovering,
+            (None, Role::Standby) => ManagerState::Standby,
+            (None, Role::Master) => ManagerState::Master,
+        }
     }
 
-    /// Whether this is the manager that runs the subnet.
-    pub(crate) fn is_master(&self) -> bool {
+    fn is_master(&self) -> bool {
         self.role == Role::Master
     }
 
     /// Follows the port's state. A link that has just come up is swept at once.
     pub(crate) fn set_link(&mut self, now: Instant, state: Link) {
         let before = core::mem::replace(&mut self.link, state);
+        // A managed port waits for a manager again only if its link was down in between.
+        let dropped = state < before;
+        if dropped {
+            (self.obstacle, self.resigned, self.pause) = (None, false, FIRST_PAUSE);
+            self.fabric.forget_stations();
+        }
         if state == Link::Down {
             self.rest(Role::Discovering, Instant::NEVER);
-        } else if before == Link::Down || state == Link::Unmanaged && before != state {
+        } else if dropped || before == Link::Down {
             self.rest(Role::Discovering, now);
         }
     }
@@ -154,7 +178,10 @@ impl Manager {
     /// Sees a request from the wire on its way to firmware. Only a manager sets a port up.
     pub(crate) fn observe(&mut self, now: Instant, mad: &Mad) {
         if mad.is_smp() && mad.is_set() && mad.header.attribute == attribute::PORT_INFO {
-            self.stand_down(now);
+            match ownership::foreign_manager(view(&mad.body::<Smp>().data)) {
+                Some(manager) => self.resign(Obstacle::Configured { manager }),
+                None => self.stand_by(now),
+            }
         }
     }
 
@@ -164,10 +191,11 @@ impl Manager {
             self.answer = *mad;
             self.answer_route = self.serve(now, from).then_some(*from);
         } else if mad.is_directed() && mad.header.transaction == self.transaction {
-            self.advance(
-                now,
-                (mad.status() == status::OK).then(|| &mad.body::<Smp>().data),
-            );
+            let reply = match mad.status() {
+                status::OK => Ok(&mad.body::<Smp>().data),
+                _ => Err(Failure::Refused),
+            };
+            self.advance(now, reply);
         }
     }
 
@@ -180,7 +208,7 @@ impl Manager {
         if self.due <= now && self.step.is_none() {
             self.begin_sweep();
         } else if self.due <= now && self.attempts == ATTEMPTS {
-            self.advance(now, None);
+            self.advance(now, Err(Failure::Unanswered));
         }
         if now < self.due {
             return None;
@@ -196,11 +224,11 @@ impl Manager {
         self.due
     }
 
-    /// Goes on with the answer to the outstanding request; None if it failed.
-    fn advance(&mut self, now: Instant, data: Option<&[u8; 64]>) {
+    /// Goes on with the answer to the outstanding request.
+    fn advance(&mut self, now: Instant, reply: Reply<'_>) {
         match self.step {
-            Some(Step::Discover(step)) => self.discovered(now, step, data),
-            Some(Step::Configure(step)) => self.configured(now, step, data),
+            Some(Step::Discover(step)) => self.discovered(now, step, reply),
+            Some(Step::Configure(step)) => self.configured(now, step, reply),
             None => {}
         }
     }
@@ -228,23 +256,52 @@ impl Manager {
         &mut smp.data
     }
 
+    /// Ends the sweep, and starts the next at `until`.
     fn rest(&mut self, role: Role, until: Instant) {
-        (self.role, self.step, self.due) = (role, None, until);
+        if !self.resigned {
+            (self.role, self.step, self.due) = (role, None, until);
+        }
     }
 
-    fn stand_down(&mut self, now: Instant) {
-        self.rest(Role::Standby, now + SWEEP_INTERVAL);
+    /// Leaves the subnet to another bareverbs manager.
+    fn stand_by(&mut self, now: Instant) {
+        if !self.resigned {
+            (self.obstacle, self.pause) = (None, FIRST_PAUSE);
+            self.rest(Role::Standby, now + SWEEP_INTERVAL);
+        }
+    }
+
+    /// Gives the sweep up, and tries again later. A master's ports still need their queries answered.
+    fn stand_aside(&mut self, now: Instant, obstacle: Obstacle) {
+        let role = match (self.role, obstacle) {
+            (_, Obstacle::OtherManager { .. }) => Role::Standby,
+            (Role::Master, _) => Role::Master,
+            _ => Role::Standby,
+        };
+        self.obstacle = Some(obstacle);
+        let pause = self.back_off();
+        self.rest(role, now + pause);
+    }
+
+    /// Sends no more requests until the link drops.
+    fn resign(&mut self, obstacle: Obstacle) {
+        self.rest(Role::Standby, Instant::NEVER);
+        (self.obstacle, self.resigned) = (Some(obstacle), true);
+    }
+
+    fn back_off(&mut self) -> Duration {
+        let doubled = LONGEST_PAUSE.min(self.pause * 2);
+        core::mem::replace(&mut self.pause, doubled)
     }
 
     fn end_sweep(&mut self, now: Instant) {
-        self.rest(
-            self.role,
-            now + if self.unfinished {
-                RESWEEP_PAUSE
-            } else {
-                SWEEP_INTERVAL
-            },
-        );
+        let pause = if self.unfinished {
+            SWEEP_INTERVAL.min(self.back_off())
+        } else {
+            self.pause = FIRST_PAUSE;
+            SWEEP_INTERVAL
+        };
+        self.rest(self.role, now + pause);
     }
 
     /// Turns the request in `self.answer` into its answer; false if none is due.
@@ -273,9 +330,9 @@ impl Manager {
             }
             (method::TRAP, _) if master => {
                 mad.header.method = method::TRAP_REPRESS;
-                self.unfinished = true;
+                (self.unfinished, self.pause) = (true, FIRST_PAUSE);
                 if self.step.is_none() {
-                    self.due = self.due.min(now + RESWEEP_PAUSE);
+                    self.due = self.due.min(now + FIRST_PAUSE);
                 }
                 true
             }

@@ -4,6 +4,8 @@ use core::fmt;
 
 use bareverbs_mlx4::{Guid, Lid};
 
+use super::fabric::ENDS_OF_A_CABLE;
+
 /// The end ports and switches that one manager serves, its own port included.
 const STATIONS: usize = 64;
 
@@ -26,7 +28,7 @@ impl ManagerScope {
     pub(super) const fn stations(self) -> Option<usize> {
         match self {
             Self::Off => None,
-            Self::Cable => Some(2),
+            Self::Cable => Some(ENDS_OF_A_CABLE),
             Self::Fabric => Some(STATIONS),
         }
     }

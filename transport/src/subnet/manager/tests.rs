@@ -37,6 +37,10 @@ struct Model {
     now: Instant,
     nodes: Vec<Node>,
     cables: Vec<[End; 2]>,
+    /// How many different requests have been sent, and the last one's transaction.
+    requests: (usize, u64),
+    /// The request of this number is never answered.
+    lost: Option<usize>,
 }
 
 impl Model {
@@ -61,6 +65,8 @@ impl Model {
             now: Instant::ZERO,
             nodes: kinds.chars().map(node).collect(),
             cables: Vec::new(),
+            requests: (0, 0),
+            lost: None,
         };
         cables.iter().for_each(|&cable| model.plug(cable));
         model
@@ -120,6 +126,12 @@ impl Model {
 
     /// Takes a request along its route and turns it into the answer.
     fn carry(&mut self, sender: usize, mad: &mut Mad) -> Option<()> {
+        let (count, last) = self.requests;
+        let transaction = mad.header.transaction.get();
+        self.requests = (count + usize::from(transaction != last), transaction);
+        if self.lost == Some(self.requests.0) {
+            return None;
+        }
         let route = mad.body::<Smp>().initial_path;
         let mut hops = route[1..=mad.header.hop_count.into()].iter();
         let (index, entry) =
@@ -189,6 +201,10 @@ impl Model {
 
     fn lid(&self, node: usize) -> u16 {
         self.nodes[node].ports[1].lid.get()
+    }
+
+    fn sets(&self) -> usize {
+        self.nodes.iter().map(|node| node.sets).sum()
     }
 
     fn is_active(&self, (node, port): End) -> bool {
@@ -312,7 +328,7 @@ fn paths_and_the_broadcast_group_fit_the_weaker_port() {
 }
 
 #[test]
-fn a_real_manager_is_left_alone_and_replaced_when_it_goes() {
+fn a_real_manager_is_left_alone_and_replaced_if_it_goes_having_configured_nothing() {
     let mut model = Model::cabled("MR");
     (model.nodes[0].ports[1].lid, model.nodes[1].ports[1].lid) = (7.into(), 3.into());
     model.run(SWEEP_INTERVAL * 3);
@@ -321,7 +337,7 @@ fn a_real_manager_is_left_alone_and_replaced_when_it_goes() {
         (Vec::new(), 0, 0)
     );
     model.nodes[1].real_manager = false;
-    model.run(SWEEP_INTERVAL * 2);
+    model.run(LONGEST_PAUSE);
     assert_eq!(
         (model.masters(), model.lid(0), model.lid(1)),
         (std::vec![0], 7, 3)
@@ -361,6 +377,67 @@ fn switches_in_a_loop_route_every_pair_and_multicast_follows_a_tree() {
     model.run(SWEEP_INTERVAL * 2);
     assert_eq!(model.masters(), [1]);
     assert!(model.reaches(2, 6) && model.nodes[2].ports[1].manager_lid == model.lid(1));
+}
+
+#[test]
+fn whichever_request_goes_unanswered_nothing_more_is_written_until_a_whole_sweep_is() {
+    let cables = [[(0, 1), (1, 1)], [(1, 2), (2, 2)], [(2, 3), (3, 1)]];
+    let mut whole = Model::new("MSSP", &cables);
+    whole.run(AT_ONCE);
+    let (mut unwritten, mut sets_before) = (0, 0);
+    for lost in 1..=whole.requests.0 {
+        let mut model = Model::new("MSSP", &cables);
+        model.lost = Some(lost);
+        model.run(AT_ONCE);
+        sets_before = model.sets();
+        unwritten += usize::from(sets_before == 0);
+        model.run(RESPONSE_TIME * ATTEMPTS.into() + FIRST_PAUSE / 2);
+        let state = model.nodes[0].manager.as_ref().unwrap().state();
+        assert!(
+            matches!(state, ManagerState::Aside(Obstacle::NoAnswer { .. })),
+            "{lost}: {state}"
+        );
+        assert_eq!(model.sets(), sets_before, "{lost}");
+        model.run(SWEEP_INTERVAL);
+        assert!(model.reaches(0, 3) && model.reaches(3, 0), "{lost}");
+    }
+    // The losses covered both halves of the sweep.
+    assert!(unwritten > 2 * SWITCH_PORTS && sets_before == whole.sets() - 1);
+}
+
+#[test]
+fn a_path_is_given_with_its_service_id_for_either_membership_or_none() {
+    use crate::wire::sa::{Message, PathRecord, attribute, path_component, status::NO_RECORDS};
+    const SERVICE_ID: u64 = 0b11;
+    let mut model = Model::cabled("MP");
+    model.run(AT_ONCE);
+    let manager = model.nodes[0].manager.as_mut().unwrap();
+    for pkey in [None, Some(0xffff), Some(0x7fff), Some(0x8001)] {
+        let mut mad = Mad::default();
+        mad.begin(
+            class::SUBNET_ADMINISTRATION,
+            method::GET,
+            attribute::PATH_RECORD,
+            77,
+        );
+        let query: &mut Message = mad.body_mut();
+        let given = pkey.map_or(0, |_| path_component::PKEY);
+        query.components = (SERVICE_ID | path_component::DESTINATION_GID | given).into();
+        let record: &mut PathRecord = view_mut(&mut query.record);
+        (record.service_id, record.destination_gid) = (4420.into(), gid(0).octets());
+        record.selection.set_pkey(pkey.unwrap_or(0));
+        let from = Route::to_lid(PortNumber::One, Lid::new(2));
+        manager.receive(model.now, &from, &mad);
+        manager.transmit(model.now, &mut mad).unwrap();
+        let path: &PathRecord = view(&mad.body::<Message>().record);
+        assert_eq!(
+            (mad.status(), path.service_id.get(), path.selection.pkey()),
+            match pkey {
+                Some(0x8001) => (NO_RECORDS, 4420, 0x8001),
+                _ => (status::OK, 4420, 0xffff),
+            }
+        );
+    }
 }
 
 #[test]
