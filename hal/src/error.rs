@@ -53,6 +53,12 @@ pub enum Error {
         /// The first such CPU address.
         address: usize,
     },
+    /// A range could not be unpinned, so it must not be put to another use.
+    #[error("the memory at {address:#x} could not be unpinned: the card can still reach it")]
+    StillPinned {
+        /// The start of the range.
+        address: usize,
+    },
     /// Part of a range to pin is RAM that a kernel driver mapped by page frame number.
     #[cfg(feature = "vfio")]
     #[error(

@@ -10,6 +10,9 @@ use crate::{
 
 /// One PCI function and the machine around it.
 ///
+/// A platform lasts until the last buffer or queue of its device is dropped, which may be after
+/// the device and on another core. Hence `Send + 'static`.
+///
 /// # Safety
 ///
 /// The driver points the card at whatever this trait returns, so an implementer promises:
@@ -22,7 +25,7 @@ use crate::{
 /// - A [`Bar`] may be accessed for as long as any clone of it lives.
 /// - [`DmaKind::Coherent`] memory needs no cache maintenance, and [`Bus`] orders and syncs memory
 ///   as it documents.
-pub unsafe trait Platform: TableMemory {
+pub unsafe trait Platform: TableMemory + Send + 'static {
     /// A window on the card's registers.
     type Bar: Bar;
     /// Ordering and cache rules; zero-sized on most platforms.
@@ -82,12 +85,12 @@ pub unsafe trait Platform: TableMemory {
     /// `memory` is not empty and stays mapped until it is [unpinned](Self::unpin).
     unsafe fn pin(&mut self, memory: NonNull<[u8]>, access: DmaAccess) -> Result<Pinned, Error>;
 
-    /// Undoes [`pin`](Self::pin).
+    /// Undoes [`pin`](Self::pin). An error means that the card can still reach some of the range.
     ///
     /// # Safety
     ///
-    /// `pinned` came from this platform, and the card will not touch it again.
-    unsafe fn unpin(&mut self, pinned: Pinned);
+    /// `pinned` came from this platform and is still pinned, and the card will not touch it again.
+    unsafe fn unpin(&mut self, pinned: &Pinned) -> Result<(), Error>;
 
     /// The bus address of the byte at `offset` in a pinned range, and how many bytes are
     /// contiguous on the bus from there.

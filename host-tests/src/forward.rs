@@ -12,7 +12,7 @@ macro_rules! forward_platform {
             @unsafe fn free(block: bareverbs_hal::DmaBlock);
             @unsafe fn pin(memory: std::ptr::NonNull<[u8]>, access: bareverbs_hal::DmaAccess)
                 -> Result<bareverbs_hal::Pinned, bareverbs_hal::Error>;
-            @unsafe fn unpin(pinned: bareverbs_hal::Pinned);
+            @unsafe fn unpin(pinned: &bareverbs_hal::Pinned) -> Result<(), bareverbs_hal::Error>;
             fn pause(until: bareverbs_hal::Instant);
             fn fill_entropy(bytes: &mut [u8]) -> Result<(), bareverbs_hal::Error>;
         }

@@ -62,6 +62,9 @@ pub struct Uefi {
     clock: Clock,
 }
 
+// SAFETY: boot services run on one core only.
+unsafe impl Send for Uefi {}
+
 impl Uefi {
     /// Takes the function from any driver that has it, such as the card's boot ROM, and sets
     /// `dma_bytes` aside for it.
@@ -212,7 +215,9 @@ unsafe impl Platform for Uefi {
         })
     }
 
-    unsafe fn unpin(&mut self, _: Pinned) {}
+    unsafe fn unpin(&mut self, _: &Pinned) -> Result<(), Error> {
+        Ok(())
+    }
 
     fn now(&self) -> Instant {
         self.clock.now()

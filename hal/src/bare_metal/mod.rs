@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// What only a board knows.
-pub trait Board {
+pub trait Board: Send + 'static {
     /// [`CoherentBus`](crate::CoherentBus), or a type with the board's cache maintenance.
     type Bus: Bus + Default;
 
@@ -203,7 +203,9 @@ unsafe impl<B: Board> Platform for BareMetal<B> {
         }
     }
 
-    unsafe fn unpin(&mut self, _: Pinned) {}
+    unsafe fn unpin(&mut self, _: &Pinned) -> Result<(), Error> {
+        Ok(())
+    }
 
     fn now(&self) -> Instant {
         self.board.now()

@@ -81,8 +81,38 @@ fn covering_pages(memory: NonNull<[u8]>) -> Option<(usize, usize)> {
     Some((address - address % page, end - (address - address % page)))
 }
 
-pub(super) struct Iommu {
-    container: Arc<VfioContainer>,
+/// The kernel's side of the mappings.
+pub(super) trait Container {
+    /// Fails with the kernel's error number.
+    ///
+    /// # Safety
+    ///
+    /// The card may access the pages until they are unmapped.
+    unsafe fn map(&self, request: &vfio_iommu_type1_dma_map) -> Result<(), i32>;
+
+    /// Whether all `len` bytes were unmapped.
+    fn unmap(&self, iova: u64, len: usize) -> bool;
+}
+
+impl Container for VfioContainer {
+    unsafe fn map(&self, request: &vfio_iommu_type1_dma_map) -> Result<(), i32> {
+        // SAFETY: the kernel reads one request, and the caller allows the DMA.
+        match unsafe { ioctl_with_ref(self, map_dma(), request) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()
+                .raw_os_error()
+                .unwrap_or_default()),
+        }
+    }
+
+    fn unmap(&self, iova: u64, len: usize) -> bool {
+        // The library counts a short unmap as a failure.
+        self.vfio_dma_unmap(iova, len).is_ok()
+    }
+}
+
+pub(super) struct Iommu<C = VfioContainer> {
+    container: Arc<C>,
     space: IovaSpace,
     mappings: usize,
 }
@@ -104,7 +134,9 @@ impl Iommu {
             mappings: 0,
         })
     }
+}
 
+impl<C: Container> Iommu<C> {
     /// Pins the pages that cover `memory` as one mapping with addresses of its own, so ranges may
     /// overlap. Returns the bus address of the first byte.
     ///
@@ -120,54 +152,149 @@ impl Iommu {
         let (start, len) = covering_pages(memory).ok_or(Error::NotMapped { address })?;
         // Aligned like the CPU's address, so that the IOMMU and the card can both use large pages.
         let align = (1 << len.max(1).ilog2()).min(LARGEST_PAGE);
-        let iova = [align, page_size()]
-            .into_iter()
-            .find_map(|align| self.space.take(len as u64, align as u64, start as u64))
-            .ok_or(Error::OutOfBusAddresses { needed: len })?;
-        let request = vfio_iommu_type1_dma_map {
-            argsz: size_of::<vfio_iommu_type1_dma_map>() as u32,
-            flags: match access {
-                DmaAccess::Read => VFIO_DMA_MAP_FLAG_READ,
-                DmaAccess::ReadWrite => VFIO_DMA_MAP_FLAG_READ | VFIO_DMA_MAP_FLAG_WRITE,
-            },
-            vaddr: start as u64,
-            iova,
-            size: len as u64,
+        let flags = match access {
+            DmaAccess::Read => VFIO_DMA_MAP_FLAG_READ,
+            DmaAccess::ReadWrite => VFIO_DMA_MAP_FLAG_READ | VFIO_DMA_MAP_FLAG_WRITE,
         };
-        // SAFETY: the kernel reads one request, and the caller allows the DMA.
-        if unsafe { ioctl_with_ref(&*self.container, map_dma(), &request) } != 0 {
-            let errno = io::Error::last_os_error()
-                .raw_os_error()
-                .unwrap_or_default();
-            self.space.give_back(iova, len as u64);
-            let attempt = refusal::Attempt {
-                range: address..start + len,
-                locked: len,
-                access,
-                mappings: self.mappings,
+        let (vaddr, size) = (start as u64, len as u64);
+        let mut span = size;
+        loop {
+            let iova = [align, page_size()]
+                .into_iter()
+                .find_map(|align| self.space.take(span, align as u64, vaddr))
+                .ok_or(Error::OutOfBusAddresses { needed: len })?;
+            let request = vfio_iommu_type1_dma_map {
+                argsz: size_of::<vfio_iommu_type1_dma_map>() as u32,
+                flags,
+                vaddr,
+                iova,
+                size,
             };
-            return Err(refusal::explain(&Host::default(), &attempt, errno));
+            // SAFETY: the caller's promise.
+            match unsafe { self.container.map(&request) } {
+                Ok(()) => {
+                    if span > size {
+                        self.space.give_back(iova + size, span - size);
+                    }
+                    self.mappings += 1;
+                    return Ok(BusAddress(iova).offset(address - start));
+                }
+                // Something else is mapped there, so these addresses stay taken. Doubling the
+                // span gets past a mapping of any size in a few tries.
+                Err(libc::EEXIST) => span = span.saturating_mul(2),
+                Err(errno) => {
+                    self.space.give_back(iova, span);
+                    let attempt = refusal::Attempt {
+                        range: address..start + len,
+                        locked: len,
+                        access,
+                        mappings: self.mappings,
+                    };
+                    return Err(refusal::explain(&Host::default(), &attempt, errno));
+                }
+            }
         }
-        self.mappings += 1;
-        Ok(BusAddress(iova).offset(address - start))
     }
 
-    /// Undoes [`map`](Self::map). If the kernel refuses, the addresses are never used again.
-    pub(super) fn unmap(&mut self, memory: NonNull<[u8]>, bus: BusAddress) {
-        let Some((start, len)) = covering_pages(memory) else {
-            return;
-        };
-        let iova = bus.0 - (memory.addr().get() - start) as u64;
-        if self.container.vfio_dma_unmap(iova, len).is_ok() {
-            self.space.give_back(iova, len as u64);
-            self.mappings -= 1;
+    /// Undoes [`map`](Self::map). If the kernel leaves any of it, the addresses stay taken.
+    pub(super) fn unmap(&mut self, memory: NonNull<[u8]>, bus: BusAddress) -> Result<(), Error> {
+        let address = memory.addr().get();
+        let (start, len) = covering_pages(memory).ok_or(Error::NotMapped { address })?;
+        let iova = bus.0 - (address - start) as u64;
+        if !self.container.unmap(iova, len) {
+            return Err(Error::StillPinned { address });
         }
+        self.space.give_back(iova, len as u64);
+        self.mappings -= 1;
+        Ok(())
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::ops::Range;
+    use std::sync::Mutex;
+
     use super::*;
+
+    const FIRST: u64 = 1 << 30;
+
+    /// A kernel that has `foreign` mapped already, and notes where it was asked to map.
+    #[derive(Default)]
+    struct Kernel {
+        foreign: Range<u64>,
+        unmaps_short: bool,
+        offered: Mutex<Vec<u64>>,
+    }
+
+    impl Container for Kernel {
+        unsafe fn map(&self, request: &vfio_iommu_type1_dma_map) -> Result<(), i32> {
+            self.offered.lock().unwrap().push(request.iova);
+            match self.foreign.contains(&request.iova) {
+                true => Err(libc::EEXIST),
+                false => Ok(()),
+            }
+        }
+
+        fn unmap(&self, _: u64, _: usize) -> bool {
+            !self.unmaps_short
+        }
+    }
+
+    fn iommu(kernel: Kernel) -> Iommu<Kernel> {
+        Iommu {
+            container: Arc::new(kernel),
+            space: IovaSpace::new([FIRST..=(1 << 39) - 1]),
+            mappings: 0,
+        }
+    }
+
+    fn byte() -> NonNull<[u8]> {
+        static BYTE: [u8; 1] = [0];
+        BYTE.as_slice().into()
+    }
+
+    fn map(iommu: &mut Iommu<Kernel>) -> Result<BusAddress, Error> {
+        // SAFETY: this kernel maps nothing.
+        unsafe { iommu.map(byte(), DmaAccess::Read) }
+    }
+
+    #[test]
+    fn addresses_that_turn_out_to_be_mapped_are_stepped_over_and_never_offered_again() {
+        let mut iommu = iommu(Kernel {
+            foreign: FIRST..2 * FIRST,
+            ..Kernel::default()
+        });
+        let first = map(&mut iommu).unwrap();
+        let tries = iommu.container.offered.lock().unwrap().len();
+        assert!(first.0 >= 2 * FIRST && tries <= 20, "{first} {tries}");
+        assert_eq!(map(&mut iommu), Ok(first.offset(page_size())));
+        assert_eq!(iommu.container.offered.lock().unwrap().len(), tries + 1);
+    }
+
+    #[test]
+    fn an_address_space_that_is_all_mapped_is_an_error() {
+        let mut iommu = iommu(Kernel {
+            foreign: 0..u64::MAX,
+            ..Kernel::default()
+        });
+        let needed = page_size();
+        assert_eq!(map(&mut iommu), Err(Error::OutOfBusAddresses { needed }));
+    }
+
+    #[test]
+    fn a_short_unmap_is_an_error_and_its_addresses_stay_taken() {
+        for unmaps_short in [false, true] {
+            let mut iommu = iommu(Kernel {
+                unmaps_short,
+                ..Kernel::default()
+            });
+            let (bus, address) = (map(&mut iommu).unwrap(), byte().addr().get());
+            let expected = unmaps_short.then_some(Error::StillPinned { address });
+            assert_eq!(iommu.unmap(byte(), bus).err(), expected);
+            assert_eq!(map(&mut iommu).unwrap() != bus, unmaps_short);
+        }
+    }
 
     #[test]
     fn the_ranges_are_found_behind_other_capabilities_at_any_alignment() {

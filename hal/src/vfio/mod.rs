@@ -207,8 +207,8 @@ unsafe impl Platform for Vfio {
         }))
     }
 
-    unsafe fn unpin(&mut self, pinned: Pinned) {
-        self.iommu.unmap(pinned.memory(), pinned.bus());
+    unsafe fn unpin(&mut self, pinned: &Pinned) -> Result<(), Error> {
+        self.iommu.unmap(pinned.memory(), pinned.bus())
     }
 
     fn now(&self) -> Instant {

@@ -97,11 +97,9 @@ impl Pool {
 }
 
 impl Chunk {
-    /// A chunk with a block that was never freed leaks, as the platform contract demands.
+    /// A chunk leaks if a block of it was never freed, or if the card can still reach it.
     fn release(self, iommu: &mut Iommu) {
-        if self.arena.used() == 0 {
-            iommu.unmap(self.mapping.memory(), self.bus);
-        } else {
+        if self.arena.used() > 0 || iommu.unmap(self.mapping.memory(), self.bus).is_err() {
             mem::forget(self.mapping);
         }
     }

@@ -106,7 +106,7 @@ fn shutdown_takes_live_objects_from_the_card_and_leaves_their_memory_valid() {
 }
 
 #[test]
-fn resources_that_outlive_their_device_stay_readable_and_free_their_tables() {
+fn resources_that_outlive_their_device_stay_readable_and_are_freed_as_they_are_dropped() {
     let sim = Simulation::new(5);
     let Running { card, mut device } = running(&sim);
     let resources = create(&mut device).unwrap();
@@ -116,7 +116,31 @@ fn resources_that_outlive_their_device_stay_readable_and_free_their_tables() {
     resources.exposed.read(0, &mut bytes).unwrap();
     assert_eq!(bytes, [7; 64]);
     drop(resources);
-    assert_eq!(card.memory_in_use().table_bytes, 0);
+    assert_left_clean(&card);
+}
+
+#[test]
+fn resources_that_outlive_their_device_may_be_dropped_on_many_threads_at_once() {
+    let sim = Simulation::new(5);
+    let Running { card, mut device } = running(&sim);
+    let mut make = |_| {
+        (
+            create(&mut device).unwrap(),
+            device.adopt(vec![0; 64]).unwrap(),
+        )
+    };
+    let all: Vec<_> = (0..8).map(&mut make).collect();
+    drop(device);
+    let together = std::sync::Barrier::new(all.len());
+    std::thread::scope(|scope| {
+        for each in all {
+            scope.spawn(|| {
+                together.wait();
+                drop(each);
+            });
+        }
+    });
+    assert_left_clean(&card);
 }
 
 #[test]

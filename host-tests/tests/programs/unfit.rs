@@ -43,7 +43,7 @@ unsafe impl Platform for Unfit {
         @unsafe fn write_config(offset: u16, value: u32) -> Result<(), Error>;
         fn bar_size(bar: BarIndex) -> Result<u64, Error>;
         @unsafe fn pin(memory: NonNull<[u8]>, access: DmaAccess) -> Result<Pinned, Error>;
-        @unsafe fn unpin(pinned: Pinned);
+        @unsafe fn unpin(pinned: &Pinned) -> Result<(), Error>;
     }
 
     fn bus(&self) -> SimBus {

@@ -85,7 +85,7 @@ enum Next {
 /// what has been dropped, and tear-down.
 ///
 /// Dropping a device shuts the card down, and waits for that. Queue sets and memory that outlive
-/// it stay valid for the CPU, and their DMA memory leaks.
+/// it stay valid for the CPU, and are freed as they are dropped. The platform goes with the last.
 pub struct Device<P: Platform> {
     /// Taken only by `into_platform`, which sets `platform_taken`.
     pub(crate) platform: ManuallyDrop<P>,
@@ -106,6 +106,8 @@ pub struct Device<P: Platform> {
     bring_up: BringUp<P>,
     next_health_check: Instant,
     home: Home,
+    /// How many resources have not been destroyed.
+    resources: usize,
     pub(crate) tables: Tables,
     /// Dropped resources that wait for room in the command queue.
     retiring: RetireList,
@@ -159,6 +161,7 @@ impl<P: Platform> Device<P> {
             bring_up: BringUp::default(),
             next_health_check: Instant::ZERO,
             home,
+            resources: 0,
             tables,
             retiring: RetireList::default(),
             stuck: RetireList::default(),
@@ -333,6 +336,9 @@ impl<P: Platform> Device<P> {
     }
 
     /// Shuts the card down if need be, waits for that, and hands the platform back.
+    ///
+    /// Drop buffers and queue sets first: with the platform gone, they have nowhere to return
+    /// their DMA memory to.
     pub fn into_platform(mut self) -> P {
         self.dismantle();
         self.platform_taken = true;
@@ -368,7 +374,15 @@ impl<P: Platform> Drop for Device<P> {
         if !self.platform_taken {
             self.dismantle();
             // SAFETY: it has not been taken, and nothing uses it after this.
-            unsafe { ManuallyDrop::drop(&mut self.platform) }
+            let platform = unsafe { ManuallyDrop::take(&mut self.platform) };
+            if !self.card_is_live && self.resources > 0 {
+                // SAFETY: it is this device's, and the home is closed below.
+                unsafe { self.home.bequeath(platform) }
+            }
+        }
+        if !self.card_is_live {
+            // SAFETY: the card has stopped, and this is its device's last act.
+            unsafe { self.home.close() }
         }
     }
 }

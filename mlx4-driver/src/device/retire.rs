@@ -1,25 +1,33 @@
 //! Resources that may be dropped on any core, and are destroyed by the device's next poll.
+//!
+//! One that outlives its device is destroyed as it is dropped, through the platform that the
+//! device left with its [`Home`].
 
 use core::cell::UnsafeCell;
-use core::mem::ManuallyDrop;
+use core::mem::{ManuallyDrop, MaybeUninit};
 use core::ops::Deref;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
+use core::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicUsize};
 
 use bareverbs_hal::{OutOfTableMemory, Platform, Shared, Table, TableMemory};
 
 use crate::command::{Command, Opcode, Purpose};
-use crate::{Device, Error, Pending};
+use crate::{Device, Error, Event, Pending};
 
 /// A count this high can only come from leaked clones, so the resource leaks too.
 const LEAKED: usize = usize::MAX / 2;
-/// In place of the list's head once the device is gone and its card has stopped.
-const CLOSED: *mut Header = ptr::dangling_mut();
+/// Somebody has the job of destroying dropped resources: the device, for as long as it lives.
+const SWEEPING: u8 = 1;
+/// More have been dropped since they last looked.
+const MORE: u8 = 2;
 
 /// Something that holds numbers or DMA memory of a device.
 ///
-/// Its plain `Drop` must leak them. That runs only if the device is gone and its card stopped.
+/// Its plain `Drop` must leak them.
+///
+/// It is destroyed once every command queued before it was dropped has ended, and so has its
+/// closing command, with success; or else once the card has stopped.
 pub(crate) trait Resource<P: Platform>: Send + Sized {
     /// The command, and its subject, that takes the object away from the card. It is skipped if
     /// the card does not hold the object: if its creation failed, say, or the card was reset.
@@ -27,17 +35,52 @@ pub(crate) trait Resource<P: Platform>: Send + Sized {
         None
     }
 
-    /// Frees what it holds. Every command queued before it was dropped has ended, and so has its
-    /// closing command, with success; or else the card has been reset.
+    /// Gives its memory back to the platform. This is called once, as its destruction begins.
+    fn free_memory(&mut self, platform: &mut P) -> Result<(), Error> {
+        let _ = platform;
+        Ok(())
+    }
+
+    /// Frees its places in the device's tables, unless the device is gone.
     fn release(self, device: &mut Device<P>);
+}
+
+/// The platform of a device that is gone, in table memory and with its type erased.
+struct Bequest {
+    platform: NonNull<()>,
+    drop: unsafe fn(NonNull<()>),
+}
+
+impl Drop for Bequest {
+    fn drop(&mut self) {
+        // SAFETY: `bequeath` paired the pointer with this function.
+        unsafe { (self.drop)(self.platform) }
+    }
+}
+
+/// Where a destroyed resource's memory and numbers go.
+#[derive(Clone, Copy)]
+enum Heir {
+    Device(NonNull<()>),
+    Platform(NonNull<()>),
+    /// The program has taken the platform.
+    Nobody,
 }
 
 struct HomeState {
     /// Resources whose last handle is gone, newest first.
     dropped: AtomicPtr<Header>,
+    /// [`SWEEPING`] and [`MORE`].
+    sweep: AtomicU8,
+    bequest: UnsafeCell<Option<Bequest>>,
     /// For each command slot, the serial of the ticket that waits on it, or zero.
     claims: Table<AtomicU32>,
 }
+
+// SAFETY: a bequest owns a platform, which is `Send`.
+unsafe impl Send for HomeState {}
+// SAFETY: only whoever set `SWEEPING` reaches the bequest.
+unsafe impl Sync for HomeState {}
 
 /// What a device shares with its handles. Two are equal if they are of one device.
 #[derive(Clone)]
@@ -60,8 +103,13 @@ impl Home {
         slots: usize,
     ) -> Result<Self, OutOfTableMemory> {
         let claims = Table::from_fn(memory, slots, |_| AtomicU32::new(0))?;
-        let dropped = AtomicPtr::default();
-        Ok(Self(Shared::new(memory, || HomeState { dropped, claims })?))
+        let state = || HomeState {
+            dropped: AtomicPtr::default(),
+            sweep: AtomicU8::new(SWEEPING),
+            bequest: UnsafeCell::new(None),
+            claims,
+        };
+        Shared::new(memory, state).map(Self)
     }
 
     pub(crate) fn claims(&self) -> &[AtomicU32] {
@@ -77,16 +125,64 @@ impl Home {
         RetireList(NonNull::new(self.0.dropped.swap(ptr::null_mut(), Acquire)))
     }
 
-    /// From now on resources are dropped as plain values. The card must have stopped.
-    pub(super) fn close(&self) {
-        let mut late = RetireList(NonNull::new(self.0.dropped.swap(CLOSED, AcqRel)));
-        while let Some(retiree) = late.pop() {
-            retiree.discard();
+    /// Keeps `platform` for the resources that outlive the device, until the last handle is gone.
+    ///
+    /// # Safety
+    ///
+    /// It is the platform of this home's device, which has yet to [close](Self::close) it.
+    pub(super) unsafe fn bequeath<P: Platform>(&self, mut platform: P) {
+        /// # Safety
+        ///
+        /// `place` is a filled `Shared<MaybeUninit<P>>` that nothing uses again.
+        unsafe fn drop<P>(place: NonNull<()>) {
+            // SAFETY: the caller's promise.
+            unsafe { Shared::<MaybeUninit<P>>::from_raw(place.cast()).assume_init_read() };
+        }
+        let Ok(place) = Shared::new(&mut platform, MaybeUninit::<P>::uninit) else {
+            return;
+        };
+        let place = Shared::into_raw(place).cast::<P>();
+        // SAFETY: the place is new, and the device still has the job of sweeping.
+        unsafe {
+            place.write(platform);
+            *self.0.bequest.get() = Some(Bequest {
+                platform: place.cast(),
+                drop: drop::<P>,
+            });
+        }
+    }
+
+    /// Destroys what has been dropped, and leaves the job to whoever drops a resource next.
+    ///
+    /// # Safety
+    ///
+    /// The card has stopped for good, and the caller has the job: it is the device, or has just
+    /// set [`SWEEPING`].
+    pub(super) unsafe fn close(&self) {
+        // SAFETY: the caller has the job.
+        let bequest = unsafe { &*self.0.bequest.get() }.as_ref();
+        let heir = bequest.map_or(Heir::Nobody, |bequest| Heir::Platform(bequest.platform));
+        loop {
+            self.0.sweep.swap(SWEEPING, AcqRel);
+            let mut late = self.take_dropped();
+            while let Some(retiree) = late.pop() {
+                // Nobody is left to hear of memory that stays pinned.
+                // SAFETY: the platform is that of the resource's device, and the caller's alone.
+                let _ = unsafe { retiree.destroy(heir) };
+            }
+            if self
+                .0
+                .sweep
+                .compare_exchange(SWEEPING, 0, AcqRel, Relaxed)
+                .is_ok()
+            {
+                return;
+            }
         }
     }
 }
 
-type Destroy = unsafe fn(NonNull<Header>, Option<NonNull<()>>);
+type Destroy = unsafe fn(NonNull<Header>, Heir) -> Result<(), Error>;
 
 struct Header {
     handles: AtomicUsize,
@@ -196,12 +292,13 @@ impl Retiree {
     fn send_home(self) {
         // Once it is on the list the node, and its hold on the home, can go at any moment.
         let home = self.header().home.clone();
-        let link = |head| {
+        home.0.dropped.update(Release, Acquire, |head| {
             self.set_next(NonNull::new(head));
-            (head != CLOSED).then_some(self.0.as_ptr())
-        };
-        if home.0.dropped.fetch_update(Release, Acquire, link).is_err() {
-            self.discard();
+            self.0.as_ptr()
+        });
+        if home.0.sweep.fetch_or(SWEEPING | MORE, AcqRel) & SWEEPING == 0 {
+            // SAFETY: the job was free, so the device has closed its home.
+            unsafe { home.close() }
         }
     }
 
@@ -210,17 +307,23 @@ impl Retiree {
         unsafe { (self.header().closing)(self.0) }
     }
 
-    fn discard(self) {
+    /// # Safety
+    ///
+    /// `heir` is of this resource's own device, and exclusive.
+    unsafe fn destroy(self, heir: Heir) -> Result<(), Error> {
         // SAFETY: `own` paired the node with this function, and `self` is consumed.
-        unsafe { (self.header().destroy)(self.0, None) }
+        unsafe { (self.header().destroy)(self.0, heir) }
     }
 
-    pub(super) fn release<P: Platform>(self, device: &mut Device<P>) {
+    /// Destroys it. An error is of memory that stays pinned, and is also an event.
+    pub(super) fn release<P: Platform>(self, device: &mut Device<P>) -> Result<(), Error> {
         // A retiree of another device, which no caller has, would be for another `P`.
-        if self.header().home == device.home {
-            // SAFETY: as in `discard`, and this is the device whose `own` made the node.
-            unsafe { (self.header().destroy)(self.0, Some(NonNull::from(device).cast())) }
+        if self.header().home != device.home {
+            return Err(Error::WrongDevice);
         }
+        device.resources -= 1;
+        // SAFETY: this is the device whose `own` made the node.
+        unsafe { self.destroy(Heir::Device(NonNull::from(device).cast())) }
     }
 }
 
@@ -254,21 +357,31 @@ unsafe fn closing<P: Platform, T: Resource<P>>(header: NonNull<Header>) -> Optio
 
 /// # Safety
 ///
-/// `header` starts a `Node<T>` from `own` that nothing else refers to, and `device`, if any, is an
-/// exclusive `Device<P>`.
+/// `header` starts a `Node<T>` from `own` that nothing else refers to, and `heir` is an exclusive
+/// `Device<P>` or `P`.
 unsafe fn destroy<P: Platform, T: Resource<P>>(
     header: NonNull<Header>,
-    device: Option<NonNull<()>>,
-) {
+    heir: Heir,
+) -> Result<(), Error> {
     // SAFETY: the caller's promise. The node never drops its value, which is read out once.
-    let value = unsafe { ptr::read::<T>(&*Shared::<Node<T>>::from_raw(header.cast()).value) };
-    if let Some(device) = device {
-        // SAFETY: the caller's promise.
-        value.release(unsafe { device.cast::<Device<P>>().as_mut() });
+    unsafe {
+        let mut value = ptr::read::<T>(&*Shared::<Node<T>>::from_raw(header.cast()).value);
+        match heir {
+            Heir::Device(device) => device.cast::<Device<P>>().as_mut().destroy(value),
+            Heir::Platform(platform) => value.free_memory(platform.cast().as_mut()),
+            Heir::Nobody => Ok(()),
+        }
     }
 }
 
 impl<P: Platform> Device<P> {
+    /// Frees all of a resource that the card does not hold.
+    pub(crate) fn destroy<T: Resource<P>>(&mut self, mut resource: T) -> Result<(), Error> {
+        let freed = resource.free_memory(&mut self.platform);
+        resource.release(self);
+        freed.inspect_err(|_| self.tables.backlog.push(Event::StillPinned))
+    }
+
     /// Puts `resource` behind a handle. The card must not know of it yet, because it is released
     /// at once if there is no table memory.
     pub(crate) fn own<T: Resource<P>>(
@@ -276,7 +389,7 @@ impl<P: Platform> Device<P> {
         resource: T,
     ) -> Result<Owned<T>, OutOfTableMemory> {
         self.try_own(resource).map_err(|(error, resource)| {
-            resource.release(self);
+            let _ = self.destroy(resource);
             error
         })
     }
@@ -333,7 +446,10 @@ impl<P: Platform> Device<P> {
             value: unsafe { ptr::read(&resource) },
         });
         match node {
-            Ok(node) => Ok(Owned(Shared::into_raw(node))),
+            Ok(node) => {
+                self.resources += 1;
+                Ok(Owned(Shared::into_raw(node)))
+            }
             Err(error) => Err((error, ManuallyDrop::into_inner(resource))),
         }
     }

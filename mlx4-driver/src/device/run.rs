@@ -254,14 +254,13 @@ impl<P: Platform> Device<P> {
     }
 
     /// Ends the head of the queue, whether it ran, was skipped or is being abandoned.
-    pub(super) fn end_head(&mut self, outcome: Result<(), Error>) {
+    pub(super) fn end_head(&mut self, mut outcome: Result<(), Error>) {
         let Some(slot) = self.tables.commands.head() else {
             return;
         };
         let purpose = mem::take(&mut slot.purpose);
-        self.tables.commands.pop(outcome);
         match purpose {
-            Purpose::Retire(retiree) if outcome.is_ok() => retiree.release(self),
+            Purpose::Retire(retiree) if outcome.is_ok() => outcome = retiree.release(self),
             Purpose::Retire(retiree) => self.stuck.push(retiree),
             Purpose::Signal(flag) => flag.store(outcome.is_ok(), Ordering::Release),
             Purpose::Queue(notice) => {
@@ -275,5 +274,6 @@ impl<P: Platform> Device<P> {
             Purpose::ChangePort(port) => self.ports[port.index()].suspect_change(None),
             _ => {}
         }
+        self.tables.commands.pop(outcome);
     }
 }

@@ -175,7 +175,7 @@ impl<P: Platform> Device<P> {
             }
         }
         while let Some(retiree) = self.stuck.pop() {
-            retiree.release(self);
+            let _ = retiree.release(self);
         }
         while let Next::Now = self.release_while_stopped() {}
     }
@@ -185,7 +185,7 @@ impl<P: Platform> Device<P> {
         if !self.card_is_live
             && let Some(retiree) = self.next_dropped()
         {
-            retiree.release(self);
+            let _ = retiree.release(self);
             return Next::Now;
         }
         Next::At(Instant::NEVER)
@@ -199,7 +199,6 @@ impl<P: Platform> Device<P> {
             return;
         }
         while let Next::Now = self.release_while_stopped() {}
-        self.home.close();
         if let Some(block) = self.control.take() {
             // SAFETY: the card has stopped, and the device is never polled again.
             unsafe { self.platform.free(block) };

@@ -49,6 +49,9 @@ pub enum Event {
     },
     /// The card found an error in its own memory.
     MemoryError,
+    /// The platform could not unpin memory that the program had dropped. Since the card can still
+    /// reach it, the value that it was adopted from is never dropped.
+    StillPinned,
     /// The card has failed and is being reset; [`Device::fault`](crate::Device::fault) says why.
     Fatal,
     /// This many older events were dropped because nobody collected them, or the card dropped some.

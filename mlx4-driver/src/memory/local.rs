@@ -89,6 +89,8 @@ impl<P: Platform> Device<P> {
     }
 
     /// Undoes [`adopt`](Self::adopt), given the only remaining piece of the buffer.
+    ///
+    /// It is refused if the platform cannot take the memory out of the card's reach.
     pub fn take_back<M: 'static>(&mut self, mut buffer: Buffer) -> Result<M, Refused<Buffer>> {
         if !buffer.belongs_to(self.home()) {
             return refuse(Error::WrongDevice, buffer);
@@ -97,10 +99,7 @@ impl<P: Platform> Device<P> {
             return refuse(MemoryError::StillShared, buffer);
         };
         // SAFETY: the buffer is the only handle, and is dropped before anything uses it again.
-        match unsafe { self.disown(backing) } {
-            Some(memory) => Ok(memory),
-            None => refuse(MemoryError::NotAdopted, buffer),
-        }
+        unsafe { self.disown(backing) }.or_else(|error| refuse(error, buffer))
     }
 
     /// Pins the bytes of `value`, and has `finish` make them usable. Any failure returns `value`.
@@ -197,22 +196,19 @@ impl<P: Platform> Device<P> {
     /// # Safety
     ///
     /// After a success nothing uses the bytes through this registration.
-    unsafe fn disown<M: 'static>(&mut self, backing: &mut Registration) -> Option<M> {
-        match mem::take(&mut backing.storage) {
-            Storage::Pinned(pinned, Some(owner))
-                if owner.holds::<M>() && backing.entry.is_none() =>
-            {
+    unsafe fn disown<M: 'static>(&mut self, backing: &mut Registration) -> Result<M, Error> {
+        if let Storage::Pinned(pinned, Some(owner)) = &backing.storage
+            && owner.holds::<M>()
+            && backing.entry.is_none()
+        {
+            // SAFETY: the caller's promise.
+            unsafe { self.platform.unpin(pinned) }?;
+            if let Storage::Pinned(_, Some(owner)) = mem::take(&mut backing.storage) {
                 // SAFETY: the caller's promise, and the type was just checked.
-                unsafe {
-                    self.platform.unpin(pinned);
-                    Some(owner.into_inner())
-                }
-            }
-            other => {
-                backing.storage = other;
-                None
+                return Ok(unsafe { owner.into_inner() });
             }
         }
+        Err(MemoryError::NotAdopted.into())
     }
 }
 

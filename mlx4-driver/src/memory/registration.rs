@@ -1,5 +1,7 @@
 //! The record behind every memory handle, and the order in which its parts are let go.
 
+use core::mem;
+
 use bareverbs_hal::{DmaBlock, Pinned, Platform};
 
 use super::Pd;
@@ -79,16 +81,19 @@ impl<P: Platform> Resource<P> for Registration {
         if let Some(range) = self.translation {
             device.free_mtt(range);
         }
+    }
+
+    fn free_memory(&mut self, platform: &mut P) -> Result<(), Error> {
         // SAFETY: the last handle is gone, so no request names this memory, and the card has given
         // up the entry through which a peer could.
         unsafe {
-            if let Some(block) = self.page_list {
-                device.platform.free(block);
+            if let Some(block) = self.page_list.take() {
+                platform.free(block);
             }
-            match self.storage {
-                Storage::Allocated(block) => device.platform.free(block),
+            match mem::take(&mut self.storage) {
+                Storage::Allocated(block) => platform.free(block),
                 Storage::Pinned(pinned, owner) => {
-                    device.platform.unpin(pinned);
+                    platform.unpin(&pinned)?;
                     if let Some(owner) = owner {
                         owner.destroy();
                     }
@@ -96,6 +101,7 @@ impl<P: Platform> Resource<P> for Registration {
                 Storage::Unowned | Storage::Within(_) => {}
             }
         }
+        Ok(())
     }
 }
 
@@ -136,7 +142,8 @@ impl<P: Platform> Device<P> {
     /// with the error, so it cannot wait for a poll to be unpinned.
     pub(super) fn release_now(&mut self, mut handle: Owned<Registration>) {
         if let Some(registration) = handle.get_mut() {
-            core::mem::take(registration).release(self);
+            // Should it stay pinned, the card was never told where it is.
+            let _ = self.destroy(mem::take(registration));
         }
     }
 

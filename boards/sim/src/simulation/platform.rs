@@ -187,8 +187,9 @@ unsafe impl<const COHERENT: bool> Platform for SimPlatform<COHERENT> {
         }))
     }
 
-    unsafe fn unpin(&mut self, pinned: Pinned) {
+    unsafe fn unpin(&mut self, pinned: &Pinned) -> Result<(), Error> {
         self.take_back(pinned.memory(), pinned.bus(), false);
+        Ok(())
     }
 
     fn bus_run(&self, pinned: &Pinned, offset: usize) -> (BusAddress, usize) {

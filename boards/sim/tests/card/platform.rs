@@ -93,7 +93,7 @@ fn dma_into_freed_unpinned_or_read_only_memory_is_a_violation() {
             });
             let addresses = [block.bus(), unpinned.bus(), read_only.bus()];
             platform.free(block);
-            platform.unpin(unpinned);
+            platform.unpin(&unpinned).unwrap();
             addresses
         };
         query_firmware(&sim, &mut platform, addresses[case].0);

@@ -172,7 +172,7 @@ unsafe impl Platform for Sick {
         fn bar_size(bar: BarIndex) -> Result<u64, Error>;
         @unsafe fn pin(memory: NonNull<[u8]>, access: bareverbs_hal::DmaAccess)
             -> Result<bareverbs_hal::Pinned, Error>;
-        @unsafe fn unpin(pinned: bareverbs_hal::Pinned);
+        @unsafe fn unpin(pinned: &bareverbs_hal::Pinned) -> Result<(), bareverbs_hal::Error>;
         fn pause(until: bareverbs_hal::Instant);
         fn fill_entropy(bytes: &mut [u8]) -> Result<(), Error>;
     }

@@ -5,6 +5,7 @@ mod physical;
 mod protection;
 mod read_only;
 mod requests;
+mod unpinning;
 mod unwinding;
 
 use crate::queues::rig::*;

@@ -29,7 +29,7 @@ unsafe impl Platform for Noting {
         fn map_bar(bar: BarIndex, offset: u64, len: usize, purpose: BarUse) -> Result<Self::Bar, hal::Error>;
         fn allocate(layout: Layout, kind: DmaKind) -> Result<DmaBlock, hal::Error>;
         @unsafe fn free(block: DmaBlock);
-        @unsafe fn unpin(pinned: Pinned);
+        @unsafe fn unpin(pinned: &Pinned) -> Result<(), hal::Error>;
         fn pause(until: Instant);
         fn fill_entropy(bytes: &mut [u8]) -> Result<(), hal::Error>;
     }

@@ -66,11 +66,15 @@ impl RingMemory {
 }
 
 impl<P: Platform> Resource<P> for RingMemory {
+    fn free_memory(&mut self, platform: &mut P) -> Result<(), Error> {
+        // SAFETY: the queue that the card knew it by held it until the card let go, and the set
+        // held that queue for as long as it used the ring. Nothing uses the block after this.
+        unsafe { platform.free(DmaBlock::new(self.block.memory(), self.block.bus())) };
+        Ok(())
+    }
+
     fn release(self, device: &mut Device<P>) {
         device.free_mtt(self.pages);
-        // SAFETY: the queue that the card knew it by held it until the card let go, and the set
-        // held that queue for as long as it used the ring.
-        unsafe { device.platform.free(self.block) }
     }
 }
 
