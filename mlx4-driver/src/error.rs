@@ -77,8 +77,11 @@ pub enum Error {
         /// The first word of the catastrophic-error buffer.
         code: u32,
     },
-    /// The queue of firmware commands is full. Poll the device and try again.
-    #[error("the queue of firmware commands is full: poll the device and try again")]
+    /// The queue of firmware commands is full. Poll the device and try again. A reply or a failure
+    /// keeps its place there until its [`Pending`](crate::Pending) is checked or dropped.
+    #[error(
+        "the queue of firmware commands is full: poll the device, check or drop `Pending` results, and try again"
+    )]
     Busy,
     /// The card is still starting, or has been shut down.
     #[error("the card is not running: it is still starting, or has been shut down")]

@@ -83,7 +83,7 @@ impl Profile {
             xrc_domains: 4,
             multicast_attachments: 16,
             responder_depth: 16,
-            // A restart then has room beside a few results that the program has not collected.
+            // Beside a few results that the program has not collected.
             command_slots: MIN_COMMAND_QUEUE + 4,
             link_layers: [None; 2],
             max_mtu: Mtu::Bytes4096,
@@ -121,10 +121,10 @@ impl Profile {
         completion_queues: u32,
         /// Shared receive queues, XRC ones included.
         shared_receive_queues: u32,
-        /// Memory regions and windows.
+        /// Memory regions, windows and fast regions.
         memory_keys: u32,
-        /// Entries in the address translation table, rounded up to a power of two and to 512. Each
-        /// ring and region takes one for each of its pages; the card and the driver keep about 100.
+        /// Entries in the address translation table. Each ring and region takes one for each of its
+        /// pages, in one run; a node's own rings take about 100.
         translation_entries: u32,
         /// Protection domains.
         protection_domains: u32,
@@ -219,7 +219,13 @@ impl Profile {
             ("queued commands", self.command_slots, MAX_COMMAND_QUEUE),
         ]
         .iter()
-        .try_for_each(|&(what, requested, limit)| Error::check_limit(what, requested, limit))
+        .try_for_each(|&(what, requested, limit)| Error::check_limit(what, requested, limit))?;
+        match IcmLayout::new(self, &CardTables::LARGEST_KNOWN) {
+            Ok(_) => Ok(()),
+            Err(_) => Err(Error::Invalid(
+                "the profile needs over 2 GiB of context memory: lower `queue_pairs` or `responder_depth`",
+            )),
+        }
     }
 
     /// An event for each queue and two for each queue pair, which raises both when it fails.
@@ -233,9 +239,10 @@ impl Profile {
     }
 
     pub(crate) fn translation_table_len(&self) -> u32 {
-        // A 128th of the events is the ring's own pages; the rest of this leaves room beside them.
-        let least = MIN_TRANSLATION_ENTRIES.max(self.event_entries() as u32 / 32);
-        self.translation_entries.max(least).next_power_of_two()
+        let event_pages = (self.event_entries() * crate::event::ENTRY_BYTES / PAGE) as u32;
+        let needed =
+            self.translation_entries + CardTables::LARGEST_KNOWN.reserved_mtts + event_pages;
+        needed.max(MIN_TRANSLATION_ENTRIES).next_power_of_two()
     }
 
     pub(crate) fn slot_count(&self) -> usize {

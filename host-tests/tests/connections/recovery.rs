@@ -100,27 +100,24 @@ fn a_shutdown_ends_the_recovery_and_a_restart_resumes_it() {
 }
 
 #[test]
-fn results_that_nobody_collects_delay_a_restart_only_if_they_are_many_and_are_then_named() {
+fn results_that_nobody_collects_do_not_hold_a_restart_up() {
     let config = Config::minimal().auto_restart(true);
     let configs = [config, config.subnet_manager(true)];
     let mut pair = Pair::starting(1, configs, |model| model.with_two_ports());
     pair.activate();
-    let mut results = Vec::new();
-    let mut crash_with = |pair: &mut Pair, count| {
-        results.resize_with(count, || {
-            pair.until(|pair| pair.server.device_mut().port_traffic(PortNumber::One).ok())
-        });
-        pair.server_card.inject(Fault::FatalError);
-        cause(pair)
-    };
-    crash_with(&mut pair, 4);
+    let device = pair.server.device_mut();
+    let results: Vec<_> =
+        std::iter::from_fn(|| device.port_traffic(PortNumber::One).ok()).collect();
+    assert!(results.len() > 10);
+    pair.server_card.inject(Fault::FatalError);
+    cause(&mut pair);
     pair.activate();
-
-    let crash = crash_with(&mut pair, 5);
-    let next = pair.until(|pair| Some(cause(pair)).filter(|&cause| cause != crash));
-    assert!(next.to_string().contains("check or drop them"), "{next}");
-    drop(results);
-    pair.activate();
+    for result in results {
+        assert_eq!(
+            pair.server.device_mut().wait(result).err(),
+            Some(DeviceError::Stale)
+        );
+    }
 }
 
 #[test]

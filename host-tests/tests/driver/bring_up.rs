@@ -321,3 +321,12 @@ fn a_stopped_card_starts_again_in_place_or_from_its_platform() {
     let device = Device::open(device.into_platform(), &Profile::new()).unwrap();
     Running { card, device }.finish();
 }
+
+#[test]
+fn a_profile_whose_contexts_cannot_fit_is_refused_before_the_card_is_touched() {
+    let sim = Simulation::new(1);
+    let card = sim.add_card(CardType::ConnectX3);
+    let profile = Profile::minimal().queue_pairs(1 << 18).responder_depth(128);
+    let refusal = Device::start(card.platform(), &profile).unwrap_err();
+    assert!(refusal.to_string().contains("responder_depth"), "{refusal}");
+}

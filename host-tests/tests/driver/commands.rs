@@ -85,6 +85,50 @@ fn commands_of_a_dropped_operation_still_run_even_at_shutdown() {
 }
 
 #[test]
+fn results_that_nobody_collected_make_way_for_a_restart_and_are_then_stale() {
+    let sim = Simulation::new(6);
+    let Running { mut device, .. } = running(&sim);
+    let held: Vec<_> = std::iter::from_fn(|| device.port_errors(PORT).ok()).collect();
+    device.shutdown().unwrap();
+    device.restart().unwrap();
+    device.wait_until_running().unwrap();
+    assert_eq!(device.reserve_commands(held.len()), Ok(()));
+    for pending in held {
+        assert_eq!(device.wait(pending).err(), Some(Error::Stale));
+    }
+}
+
+#[test]
+fn a_hung_command_of_a_running_card_is_given_up_after_ten_seconds() {
+    let sim = Simulation::new(7);
+    let Running { card, mut device } = running(&sim);
+    let (opcode, after) = (None, 0);
+    card.inject(Fault::CommandHangs { opcode, after });
+    let (start, pending) = (sim.now(), device.open_port(PORT).unwrap());
+    let outcome = device.wait(pending);
+    assert!(matches!(outcome, Err(Error::CommandTimeout { .. })));
+    assert_eq!(sim.now().since(start).as_secs(), 10);
+}
+
+#[test]
+fn a_stopped_card_is_not_waited_for_and_gives_its_regions_up_at_once() {
+    let sim = Simulation::new(8);
+    let Running { mut device, .. } = running(&sim);
+    let (pd, bytes) = (
+        device.create_pd().unwrap(),
+        device.allocate(64).unwrap().freeze(),
+    );
+    let region = device.publish(&pd, &bytes).unwrap();
+    let region = device.wait(region).unwrap();
+    device.shutdown().unwrap();
+    events(&mut device);
+    let event = device.wait_for_event(std::time::Duration::MAX);
+    assert_eq!(event, Err(Error::NotRunning));
+    let mut gone = device.deregister(region).unwrap();
+    assert_eq!(device.check(&mut gone), Poll::Ready(Ok(())));
+}
+
+#[test]
 fn an_operation_of_one_card_is_refused_by_another() {
     let sim = Simulation::new(5);
     let (mut first, mut second) = (running(&sim), running(&sim));

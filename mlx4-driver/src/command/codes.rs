@@ -96,9 +96,6 @@ impl Status {
     /// A queue pair is not in the state that the command starts from.
     #[doc(hidden)]
     pub const BAD_QP_STATE: Self = Self(0x10);
-    /// A region still has windows bound to it.
-    #[doc(hidden)]
-    pub const WINDOWS_BOUND: Self = Self(0x21);
     /// A management datagram was discarded and gets no reply.
     #[doc(hidden)]
     pub const BAD_PACKET: Self = Self(0x30);

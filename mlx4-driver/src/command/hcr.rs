@@ -21,8 +21,10 @@ const CONTROL: usize = PARAMETERS + 0x18;
 /// The token that Linux gives a polled command, in the word's upper half.
 const POLLED_TOKEN: u32 = 0xffff << 16;
 
-/// Linux's limit. iPXE found that 2 s is too short.
-const TIMEOUT: Duration = Duration::from_secs(60);
+/// Linux's limit, for bring-up, where commands can take seconds.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// iPXE's limit, for a card whose peers and subnet manager are waiting.
+const TIMEOUT: Duration = Duration::from_secs(10);
 const SHORTEST_WAIT_NANOS: u64 = 10_000;
 const LONGEST_WAIT_NANOS: u64 = 10_000_000;
 
@@ -213,7 +215,11 @@ impl<P: Platform> Hcr<P> {
             return Err(Error::UnexpectedReset);
         }
         if !self.is_idle(control) {
-            if now >= since + TIMEOUT {
+            let timeout = match stage {
+                Stage::Running | Stage::Shutdown => TIMEOUT,
+                _ => START_TIMEOUT,
+            };
+            if now >= since + timeout {
                 return Err(Error::CommandTimeout { command, stage });
             }
             // Most commands take microseconds and a few take seconds.

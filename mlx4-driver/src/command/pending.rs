@@ -14,6 +14,8 @@ pub(crate) struct Ticket {
     pub(super) slot: u16,
     /// Never zero, which marks a slot that nobody waits on.
     pub(super) serial: u32,
+    /// How often the queue had discarded its outcomes.
+    pub(super) epoch: u32,
 }
 
 impl Drop for Ticket {
@@ -30,6 +32,7 @@ pub trait Provisional {}
 enum Value<T> {
     Known(T),
     InReply(fn(&Reply) -> Result<T, Error>),
+    Failed(Error),
     Taken,
 }
 
@@ -62,6 +65,7 @@ impl<T> Pending<T> {
     {
         match self.value {
             Value::Known(value) => Ok((Pending::new(self.ticket), value)),
+            Value::Failed(error) => Err(error),
             Value::InReply(_) | Value::Taken => Err(Error::AlreadyTaken),
         }
     }
@@ -78,6 +82,7 @@ impl<T> Pending<T> {
         Poll::Ready(match mem::replace(&mut self.value, Value::Taken) {
             Value::Known(value) => Ok(value),
             Value::InReply(decode) => decode(reply),
+            Value::Failed(error) => Err(error),
             Value::Taken => Err(Error::AlreadyTaken),
         })
     }
@@ -88,6 +93,14 @@ impl Pending<()> {
         Self {
             ticket,
             value: Value::Known(()),
+        }
+    }
+
+    /// An operation that needed no command, and may have failed.
+    pub(crate) fn ended(outcome: Result<(), Error>) -> Self {
+        Self {
+            ticket: None,
+            value: outcome.map_or_else(Value::Failed, Value::Known),
         }
     }
 

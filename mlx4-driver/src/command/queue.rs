@@ -2,7 +2,7 @@
 //!
 //! Commands come in batches, whose last slot holds the outcome. Plain success needs no record: a
 //! ticket whose slot has moved on succeeded. So only failures and replies hold a slot, and only
-//! until their ticket is checked or dropped.
+//! until their ticket is checked or dropped, or the card is restarted.
 
 use core::sync::atomic::Ordering::Relaxed;
 use core::{mem, task::Poll};
@@ -76,6 +76,8 @@ pub(crate) struct CommandQueue {
     tail: u16,
     queued: usize,
     serial: u32,
+    /// Tickets of an earlier one have lost their outcomes.
+    epoch: u32,
     /// Why the rest of the batch at the head is skipped.
     batch_error: Option<Error>,
 }
@@ -104,6 +106,7 @@ impl CommandQueue {
             tail: 0,
             queued: 0,
             serial: 0,
+            epoch: 0,
             batch_error: None,
         })
     }
@@ -123,6 +126,16 @@ impl CommandQueue {
         }
     }
 
+    /// Frees the slots of outcomes that nobody has collected. No command is queued.
+    pub(crate) fn discard_outcomes(&mut self) {
+        self.epoch = self.epoch.wrapping_add(1);
+        for index in 0..self.slots.len() {
+            if let Progress::Ended(_) = self.slots[index].progress {
+                self.release(index as u16);
+            }
+        }
+    }
+
     /// Ends the batch of commands that have just been [appended](Self::append). When one of them
     /// fails the rest are skipped.
     pub(crate) fn end_batch(&mut self) -> Pending<()> {
@@ -133,6 +146,7 @@ impl CommandQueue {
             home: self.home.clone(),
             slot: self.tail,
             serial: self.serial,
+            epoch: self.epoch,
         }))
     }
 
@@ -203,6 +217,10 @@ impl CommandQueue {
         let held = match &*ticket {
             Some(ticket) if ticket.home != self.home => {
                 return Poll::Ready(Err(Error::WrongDevice));
+            }
+            Some(old) if old.epoch != self.epoch => {
+                *ticket = None;
+                return Poll::Ready(Err(Error::Stale));
             }
             Some(ticket) => {
                 let claim = self.home.claims()[usize::from(ticket.slot)].load(Relaxed);

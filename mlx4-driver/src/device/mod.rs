@@ -126,7 +126,7 @@ impl<P: Platform> Device<P> {
             profile.validate()?;
             let (pci, capabilities) = Pci::identify(&mut platform)?;
             let page = Page::map(&mut platform, REGISTER_BAR, COMMAND_PAGE)?;
-            let home = Home::new(&mut platform, profile.slot_count())?;
+            let home = Home::new(&mut platform, profile)?;
             let tables = Tables::new(&mut platform, profile, &home)?;
             let control = services::allocate_pages(&mut platform, control_bytes(profile))?;
             Ok((pci, capabilities, page, home, tables, control))
@@ -238,7 +238,7 @@ impl<P: Platform> Device<P> {
         pending.check(&mut self.tables.commands)
     }
 
-    /// Polls until an operation ends. Each command gets a minute before the card is reset.
+    /// Polls until an operation ends. Each command gets ten seconds before the card is reset.
     pub fn wait<T>(&mut self, mut pending: Pending<T>) -> Result<T, Error> {
         self.poll_until(|device| device.check(&mut pending))
     }
@@ -252,13 +252,17 @@ impl<P: Platform> Device<P> {
         })
     }
 
-    /// Polls until there is an event, or `timeout` has passed.
+    /// Polls until there is an event, or `timeout` has passed. A card that has stopped has no
+    /// more to come, which is an error.
     pub fn wait_for_event(&mut self, timeout: Duration) -> Result<Option<Event>, Error> {
         let deadline = self.now() + timeout;
         loop {
             let now = self.now();
             let next = self.poll(now);
             match self.next_event() {
+                None if self.phase == Phase::Stopped => {
+                    return self.ensure_running().map(|()| None);
+                }
                 None if now < deadline => self.sleep(next.min(deadline))?,
                 event => return Ok(event),
             }
@@ -318,11 +322,13 @@ impl<P: Platform> Device<P> {
     /// Starts a card that has stopped or failed again, from its reset on.
     ///
     /// The card forgets every queue and region. Their handles must be dropped to free their places
-    /// in its tables; plain buffers and protection domains stay good.
+    /// in its tables; plain buffers and protection domains stay good. A [`Pending`] from before that
+    /// has not been checked ends in [`Error::Stale`].
     pub fn restart(&mut self) -> Result<(), Error> {
         if self.phase != Phase::Stopped {
             return Err(Error::Invalid("only a stopped card can be restarted"));
         }
+        self.tables.commands.discard_outcomes();
         self.fault = None;
         self.phase = Phase::FIRST;
         self.restarts = self.restarts.wrapping_add(1);

@@ -19,6 +19,8 @@ const RESET_VALUE: u32 = 1;
 
 const WORD: usize = size_of::<u32>();
 
+/// Queue sets have been told to stop. One on another core may be in the middle of a post.
+const DOORBELL_GRACE: Duration = Duration::from_millis(1);
 const SEMAPHORE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The card may answer sooner, but goes on to abort accesses and revert its registers.
 const QUIET_TIME: Duration = Duration::from_secs(1);
@@ -48,6 +50,8 @@ mod config {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ResetStep {
     Claim,
+    /// Lets the last doorbells arrive, from the first look until this time.
+    Grace(Option<Instant>),
     /// Waits for the flash semaphore, from the first try until this deadline.
     Semaphore(Option<Instant>),
     /// Leaves the card alone until this time.
@@ -68,7 +72,7 @@ impl Phase {
     };
     /// Stops a card that is ours, whatever it is doing.
     pub(super) const ABORT: Self = Self::Resetting {
-        step: ResetStep::Semaphore(None),
+        step: ResetStep::Grace(None),
         then_start: false,
     };
 }
@@ -176,6 +180,9 @@ impl<P: Platform> Device<P> {
                 self.claim()?;
                 ResetStep::Semaphore(None)
             }
+            ResetStep::Grace(None) => ResetStep::Grace(Some(now + DOORBELL_GRACE)),
+            ResetStep::Grace(Some(until)) if now < until => return Ok(Next::At(until)),
+            ResetStep::Grace(_) => ResetStep::Semaphore(None),
             ResetStep::Semaphore(deadline) => {
                 let mut semaphore = self.pci.reset_page.read(FLASH_SEMAPHORE);
                 if semaphore == ALL_ONES && Pci::answers(&mut *self.platform)? {

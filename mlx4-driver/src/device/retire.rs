@@ -13,7 +13,8 @@ use core::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicUsize};
 use bareverbs_hal::{OutOfTableMemory, Platform, Shared, Table, TableMemory};
 
 use crate::command::{Command, Opcode, Purpose};
-use crate::{Device, Error, Event, Pending};
+use crate::memory::KeyStates;
+use crate::{Device, Error, Event, Pending, Profile};
 
 /// A count this high can only come from leaked clones, so the resource leaks too.
 const LEAKED: usize = usize::MAX / 2;
@@ -75,6 +76,7 @@ struct HomeState {
     bequest: UnsafeCell<Option<Bequest>>,
     /// For each command slot, the serial of the ticket that waits on it, or zero.
     claims: Table<AtomicU32>,
+    keys: KeyStates,
 }
 
 // SAFETY: a bequest owns a platform, which is `Send`.
@@ -94,26 +96,34 @@ impl PartialEq for Home {
 }
 
 impl Home {
-    pub(super) const fn table_bytes(slots: usize) -> usize {
-        Shared::<HomeState>::BYTES + Table::<AtomicU32>::bytes_for(slots)
+    pub(super) fn table_bytes(profile: &Profile) -> usize {
+        Shared::<HomeState>::BYTES
+            + Table::<AtomicU32>::bytes_for(profile.slot_count())
+            + KeyStates::table_bytes(profile.memory_keys)
     }
 
     pub(super) fn new(
         memory: &mut dyn TableMemory,
-        slots: usize,
+        profile: &Profile,
     ) -> Result<Self, OutOfTableMemory> {
-        let claims = Table::from_fn(memory, slots, |_| AtomicU32::new(0))?;
+        let claims = Table::from_fn(memory, profile.slot_count(), |_| AtomicU32::new(0))?;
+        let keys = KeyStates::new(memory, profile.memory_keys)?;
         let state = || HomeState {
             dropped: AtomicPtr::default(),
             sweep: AtomicU8::new(SWEEPING),
             bequest: UnsafeCell::new(None),
             claims,
+            keys,
         };
         Shared::new(memory, state).map(Self)
     }
 
     pub(crate) fn claims(&self) -> &[AtomicU32] {
         &self.0.claims
+    }
+
+    pub(crate) fn keys(&self) -> &KeyStates {
+        &self.0.keys
     }
 
     /// Takes everything that has been dropped so far.
@@ -399,13 +409,18 @@ impl<P: Platform> Device<P> {
     pub(crate) fn retire<T>(&mut self, handle: Owned<T>) -> Result<Pending<()>, (Error, Owned<T>)> {
         let ready = match handle.is_unique() {
             _ if *handle.home() != self.home => Err(Error::WrongDevice),
+            true if self.card_holds_nothing() => Ok(()),
             true => self.reserve_commands(1),
             false => Err(Error::Invalid("the object is still in use")),
         };
-        match ready {
-            Ok(()) => Ok(self.queue_retiree(Retiree(ManuallyDrop::new(handle).0.cast()))),
-            Err(error) => Err((error, handle)),
+        if let Err(error) = ready {
+            return Err((error, handle));
         }
+        let retiree = Retiree(ManuallyDrop::new(handle).0.cast());
+        Ok(match self.card_holds_nothing() {
+            true => Pending::ended(retiree.release(self)),
+            false => self.queue_retiree(retiree),
+        })
     }
 
     /// A resource whose last handle is gone, and whose destruction has not begun.
@@ -420,6 +435,9 @@ impl<P: Platform> Device<P> {
     pub(super) fn queue_retiree(&mut self, retiree: Retiree) -> Pending<()> {
         // With no closing command, the slot only marks a place in the queue.
         let (opcode, subject) = retiree.closing().unwrap_or((Opcode::QueryFw, 0));
+        if opcode == Opcode::Hw2SwMpt {
+            self.withdraw_key(subject);
+        }
         let commands = &mut self.tables.commands;
         commands.append(
             &Command::take_back(opcode, subject),

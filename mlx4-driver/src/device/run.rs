@@ -6,7 +6,7 @@ use core::{mem, time::Duration};
 use bareverbs_hal::{Instant, Platform};
 
 use super::{Next, Phase, StopStep};
-use crate::command::{Command, Opcode, Outcome, Purpose, Request, Status};
+use crate::command::{Command, Opcode, Outcome, Purpose, Request};
 use crate::event::Report;
 use crate::port::Query;
 use crate::registers::ALL_ONES;
@@ -27,6 +27,8 @@ pub(super) enum InFlight {
     LaneQuery(PortNumber),
     /// The write that takes a destroyed queue pair out of a group.
     OrphanLeaves,
+    /// HW2SW_MPT of a window or fast region, before the head takes their region.
+    ChildKey(u32),
 }
 
 /// The kind of object that `opcode` gives to the card (true) or takes from it (false).
@@ -44,14 +46,9 @@ fn hand_over(opcode: Opcode) -> Option<(ResourceKind, bool)> {
     })
 }
 
-/// Whether the card may now be using memory that it was told to let go of, as Linux judges it.
+/// Whether the card may now be using memory that it was told to let go of.
 fn is_fatal(error: Error) -> bool {
     match error {
-        Error::Command {
-            command: Opcode::Hw2SwMpt,
-            status,
-            ..
-        } => status != Status::WINDOWS_BOUND,
         Error::Command { command, .. } => matches!(hand_over(command), Some((_, false))),
         _ => false,
     }
@@ -78,6 +75,7 @@ impl<P: Platform> Device<P> {
             return Ok(Next::Now);
         }
         if self.phase == Phase::Draining {
+            self.tables.queues.card_failed();
             self.phase = Phase::Stopping(StopStep::FIRST);
             return Ok(Next::Now);
         }
@@ -119,9 +117,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// Queues the destruction of dropped resources, behind every command that may use them.
-    ///
-    /// The card must be running or draining: nothing else serves the queue.
-    pub(crate) fn queue_dropped(&mut self) {
+    fn queue_dropped(&mut self) {
         while self.tables.commands.reserve(1).is_ok()
             && let Some(retiree) = self.next_dropped()
         {
@@ -188,6 +184,17 @@ impl<P: Platform> Device<P> {
 
     /// Starts the head of the queue, or gives its outcome if the card need not hear of it.
     fn begin_head(&mut self, request: &Request, now: Instant) -> Option<Result<(), Error>> {
+        if request.opcode == Opcode::Hw2SwMpt
+            && let Some(child) = self.child_on_card(request.subject)
+        {
+            self.in_flight = InFlight::ChildKey(child);
+            self.hcr.start(
+                &Command::take_back(Opcode::Hw2SwMpt, child),
+                Stage::Running,
+                now,
+            );
+            return None;
+        }
         if let Some((kind, false)) = hand_over(request.opcode) {
             let entry = self.tables.numbers_mut(kind).entry_mut(request.subject);
             if entry.is_none_or(|entry| !entry.on_card) {
@@ -222,6 +229,9 @@ impl<P: Platform> Device<P> {
                 }
                 return Ok(());
             }
+            (InFlight::ChildKey(index), _) => {
+                return outcome.map(|()| self.note_hand_over(Opcode::Hw2SwMpt, index));
+            }
             _ => return outcome,
         };
         let request = slot.request;
@@ -242,15 +252,20 @@ impl<P: Platform> Device<P> {
                 if request.has_reply {
                     self.hcr.read_reply(slot.reply_mut());
                 }
-                if let Some((kind, given)) = hand_over(request.opcode)
-                    && let Some(entry) = self.tables.numbers_mut(kind).entry_mut(request.subject)
-                {
-                    entry.on_card = given;
-                }
+                self.note_hand_over(request.opcode, request.subject);
             }
         }
         self.end_head(outcome);
         Ok(())
+    }
+
+    /// Records which object the card has gained or lost by a command that succeeded.
+    fn note_hand_over(&mut self, opcode: Opcode, subject: u32) {
+        if let Some((kind, given)) = hand_over(opcode)
+            && let Some(entry) = self.tables.numbers_mut(kind).entry_mut(subject)
+        {
+            entry.on_card = given;
+        }
     }
 
     /// Ends the head of the queue, whether it ran, was skipped or is being abandoned.

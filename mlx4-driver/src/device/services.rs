@@ -3,6 +3,7 @@
 use core::alloc::Layout;
 
 use bareverbs_hal::{BarUse, BusAddress, Coherent, DmaBlock, DmaKind, Platform};
+use zerocopy::IntoBytes;
 
 use super::{Home, Phase};
 use crate::command::{Command, CommandQueue, Purpose};
@@ -90,17 +91,16 @@ impl<P: Platform> Device<P> {
     /// is that rotated left by 8.
     pub(crate) fn allocate_number(&mut self, kind: ResourceKind) -> Result<u32, Error> {
         self.ensure_running()?;
-        let tag_bits = match kind {
-            ResourceKind::QueuePair => QPN_TAG_BITS,
-            ResourceKind::MemoryKey => u32::MAX,
-            _ => 0,
-        };
-        let mut random = [0; size_of::<u32>()];
-        if tag_bits != 0 {
-            self.platform.fill_entropy(&mut random)?;
+        let mut random = [0u32; 2];
+        if matches!(kind, ResourceKind::QueuePair | ResourceKind::MemoryKey) {
+            self.platform.fill_entropy(random.as_mut_bytes())?;
         }
         let numbers = self.tables.numbers_mut(kind);
-        numbers.allocate(tag_bits, u32::from_ne_bytes(random))
+        match kind {
+            ResourceKind::QueuePair => numbers.allocate(QPN_TAG_BITS, random[0]),
+            ResourceKind::MemoryKey => numbers.allocate_key(random),
+            _ => numbers.allocate(0, 0),
+        }
     }
 
     pub(crate) fn allocate_qpn(&mut self, xrc_target: bool) -> Result<Qpn, Error> {
@@ -148,6 +148,13 @@ impl<P: Platform> Device<P> {
     pub(crate) fn allocate_mtt(&mut self, entries: u32) -> Result<MttRange, Error> {
         self.ensure_running()?;
         self.tables.mtt.allocate(entries)
+    }
+
+    /// A power of two of at least `entries`, aligned to its size, as Linux gives a fast region.
+    pub(crate) fn allocate_aligned_mtt(&mut self, entries: u32) -> Result<MttRange, Error> {
+        self.ensure_running()?;
+        let size = entries.next_power_of_two();
+        self.tables.mtt.allocate_aligned(size, size)
     }
 
     pub(crate) fn free_mtt(&mut self, range: MttRange) {

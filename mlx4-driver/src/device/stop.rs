@@ -14,12 +14,15 @@ use crate::{Device, Error, Event, PortNumber, ResourceKind, Stage};
 const UNMAP_EVENTS: u32 = 1 << 31;
 
 /// Objects that may outlive the device, in an order that takes users before what they use.
-const LEFTOVERS: [(ResourceKind, Opcode); 4] = [
+const LEFTOVERS: [(ResourceKind, Opcode); 5] = [
     (ResourceKind::QueuePair, Opcode::ToRstQp),
     (ResourceKind::SharedReceiveQueue, Opcode::Hw2SwSrq),
     (ResourceKind::CompletionQueue, Opcode::Hw2SwCq),
     (ResourceKind::MemoryKey, Opcode::Hw2SwMpt),
+    (ResourceKind::MemoryKey, Opcode::Hw2SwMpt),
 ];
+/// The first pass over the keys takes only windows and fast regions, and the second the rest.
+const CHILD_KEYS: u8 = 3;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum StopStep {
@@ -45,14 +48,6 @@ impl<P: Platform> Device<P> {
     pub(super) fn tear_down(&mut self, step: StopStep, now: Instant) -> Result<Next, Error> {
         match self.hcr.poll(now)? {
             Outcome::Running(later) => return Ok(Next::At(later)),
-            // A window that outlives the device may hold its region. That is nobody's fault.
-            Outcome::Ended(Err(Error::Command {
-                status: crate::Status::WINDOWS_BOUND,
-                ..
-            })) => {
-                self.phase = Phase::ABORT;
-                return Ok(Next::Now);
-            }
             Outcome::Ended(outcome) => outcome?,
         }
         if step == StopStep::Done {
@@ -87,7 +82,12 @@ impl<P: Platform> Device<P> {
                     return (None, ReturnSpecialQps);
                 };
                 let numbers = self.tables.numbers(kind);
-                let Some((position, number)) = numbers.next_on_card(searched as usize) else {
+                let is_due = |position| {
+                    index < CHILD_KEYS
+                        || self.home.keys().has_parent(position) == (index == CHILD_KEYS)
+                };
+                let Some((position, number)) = numbers.next_on_card(searched as usize, is_due)
+                else {
                     return (None, Leftovers(index + 1, 0));
                 };
                 let subject = match kind {
@@ -161,6 +161,7 @@ impl<P: Platform> Device<P> {
     pub(super) fn card_has_stopped(&mut self) {
         self.card_is_live = false;
         self.tables.clear_card();
+        self.home.keys().withdraw_all();
         self.tables.queues.card_stopped();
         self.close_ports();
         let memory = &mut self.bring_up;

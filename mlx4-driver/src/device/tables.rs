@@ -45,7 +45,7 @@ fn counts(profile: &Profile) -> [(u32, u32); NUMBERED] {
 
 pub(crate) fn table_bytes(profile: &Profile) -> usize {
     let numbers = counts(profile).map(|(fixed, count)| Numbers::table_bytes(fixed + count));
-    Home::table_bytes(profile.slot_count())
+    Home::table_bytes(profile)
         + CommandQueue::table_bytes(profile.slot_count())
         + Backlog::table_bytes(profile.event_backlog())
         + MttAllocator::table_bytes(profile.translation_table_len())

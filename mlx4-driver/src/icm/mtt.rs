@@ -1,15 +1,19 @@
-//! Ranges of the memory translation table (MTT), from a buddy allocator.
+//! Ranges of the memory translation table (MTT), of exactly the size asked for.
+//!
+//! The card needs no alignment of them: iPXE too takes the first run that is free.
+
+use core::ops::Range;
 
 use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
 
 use crate::{Error, ResourceKind};
 
-/// A power-of-two run of entries, aligned to its size. It leaks unless it is freed.
+/// A run of entries. It leaks unless it is freed.
 #[derive(Debug, PartialEq, Eq)]
 #[must_use]
 pub(crate) struct MttRange {
     first: u32,
-    order: u32,
+    len: u32,
 }
 
 impl MttRange {
@@ -17,9 +21,8 @@ impl MttRange {
     pub(crate) const PRESENT: u64 = 1;
     pub(crate) const ENTRY_BYTES: usize = size_of::<u64>();
 
-    /// The entries really allocated, which may be more than were asked for.
     pub(crate) const fn len(&self) -> u32 {
-        1 << self.order
+        self.len
     }
 
     /// The byte offset into the table, which is how contexts name a range.
@@ -29,81 +32,90 @@ impl MttRange {
 }
 
 pub(crate) struct MttAllocator {
-    /// A binary tree in heap order from index 1. Each node holds the order of the largest free run
-    /// beneath it, plus one; zero if nothing is free.
-    tree: Table<u8>,
-    order: u8,
+    /// A bit for each entry, set while it is in use.
+    used: Table<u32>,
+    /// Every entry below this is in use.
+    lowest_free: u32,
     free: u32,
 }
 
 impl MttAllocator {
     pub(crate) const fn table_bytes(entries: u32) -> usize {
-        Table::<u8>::bytes_for(2 * entries as usize)
+        Table::<u32>::bytes_for((entries / u32::BITS) as usize)
     }
 
-    /// `entries` is a power of two.
+    /// `entries` is a multiple of 32.
     pub(crate) fn new(
         memory: &mut dyn TableMemory,
         entries: u32,
     ) -> Result<Self, OutOfTableMemory> {
-        let order = entries.ilog2() as u8;
-        let tree = Table::from_fn(memory, 2 * entries as usize, |node| {
-            order + 1 - node.max(1).ilog2() as u8
-        })?;
         Ok(Self {
-            tree,
-            order,
+            used: Table::from_fn(memory, (entries / u32::BITS) as usize, |_| 0)?,
+            lowest_free: 0,
             free: entries,
         })
     }
 
-    /// The lowest free range of at least `entries`.
+    fn capacity(&self) -> u32 {
+        self.used.len() as u32 * u32::BITS
+    }
+
+    /// The lowest free range of `entries`, or of one if that is zero.
     pub(crate) fn allocate(&mut self, entries: u32) -> Result<MttRange, Error> {
-        let size = entries.checked_next_power_of_two().unwrap_or(u32::MAX);
-        let order = size.ilog2() as u8;
-        if self.tree[1] <= order {
-            return Err(Error::Exhausted {
-                resource: ResourceKind::TranslationEntry,
-                needed: size,
-                free: self.free,
-                capacity: 1 << self.order,
-            });
+        self.allocate_aligned(entries.max(1), 1)
+    }
+
+    pub(crate) fn allocate_aligned(&mut self, len: u32, align: u32) -> Result<MttRange, Error> {
+        let capacity = self.capacity();
+        self.lowest_free = self.find(self.lowest_free..capacity, false);
+        let mut first = self.lowest_free.next_multiple_of(align);
+        while first.saturating_add(len) <= capacity {
+            let obstacle = self.find(first..first + len, true);
+            if obstacle == first + len {
+                let range = MttRange { first, len };
+                self.flip(&range);
+                self.free -= len;
+                return Ok(range);
+            }
+            first = self.find(obstacle..capacity, false).next_multiple_of(align);
         }
-        let depth = self.order - order;
-        let mut node = 1;
-        for _ in 0..depth {
-            node = 2 * node + usize::from(self.tree[2 * node] <= order);
-        }
-        self.set(node, order, 0);
-        self.free -= size;
-        let first = (node as u32 - (1 << depth)) << order;
-        Ok(MttRange {
-            first,
-            order: order.into(),
+        Err(Error::Exhausted {
+            resource: ResourceKind::TranslationEntry,
+            needed: len,
+            free: self.free,
+            capacity,
         })
     }
 
     pub(crate) fn free(&mut self, range: MttRange) {
-        let order = range.order as u8;
-        let node = ((1 << self.order) + range.first) >> order;
-        self.set(node as usize, order, order + 1);
-        self.free += range.len();
+        self.flip(&range);
+        self.free += range.len;
+        self.lowest_free = self.lowest_free.min(range.first);
     }
 
-    fn set(&mut self, mut node: usize, mut order: u8, value: u8) {
-        self.tree[node] = value;
-        while node > 1 {
-            node /= 2;
-            order += 1;
-            let (left, right) = (self.tree[2 * node], self.tree[2 * node + 1]);
-            let both_whole = left == order && right == order;
-            self.tree[node] = left.max(right) + u8::from(both_whole);
+    /// The first of `entries` that is `used`, or that is not; their end if there is none.
+    fn find(&self, entries: Range<u32>, used: bool) -> u32 {
+        let mut entry = entries.start;
+        while entry < entries.end {
+            let word = self.used[(entry / u32::BITS) as usize];
+            let matches = (if used { word } else { !word }) >> (entry % u32::BITS);
+            if matches != 0 {
+                return entries.end.min(entry + matches.trailing_zeros());
+            }
+            entry = (entry + 1).next_multiple_of(u32::BITS);
+        }
+        entries.end
+    }
+
+    fn flip(&mut self, range: &MttRange) {
+        for entry in range.first..range.first + range.len {
+            self.used[(entry / u32::BITS) as usize] ^= 1 << (entry % u32::BITS);
         }
     }
 
     /// Entries in use, and entries in all.
     pub(crate) fn usage(&self) -> (u32, u32) {
-        ((1 << self.order) - self.free, 1 << self.order)
+        (self.capacity() - self.free, self.capacity())
     }
 }
 
@@ -122,34 +134,33 @@ mod tests {
         let _held = table.allocate(3).unwrap();
         let refusal = Error::Exhausted {
             resource: ResourceKind::TranslationEntry,
-            needed: 256,
-            free: 252,
+            needed: 254,
+            free: 253,
             capacity: 256,
         };
-        assert_eq!(table.allocate(129), Err(refusal));
+        assert_eq!(table.allocate(254), Err(refusal));
     }
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn ranges_are_aligned_never_overlap_and_merge_again(
-            steps in prop::collection::vec((any::<bool>(), 0..70u32), 0..60),
+        fn ranges_are_the_lowest_that_fit_never_overlap_and_merge_again(
+            steps in prop::collection::vec((any::<bool>(), 1..70u32, prop_oneof![Just(1u32), Just(16)]), 0..60),
         ) {
             let mut table = MttAllocator::new(&mut Heap, 256).unwrap();
             let mut held: Vec<MttRange> = Vec::new();
-            for (allocate, size) in steps {
+            for (allocate, len, align) in steps {
                 let is_free = |first: u32, len: u32| {
                     held.iter().all(|range| first + len <= range.first || range.first + range.len() <= first)
                 };
                 if allocate {
-                    let len = size.next_power_of_two();
-                    let lowest = (0..256).step_by(len as usize).find(|&first| is_free(first, len));
-                    let range = table.allocate(size).ok();
+                    let lowest = (0..=256 - len).step_by(align as usize).find(|&first| is_free(first, len));
+                    let range = table.allocate_aligned(len, align).ok();
                     prop_assert_eq!(range.as_ref().map(|range| (range.first, range.len())), lowest.map(|first| (first, len)));
                     held.extend(range);
                 } else if !held.is_empty() {
-                    table.free(held.swap_remove(size as usize % held.len()));
+                    table.free(held.swap_remove(len as usize % held.len()));
                 }
                 prop_assert_eq!(table.usage().0, held.iter().map(MttRange::len).sum::<u32>());
             }

@@ -6,6 +6,9 @@ use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
 
 use crate::{Error, ResourceKind};
 
+/// The bits of a key's number that no work request can change.
+const FIXED_KEY_BITS: u32 = (1 << 24) - 1;
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Entry {
     /// The last number given out, tag bits included.
@@ -14,6 +17,8 @@ pub(crate) struct Entry {
     in_use: bool,
     /// Whether it takes a command to destroy the object.
     pub(crate) on_card: bool,
+    /// Whether a window or fast region has been made on this key.
+    pub(crate) has_children: bool,
 }
 
 pub(crate) struct Numbers {
@@ -32,6 +37,8 @@ pub(crate) struct Numbers {
     /// The queue of freed entries.
     oldest: u32,
     newest: u32,
+    /// Odd and secret once chosen: what each reuse adds to a key's tag.
+    stride: u32,
 }
 
 impl Numbers {
@@ -51,6 +58,7 @@ impl Numbers {
             free: 0,
             oldest: 0,
             newest: 0,
+            stride: 0,
         }
     }
 
@@ -78,6 +86,30 @@ impl Numbers {
     /// Takes a number. Those of `tag_bits` that select no entry come from `random`, and differ
     /// from what the entry had before.
     pub(crate) fn allocate(&mut self, tag_bits: u32, random: u32) -> Result<u32, Error> {
+        let tag_bits = tag_bits & !self.index_mask;
+        self.take(|last| {
+            let repeats = (random ^ last.unwrap_or(0)) & tag_bits == 0;
+            tag_bits & if repeats { !random } else { random }
+        })
+    }
+
+    /// Takes a memory key's number. A window goes through every value of its top byte, so the tag
+    /// bits below that go through all of theirs before an entry has the same ones again.
+    pub(crate) fn allocate_key(&mut self, [random, secret]: [u32; 2]) -> Result<u32, Error> {
+        if self.stride == 0 {
+            self.stride = secret | 1;
+        }
+        let (step, counted) = (
+            self.stride.wrapping_mul(self.index_mask + 1),
+            FIXED_KEY_BITS & !self.index_mask,
+        );
+        self.take(|last| {
+            last.map_or(random, |last| last.wrapping_add(step)) & counted | random & !FIXED_KEY_BITS
+        })
+    }
+
+    /// Takes the next entry, with the `tag` for its last number.
+    fn take(&mut self, tag: impl FnOnce(Option<u32>) -> u32) -> Result<u32, Error> {
         if self.free == 0 {
             return Err(Error::Exhausted {
                 resource: self.kind,
@@ -87,19 +119,17 @@ impl Numbers {
             });
         }
         self.free -= 1;
-        let mut index = self.untouched;
+        let (mut index, mut last) = (self.untouched, None);
         if index < self.fixed + self.capacity {
             self.untouched += 1;
         } else {
             index = self.oldest;
             self.oldest = self.entries[index as usize].next_free;
+            last = Some(self.entries[index as usize].number);
         }
-        let tag_bits = tag_bits & !self.index_mask;
         let entry = &mut self.entries[index as usize];
-        let repeats = (random ^ entry.number) & tag_bits == 0;
-        let tag = if repeats { !random } else { random } & tag_bits;
         *entry = Entry {
-            number: (self.first + index) | tag,
+            number: (self.first + index) | tag(last),
             in_use: true,
             ..Entry::default()
         };
@@ -172,10 +202,16 @@ impl Numbers {
         self.index(number) as usize
     }
 
-    /// The first entry from `position` on whose object the card holds, and its position.
-    pub(crate) fn next_on_card(&self, position: usize) -> Option<(usize, u32)> {
+    /// The first `wanted` entry from `position` on whose object the card holds, and its position.
+    pub(crate) fn next_on_card(
+        &self,
+        position: usize,
+        wanted: impl Fn(usize) -> bool,
+    ) -> Option<(usize, u32)> {
         let mut rest = self.entries.iter().enumerate().skip(position);
-        rest.find_map(|(position, entry)| entry.on_card.then_some((position, entry.number)))
+        rest.find_map(|(position, entry)| {
+            (entry.on_card && wanted(position)).then_some((position, entry.number))
+        })
     }
 
     /// Records that the card has lost every object.
@@ -228,10 +264,25 @@ mod tests {
 
         numbers.entry_mut(number).unwrap().on_card = true;
         let position = numbers.position(marked);
-        assert_eq!(numbers.next_on_card(0), Some((position, marked)));
-        assert_eq!(numbers.next_on_card(position + 1), None);
+        assert_eq!(numbers.next_on_card(0, |_| true), Some((position, marked)));
+        assert_eq!(numbers.next_on_card(position + 1, |_| true), None);
+        assert_eq!(numbers.next_on_card(0, |at| at != position), None);
         numbers.clear_card();
-        assert_eq!(numbers.next_on_card(0), None);
+        assert_eq!(numbers.next_on_card(0, |_| true), None);
+    }
+
+    #[test]
+    fn a_key_entry_goes_through_every_tag_before_one_repeats() {
+        let mut numbers = Numbers::empty(ResourceKind::MemoryKey);
+        numbers.make_room(&mut Heap, 0, 1).unwrap();
+        numbers.place(256, 1 << 14);
+        let mut seen = std::collections::HashSet::new();
+        for _ in 0..1 << (24 - 14) {
+            let number = numbers.allocate_key([0xab12_3456, 0x1230]).unwrap();
+            assert!(seen.insert(number & FIXED_KEY_BITS));
+            assert_eq!((number >> 24, numbers.untagged(number)), (0xab, 256));
+            numbers.free(number);
+        }
     }
 
     proptest! {

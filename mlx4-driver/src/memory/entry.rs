@@ -5,7 +5,6 @@ use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::Access;
-use crate::RemoteKey;
 
 /// Valid once the firmware has taken the entry.
 const STATUS_SOFTWARE: u8 = 0xf;
@@ -157,12 +156,6 @@ pub(super) const fn key_of(tagged_index: u32) -> u32 {
     tagged_index.rotate_left(8)
 }
 
-/// The key for the next bind or fast registration: only its low byte is software's to choose.
-pub(super) const fn next_key(key: RemoteKey) -> RemoteKey {
-    let [a, b, c, low] = key.get().to_be_bytes();
-    RemoteKey::new(u32::from_be_bytes([a, b, c, low.wrapping_add(1)]))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -177,7 +170,6 @@ mod tests {
     fn the_key_is_the_index_rotated_by_a_byte() {
         assert_eq!(key_of(0x100), 0x1_0000);
         assert_eq!(key_of(0xab00_0100), 0x1_00ab);
-        assert_eq!(next_key(RemoteKey::new(0x1_00ff)), RemoteKey::new(0x1_0000));
     }
 
     #[test]

@@ -58,19 +58,32 @@ pub enum MemoryError {
     #[error("a peer may still reach the memory: revoke it and wait for that first")]
     StillExposed,
     /// Another handle covers the same memory.
-    #[error("another buffer, window or fast region still covers the memory: drop it first")]
+    #[error("another buffer or region still covers the memory: drop it first")]
     StillShared,
     /// A fast region's last registration has not completed, so the card may still read its list.
     #[error("the fast region's last registration has not completed: poll for it first")]
     StillRegistering,
+    /// The key has been taken from the card.
+    #[error(
+        "the key is withdrawn: its memory was revoked, re-registered or dropped, or the card was reset"
+    )]
+    Withdrawn,
+    /// A further grant would repeat a key that a peer may still hold.
+    #[error(
+        "the window or fast region has granted all of its 255 keys: drop it and create another"
+    )]
+    KeysUsedUp,
+    /// A window or fast region is used on a queue pair of another protection domain.
+    #[error("the key and the queue pair are in different protection domains")]
+    WrongDomain,
     /// The memory under a window was exposed without a right that the window needs.
     #[error("the memory was exposed without {missing:?}")]
     MissingRights {
         /// The rights that it lacks.
         missing: Access,
     },
-    /// The buffer was not made from a value of the type asked for.
-    #[error("the buffer was not adopted from a value of that type")]
+    /// The buffer was not made from a value of the type asked for, or has a key of its own.
+    #[error("the buffer was not made by `adopt` from a value of that type")]
     NotAdopted,
     /// A page list's page size is unusable.
     #[error("a page size of {page_size} is not a power of two of at least 4096")]

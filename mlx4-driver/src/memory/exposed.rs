@@ -8,7 +8,7 @@ use bareverbs_hal::{Bus, Platform, Shared};
 
 use super::error::refuse;
 use super::{Access, Buffer, MemoryError, Pd, Refused, Region, RemoteSlice};
-use crate::command::{Provisional, Purpose};
+use crate::command::{Command, Opcode, Provisional, Purpose};
 use crate::{Device, Error, Pending};
 
 /// A buffer that peers can read or write, from [`Device::expose`].
@@ -16,6 +16,7 @@ use crate::{Device, Error, Pending};
 /// Its bytes may change at any moment, so they are copied in and out and never borrowed. To have
 /// the slice back, [revoke](Device::revoke) the key and call [`into_buffer`](Self::into_buffer).
 /// Dropping it takes the key from the card at the device's next poll, and only then frees it.
+/// Its windows and fast regions are withdrawn with its own key.
 ///
 /// Where caches are not coherent, a [`write`](Self::write) can undo what a peer writes to the same
 /// cache line at the same time.
@@ -92,8 +93,7 @@ impl<P: Platform> Exposed<P> {
         Ok(value)
     }
 
-    /// The buffer again, once [`Device::revoke`] has succeeded and no window or fast region of it
-    /// is left.
+    /// The buffer again, once [`Device::revoke`] has succeeded.
     pub fn into_buffer(self) -> Result<Buffer, Refused<Self>> {
         if !self
             .revoked
@@ -101,9 +101,6 @@ impl<P: Platform> Exposed<P> {
             .is_some_and(|done| done.load(Ordering::Acquire))
         {
             return refuse(MemoryError::StillExposed, self);
-        }
-        if !self.region.backing.is_unique() {
-            return refuse(MemoryError::StillShared, self);
         }
         // SAFETY: the buffer keeps it mapped, and each `write` was synced.
         unsafe { self.bus.sync_for_cpu(self.buffer.memory()) };
@@ -113,15 +110,6 @@ impl<P: Platform> Exposed<P> {
         } = self;
         region.let_go_of_memory();
         Ok(buffer)
-    }
-
-    pub(super) fn pd(&self) -> Result<&Pd, Error> {
-        self.region
-            .backing
-            .entry
-            .as_ref()
-            .map(|entry| &entry.pd)
-            .ok_or(Error::Stale)
     }
 
     /// `len` bytes from `offset`, as the card last left them.
@@ -178,6 +166,7 @@ impl<P: Platform> Device<P> {
 
     /// Gives exposed memory other rights or another domain, or opens it again after a revocation
     /// or a reset of the card. Its key stays the same, and opens nothing if the card refuses.
+    /// Its windows and fast regions are withdrawn.
     pub fn reregister(
         &mut self,
         exposed: &mut Exposed<P>,
@@ -193,9 +182,9 @@ impl<P: Platform> Device<P> {
         Ok(pending)
     }
 
-    /// Takes the key from the card, so that no peer reaches the memory any more.
+    /// Takes the key from the card, and those of its windows and fast regions, so that no peer
+    /// reaches the memory any more.
     ///
-    /// The card refuses while a window is bound to it. Windows dropped before this call go first.
     /// Once the card has stopped, or been reset after a fault, this succeeds at once.
     pub fn revoke(&mut self, exposed: &mut Exposed<P>) -> Result<Pending<()>, Error> {
         if !exposed.buffer.belongs_to(self.home()) {
@@ -203,11 +192,12 @@ impl<P: Platform> Device<P> {
         }
         let stopped = self.card_holds_nothing();
         let revoked = Shared::new(&mut *self.platform, || AtomicBool::new(stopped))?;
-        let pending = match exposed.region.backing.take_back() {
-            Some(command) if !stopped => {
-                self.ensure_running()?;
-                self.queue_dropped();
-                self.submit(&command, Purpose::Signal(revoked.clone()))?
+        let pending = match &exposed.region.backing.entry {
+            Some(entry) if !stopped => {
+                let command = Command::take_back(Opcode::Hw2SwMpt, entry.slot);
+                let pending = self.submit(&command, Purpose::Signal(revoked.clone()))?;
+                self.withdraw_key(entry.slot);
+                pending
             }
             _ => Pending::ready(()),
         };

@@ -5,9 +5,10 @@ use core::fmt;
 
 use bareverbs_hal::{BusAddress, Coherent, DmaKind, Platform, Table};
 
-use super::entry::{Shape, next_key};
+use super::entry::Shape;
+use super::grant::Grants;
 use super::paging::Paging;
-use super::registration::{Registration, Storage, unshared};
+use super::registration::{Entry, Registration, Storage, standing_entry, unshared};
 use super::{Access, Buffer, Exposed, MemoryError, PageList, Pd, RemoteSlice};
 use crate::command::Provisional;
 use crate::device::Owned;
@@ -22,15 +23,15 @@ const LIST_ALIGNMENT: usize = 64;
 /// A key that is valid for one transfer at a time.
 ///
 /// Register it on a send queue, hand the key to the peer, and invalidate it when the transfer is
-/// over, or have the peer do so with its reply. Each registration has a new key.
+/// over, or have the peer do so with its reply. It can be registered 255 times, each under a new
+/// key. Revoking or dropping the memory that it was made for withdraws it.
 pub struct FastRegion<P: Platform> {
     /// Requests hold this, so it is unique once they have completed.
     list_in_use: Owned<Registration>,
-    backing: Owned<Registration>,
+    grants: Grants,
     list: Coherent<P::Bus>,
     list_address: BusAddress,
     max_pages: u32,
-    key: RemoteKey,
     /// The exposed memory that it was made for, and the pages of that.
     memory: Option<(Paging, Table<BusAddress>)>,
 }
@@ -41,7 +42,12 @@ impl<P: Platform> Provisional for FastRegion<P> {}
 impl<P: Platform> FastRegion<P> {
     /// The key of the latest registration. It is a local key too.
     pub fn key(&self) -> RemoteKey {
-        self.key
+        self.grants.latest_key()
+    }
+
+    /// How many more times it can be registered.
+    pub fn grants_left(&self) -> u32 {
+        self.grants.left()
     }
 
     /// The most pages that one registration can list: what was really allocated.
@@ -53,7 +59,7 @@ impl<P: Platform> FastRegion<P> {
 impl<P: Platform> fmt::Debug for FastRegion<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("FastRegion")
-            .field("key", &self.key)
+            .field("key", &self.key())
             .field("max_pages", &self.max_pages)
             .finish_non_exhaustive()
     }
@@ -66,19 +72,20 @@ impl<P: Platform> Device<P> {
         &mut self,
         memory: &Exposed<P>,
     ) -> Result<Pending<FastRegion<P>>, Error> {
-        let (pd, paging) = (memory.pd()?, memory.region.paging().ok_or(Error::Stale)?);
-        pd.check_home(self.home())?;
+        let parent = standing_entry(&memory.region.backing)?;
+        let paging = memory.region.paging().ok_or(Error::Stale)?;
+        parent.pd.check_home(self.home())?;
         let count = u32::try_from(paging.entries()).unwrap_or(u32::MAX);
         Error::check_limit("pages in a fast region", count, MAX_PAGES)?;
         let mut pages = Table::from_fn(&mut *self.platform, count as usize, |_| BusAddress(0))?;
         let start = memory.buffer.memory().addr().get();
-        let storage = Storage::Within(memory.region.backing.clone());
+        let storage = &memory.region.backing.storage;
         for (entry, page) in (0..).zip(pages.iter_mut()) {
             *page = paging.page(entry, &|at| {
                 storage.run(&*self.platform, start + at as usize)
             });
         }
-        self.create_fast(pd, count, storage, Some((paging, pages)))
+        self.create_fast(&parent.pd, count, Some(parent), Some((paging, pages)))
     }
 
     /// Makes a fast region for [lists](QueueSet::fast_register_pages) of up to `max_pages` pages.
@@ -91,24 +98,21 @@ impl<P: Platform> Device<P> {
             return Err(MemoryError::Empty.into());
         }
         Error::check_limit("pages in a fast region", max_pages, MAX_PAGES)?;
-        self.create_fast(pd, max_pages, Storage::Unowned, None)
+        self.create_fast(pd, max_pages, None, None)
     }
 
     fn create_fast(
         &mut self,
         pd: &Pd,
         pages: u32,
-        storage: Storage,
+        parent: Option<&Entry>,
         memory: Option<(Paging, Table<BusAddress>)>,
     ) -> Result<Pending<FastRegion<P>>, Error> {
         self.capabilities().require(Feature::FastRegistration)?;
-        let mut backing = self.own(Registration {
-            storage,
-            ..Registration::default()
-        })?;
+        let mut backing = self.own(Registration::default())?;
         let entries = unshared(&mut backing)?
             .translation
-            .insert(self.allocate_mtt(pages)?)
+            .insert(self.allocate_aligned_mtt(pages)?)
             .len();
         // A power of two aligned to its size cannot cross a page.
         let size = (entries as usize * MttRange::ENTRY_BYTES).max(LIST_ALIGNMENT);
@@ -122,16 +126,17 @@ impl<P: Platform> Device<P> {
             page_list: Some(block),
             ..Registration::default()
         })?;
-        let pending = self.enter(&mut backing, pd, Shape::Fast { entries }, None)?;
+        let pending = match parent {
+            Some(parent) => self.enter_child(&mut backing, parent, Shape::Fast { entries }),
+            None => self.enter(&mut backing, pd, Shape::Fast { entries }, None),
+        }?;
         unshared(&mut list_in_use)?.storage = Storage::Within(backing.clone());
-        let (key, max_pages) = (RemoteKey::new(backing.key()), entries.min(MAX_PAGES));
         let region = FastRegion {
             list_in_use,
-            backing,
+            grants: Grants::new(backing),
             list,
             list_address,
-            max_pages,
-            key,
+            max_pages: entries.min(MAX_PAGES),
             memory,
         };
         Ok(pending.with(region))
@@ -158,7 +163,7 @@ impl<P: Platform> QueueSet<P> {
         let all = RemoteSlice {
             address: whole.io_address,
             len: whole.len,
-            key: region.key,
+            key: region.key(),
         };
         let part = all.part(offset, len)?;
         let paging = Paging {
@@ -168,7 +173,8 @@ impl<P: Platform> QueueSet<P> {
         };
         let skipped = (paging.io_address >> paging.shift) - (whole.io_address >> paging.shift);
         region.fill(paging, &|entry| pages[(skipped + entry) as usize])?;
-        // SAFETY: the pages and the range are those of exposed memory, which the region holds.
+        // SAFETY: the pages and the range are those of exposed memory, which is freed only
+        // after the card has given the fast region up.
         unsafe { self.post_list(qp, id, region, paging, access) }
     }
 
@@ -195,7 +201,7 @@ impl<P: Platform> QueueSet<P> {
 
     /// Invalidates a fast region's key. The request completes with `id`.
     pub fn invalidate(&mut self, qp: Qp, id: u64, region: &FastRegion<P>) -> Result<(), Error> {
-        self.invalidate_holding(qp, id, region.key, &region.backing)
+        self.invalidate_latest(qp, id, &region.grants)
     }
 
     /// # Safety
@@ -209,7 +215,8 @@ impl<P: Platform> QueueSet<P> {
         paging: Paging,
         access: Access,
     ) -> Result<RemoteSlice, Error> {
-        let key = next_key(region.key);
+        self.check_grants(qp, &region.grants)?;
+        let key = region.grants.next_key(access)?;
         let slice = RemoteSlice {
             address: paging.io_address,
             len: paging.len,
@@ -227,7 +234,7 @@ impl<P: Platform> QueueSet<P> {
         // SAFETY: the caller's promise. The request keeps the list and the region alive, and the
         // list unchanged.
         unsafe { self.post_raw(qp, request) }?;
-        region.key = key;
+        region.grants.posted();
         Ok(slice)
     }
 }

@@ -11,6 +11,8 @@ mod entry;
 mod error;
 mod exposed;
 mod fast;
+mod grant;
+mod keys;
 mod local;
 mod owner;
 mod paging;
@@ -30,4 +32,5 @@ pub use read_only::ReadOnly;
 pub use region::Region;
 pub use window::{Window, WindowKind};
 
+pub(crate) use self::keys::KeyStates;
 pub(crate) use crate::device::Home;

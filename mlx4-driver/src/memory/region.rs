@@ -88,7 +88,7 @@ impl Region {
         })
     }
 
-    /// The translation entries really allocated: the page count, rounded up to a power of two.
+    /// The translation entries that it takes: one for each page.
     pub fn translation_entries(&self) -> u32 {
         self.backing.translation.as_ref().map_or(0, MttRange::len)
     }
@@ -218,7 +218,8 @@ impl<P: Platform> Device<P> {
         Ok(pending)
     }
 
-    /// Takes a region's key from the card and unpins its memory.
+    /// Takes a region's key from the card and unpins its memory. Once the card has stopped, that
+    /// happens at once.
     pub fn deregister(&mut self, region: Region) -> Result<Pending<()>, Refused<Region>> {
         let Region {
             backing,

@@ -4,10 +4,10 @@ use core::mem;
 
 use bareverbs_hal::{DmaBlock, Pinned, Platform};
 
-use super::Pd;
 use super::entry::{ProtectionEntry, Shape, key_of};
 use super::owner::Owner;
 use super::paging::{Paging, Run, Runs};
+use super::{MemoryError, Pd};
 use crate::command::{Command, Opcode, Purpose};
 use crate::device::{Owned, Resource};
 use crate::icm::MttRange;
@@ -48,7 +48,9 @@ impl Storage {
 pub(super) struct Entry {
     /// The slot with its random tag.
     pub(super) number: u32,
-    slot: u32,
+    pub(super) slot: u32,
+    /// Its place among the [`KeyStates`](super::KeyStates).
+    position: usize,
     pub(super) pd: Pd,
 }
 
@@ -110,13 +112,6 @@ impl Registration {
     pub(super) fn key(&self) -> u32 {
         u32::from_be(self.key_be)
     }
-
-    /// The command that takes this registration's entry from the card.
-    pub(super) fn take_back(&self) -> Option<Command<'static>> {
-        self.entry
-            .as_ref()
-            .map(|entry| Command::take_back(Opcode::Hw2SwMpt, entry.slot))
-    }
 }
 
 impl<P: Platform> Device<P> {
@@ -147,6 +142,18 @@ impl<P: Platform> Device<P> {
         }
     }
 
+    /// [`enter`](Self::enter) for a key that opens memory of `parent`, and goes when that does.
+    pub(super) fn enter_child(
+        &mut self,
+        handle: &mut Owned<Registration>,
+        parent: &Entry,
+        shape: Shape,
+    ) -> Result<Pending<()>, Error> {
+        let pending = self.enter(handle, &parent.pd, shape, None)?;
+        self.link_key(standing_entry(handle)?.slot, parent.slot);
+        Ok(pending)
+    }
+
     /// Gives `handle`, which is new, an entry of `shape` and queues it for the card.
     ///
     /// With `predecessor` it takes over that one's key, which the card gives up first. On failure
@@ -166,20 +173,23 @@ impl<P: Platform> Device<P> {
                 return Err(Error::WrongDevice);
             }
             Some(predecessor) => {
-                let predecessor = unshared(predecessor)?;
-                let take_back = predecessor.take_back();
+                let entry = unshared(predecessor)?.entry.take().ok_or(Error::Stale)?;
                 (
-                    predecessor.entry.take().ok_or(Error::Stale)?.number,
-                    take_back,
+                    entry.number,
+                    Some(Command::take_back(Opcode::Hw2SwMpt, entry.slot)),
                 )
             }
             None => (self.allocate_number(ResourceKind::MemoryKey)?, None),
         };
         let slot = self.mpt_index(number);
+        if take_back.is_some() {
+            self.withdraw_key(slot);
+        }
         registration.key_be = key_of(number).to_be();
         registration.entry = Some(Entry {
             number,
             slot,
+            position: self.open_key(slot),
             pd: pd.clone(),
         });
         let translation = registration
@@ -196,6 +206,16 @@ impl<P: Platform> Device<P> {
     }
 }
 
+/// The entry of `handle`, unless its key has been withdrawn.
+pub(super) fn standing_entry(handle: &Owned<Registration>) -> Result<&Entry, MemoryError> {
+    let stands = |entry: &&Entry| !handle.home().keys().is_withdrawn(entry.position);
+    handle
+        .entry
+        .as_ref()
+        .filter(stands)
+        .ok_or(MemoryError::Withdrawn)
+}
+
 pub(super) fn unshared(handle: &mut Owned<Registration>) -> Result<&mut Registration, Error> {
-    Ok(handle.get_mut().ok_or(super::MemoryError::StillShared)?)
+    Ok(handle.get_mut().ok_or(MemoryError::StillShared)?)
 }

@@ -4,11 +4,11 @@ use core::fmt;
 
 use bareverbs_hal::Platform;
 
-use super::entry::{Shape, next_key};
-use super::registration::{Registration, Storage};
+use super::entry::Shape;
+use super::grant::Grants;
+use super::registration::{Registration, standing_entry};
 use super::{Access, Buffer, Exposed, MemoryError, RemoteSlice};
 use crate::command::Provisional;
-use crate::device::Owned;
 use crate::queue::{Qp, QueueSet, Request};
 use crate::{Device, Error, Feature, LocalKey, Pending, RemoteKey};
 
@@ -25,10 +25,11 @@ pub enum WindowKind {
 }
 
 /// A key that can be bound to any part of one [`Exposed`] memory, with no firmware command.
+///
+/// It can be bound 255 times, each under a new key. Revoking or dropping the memory withdraws it.
 pub struct Window {
-    backing: Owned<Registration>,
+    grants: Grants,
     kind: WindowKind,
-    key: RemoteKey,
     /// The memory under it, by the region's own key.
     region: RemoteSlice,
     region_access: Access,
@@ -40,7 +41,12 @@ impl Provisional for Window {}
 impl Window {
     /// The key of the latest bind.
     pub fn key(&self) -> RemoteKey {
-        self.key
+        self.grants.latest_key()
+    }
+
+    /// How many more times it can be bound.
+    pub fn grants_left(&self) -> u32 {
+        self.grants.left()
     }
 }
 
@@ -48,7 +54,7 @@ impl fmt::Debug for Window {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Window")
             .field("kind", &self.kind)
-            .field("key", &self.key)
+            .field("key", &self.key())
             .finish_non_exhaustive()
     }
 }
@@ -68,18 +74,13 @@ impl<P: Platform> Device<P> {
         };
         self.capabilities().require(feature)?;
         MemoryError::check_rights(Access::BIND, memory.access)?;
-        let storage = Storage::Within(memory.region.backing.clone());
-        let mut backing = self.own(Registration {
-            storage,
-            ..Registration::default()
-        })?;
-        let pending = self.enter(&mut backing, memory.pd()?, Shape::Window { type_2 }, None)?;
-        let key = RemoteKey::new(backing.key());
+        let parent = standing_entry(&memory.region.backing)?;
+        let mut backing = self.own(Registration::default())?;
+        let pending = self.enter_child(&mut backing, parent, Shape::Window { type_2 })?;
         let (region, region_access) = (memory.remote(), memory.access);
         Ok(pending.with(Window {
-            backing,
+            grants: Grants::new(backing),
             kind,
-            key,
             region,
             region_access,
         }))
@@ -103,42 +104,46 @@ impl<P: Platform> QueueSet<P> {
         if access.writes() && !window.region_access.writes() {
             MemoryError::check_rights(Access::LOCAL_WRITE, window.region_access)?;
         }
-        let key = next_key(window.key);
+        if len == 0 && window.kind == WindowKind::Type2 {
+            return Err(MemoryError::Empty.into());
+        }
         let slice = RemoteSlice {
-            key,
+            key: window.grants.next_key(access)?,
             ..window.region.part(offset, len)?
         };
-        let region_key = LocalKey::new(window.region.key.get());
-        let request = Request::bind(slice, region_key, access, window.kind == WindowKind::Type2);
-        let request = request
-            .id(id)
-            .holding(Buffer::keep_alive(window.backing.clone()));
-        // SAFETY: the window is alive until the request completes, and holds exposed memory, which
-        // no reference covers; the card keeps the bind inside that region.
-        unsafe { self.post_raw(qp, request) }?;
-        window.key = key;
+        self.post_bind(qp, id, window, slice, access)?;
+        window.grants.posted();
         Ok(slice)
     }
 
     /// Closes a window. The request completes with `id`.
     pub fn unbind(&mut self, qp: Qp, id: u64, window: &mut Window) -> Result<(), Error> {
+        let nothing = RemoteSlice {
+            key: window.grants.idle_key(),
+            len: 0,
+            ..window.region
+        };
         match window.kind {
-            WindowKind::Type1 => self.bind(qp, id, window, 0, 0, Access::empty()).map(drop),
-            WindowKind::Type2 => self.invalidate_holding(qp, id, window.key, &window.backing),
+            WindowKind::Type1 => self.post_bind(qp, id, window, nothing, Access::empty()),
+            WindowKind::Type2 => self.invalidate_latest(qp, id, &window.grants),
         }
     }
 
-    pub(super) fn invalidate_holding(
+    fn post_bind(
         &mut self,
         qp: Qp,
         id: u64,
-        key: RemoteKey,
-        backing: &Owned<Registration>,
+        window: &Window,
+        slice: RemoteSlice,
+        access: Access,
     ) -> Result<(), Error> {
-        let request = Request::invalidate(key)
+        self.check_grants(qp, &window.grants)?;
+        let region_key = LocalKey::new(window.region.key.get());
+        let request = Request::bind(slice, region_key, access, window.kind == WindowKind::Type2)
             .id(id)
-            .holding(Buffer::keep_alive(backing.clone()));
-        // SAFETY: only peers use the key, and its entry is alive until the request completes.
+            .holding(Buffer::keep_alive(window.grants.backing.clone()));
+        // SAFETY: the window is alive until the request completes. The card keeps the bind inside
+        // the exposed region, and gives the window up before that.
         Ok(unsafe { self.post_raw(qp, request) }?)
     }
 }

@@ -235,6 +235,11 @@ impl<P: Platform> QueueSet<P> {
         }
     }
 
+    /// The protection domain of `qp`, unless the handle is stale.
+    pub(crate) fn pd_of(&self, qp: Qp) -> Option<&crate::Pd> {
+        Some(self.queues.pairs.get(qp.0)?.hardware.as_ref()?.pd())
+    }
+
     /// Where the signals have `srq`.
     pub(super) fn index_of(&self, srq: Srq) -> u32 {
         self.queues.pairs.places() + srq.place()

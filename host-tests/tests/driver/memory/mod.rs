@@ -7,6 +7,7 @@ mod read_only;
 mod requests;
 mod unpinning;
 mod unwinding;
+mod withdrawal;
 
 use crate::queues::rig::*;
 

@@ -36,7 +36,7 @@ fn writes_land_on_the_right_bytes_of_a_list_of_pages() {
     let sim = Simulation::new(1);
     let ([mut a, mut b], _) = linked(&sim, CardType::ConnectX2);
     for (numbers, page_size, entries) in [
-        ([5, 0, 2], PAGE, 4),
+        ([5, 0, 2], PAGE, 3),
         ([1, 6, 7], 2 * PAGE, 2),
         ([1, 2, 3], 4 * PAGE, 1),
     ] {
@@ -166,4 +166,22 @@ fn a_borrowed_mapping_is_unpinned_by_the_time_deregistration_has_succeeded() {
     b.run(|device, _| Ok(device.deregister(region)?));
     assert_eq!(b.card.memory_in_use(), before);
     assert_eq!(mapping[1..], pattern(1, 8999));
+}
+
+#[test]
+fn as_many_scattered_pages_fit_as_the_profile_has_translation_entries() {
+    for count in [1, 512, 94_720, 1 << 17] {
+        let sim = Simulation::new(1);
+        let profile = Profile::minimal().translation_entries(count);
+        let mut device =
+            Device::open(sim.add_card(CardType::ConnectX3).platform(), &profile).unwrap();
+        let (pd, size) = (device.create_pd().unwrap(), PAGE as u64);
+        let pages: Vec<_> = (1..=u64::from(count))
+            .map(|page| BusAddress(2 * page * size))
+            .collect();
+        let list = PageList::new(&pages, size, u64::from(count) * size);
+        // SAFETY: no request uses the key, and no peer has a right to.
+        let region = unsafe { device.register_pages(&pd, &list, Access::empty()) }.unwrap();
+        assert_eq!(device.wait(region).unwrap().translation_entries(), count);
+    }
 }

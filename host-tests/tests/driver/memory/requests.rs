@@ -5,10 +5,15 @@ use bareverbs_mlx4::{Feature, MemoryError, PageList, WindowKind};
 use super::physical::{PAGE, frames, laid_out, pages};
 use super::*;
 
-const DENIED: Result<(), Failure> = Err(Failure::RemoteAccess);
-const BINDABLE: Access = Access::BIND.union(Access::LOCAL_WRITE);
+pub(super) const DENIED: Result<(), Failure> = Err(Failure::RemoteAccess);
+pub(super) const BINDABLE: Access = Access::BIND.union(Access::LOCAL_WRITE);
 
-fn write_on(a: &mut End<'_>, qp: Qp, bytes: &[u8], to: RemoteSlice) -> Result<(), Failure> {
+pub(super) fn write_on(
+    a: &mut End<'_>,
+    qp: Qp,
+    bytes: &[u8],
+    to: RemoteSlice,
+) -> Result<(), Failure> {
     let buffer = a.holding(bytes);
     a.post(qp, Request::write(buffer, to));
     a.next().status()
@@ -39,10 +44,6 @@ fn a_type_1_window_opens_only_its_latest_range_to_the_whole_domain() {
     b.done(2);
     assert_eq!(write(&mut a, &mut b, &[9], first), DENIED);
     assert_eq!(write(&mut a, &mut b, &[2; 100], second), Ok(()));
-    let refusal = b
-        .attempt(|device, _| device.revoke(&mut memory))
-        .unwrap_err();
-    assert!(refusal.to_string().contains("window"), "{refusal}");
 
     b.set.unbind(qb, 3, &mut window).unwrap();
     b.done(3);
@@ -173,11 +174,7 @@ fn a_fast_region_opens_one_part_at_a_time_without_a_command() {
             last = slice;
         }
         b.run(|device, _| device.revoke(&mut memory));
-        let refused = memory.into_buffer().unwrap_err();
-        assert_eq!(refused.error, MemoryError::StillShared.into());
-        drop(fast);
-        b.idle();
-        assert!(*refused.value.into_buffer().unwrap() == expected);
+        assert!(*memory.into_buffer().unwrap() == expected);
     }
 }
 

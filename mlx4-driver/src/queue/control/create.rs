@@ -59,7 +59,7 @@ impl<P: Platform> Device<P> {
         let ring = self.allocate_ring(bytes)?;
         Ok(Footing {
             ring,
-            _pd: pd.clone(),
+            pd: pd.clone(),
             _cq: set.hardware.clone(),
             domain: domain.cloned(),
         })

@@ -161,7 +161,7 @@ impl<P: Platform> Resource<P> for CqHardware {
 /// What a queue of requests depends on.
 pub(super) struct Footing {
     pub(super) ring: Owned<RingMemory>,
-    pub(super) _pd: Pd,
+    pub(super) pd: Pd,
     pub(super) _cq: Owned<CqHardware>,
     pub(super) domain: Option<XrcDomain>,
 }
@@ -192,6 +192,12 @@ pub(crate) struct QpHardware {
     pub(super) number: Qpn,
     pub(super) footing: Footing,
     pub(super) _srq: Option<Owned<SrqHardware>>,
+}
+
+impl QpHardware {
+    pub(in crate::queue) fn pd(&self) -> &Pd {
+        &self.footing.pd
+    }
 }
 
 impl<P: Platform> Resource<P> for QpHardware {
