@@ -86,6 +86,10 @@ pub struct Unknowns {
     pub long_datagram_fails_qp: bool,
     /// Whether a connected QP drops packets whose source LID or GID is not its peer's.
     pub checks_packet_source: bool,
+    /// Whether `QUERY_QP`'s next send PSN moves back while a QP waits to resend.
+    pub retry_rewinds_psn: bool,
+    /// Whether `QUERY_QP`'s send WQE counter moves back while a QP waits to resend.
+    pub retry_rewinds_wqe_counter: bool,
 }
 
 impl Default for Unknowns {
@@ -111,6 +115,8 @@ impl Default for Unknowns {
             empty_receive_segment_is_2_gib: true,
             long_datagram_fails_qp: false,
             checks_packet_source: true,
+            retry_rewinds_psn: false,
+            retry_rewinds_wqe_counter: false,
         }
     }
 }

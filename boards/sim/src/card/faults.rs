@@ -32,6 +32,18 @@ pub enum Fault {
         /// How many such completions are written first.
         after: u64,
     },
+    /// A QP has a catastrophic error: the card raises that event, and the QP enters the error state
+    /// and completes nothing more, not even in a flush.
+    QpFails {
+        /// Its number. Injection panics if the card has no such QP.
+        qp: u32,
+    },
+    /// An SRQ has a catastrophic error: the card raises that event, and each QP that next needs a
+    /// receive from it fails.
+    SrqFails {
+        /// Its number. Injection panics if the card has no such SRQ.
+        srq: u32,
+    },
     /// Firmware dies until the card is reset. The error buffer says so; nothing else does, and
     /// links stay up.
     FatalError,
@@ -125,6 +137,8 @@ impl Card {
                 left: after,
                 effect: (),
             }),
+            Fault::QpFails { qp } => self.engine.fail_qp(&mut self.chip, qp),
+            Fault::SrqFails { srq } => self.engine.fail_srq(&mut self.chip, srq),
             Fault::FatalError => self.chip.firmware.dead = true,
             Fault::Wedge => self.faults.wedged = true,
             Fault::Reset => self.reset_unasked(),

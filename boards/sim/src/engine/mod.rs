@@ -136,6 +136,17 @@ impl Engine {
         }
     }
 
+    pub(crate) fn fail_qp(&mut self, chip: &mut Chip, number: u32) {
+        let (qps, mut cx) = self.split(chip);
+        let qp = qps.get(cx.chip, number);
+        qp.expect("the card has that QP").break_down(&mut cx);
+    }
+
+    pub(crate) fn fail_srq(&mut self, chip: &mut Chip, number: u32) {
+        let srq = self.srqs.get(chip, number);
+        srq.expect("the card has that SRQ").fail(chip);
+    }
+
     /// Does the work that is due at `chip.now`. Called only while the HCA is open and healthy.
     pub(crate) fn advance(&mut self, chip: &mut Chip) {
         let now = chip.now;

@@ -31,7 +31,7 @@ pub(super) struct SendQueue {
     pub(super) fetched: u32,
     /// The counter after the last WQE that the card is done with.
     pub(super) retired: u32,
-    /// The counter after the last WQE that a CQE has told the driver of.
+    /// The counter after the last WQE that the driver has been told the card is done with.
     reported: u32,
     /// Whether a doorbell has rung since the card last found the ring empty.
     pub(super) rung: bool,
@@ -178,6 +178,14 @@ impl SendQueue {
             format_args!("QP {:#x} hangs at send WQE {counter}: {why}", self.qp),
         );
         self.hung = true;
+    }
+
+    /// `QUERY_QP` has shown the counters. Those of an idle queue say as much as a CQE: the card
+    /// keeps no count of what the driver knows, which Linux holds only in software.
+    pub(super) fn counters_shown(&mut self) {
+        if self.fetched == self.retired {
+            self.reported = self.retired;
+        }
     }
 
     pub(super) fn retire(&mut self, wqe: &Wqe, reported: bool) {

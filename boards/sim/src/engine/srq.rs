@@ -203,12 +203,14 @@ impl Srq {
                 ..who
             },
         )
-        .inspect_err(|_| {
-            self.context.identity.set_state(STATE_ERROR);
-            chip.raise(Event::SrqCatastrophic {
-                srq: self.context.identity.number(),
-            });
-        })
+        .inspect_err(|_| self.fail(chip))
+    }
+
+    pub(super) fn fail(&mut self, chip: &mut Chip) {
+        self.context.identity.set_state(STATE_ERROR);
+        chip.raise(Event::SrqCatastrophic {
+            srq: self.context.identity.number(),
+        });
     }
 
     fn dequeue(

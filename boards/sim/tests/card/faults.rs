@@ -5,9 +5,10 @@ use std::time::Duration;
 use bareverbs_sim::{CardType, Fault, Model, Opcode, PortState, Rule, Status};
 
 use crate::rig::*;
-use crate::verbs::{CQ, End, QP, WRITE};
+use crate::verbs::{CQ, End, QP, RC, SEND, SRQ, WRITE};
 
 const ERROR_BUFFER: u64 = 0x1f020;
+const QP_ERROR: u64 = 6;
 
 fn nop_hangs(rig: &mut Rig) -> bool {
     rig.post(Opcode::NOP.0.into(), 0, 0);
@@ -106,7 +107,6 @@ fn a_driver_is_blameless_for_a_reset_of_the_cards_own_until_it_enables_the_card(
 
 #[test]
 fn an_overrun_cq_takes_nothing_more_and_its_qp_fails() {
-    const ERROR: u64 = 6;
     let mut end = End::looped();
     for (qp, after) in [(QP + 1, 0), (QP, 1)] {
         end.card().inject(Fault::CqOverrun {
@@ -125,7 +125,31 @@ fn an_overrun_cq_takes_nothing_more_and_its_qp_fails() {
         events.iter().map(describe).collect::<Vec<_>>(),
         [(0x04, CQ, 1), (0x05, QP, 0)]
     );
-    assert_eq!(end.state(), ERROR);
+    assert_eq!(end.state(), QP_ERROR);
     assert_eq!(end.query(Opcode::QUERY_CQ, CQ).unwrap().0[0] >> 4, 9);
     assert!(end.card().has_pending_fault(), "the other QP's still waits");
+}
+
+#[test]
+fn a_qp_that_fails_flushes_nothing() {
+    let mut end = End::looped();
+    end.receive_at(0, 100);
+    end.card().inject(Fault::QpFails { qp: QP });
+    end.request(SEND, &[]);
+    assert_eq!((end.outcomes(), end.event_types()), (vec![], vec![0x05]));
+    assert_eq!(end.state(), QP_ERROR);
+}
+
+#[test]
+fn an_srq_that_fails_takes_down_the_qp_that_next_needs_it() {
+    let (mut a, mut b, _) = End::pair();
+    b.make_srq(SRQ);
+    let (sending, receiving) = (a.qp_context(RC, 2), b.qp_context(RC, 1));
+    a.start(&sending).unwrap();
+    b.start(&receiving.with32(0xb4, 1 << 24 | SRQ)).unwrap();
+    b.post_shared(0, 100);
+    b.card().inject(Fault::SrqFails { srq: SRQ });
+    assert_eq!(b.event_types(), [0x12]);
+    assert_eq!(a.run(SEND, &[]), Err(0x14));
+    assert_eq!((b.outcomes(), b.event_types()), (vec![], vec![0x05, 0x13]));
 }

@@ -1,6 +1,6 @@
 //! The reliable transport between two cards.
 
-use bareverbs_sim::{Direction, Faults, Opcode};
+use bareverbs_sim::{CardType, Direction, Faults, Model, Opcode};
 
 use crate::rig::*;
 use crate::verbs::*;
@@ -312,5 +312,47 @@ fn with_an_lmc_a_connection_uses_the_lids_of_its_path() {
             end.start(&context).unwrap();
         }
         assert_eq!(a.run(WRITE, &[b.exposed(0), a.local(0, 8)]), outcome);
+    }
+}
+
+#[test]
+fn a_query_that_shows_an_idle_send_queue_frees_its_slots() {
+    let mut end = End::looped();
+    for _ in 0..2 * SEND_SLOTS {
+        end.submit(&end.wqe(WRITE, 0, &[end.exposed(0)]));
+        end.wait(MOMENT);
+        let context = end.query(Opcode::QUERY_QP, QP).unwrap();
+        assert_eq!(context.get(0xbe, 2), u64::from(end.sent));
+    }
+    assert_eq!(end.outcomes(), []);
+}
+
+#[test]
+fn what_a_query_shows_during_an_rnr_wait_is_a_guess() {
+    const FIRST_PSN: u64 = 0xff_fff0;
+    for (psn, counter) in [(false, false), (true, false), (false, true)] {
+        let mut model = Model::new(CardType::ConnectX3, 1);
+        model.unknowns.retry_rewinds_psn = psn;
+        model.unknowns.retry_rewinds_wqe_counter = counter;
+        let (mut a, mut b, _) = End::pair_of(&model);
+        for (end, peer) in [(&mut a, 2), (&mut b, 1)] {
+            let longest_wait = end.qp_context(RC, peer).with8(0x9c, 0);
+            end.start(&longest_wait).unwrap();
+        }
+        a.request(SEND, &[]);
+        a.wait(MOMENT);
+        let context = a.query(Opcode::QUERY_QP, QP).unwrap();
+        assert_eq!(
+            [
+                context.get(0x91, 3),
+                context.get(0x81, 3),
+                context.get(0xbe, 2)
+            ],
+            [
+                FIRST_PSN - 1,
+                FIRST_PSN + u64::from(!psn),
+                u64::from(!counter)
+            ]
+        );
     }
 }

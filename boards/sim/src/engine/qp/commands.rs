@@ -54,14 +54,15 @@ impl Qps {
                     .insert(slot, Box::new(Qp::create(cx, number, mailbox.context)?));
                 Ok(0)
             }
-            (Opcode::QUERY_QP, qp) => cx.chip.output(
-                command,
-                &qp.map_or_else(Mailbox::new_zeroed, |qp| qp.describe()),
-            ),
+            (Opcode::QUERY_QP, None) => cx.chip.output(command, &Mailbox::new_zeroed()),
+            (Opcode::QUERY_QP, Some(qp)) => {
+                qp.send_queue.counters_shown();
+                cx.chip.output(command, &qp.describe(cx.chip))
+            }
             (Opcode::TO_RST_QP | Opcode::TO_ERR_QP, None) => Ok(0),
             (Opcode::TO_RST_QP, Some(qp)) => {
                 if command.op_modifier & RESET_WITHOUT_MAILBOX == 0 {
-                    cx.chip.output(command, &qp.describe())?;
+                    cx.chip.output(command, &qp.describe(cx.chip))?;
                 }
                 qp.destroy(cx);
                 self.0.remove(&slot);
@@ -220,6 +221,7 @@ impl Qp {
             scheduled: false,
             announce_drained: false,
             lost_completion: false,
+            broken: false,
         };
         qp.count_uses(cx, 1);
         Ok(qp)
@@ -399,7 +401,7 @@ impl Qp {
         Ok(())
     }
 
-    fn describe(&self) -> Mailbox {
+    fn describe(&self, chip: &Chip) -> Mailbox {
         let mut context = self.context;
         context.flags.set_state(self.state as u8);
         context.local_qp = Number::of(self.number);
@@ -408,6 +410,14 @@ impl Qp {
         context.expectation.set_psn(self.responder.expected.get());
         context.msn = Number::of(self.responder.messages);
         context.sq_counter.set(self.send_queue.fetched as u16);
+        if let Some((psn, counter)) = self.requester.resending() {
+            if chip.model.unknowns.retry_rewinds_psn {
+                context.send_psn = Number::of(psn.get());
+            }
+            if chip.model.unknowns.retry_rewinds_wqe_counter {
+                context.sq_counter.set(counter as u16);
+            }
+        }
         if let Receiver::Own(queue) = &self.receiver {
             context.rq_counter.set(queue.taken);
         }

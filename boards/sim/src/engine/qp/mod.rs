@@ -72,6 +72,8 @@ pub(super) struct Qp {
     announce_drained: bool,
     /// A completion could not be written, so the QP is about to fail.
     lost_completion: bool,
+    /// The QP has failed in a way that keeps it from completing anything.
+    broken: bool,
 }
 
 #[derive(Default)]
@@ -261,6 +263,9 @@ impl Qp {
     }
 
     fn complete(&mut self, cx: &mut Cx, cq: u32, cqe: Cqe, solicited: bool) {
+        if self.broken {
+            return;
+        }
         // Linux's Ethernet driver gives a CQ exactly as many entries as its ring.
         let spare = u32::from(self.send_queue.format != Format::Ethernet);
         let written = cx.cqs.get(cx.chip, cq).is_some_and(|cq| {
@@ -346,6 +351,12 @@ impl Qp {
             self.raise(cx, QpEvent::Catastrophic);
             self.enter_error(cx);
         }
+    }
+
+    /// Fails the QP so that not even a flush completes.
+    pub(super) fn break_down(&mut self, cx: &mut Cx) {
+        self.broken = true;
+        self.collapse(cx);
     }
 
     /// Does what was put off while the QP was in the middle of something.

@@ -63,6 +63,15 @@ impl Requester {
         self.end
     }
 
+    /// The PSN and the WQE counter that a retry has gone back to, until it has caught up.
+    pub(super) fn resending(&self) -> Option<(Psn, u32)> {
+        let request = self
+            .requests
+            .iter()
+            .find(|it| self.cursor.precedes(it.end()))?;
+        (self.cursor.precedes(self.unsent)).then_some((self.cursor, request.wqe.counter))
+    }
+
     /// Takes the PSN of a datagram.
     pub(super) fn take_psn(&mut self) -> Psn {
         let psn = self.end;
