@@ -54,6 +54,8 @@ pub struct Fabric {
     nodes: Vec<Node>,
     cables: Vec<Wiring>,
     capture: Option<Capture>,
+    /// The cables that a capture is limited to.
+    captured: Option<Vec<CableId>>,
 }
 
 impl Fabric {
@@ -71,6 +73,7 @@ impl Fabric {
             nodes: Vec::new(),
             cables: Vec::new(),
             capture: None,
+            captured: None,
         }
     }
 
@@ -208,7 +211,12 @@ impl Fabric {
 
     /// Puts a frame on a cable as if the port behind it had sent it.
     pub fn inject(&mut self, cable: CableId, direction: Direction, frame: Frame) {
-        if let Some(capture) = &mut self.capture {
+        if let Some(capture) = &mut self.capture
+            && self
+                .captured
+                .as_ref()
+                .is_none_or(|only| only.contains(&cable))
+        {
             capture.record(self.now, direction, &frame);
         }
         self.cables[cable.0].send(self.now, direction, frame);
@@ -237,6 +245,11 @@ impl Fabric {
     pub fn start_capture(&mut self, path: &Path) -> io::Result<()> {
         self.capture = Some(Capture::create(path)?);
         Ok(())
+    }
+
+    /// Leaves all but these cables out of captures.
+    pub fn capture_only(&mut self, cables: Vec<CableId>) {
+        self.captured = Some(cables);
     }
 
     /// Ends the capture, and reports the error that cut it short, if any.

@@ -1,6 +1,7 @@
 //! `bareverbs sim`: simulated cards for QEMU.
 
 mod output;
+mod switches;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -10,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bareverbs_sim::server::{Notice, Server, ServerBuilder};
-use bareverbs_sim::{CableId, CardType, Direction, Fabric, Faults, LinkLayer, Model, Plug};
+use bareverbs_sim::{CableId, CardType, Direction, Fabric, Faults, Model};
 use output::Record;
 use serde_json::json;
 
@@ -43,6 +44,10 @@ pub(crate) struct Args {
     /// Cable every port to one switch instead, which allows more than two cards
     #[arg(long)]
     switch: bool,
+    /// Add this many InfiniBand ports with no host, and make the switch a fat tree with the last
+    /// card at its far end
+    #[arg(long, value_name = "N", requires = "switch", value_parser = clap::value_parser!(u16).range(1..=1000))]
+    end_ports: Option<u16>,
     /// The share of packets that the cable loses, from 0 to 1
     #[arg(long, value_name = "FRACTION", default_value = "0", value_parser = fraction)]
     loss: f64,
@@ -58,6 +63,9 @@ pub(crate) struct Args {
     /// Write what crosses the cable to a file for Wireshark
     #[arg(long, value_name = "PATH")]
     pcap: Option<PathBuf>,
+    /// Capture only the cables between this card, counted from 0, and the switch; may be repeated
+    #[arg(long, value_name = "N", requires_all = ["pcap", "switch"])]
+    pcap_card: Vec<usize>,
     /// Write each firmware command and its mailboxes, a JSON object a line
     #[arg(long, value_name = "PATH")]
     trace_commands: Option<PathBuf>,
@@ -137,6 +145,18 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
         );
     }
 
+    ensure!(
+        args.end_ports.is_none() || args.link == Link::Ib,
+        "--end-ports makes InfiniBand ports; leave it out or use --link ib"
+    );
+    if let Some(card) = args
+        .pcap_card
+        .iter()
+        .find(|&&card| card >= args.socket.len())
+    {
+        bail!("--pcap-card {card} names no card; they are counted from 0");
+    }
+
     let cannot_listen = |path: &Path| {
         format!(
             "cannot listen on {} (remove it if it is left from an earlier run)",
@@ -168,10 +188,15 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
     }
     let cables = match ends[..] {
         _ if args.switch => {
-            let ports = ends
+            let plugs: Vec<_> = ends
                 .iter()
-                .flat_map(|end| (1..=cabled_ports).map(|port| end.port(port)));
-            through_switch(builder.fabric(), layer, ports.collect())?
+                .flat_map(|end| (1..=cabled_ports).map(|port| end.port(port)))
+                .collect();
+            let (near, far) = plugs.split_at(plugs.len() - usize::from(cabled_ports));
+            match args.end_ports {
+                Some(count) => switches::fat_tree(builder.fabric(), near, count.into(), far)?,
+                None => switches::single(builder.fabric(), layer, &plugs)?,
+            }
         }
         [first, second] => (1..=cabled_ports)
             .map(|port| {
@@ -182,20 +207,12 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
             .collect(),
         _ => Vec::new(),
     };
+    if !args.pcap_card.is_empty() {
+        let by_card: Vec<_> = cables.chunks(cabled_ports.into()).collect();
+        let chosen = args.pcap_card.iter().flat_map(|&card| by_card[card]);
+        builder.fabric().capture_only(chosen.copied().collect());
+    }
     Ok((builder, cables))
-}
-
-fn through_switch(fabric: &mut Fabric, layer: LinkLayer, plugs: Vec<Plug>) -> Result<Vec<CableId>> {
-    let (ports, most) = (plugs.len(), Fabric::MOST_SWITCH_PORTS);
-    ensure!(
-        ports <= most.into(),
-        "a switch has at most {most} ports, not {ports}"
-    );
-    let switch = fabric.add_switch(layer, ports as u8);
-    Ok((1..)
-        .zip(plugs)
-        .map(|(port, plug)| fabric.connect(plug, switch.port(port)))
-        .collect())
 }
 
 fn read_requests(sender: &Sender<Input>) {

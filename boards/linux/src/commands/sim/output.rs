@@ -99,9 +99,14 @@ fn describe(card: usize, command: &TracedCommand) -> Value {
     })
 }
 
-/// A flat object with keys such as `card0.doorbells` and `cable0.forward.frames`.
+/// A flat object with keys such as `card0.doorbells` and `cable0.forward.frames`, and the clock of
+/// the capture as `microseconds`.
 pub(super) fn counters(fabric: &mut Fabric, cables: &[CableId]) -> Value {
     let mut all = Map::new();
+    all.insert(
+        "microseconds".into(),
+        (fabric.now().as_micros() as u64).into(),
+    );
     for (index, card) in fabric.cards_mut().enumerate() {
         for (name, count) in card.counters().named() {
             all.insert(format!("card{index}.{name}"), count.into());
