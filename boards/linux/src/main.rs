@@ -13,32 +13,55 @@ mod parse;
 #[cfg(target_os = "linux")]
 mod session;
 mod target;
+mod worker;
 
 use std::process::ExitCode;
 
+use bareverbs_apps::copy::Escaped;
 use clap::Parser;
+use clap::error::{ContextKind, ContextValue};
 
 /// What shells report for a program that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
 
 /// RDMA on Mellanox ConnectX-2 and ConnectX-3 cards, without the kernel's RDMA stack.
 #[derive(Parser)]
-#[command(name = "bareverbs", version)]
+#[command(name = "bareverbs", bin_name = "bareverbs", version)]
 struct Cli {
     #[command(subcommand)]
     command: commands::Command,
 }
 
 fn main() -> ExitCode {
-    match Cli::parse().command.run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("bareverbs: {error:#}");
-            if error.is::<interrupt::Interrupted>() {
-                ExitCode::from(INTERRUPTED)
-            } else {
-                ExitCode::FAILURE
-            }
-        }
+    let cli = Cli::try_parse().unwrap_or_else(|mistake| escape_quotations(mistake).exit());
+    let outcome = cli.command.run();
+    files::remove_leftovers();
+    let Err(error) = outcome.and_then(|()| output::flush()) else {
+        return ExitCode::SUCCESS;
+    };
+    output::note!("bareverbs: {error:#}");
+    // There is a failure to report already.
+    output::flush().ok();
+    if error.is::<interrupt::Interrupted>() {
+        ExitCode::from(INTERRUPTED)
+    } else {
+        ExitCode::FAILURE
     }
+}
+
+/// clap quotes an argument that it refuses, which a wildcard may have made of any file's name.
+fn escape_quotations(mut mistake: clap::Error) -> clap::Error {
+    let escape = |(kind, value): (_, &ContextValue)| match value {
+        ContextValue::String(text) => {
+            let escaped = Escaped(text.as_bytes()).to_string();
+            (escaped != *text).then_some((kind, escaped))
+        }
+        _ => None,
+    };
+    for (kind, escaped) in mistake.context().filter_map(escape).collect::<Vec<_>>() {
+        mistake.insert(kind, ContextValue::String(escaped));
+        // Its tip quotes the argument too.
+        mistake.remove(ContextKind::Suggested);
+    }
+    mistake
 }

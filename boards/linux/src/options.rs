@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use bareverbs::driver::{LinkLayer, Profile};
-use bareverbs::{Config, IpAddress, PortNumber, RoceVersion};
+use bareverbs::{Config, IpAddress, Options, PortNumber, RoceVersion};
 use bareverbs_hal::PciAddress;
 
 use crate::link::Link;
@@ -67,6 +67,11 @@ impl PortOptions {
         config
             .take_over(self.take_over)
             .subnet_manager(!self.no_subnet_manager)
+    }
+
+    /// What each connection starts from.
+    pub(crate) fn connection(&self) -> Options {
+        Options::new().port(self.card_port)
     }
 
     pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddress> {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bareverbs::driver::Guid;
 use bareverbs::{Address, Gid};
+use bareverbs_apps::copy::Mode;
 
 /// Splits "1.5 GiB" into its number and its unit.
 fn number_and_unit(text: &str) -> (String, &str) {
@@ -63,6 +64,20 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     unit.and_then(|unit| scale(&number, unit.as_nanos() as u64))
         .map(Duration::from_nanos)
         .ok_or_else(|| "expected a time such as 30, 1.5s, 200ms or 2m".into())
+}
+
+/// A service's port number.
+pub(crate) fn port(text: &str) -> Result<u16, String> {
+    let port = text.trim().parse().ok().filter(|&port| port != 0);
+    port.ok_or_else(|| "expected a port number from 1 to 65535".into())
+}
+
+/// Permissions in octal, as `chmod` takes them.
+pub(crate) fn mode(text: &str) -> Result<Mode, String> {
+    let bits = u32::from_str_radix(text.trim(), 8).ok();
+    bits.map(Mode::new)
+        .filter(|mode| Some(mode.bits()) == bits)
+        .ok_or_else(|| "expected an octal mode up to 777, such as 644".into())
 }
 
 /// A number from 0 to 1.

@@ -2,6 +2,7 @@
 
 use std::net::Ipv6Addr;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bareverbs::{Address, Error, Gid, Node, NodeState, PortNumber, PortState};
@@ -9,6 +10,7 @@ use bareverbs_hal::vfio::Vfio;
 
 use crate::interrupt::Interrupt;
 use crate::options::PortOptions;
+use crate::output::{self, note};
 use crate::{card, target};
 
 /// A running node whose port is active.
@@ -53,8 +55,8 @@ impl Session {
     /// Polls the node once. It fails on Ctrl-C, or if the card has. With nothing under way it
     /// also sleeps a moment; a transfer would be slowed by that.
     pub(crate) fn turn(&mut self, busy: bool) -> Result<()> {
-        self.interrupt.check()?;
         let next = self.node.poll(self.node.now());
+        self.interrupt.check()?;
         if let NodeState::Failed(error) = self.node.state() {
             return Err(target::advise(error.into()));
         }
@@ -64,6 +66,11 @@ impl Session {
             self.node.sleep(next)?;
         }
         Ok(())
+    }
+
+    /// How a peer reaches a listener on `port` without IP.
+    pub(crate) fn address(&self, port: u16) -> Result<Address> {
+        Ok(Address::gid(self.node.port(self.port)?.gid, port))
     }
 
     fn activate(&mut self, options: &PortOptions) -> Result<()> {
@@ -85,10 +92,29 @@ impl Session {
                 return Err(Error::PortNotActive { port, state }.into());
             }
             if announced.replace(state) != Some(state) {
-                eprintln!("waiting for port {port}: {state}");
+                note!("waiting for port {port}: {state}");
             }
             self.turn(false)?;
         }
+    }
+}
+
+/// Follows a copy, to draw its bar and to let the loop sleep while nothing moves.
+#[derive(Default)]
+pub(crate) struct Pace {
+    bytes: u64,
+    moved: Option<Instant>,
+}
+
+impl Pace {
+    /// Whether the copy is busy, now that it has come to `bytes`.
+    pub(crate) fn follow(&mut self, bytes: u64, size: Option<u64>) -> bool {
+        const LULL: Duration = Duration::from_millis(20);
+        if std::mem::replace(&mut self.bytes, bytes) != bytes {
+            self.moved = Some(Instant::now());
+            output::progress(bytes, size);
+        }
+        self.moved.is_some_and(|time| time.elapsed() < LULL)
     }
 }
 

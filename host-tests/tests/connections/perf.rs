@@ -1,6 +1,6 @@
 //! The bandwidth and latency program, against itself.
 
-use bareverbs::PortNumber;
+use bareverbs::Options;
 use bareverbs_apps::perf::{self, Error, Kind, Report, Test};
 use bareverbs_apps::task;
 
@@ -26,11 +26,11 @@ fn run(pair: &mut Pair, tests: [Test; 2]) -> (Result<Report, Error>, Result<Repo
     let finish = |node: &mut SimNode, outcome| node.shutdown().map(|()| outcome).unwrap();
     sim.run_both(
         || {
-            let outcome = task::run(perf::measure(client, PortNumber::One, address, &tests[0]));
+            let outcome = task::run(perf::measure(client, &Options::new(), address, &tests[0]));
             finish(client, outcome)
         },
         || {
-            let outcome = task::run(perf::serve(server, &listeners, &tests[1]));
+            let outcome = task::run(perf::serve(server, &Options::new(), &listeners, &tests[1]));
             finish(server, outcome)
         },
     )

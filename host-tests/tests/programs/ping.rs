@@ -10,10 +10,12 @@ use bareverbs_sim::{Cable, CardType, Faults, SimPlatform, Simulation};
 
 type SimNode = Node<SimPlatform>;
 
+const CLIENTS: usize = 2;
+
 struct Bench {
     near: SimNode,
     far: SimNode,
-    server: Server<SimPlatform>,
+    server: Server<SimPlatform, CLIENTS>,
     events: Vec<Event>,
     cable: Cable,
     sim: Simulation,
@@ -23,10 +25,15 @@ impl Bench {
     fn new() -> Self {
         let sim = Simulation::new(3);
         let [a, b] = [(); 2].map(|()| sim.add_card(CardType::ConnectX3));
-        let near = Node::start(a.platform(), &Config::minimal().subnet_manager(true)).unwrap();
-        let mut far = Node::start(b.platform(), &Config::minimal()).unwrap();
-        let server =
-            Server::listen(&mut far, Address::gid(Gid::UNSPECIFIED, DEFAULT_PORT)).unwrap();
+        let config = Config::for_connections(8);
+        let near = Node::start(a.platform(), &config.subnet_manager(true)).unwrap();
+        let mut far = Node::start(b.platform(), &config).unwrap();
+        let server = Server::listen_with(
+            &mut far,
+            Options::new(),
+            Address::gid(Gid::UNSPECIFIED, DEFAULT_PORT),
+        )
+        .unwrap();
         let mut bench = Self {
             near,
             far,
@@ -122,11 +129,34 @@ fn a_port_that_nobody_serves_gives_the_rejection() {
 }
 
 #[test]
-fn a_client_that_falls_silent_or_talks_nonsense_does_not_keep_others_out() {
+fn a_silent_client_holds_up_no_other_and_keeps_its_place_while_there_is_room() {
     let mut bench = Bench::new();
-    let silent = bench.ping(64, 1);
-    assert_eq!(bench.ending(), (1, Some(Error::Silent)));
-    drop(silent);
+    let mut silent = bench.ping(64, 1);
+    let start = bench.sim.now();
+    let _second = bench.ping(64, 2);
+    assert!(bench.sim.now().since(start) < Duration::from_secs(1));
+    bench.until(|bench| (bench.sim.now().since(start) > Duration::from_secs(90)).then_some(()));
+    assert_eq!(
+        bench
+            .until(|bench| silent.poll(&mut bench.near).unwrap())
+            .sequence,
+        1
+    );
+}
+
+#[test]
+fn a_full_server_gives_the_place_of_the_longest_idle_to_a_new_client() {
+    let mut bench = Bench::new();
+    let _idle = [bench.ping(64, 1), bench.ping(64, 2)];
+    let start = bench.sim.now();
+    let _third = bench.ping(64, 3);
+    assert!(bench.sim.now().since(start) < Duration::from_secs(4));
+    assert_eq!(bench.ending(), (1, Some(Error::Displaced)));
+}
+
+#[test]
+fn a_client_that_talks_nonsense_does_not_keep_others_out() {
+    let mut bench = Bench::new();
     for (message, error) in [
         (&b"hello"[..], Error::Protocol),
         (&[0x7f; 16], Error::Size(0x7f7f_7f7f)),

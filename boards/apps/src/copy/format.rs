@@ -4,7 +4,7 @@ use bareverbs::RemoteSlice;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Name, Summary};
+use super::{Cause, Mode, Name, Summary};
 
 pub(super) const SLOTS: usize = 8;
 pub(super) const SLOT_BYTES: usize = 128 << 10;
@@ -14,7 +14,9 @@ pub(super) const MESSAGE_BYTES: usize = (size_of::<Header>() + Name::MAX_LEN).ne
 
 const MAGIC: [u8; 4] = *b"bvcp";
 const VERSION: u32 = 1;
+const HEEDS_MODE: u8 = 1 << 0;
 const UNKNOWN_SIZE: u64 = u64::MAX;
+const HAS_MODE: u32 = 1 << 31;
 
 const OFFER: u32 = 1;
 const FREED: u32 = 2;
@@ -33,6 +35,7 @@ pub(super) struct Welcome {
     magic: [u8; 4],
     version: U32,
     window: [u8; RemoteSlice::WIRE_LEN],
+    features: u8,
 }
 
 impl Welcome {
@@ -41,23 +44,46 @@ impl Welcome {
             magic: MAGIC,
             version: VERSION.into(),
             window: window.to_bytes(),
+            features: HEEDS_MODE,
         }
     }
 
-    pub(super) fn window(private_data: &[u8]) -> Option<RemoteSlice> {
+    /// The window, and whether the receiver heeds a mode.
+    pub(super) fn parse(private_data: &[u8]) -> Option<(RemoteSlice, bool)> {
         let (welcome, _) = Self::read_from_prefix(private_data).ok()?;
         let known = welcome.magic == MAGIC && welcome.version == VERSION;
-        RemoteSlice::from_bytes(&welcome.window)
-            .filter(|window| known && window.len == WINDOW_BYTES as u64)
+        let window = RemoteSlice::from_bytes(&welcome.window)
+            .filter(|window| known && window.len == WINDOW_BYTES as u64)?;
+        Some((window, welcome.features & HEEDS_MODE != 0))
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
-    Stored = 0,
-    Differs = 1,
-    CannotStore = 2,
-    BadName = 3,
+    Stored,
+    Differs,
+    CannotStore(Cause),
+    BadName,
+}
+
+impl Verdict {
+    fn word_and_count(self) -> (u32, u64) {
+        match self {
+            Self::Stored => (0, 0),
+            Self::Differs => (1, 0),
+            Self::CannotStore(cause) => (2, cause as u64),
+            Self::BadName => (3, 0),
+        }
+    }
+
+    fn parse(word: u32, count: u64) -> Option<Self> {
+        let mut causes = [Cause::Exists, Cause::Full, Cause::Denied, Cause::Taken].into_iter();
+        let cause = causes.find(|&cause| cause as u64 == count);
+        let cannot_store = Self::CannotStore(cause.unwrap_or(Cause::Unknown));
+        [Self::Stored, Self::Differs, cannot_store, Self::BadName]
+            .into_iter()
+            .find(|verdict| verdict.word_and_count().0 == word)
+    }
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -70,8 +96,13 @@ pub(super) struct Header {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Message {
-    Offer { size: Option<u64> },
-    Freed { chunks: u64 },
+    Offer {
+        size: Option<u64>,
+        mode: Option<Mode>,
+    },
+    Freed {
+        chunks: u64,
+    },
     End(Summary),
     Verdict(Verdict),
 }
@@ -79,10 +110,16 @@ pub(super) enum Message {
 impl Message {
     pub(super) fn header(self) -> Header {
         let (kind, word, count) = match self {
-            Self::Offer { size } => (OFFER, 0, size.unwrap_or(UNKNOWN_SIZE)),
+            Self::Offer { size, mode } => {
+                let word = mode.map_or(0, |mode| HAS_MODE | mode.bits());
+                (OFFER, word, size.unwrap_or(UNKNOWN_SIZE))
+            }
             Self::Freed { chunks } => (FREED, 0, chunks),
             Self::End(summary) => (END, summary.crc32, summary.bytes),
-            Self::Verdict(verdict) => (VERDICT, verdict as u32, 0),
+            Self::Verdict(verdict) => {
+                let (word, count) = verdict.word_and_count();
+                (VERDICT, word, count)
+            }
         };
         Header {
             kind: kind.into(),
@@ -93,22 +130,19 @@ impl Message {
 
     /// The message, and the bytes that follow it.
     pub(super) fn parse(bytes: &[u8]) -> Option<(Self, &[u8])> {
-        use Verdict::*;
         let (header, rest) = Header::read_from_prefix(bytes).ok()?;
         let (word, count) = (header.word.get(), header.count.get());
         let message = match header.kind.get() {
             OFFER => Self::Offer {
                 size: Some(count).filter(|&size| size != UNKNOWN_SIZE),
+                mode: (word & HAS_MODE != 0).then_some(Mode::new(word)),
             },
             FREED => Self::Freed { chunks: count },
             END => Self::End(Summary {
                 bytes: count,
                 crc32: word,
             }),
-            VERDICT => {
-                let mut verdicts = [Stored, Differs, CannotStore, BadName].into_iter();
-                Self::Verdict(verdicts.find(|&verdict| verdict as u32 == word)?)
-            }
+            VERDICT => Self::Verdict(Verdict::parse(word, count)?),
             _ => return None,
         };
         Some((message, rest))
@@ -121,9 +155,11 @@ mod tests {
 
     #[test]
     fn messages_keep_their_documented_bytes() {
+        let offer = |size, mode| Message::Offer { size, mode };
         for (message, kind, word, count) in [
-            (Message::Offer { size: Some(7) }, 1, 0, 7),
-            (Message::Offer { size: None }, 1, 0, u64::MAX),
+            (offer(Some(7), None), 1, 0, 7),
+            (offer(Some(7), Some(Mode::new(0o640))), 1, 0x8000_01a0, 7),
+            (offer(None, None), 1, 0, u64::MAX),
             (Message::Freed { chunks: 9 }, 2, 0, 9),
             (
                 Message::End(Summary {
@@ -135,6 +171,13 @@ mod tests {
                 1 << 40,
             ),
             (Message::Verdict(Verdict::BadName), 4, 3, 0),
+            (
+                Message::Verdict(Verdict::CannotStore(Cause::Unknown)),
+                4,
+                2,
+                0,
+            ),
+            (Message::Verdict(Verdict::CannotStore(Cause::Full)), 4, 2, 2),
         ] {
             let bytes = (kind << 96 | word << 64 | u128::from(count)).to_be_bytes();
             assert_eq!(message.header().as_bytes(), bytes);
@@ -153,11 +196,11 @@ mod tests {
         };
         let mut welcome = Welcome::new(window);
         assert_eq!(welcome.as_bytes()[..8], *b"bvcp\0\0\0\x01");
-        assert_eq!(Welcome::window(welcome.as_bytes()), Some(window));
+        assert_eq!(Welcome::parse(welcome.as_bytes()), Some((window, true)));
         welcome.version.set(2);
-        assert_eq!(Welcome::window(welcome.as_bytes()), None);
+        assert_eq!(Welcome::parse(welcome.as_bytes()), None);
         assert_eq!(
-            Welcome::window(Welcome::new(RemoteSlice { len: 1, ..window }).as_bytes()),
+            Welcome::parse(Welcome::new(RemoteSlice { len: 1, ..window }).as_bytes()),
             None
         );
     }

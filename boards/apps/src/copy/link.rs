@@ -1,18 +1,14 @@
 //! What both sides of a copy do with their connection.
 
-use core::time::Duration;
-
-use bareverbs::hal::{Instant, Platform};
-use bareverbs::{Completion, Connection, ConnectionState, Node, Options};
+use bareverbs::hal::Platform;
+use bareverbs::{Closed, Completion, Connection, ConnectionState, Node, Options};
 use zerocopy::IntoBytes;
 
 use super::format::{MESSAGE_BYTES, Message, SLOTS};
 use super::{Error, stack};
 
-/// A peer that has crashed says nothing, and there may be nothing outstanding that could fail.
-const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 /// A message or a write for each slot, the offer, and the end or the verdict.
-const RECEIVES: usize = SLOTS + 2;
+pub(super) const RECEIVES: usize = SLOTS + 2;
 /// An unsignalled request keeps its place until a later one completes.
 const SENDS: u32 = 4 * RECEIVES as u32;
 
@@ -20,8 +16,6 @@ pub(super) type Completions = heapless::Vec<Completion, { 2 * SLOTS }>;
 
 pub(super) struct Link<P: Platform> {
     pub(super) connection: Connection<P>,
-    /// Set by a poll that finds nothing. While connecting, the time-outs of that apply.
-    deadline: Option<Instant>,
 }
 
 impl<P: Platform> Link<P> {
@@ -34,10 +28,7 @@ impl<P: Platform> Link<P> {
         for buffer in buffers.map_err(stack)? {
             connection.receive(buffer).map_err(stack)?;
         }
-        Ok(Self {
-            connection,
-            deadline: None,
-        })
+        Ok(Self { connection })
     }
 
     /// Short enough to go inline, and so by BlueFlame.
@@ -61,14 +52,15 @@ impl<P: Platform> Link<P> {
             .poll_each(done.capacity(), |completion| {
                 done.extend(completion.status().is_ok().then_some(completion));
             });
-        match (state, self.deadline) {
-            _ if polled > 0 => self.deadline = None,
-            (ConnectionState::Closed(reason), _) => return Err(stack(reason)),
-            (_, None) => self.deadline = Some(node.now() + SILENCE_LIMIT),
-            (_, Some(deadline)) if node.now() > deadline => return Err(Error::Silent),
-            _ => {}
+        match state {
+            ConnectionState::Closed(Closed::ByPeer) if polled == 0 => Err(Error::Abandoned),
+            ConnectionState::Closed(reason) if polled == 0 => Err(stack(reason)),
+            _ => Ok(done),
         }
-        Ok(done)
+    }
+
+    pub(super) fn is_up(&self, node: &Node<P>) -> bool {
+        node.connection_state(&self.connection) == Ok(ConnectionState::Connected)
     }
 }
 

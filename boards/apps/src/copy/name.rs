@@ -1,6 +1,6 @@
 //! A file's name, which is never a path.
 
-use core::fmt::{self, Write};
+use core::fmt;
 
 /// Why some bytes are no [`Name`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -51,12 +51,21 @@ impl Name {
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Escaped(&self.0).fmt(f)
+    }
+}
+
+/// Displays any bytes without anything that a terminal would act on.
+#[derive(Clone, Copy, Debug)]
+pub struct Escaped<'a>(pub &'a [u8]);
+
+impl fmt::Display for Escaped<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const QUOTES: [char; 2] = ['\'', '"'];
         for chunk in self.0.utf8_chunks() {
-            for character in chunk.valid().chars() {
-                match character {
-                    '\'' | '"' => f.write_char(character)?,
-                    _ => write!(f, "{}", character.escape_debug())?,
-                }
+            for piece in chunk.valid().split_inclusive(QUOTES) {
+                let (text, quote) = piece.split_at(piece.trim_end_matches(QUOTES).len());
+                write!(f, "{}{quote}", text.escape_debug())?;
             }
             write!(f, "{}", chunk.invalid().escape_ascii())?;
         }
@@ -90,5 +99,8 @@ mod tests {
         let name = Name::new(b"it's \xc3\xa9\xc2\x9b\xe2\x80\xae\xff").unwrap();
         let shown: heapless::String<64> = heapless::format!("{name}").unwrap();
         assert_eq!(shown, "it's é\\u{9b}\\u{202e}\\xff");
+        let accented: heapless::String<64> =
+            heapless::format!("{}", Escaped("e\u{301}\n".as_bytes())).unwrap();
+        assert_eq!(accented, "e\u{301}\\n");
     }
 }

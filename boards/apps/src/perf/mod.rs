@@ -8,10 +8,9 @@ mod traffic;
 
 use core::time::Duration;
 
-use bareverbs::hal::Platform;
+use bareverbs::hal::{Instant, Platform};
 use bareverbs::{
-    Access, Address, Closed, Connection, ConnectionState, Listener, Node, Options, PortNumber,
-    RejectReason,
+    Access, Address, Closed, Connection, ConnectionState, Listener, Node, Options, RejectReason,
 };
 
 use crate::task::breathe;
@@ -26,6 +25,9 @@ pub const MAX_SIZE: usize = 1 << 30;
 const CONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// The queues raise no interrupt.
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+
+/// The node is polled this often even if the test never has to wait.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What to measure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,16 +115,18 @@ fn stack(error: impl Into<bareverbs::Error>) -> Error {
     Error::Stack(error.into())
 }
 
-/// Runs `test` against `server`, from `port`, which is active.
+/// Runs `test` against `server`, from the port of `options`, which is active.
 pub async fn measure<P: Platform>(
     node: &mut Node<P>,
-    port: PortNumber,
+    options: &Options,
     server: Address,
     test: &Test,
 ) -> Result<Report, Error> {
     Side {
+        polled: node.now(),
         node,
-        role: Role::Client(port, server),
+        role: Role::Client(server),
+        options,
         test,
     }
     .run()
@@ -132,12 +136,15 @@ pub async fn measure<P: Platform>(
 /// Waits for a client at any of `listeners`, for as long as it takes, and serves its `test`.
 pub async fn serve<P: Platform>(
     node: &mut Node<P>,
+    options: &Options,
     listeners: &[Listener],
     test: &Test,
 ) -> Result<Report, Error> {
     Side {
+        polled: node.now(),
         node,
         role: Role::Server(listeners),
+        options,
         test,
     }
     .run()
@@ -146,14 +153,16 @@ pub async fn serve<P: Platform>(
 
 #[derive(Clone, Copy)]
 enum Role<'a> {
-    Client(PortNumber, Address),
+    Client(Address),
     Server(&'a [Listener]),
 }
 
 struct Side<'a, P: Platform> {
     node: &'a mut Node<P>,
     role: Role<'a>,
+    options: &'a Options,
     test: &'a Test,
+    polled: Instant,
 }
 
 impl<P: Platform> Side<'_, P> {
@@ -166,12 +175,12 @@ impl<P: Platform> Side<'_, P> {
         if !(1..=MAX_SIZE).contains(&test.size) || test.iterations < 2 {
             return Err(Error::Test);
         }
-        let options = Options::new().inline(control::LONGEST_MESSAGE as u32);
+        let options = self.options.clone().inline(control::LONGEST_MESSAGE as u32);
         let connection = self.join(&options, Duration::MAX).await?;
         let mut control = Control::new(self.node, connection)?;
         let stride = control.agree(&mut self).await?;
 
-        let options = Options::new().send_depth(traffic::DEPTH as u32);
+        let options = self.options.clone().send_depth(traffic::DEPTH as u32);
         let mut data = self.join(&options, test.timeout).await?;
         control.meet(&mut self).await?;
         let access = match (self.is_client(), test.kind) {
@@ -229,8 +238,8 @@ impl<P: Platform> Side<'_, P> {
         let deadline = self.node.now() + self.test.timeout;
         loop {
             let connection = match self.role {
-                Role::Client(port, server) => {
-                    let connection = self.node.open(&options.clone().port(port))?;
+                Role::Client(server) => {
+                    let connection = self.node.open(options)?;
                     self.node.connect(&connection, server, &[])?;
                     connection
                 }
@@ -286,12 +295,19 @@ impl<P: Platform> Side<'_, P> {
         timed: bool,
         mut done: impl FnMut(&mut Node<P>) -> Result<Option<T>, bareverbs::Error>,
     ) -> Result<T, Error> {
-        let deadline = self.node.now() + timeout;
+        let start = self.node.now();
+        let deadline = start + timeout;
+        if start.since(self.polled) >= POLL_INTERVAL {
+            self.polled = start;
+            self.node.poll(start);
+            breathe(self.node, start).await?;
+        }
         loop {
             if let Some(value) = done(self.node)? {
                 return Ok(value);
             }
             let now = self.node.now();
+            self.polled = now;
             let next = self.node.poll(now);
             if let bareverbs::NodeState::Failed(fault) = self.node.state() {
                 return Err(stack(fault));

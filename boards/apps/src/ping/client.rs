@@ -14,6 +14,8 @@ use super::{Error, Link, News, SIZES, stack};
 
 /// Exposed memory is reached by copy, this much at a time.
 const CHUNK: usize = 256;
+/// Keep-alive finds a dead server, but not one that has hung or speaks another protocol.
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 
 /// A ping that came back intact.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,10 +52,20 @@ impl<P: Platform> Client<P> {
         to: Address,
         size: usize,
     ) -> Result<Self, Error> {
+        Self::connect_with(node, Options::new().port(port), to, size)
+    }
+
+    /// Like [`connect`](Self::connect), with the port, partition and class of service of `options`.
+    pub fn connect_with(
+        node: &mut Node<P>,
+        options: Options,
+        to: Address,
+        size: usize,
+    ) -> Result<Self, Error> {
         if !SIZES.contains(&size) {
             return Err(Error::Size(size));
         }
-        let link = Link::open(node, Options::new().port(port))?;
+        let link = Link::open(node, options)?;
         let (buffer, access) = (
             node.buffer(2 * size).map_err(stack)?,
             Access::REMOTE_READ | Access::REMOTE_WRITE,
@@ -93,10 +105,14 @@ impl<P: Platform> Client<P> {
             {
                 self.fill()?;
                 self.turn = Turn::SourceNamed(node.now());
-                self.link.deadline = node.now() + super::SILENCE_LIMIT;
                 self.name_half(0)?;
             }
-            (None, _) => self.link.check_deadline(node)?,
+            (None, &(Turn::SourceNamed(start) | Turn::SinkNamed(start)))
+                if node.now().since(start) > ANSWER_LIMIT =>
+            {
+                return Err(Error::Silent);
+            }
+            (None, _) => {}
             (Some(News::Message(_)), &Turn::SourceNamed(start)) => {
                 self.turn = Turn::SinkNamed(start);
                 self.name_half(self.size)?;

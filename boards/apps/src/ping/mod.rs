@@ -7,7 +7,6 @@ mod client;
 mod server;
 
 use core::ops::RangeInclusive;
-use core::time::Duration;
 
 use bareverbs::driver::RemoteKey;
 use bareverbs::hal::{Instant, Platform};
@@ -23,8 +22,6 @@ pub const DEFAULT_PORT: u16 = 7174;
 /// The sizes of a ping that `rping` allows.
 pub const SIZES: RangeInclusive<usize> = 26..=65_535;
 
-/// A peer that has crashed says nothing, and nothing is outstanding that could fail.
-const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 const DEPTH: u32 = 4;
 /// The card reads 2 KiB ahead in a send queue. Long entries make that few, and each takes RAM.
 const ROOMY_ENTRIES: u32 = 160;
@@ -46,9 +43,12 @@ pub enum Error {
     /// The answer differs from the ping.
     #[error("the answer differs from the ping at byte {0}")]
     Mismatch(usize),
-    /// The peer has stopped talking, without disconnecting.
+    /// The server is there, but leaves a ping unanswered.
     #[error("the peer has been silent for a minute")]
     Silent,
+    /// The server was full, and gave this client's place to a new one.
+    #[error("it was idle while another client waited")]
+    Displaced,
 }
 
 fn stack(error: impl Into<bareverbs::Error>) -> Error {
@@ -81,10 +81,11 @@ enum News {
     Transferred(Buffer),
 }
 
-/// A connection that always has a receive posted, and a deadline for the peer's next move.
+/// A connection that always has a receive posted.
 struct Link<P: Platform> {
     connection: Connection<P>,
-    deadline: Instant,
+    /// When the connection last brought news.
+    heard: Instant,
 }
 
 impl<P: Platform> Link<P> {
@@ -101,7 +102,7 @@ impl<P: Platform> Link<P> {
             .map_err(stack)?;
         Ok(Self {
             connection,
-            deadline: node.now() + SILENCE_LIMIT,
+            heard: node.now(),
         })
     }
 
@@ -120,19 +121,11 @@ impl<P: Platform> Link<P> {
             && let Some(completion) = self.connection.poll()
         {
             if let Some(news) = self.digest(completion)? {
-                self.deadline = node.now() + SILENCE_LIMIT;
+                self.heard = node.now();
                 return Ok(Some(news));
             }
         }
         Ok(None)
-    }
-
-    fn check_deadline(&self, node: &Node<P>) -> Result<(), Error> {
-        if node.now() > self.deadline {
-            Err(Error::Silent)
-        } else {
-            Ok(())
-        }
     }
 
     fn digest(&mut self, completion: Completion) -> Result<Option<News>, Error> {

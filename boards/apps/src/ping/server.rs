@@ -2,13 +2,17 @@
 
 use core::fmt;
 use core::net::Ipv6Addr;
+use core::time::Duration;
 
-use bareverbs::hal::Platform;
+use bareverbs::hal::{Instant, Platform};
 use bareverbs::{Address, Buffer, Closed, Gid, Incoming, Listener, Node, NodeState, Options};
 use zerocopy::FromZeros;
 
 use super::{Advert, DEFAULT_PORT, Error, Link, News, SIZES, stack};
 use crate::task::breathe;
+
+/// A client that has been silent for this long is idle.
+const IDLE_AFTER: Duration = Duration::from_secs(3);
 
 /// What [`Server::poll`] reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,12 +43,14 @@ impl fmt::Display for Event {
     }
 }
 
-/// Serves one client at a time; others wait their turn.
-pub struct Server<P: Platform> {
+/// Serves up to `CLIENTS` at once, each with a connection and 64 KiB of DMA memory. A further
+/// client waits until one leaves or has been idle for three seconds, and takes its place.
+pub struct Server<P: Platform, const CLIENTS: usize = 1> {
     listener: Listener,
-    /// A request that is waiting for room in the queue of firmware commands.
+    options: Options,
+    /// A request that is waiting for a place.
     request: Option<Incoming>,
-    session: Option<Session<P>>,
+    sessions: heapless::Vec<Session<P>, CLIENTS>,
 }
 
 enum Turn {
@@ -61,48 +67,64 @@ struct Session<P: Platform> {
 }
 
 impl<P: Platform> Server<P> {
-    /// Listens on `address`.
+    /// Listens on `address`, for one client at a time.
     pub fn listen(node: &mut Node<P>, address: Address) -> Result<Self, Error> {
+        Self::listen_with(node, Options::new(), address)
+    }
+}
+
+impl<P: Platform, const CLIENTS: usize> Server<P, CLIENTS> {
+    /// Listens on `address`, and accepts with the partition and class of service of `options`. The
+    /// node needs room for one connection more than `CLIENTS`.
+    pub fn listen_with(
+        node: &mut Node<P>,
+        options: Options,
+        address: Address,
+    ) -> Result<Self, Error> {
         Ok(Self {
             listener: node.listen(address).map_err(stack)?,
+            options,
             request: None,
-            session: None,
+            sessions: heapless::Vec::new(),
         })
     }
 
-    /// Whether a client is being served, so that answers are wanted soon.
+    /// Whether a client is connected.
     pub fn has_client(&self) -> bool {
-        self.session.is_some()
+        !self.sessions.is_empty()
+    }
+
+    /// Whether no client is pinging, so that the program may sleep between polls.
+    pub fn is_idle(&self, now: Instant) -> bool {
+        self.sessions.iter().all(|session| session.is_idle(now))
     }
 
     /// Does what there is to do. Call it after each [`Node::poll`].
     // Its large temporaries are then off the stack while the node is polled.
     #[inline(never)]
     pub fn poll(&mut self, node: &mut Node<P>) -> Option<Event> {
-        if let Some(session) = &mut self.session {
-            let (error, pings) = (session.advance(node).err()?, session.pings);
-            self.session = None;
-            return Some(Event::Finished {
-                pings,
-                error: Some(error).filter(|error| {
-                    !matches!(
-                        error,
-                        Error::Stack(bareverbs::Error::Closed(Closed::ByPeer))
-                    )
-                }),
-            });
+        for (index, session) in self.sessions.iter_mut().enumerate() {
+            if let Err(error) = session.advance(node) {
+                return Some(self.finish(index, error));
+            }
         }
         let waiting = self.request.take().map(Ok);
         let error = match waiting.or_else(|| node.next_request(self.listener).transpose())? {
-            Ok(request) => match Session::accept(node, &request) {
+            Ok(request) if self.sessions.is_full() => {
+                self.request = Some(request);
+                return self.displace(node.now());
+            }
+            Ok(request) => match Session::accept(node, self.options.clone(), &request) {
                 Ok(session) => {
-                    self.session = Some(session);
+                    self.sessions.extend([session]);
                     return Some(Event::Accepted(request.peer_gid()));
                 }
                 Err(Error::Stack(error)) if error.is_busy() => {
                     self.request = Some(request);
                     return None;
                 }
+                // A client that gave up while it waited has not been failed.
+                Err(Error::Stack(bareverbs::Error::RequestGone)) => return None,
                 Err(error) => {
                     // This fails only if the client has given up, which is then the error already.
                     node.reject(&request, &[]).ok();
@@ -116,11 +138,35 @@ impl<P: Platform> Server<P> {
             error: Some(error),
         })
     }
+
+    /// Drops the client that has been idle the longest, if any is.
+    fn displace(&mut self, now: Instant) -> Option<Event> {
+        let sessions = self.sessions.iter().enumerate();
+        let (index, _) = sessions
+            .filter(|(_, session)| session.is_idle(now))
+            .min_by_key(|(_, session)| session.link.heard)?;
+        Some(self.finish(index, Error::Displaced))
+    }
+
+    fn finish(&mut self, index: usize, error: Error) -> Event {
+        let has_left = matches!(
+            error,
+            Error::Stack(bareverbs::Error::Closed(Closed::ByPeer))
+        );
+        Event::Finished {
+            pings: self.sessions.swap_remove(index).pings,
+            error: (!has_left).then_some(error),
+        }
+    }
 }
 
 impl<P: Platform> Session<P> {
-    fn accept(node: &mut Node<P>, request: &Incoming) -> Result<Self, Error> {
-        let link = Link::open(node, Options::new())?;
+    fn is_idle(&self, now: Instant) -> bool {
+        now.since(self.link.heard) >= IDLE_AFTER
+    }
+
+    fn accept(node: &mut Node<P>, options: Options, request: &Incoming) -> Result<Self, Error> {
+        let link = Link::open(node, options)?;
         let buffer = node.buffer(*SIZES.end()).map_err(stack)?;
         node.accept(request, &link.connection, &[]).map_err(stack)?;
         Ok(Self {
@@ -157,7 +203,7 @@ impl<P: Platform> Session<P> {
                 _ => return Err(Error::Protocol),
             };
         }
-        self.link.check_deadline(node)
+        Ok(())
     }
 }
 

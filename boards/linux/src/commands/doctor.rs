@@ -78,7 +78,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         say!(
             "{:#}",
             json!({"ready": ready, "findings": findings.iter().map(describe).collect::<Value>()})
-        )?;
+        );
     } else {
         for Finding {
             device,
@@ -90,10 +90,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
             let subject = device
                 .map(|address| format!("{address}: "))
                 .unwrap_or_default();
-            say!("{subject}{problem}\n  cure: {cure}")?;
+            say!("{subject}{problem}\n  cure: {cure}");
         }
         for address in ready {
-            say!("{address}: ready; try `bareverbs selftest --device {address}`")?;
+            say!("{address}: ready; try `bareverbs selftest --device {address}`");
         }
     }
     ensure!(findings.is_empty(), "problems found: {}", findings.len());

@@ -63,7 +63,8 @@ impl Job for &Args {
             let mut report = object(card);
             report["ports"] = ports.into_iter().map(object).collect();
             report["limits"] = object(limits);
-            return say!("{report:#}");
+            say!("{report:#}");
+            return Ok(());
         }
         let sections: Vec<_> = [card]
             .into_iter()
@@ -71,7 +72,8 @@ impl Job for &Args {
             .chain([limits])
             .map(table)
             .collect();
-        say!("{}", sections.join("\n\n"))
+        say!("{}", sections.join("\n\n"));
+        Ok(())
     }
 }
 

@@ -25,23 +25,23 @@ pub(crate) fn run(args: Args) -> Result<()> {
                 "iommu_group": function.iommu_group,
             })
         };
-        say!("{:#}", cards.iter().map(describe).collect::<Value>())?;
+        say!("{:#}", cards.iter().map(describe).collect::<Value>());
     } else if cards.is_empty() {
-        say!("{}", card::NONE)?;
+        say!("{}", card::NONE);
     } else {
         say!(
             "{:<14}{:<16}{:<12}IOMMU GROUP",
             "ADDRESS",
             "MODEL",
             "DRIVER"
-        )?;
+        );
         for (function, model) in cards {
             let (address, model) = (function.address.to_string(), model.to_string());
             let driver = function.driver.as_deref().unwrap_or("none");
             let group = function
                 .iommu_group
                 .map_or("none".into(), |group| group.to_string());
-            say!("{address:<14}{model:<16}{driver:<12}{group}")?;
+            say!("{address:<14}{model:<16}{driver:<12}{group}");
         }
     }
     Ok(())

@@ -37,7 +37,7 @@ pub(crate) enum Command {
     #[cfg(target_os = "linux")]
     Ping(ping::Args),
     #[cfg(target_os = "linux")]
-    Send(send::Args),
+    Send(Box<send::Args>),
     #[cfg(target_os = "linux")]
     Recv(recv::Args),
     #[cfg(target_os = "linux")]
@@ -59,7 +59,7 @@ impl Command {
             #[cfg(target_os = "linux")]
             Self::Ping(args) => ping::run(args),
             #[cfg(target_os = "linux")]
-            Self::Send(args) => send::run(args),
+            Self::Send(args) => send::run(*args),
             #[cfg(target_os = "linux")]
             Self::Recv(args) => recv::run(args),
             #[cfg(target_os = "linux")]

@@ -1,13 +1,12 @@
 //! `bareverbs perf`: either end of perftest's `ib_write_bw`, `ib_read_bw` and `ib_send_lat`.
 
 use anyhow::{Context, Result, bail};
-use bareverbs::Address;
 use bareverbs_apps::perf::{self, Kind, Report, Test};
 use bareverbs_apps::task;
 use serde_json::json;
 
 use crate::options::PortOptions;
-use crate::output::say;
+use crate::output::{note, say};
 use crate::parse;
 use crate::session::{Session, any_address};
 
@@ -27,7 +26,7 @@ pub(crate) struct Args {
     listen: bool,
 
     /// The server's port number
-    #[arg(long, short, default_value_t = perf::DEFAULT_PORT)]
+    #[arg(long, short, default_value_t = perf::DEFAULT_PORT, value_parser = parse::port)]
     port: u16,
 
     /// The size of each message, such as 64K [default: 64K, or 2 for latency]
@@ -70,12 +69,13 @@ pub(crate) fn run(args: Args) -> Result<()> {
     });
     test.size = args.size.unwrap_or(test.size);
     test.iterations = args.iterations.unwrap_or(test.iterations);
-    test.timeout = args.card.timeout;
+    test.timeout = test.timeout.max(args.card.timeout);
+    let options = args.card.connection();
 
     let report = if let Some(server) = &args.server {
         let server = parse::peer(server, args.port).map_err(anyhow::Error::msg)?;
         Session::run(&args.card, |session| {
-            let measuring = perf::measure(&mut session.node, session.port, server, &test);
+            let measuring = perf::measure(&mut session.node, &options, server, &test);
             task::run_while(measuring, || session.interrupt.check())?
                 .with_context(|| format!("cannot measure against {server}"))
         })
@@ -84,11 +84,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
         let listen =
             |node: &mut bareverbs::Node<_>| Ok([node.listen(by_ip)?, node.listen(by_gid)?]);
         Session::serve(&args.card, listen, |session, listeners| {
-            eprintln!(
-                "listening on {}",
-                Address::gid(session.node.port(session.port)?.gid, args.port)
-            );
-            let serving = perf::serve(&mut session.node, &listeners, &test);
+            note!("listening on {}", session.address(args.port)?);
+            let serving = perf::serve(&mut session.node, &options, &listeners, &test);
             Ok(task::run_while(serving, || session.interrupt.check())??)
         })
     }?;
@@ -127,8 +124,9 @@ fn print(report: Report, test: &Test, as_json: bool) -> Result<()> {
         other => bail!("cannot show {other:?}"),
     };
     if as_json {
-        say!("{json:#}")
+        say!("{json:#}");
     } else {
-        say!("{text}")
+        say!("{text}");
     }
+    Ok(())
 }

@@ -10,9 +10,12 @@ use bareverbs_hal::vfio::Vfio;
 use serde_json::json;
 
 use crate::options::PortOptions;
-use crate::output::say;
+use crate::output::{self, say};
 use crate::parse;
 use crate::session::{Session, any_address};
+
+/// Clients at once by IP, and as many by GID. That leaves connections for their requests.
+const CLIENTS: usize = crate::target::CONNECTIONS as usize / 2 - 2;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -25,7 +28,7 @@ pub(crate) struct Args {
     listen: bool,
 
     /// The server's port number
-    #[arg(long, short, default_value_t = ping::DEFAULT_PORT)]
+    #[arg(long, short, default_value_t = ping::DEFAULT_PORT, value_parser = parse::port)]
     port: u16,
 
     /// Stop listening after this many clients [default: at Ctrl-C]
@@ -63,8 +66,10 @@ fn size(text: &str) -> Result<usize, String> {
 pub(crate) fn run(args: Args) -> Result<()> {
     let Some(server) = &args.server else {
         let [by_ip, by_gid] = any_address(args.port);
-        let listen =
-            |node: &mut _| Ok([Server::listen(node, by_ip)?, Server::listen(node, by_gid)?]);
+        let listen = |node: &mut _| {
+            let mut on = |address| Server::listen_with(node, args.card.connection(), address);
+            Ok([on(by_ip)?, on(by_gid)?])
+        };
         return Session::serve(&args.card, listen, |session, servers| {
             serve(session, servers, &args)
         });
@@ -75,19 +80,31 @@ pub(crate) fn run(args: Args) -> Result<()> {
     })
 }
 
-fn serve(session: &mut Session, mut servers: [Server<Vfio>; 2], args: &Args) -> Result<()> {
-    say!(
-        "listening on {}",
-        Address::gid(session.node.port(session.port)?.gid, args.port)
-    )?;
-    let (mut served, mut failed) = (0, 0);
+fn serve(
+    session: &mut Session,
+    mut servers: [Server<Vfio, CLIENTS>; 2],
+    args: &Args,
+) -> Result<()> {
+    say!("listening on {}", session.address(args.port)?);
+    let (mut served, mut failed, mut unsaid) = (0, 0, 0);
     while args.clients.is_none_or(|clients| served < clients.get()) {
-        session.turn(servers.iter().any(Server::has_client))?;
+        let now = session.node.now();
+        session.turn(!servers.iter().all(|server| server.is_idle(now)))?;
+        if unsaid > 0 && !output::is_backed_up() {
+            say!(
+                "{} lines were left out while nobody read them",
+                std::mem::take(&mut unsaid)
+            );
+        }
         for event in servers
             .iter_mut()
             .filter_map(|server| server.poll(&mut session.node))
         {
-            say!("{event}")?;
+            if output::is_backed_up() {
+                unsaid += 1;
+            } else {
+                say!("{event}");
+            }
             if let Event::Finished { error, .. } = event {
                 served += 1;
                 failed += u64::from(error.is_some());
@@ -99,11 +116,13 @@ fn serve(session: &mut Session, mut servers: [Server<Vfio>; 2], args: &Args) -> 
 }
 
 fn send_pings(session: &mut Session, server: Address, args: &Args) -> Result<()> {
-    let mut client = Client::connect(&mut session.node, session.port, server, args.size)?;
+    let mut client =
+        Client::connect_with(&mut session.node, args.card.connection(), server, args.size)?;
     let (mut least, mut most, mut total) = (Duration::MAX, Duration::ZERO, Duration::ZERO);
     let mut resume = session.node.now();
-    for _ in 0..args.count.get() {
-        while session.node.now() < resume {
+    let mut count = 0;
+    while count < args.count.get() && !output::is_closed() {
+        while session.node.now() < resume || output::is_backed_up() {
             session.turn(false)?;
         }
         let pong = loop {
@@ -123,16 +142,13 @@ fn send_pings(session: &mut Session, server: Address, args: &Args) -> Result<()>
                 pong.sequence,
                 args.size,
                 pong.round_trip
-            )?;
+            );
         }
+        count += 1;
         resume = session.node.now() + args.interval;
     }
-    session.node.disconnect(client.connection(), &[])?;
-    session
-        .node
-        .wait_closed(client.connection(), args.card.timeout)?;
 
-    let (count, mean) = (args.count, total.div_f64(args.count.get() as f64));
+    let mean = total.div_f64(count.max(1) as f64);
     if args.json {
         let [least, mean, most] = [least, mean, most].map(|time| time.as_secs_f64());
         say!(
@@ -140,6 +156,7 @@ fn send_pings(session: &mut Session, server: Address, args: &Args) -> Result<()>
             json!({"pings": count, "bytes": args.size, "seconds": {"least": least, "mean": mean, "most": most}})
         )
     } else {
-        say!("{count} pings to {server}: least {least:.1?}, mean {mean:.1?}, most {most:.1?}")
+        say!("{count} pings to {server}: least {least:.1?}, mean {mean:.1?}, most {most:.1?}");
     }
+    Ok(())
 }

@@ -4,6 +4,8 @@ use std::env::consts::{ARCH, OS};
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
+use std::task::Poll;
+use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use bareverbs::{Config, PortNumber};
@@ -12,9 +14,10 @@ use bareverbs_apps::task;
 use bareverbs_hal::Platform;
 use serde_json::{Value, json};
 
-use crate::interrupt::Interrupt;
-use crate::output::say;
+use crate::interrupt::{self, Interrupt};
+use crate::output::{self, say, shown};
 use crate::target::{self, Job, Target};
+use crate::worker::Worker;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -40,7 +43,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
 /// The report, which goes to its file line by line, so that a test that hangs leaves one too.
 struct Report {
-    file: File,
+    file: Worker<File>,
     path: PathBuf,
     echo: bool,
 }
@@ -48,10 +51,14 @@ struct Report {
 impl Report {
     fn create(args: &Args) -> Result<Self> {
         let (file, path) = match &args.report {
-            Some(path) => (
-                File::create(path).with_context(|| format!("cannot create {}", path.display()))?,
-                path.clone(),
-            ),
+            Some(path) => {
+                let owned = path.clone();
+                let file = interrupt::abandonable(|| Ok(File::create(owned)?));
+                (
+                    file.with_context(|| format!("cannot create {}", shown(path)))?,
+                    path.clone(),
+                )
+            }
             None => {
                 let file = tempfile::Builder::new()
                     .prefix("bareverbs-selftest-")
@@ -62,16 +69,30 @@ impl Report {
             }
         };
         Ok(Self {
-            file,
+            file: Worker::start(|| Ok(file))?,
             path,
             echo: !args.json,
         })
     }
 
-    fn line(&mut self, text: impl std::fmt::Display) -> Result<()> {
-        writeln!(self.file, "{text}")
-            .with_context(|| format!("cannot write {}", self.path.display()))?;
-        if self.echo { say!("{text}") } else { Ok(()) }
+    fn line(&mut self, text: impl std::fmt::Display) {
+        if self.echo {
+            say!("{text}");
+        }
+        let line = format!("{text}\n");
+        self.file
+            .submit(move |file| file.write_all(line.as_bytes()));
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let written = interrupt::wait(|patience| match self.file.settle(0) {
+            Poll::Ready(outcome) => Some(outcome),
+            Poll::Pending => {
+                thread::sleep(patience);
+                None
+            }
+        })?;
+        written.with_context(|| format!("cannot write {}", shown(&self.path)))
     }
 }
 
@@ -87,10 +108,10 @@ impl Job for &Args {
         report.line(format_args!(
             "bareverbs {version} on {}, testing {name}",
             host.trim()
-        ))?;
+        ));
 
         let mut facts = json!({"version": version, "host": host.trim(), "device": name, "report": report.path.to_string_lossy()});
-        let (mut steps, mut first_fault, mut written) = (Vec::new(), None, Ok(()));
+        let (mut steps, mut first_fault) = (Vec::new(), None);
         let mut print = |line: &Line<'_>| {
             match *line {
                 Line::Card(card) => {
@@ -104,22 +125,20 @@ impl Job for &Args {
                 }
                 _ => {}
             }
-            if written.is_ok() {
-                written = report.line(line);
-            }
+            report.line(line);
         };
         let (summary, _) = task::run_while(
             selftest::run(platform, config, self.card_port, &mut print),
             || interrupt.check(),
         )?;
-        written?;
-        report.line(summary)?;
+        report.line(summary);
+        report.flush()?;
 
         if self.json {
             (facts["steps"], facts["passed"]) = (steps.into(), summary.is_pass().into());
-            say!("{facts:#}")?;
+            output::json(&facts);
         } else {
-            say!("the report is in {}", report.path.display())?;
+            say!("the report is in {}", shown(&report.path));
         }
         match first_fault {
             Some(Fault::Stack(error)) => {

@@ -1,28 +1,40 @@
 //! `bareverbs send`: a file to a waiting `bareverbs recv`.
 
+use std::ffi::OsString;
+use std::io;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
-use bareverbs::{Address, Options};
-use bareverbs_apps::copy::{self, Sender};
+use anyhow::{Context, Result, anyhow};
+use bareverbs_apps::copy::{self, Mode, Name, Sender, Summary};
+use bareverbs_hal::vfio::Vfio;
+use clap::builder::{OsStringValueParser, TypedValueParser};
 
-use crate::files::{self, Input};
+use crate::files::{self, Input, ReadAhead};
 use crate::options::PortOptions;
-use crate::parse;
-use crate::session::Session;
+use crate::output::note;
+use crate::session::{Pace, Session};
+use crate::{interrupt, parse};
 
 /// Send a file to a host that runs `bareverbs recv`
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The file; the receiver is told only the last part of its path
+    /// The file, or - for standard input; the receiver is told only the last part of its path
     file: PathBuf,
 
     /// The receiver: an IP address, a GID or a port GUID
     address: String,
 
+    /// The name to give the receiver [default: the file's own, or stdin]
+    #[arg(long, value_parser = OsStringValueParser::new().try_map(name))]
+    name: Option<Name>,
+
+    /// The permissions to ask for, such as 644 [default: the file's own, or 600 for a pipe]
+    #[arg(long, value_parser = parse::mode)]
+    mode: Option<Mode>,
+
     /// The receiver's port number
-    #[arg(long, short, default_value_t = copy::DEFAULT_PORT)]
+    #[arg(long, short, default_value_t = copy::DEFAULT_PORT, value_parser = parse::port)]
     port: u16,
 
     /// Print the summary as JSON
@@ -33,27 +45,68 @@ pub(crate) struct Args {
     card: PortOptions,
 }
 
+fn name(text: OsString) -> Result<Name, copy::BadName> {
+    Name::new(text.as_encoded_bytes())
+}
+
 pub(crate) fn run(args: Args) -> Result<()> {
     let to = parse::peer(&args.address, args.port).map_err(anyhow::Error::msg)?;
-    let input = Input::open(&args.file)?;
+    let path = args.file.clone();
+    let input = interrupt::abandonable(move || Input::open(&path))?;
+    let mut offer = input.offer.clone();
+    offer.mode = args.mode.or(offer.mode);
+    match args.name {
+        Some(name) => offer.name = name,
+        None if offer.name.as_bytes() == files::last_part(&args.file).as_encoded_bytes() => {}
+        None => note!("{} is sent as {}", input.label, offer.name),
+    }
     let failure = format!("cannot send {} to {to}", input.label);
+    let source = ReadAhead::new(input)?;
     Session::run(&args.card, |session| {
-        send(session, input, to, args.json).context(failure)
+        let (options, start) = (args.card.connection(), Instant::now());
+        let sender = Sender::connect(&mut session.node, options, to, &[], &offer, source);
+        let sent = sender
+            .map_err(advise)
+            .and_then(|sender| send(session, sender, offer.size));
+        files::report(
+            "sent",
+            &args.file,
+            sent.context(failure)?,
+            start.elapsed(),
+            args.json,
+        );
+        Ok(())
     })
 }
 
-fn send(session: &mut Session, input: Input, to: Address, json: bool) -> Result<()> {
-    let (label, name, size) = (input.label.clone(), input.name.clone(), input.size);
-    let options = Options::new().port(session.port);
-    let mut sender = Sender::connect(&mut session.node, options, to, &[], &name, size, input)?;
-    let (bar, start) = (files::progress_bar(size), Instant::now());
-    let summary = loop {
-        session.turn(true)?;
-        if let Some(summary) = sender.poll(&mut session.node)? {
-            break summary;
+fn send(
+    session: &mut Session,
+    mut sender: Sender<Vfio, ReadAhead>,
+    size: Option<u64>,
+) -> Result<Summary> {
+    let mut pace = Pace::default();
+    loop {
+        match session.turn(pace.follow(sender.bytes(), size)) {
+            Ok(()) => {}
+            // The verdict may have come with it.
+            Err(error) if sender.awaits_verdict() => {
+                let summary = sender.poll(&mut session.node)?;
+                return summary.ok_or(error.context("the receiver may have kept the file"));
+            }
+            Err(error) => return Err(error),
         }
-        bar.set_position(sender.bytes());
-    };
-    drop(bar);
-    files::report("sent", &label, summary, start.elapsed(), json)
+        if let Some(summary) = sender.poll(&mut session.node).map_err(advise)? {
+            return Ok(summary);
+        }
+    }
+}
+
+fn advise(error: copy::Error<io::Error>) -> anyhow::Error {
+    match error {
+        copy::Error::WouldExpose => anyhow!("{error}; upgrade it, or allow that with --mode 644"),
+        copy::Error::NotStored(copy::Cause::Exists) => {
+            anyhow!("{error}; use --name, or `recv --force`")
+        }
+        _ => error.into(),
+    }
 }

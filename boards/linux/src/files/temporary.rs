@@ -2,11 +2,28 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
-#[cfg(target_os = "linux")]
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
+use bareverbs_apps::copy::Mode;
 use tempfile::{NamedTempFile, TempPath};
+
+use super::os;
+
+/// Every hidden name so far: a thread that is blocked when the process ends drops nothing.
+static HIDDEN: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// For the end of the process.
+pub(crate) fn remove_leftovers() {
+    for path in HIDDEN
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .drain(..)
+    {
+        // Most are gone already.
+        std::fs::remove_file(path).ok();
+    }
+}
 
 /// A file in a folder, which is removed unless it is given a name.
 pub(super) enum Temporary {
@@ -21,24 +38,24 @@ pub(super) enum Temporary {
 }
 
 impl Temporary {
-    pub(super) fn create_in(folder: &Path) -> io::Result<(File, Self)> {
+    pub(super) fn create_in(folder: &Path, mode: Mode) -> io::Result<(File, Self)> {
         #[cfg(target_os = "linux")]
-        if let Some(made) = Self::unlinked(Path::new(".").join(folder)) {
+        if let Some(made) = Self::unlinked(Path::new(".").join(folder), mode) {
             return Ok(made);
         }
-        let (file, path) = hidden(folder, |path| File::create_new(path))?.into_parts();
+        let (file, path) = hidden(folder, |path| {
+            os::creating(mode).create_new(true).open(path)
+        })?
+        .into_parts();
         Ok((file, Self::Hidden(path)))
     }
 
     #[cfg(target_os = "linux")]
-    fn unlinked(folder: PathBuf) -> Option<(File, Self)> {
+    fn unlinked(folder: PathBuf, mode: Mode) -> Option<(File, Self)> {
         use std::os::fd::AsRawFd;
         use std::os::unix::fs::OpenOptionsExt;
         let flags = rustix::fs::OFlags::TMPFILE.bits().cast_signed();
-        let file = File::options()
-            .write(true)
-            .custom_flags(flags)
-            .open(&folder);
+        let file = os::creating(mode).custom_flags(flags).open(&folder);
         let file = file.ok()?;
         let descriptor = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
         descriptor
@@ -69,9 +86,13 @@ impl Temporary {
             Self::Hidden(named) => named,
         };
         match replace {
-            true => Ok(named.persist(path)?),
-            false => Ok(named.persist_noclobber(path)?),
+            true => named.persist(path)?,
+            false => named.persist_noclobber(path)?,
         }
+        // So that the name outlasts a power cut. The file is in place whether or not this works.
+        let folder = File::open(Path::new(".").join(path).with_file_name("."));
+        folder.and_then(|folder| folder.sync_all()).ok();
+        Ok(())
     }
 }
 
@@ -80,5 +101,10 @@ fn hidden<T>(
     make: impl FnMut(&Path) -> io::Result<T>,
 ) -> io::Result<NamedTempFile<T>> {
     let mut builder = tempfile::Builder::new();
-    builder.prefix(".bareverbs-").make_in(folder, make)
+    let made = builder.prefix(".bareverbs-").make_in(folder, make)?;
+    HIDDEN
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .push(made.path().into());
+    Ok(made)
 }

@@ -155,7 +155,7 @@ fn a_failure_names_its_cause_and_leaves_the_folder_as_it_was() {
         }
     }
     for (arguments, cause) in [
-        ("--out folder", "cannot write folder"),
+        ("--pcap folder", "cannot write folder"),
         ("--out new/", "cannot write new/"),
         ("--out no/such", "cannot write no/such"),
         ("old --pcap ./old", "--pcap and FILE are the same file"),
@@ -213,16 +213,6 @@ fn a_link_to_nothing_is_refused_and_kept() {
     let message = demo(dir.path(), "--size 5 --out out").unwrap_err();
     assert!(message.contains("a link to nothing"), "{message}");
     assert!(link.is_symlink());
-}
-
-#[cfg(target_os = "linux")]
-#[test]
-fn the_report_is_never_mixed_into_the_copy_or_the_capture() {
-    let dir = tempdir().unwrap();
-    for option in ["--out", "--pcap"] {
-        let message = demo(dir.path(), &format!("--size 5 {option} /dev/stdout")).unwrap_err();
-        assert!(message.contains("it is standard output"), "{message}");
-    }
 }
 
 #[cfg(target_os = "linux")]

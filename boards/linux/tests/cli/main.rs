@@ -1,6 +1,8 @@
 //! The `bareverbs` command, run as a user runs it.
 
 mod demo;
+#[cfg(target_os = "linux")]
+mod files;
 mod owner;
 #[cfg(target_os = "linux")]
 mod sim;

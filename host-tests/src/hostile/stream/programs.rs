@@ -125,8 +125,11 @@ impl Program {
             Self::CopySender => send_file(node, peer, log).await,
             Self::PingServer => answer_pings(node, pings, log).await,
             Self::PingClient => send_pings(node, peer, log).await,
-            Self::PerfServer => perf::serve(node, &[listener], &test).await.iter().count(),
-            Self::PerfClient => perf::measure(node, PortNumber::One, peer, &test)
+            Self::PerfServer => perf::serve(node, &Options::new(), &[listener], &test)
+                .await
+                .iter()
+                .count(),
+            Self::PerfClient => perf::measure(node, &Options::new(), peer, &test)
                 .await
                 .iter()
                 .count(),
@@ -146,7 +149,9 @@ struct File {
 impl copy::Store for File {
     type Error = Infallible;
 
-    fn begin(&mut self, name: &copy::Name, _: Option<u64>) -> Result<(), Infallible> {
+    fn begin(&mut self, offer: &copy::Offer) -> Result<(), Infallible> {
+        let name = &offer.name;
+        assert!(offer.mode.is_none_or(|mode| mode.bits() <= 0o777));
         assert!(!std::mem::replace(&mut self.is_open, true));
         assert!(!name.as_bytes().contains(&b'/') && !matches!(name.as_bytes(), b"" | b"." | b".."));
         assert!(!name.to_string().contains(char::is_control));
@@ -159,25 +164,26 @@ impl copy::Store for File {
         Ok(())
     }
 
-    fn commit(&mut self) -> Result<(), Infallible> {
+    fn commit(&mut self) -> Poll<Result<(), Infallible>> {
         assert!(self.is_open && !std::mem::replace(&mut self.is_committed, true));
-        Ok(())
+        Poll::Ready(Ok(()))
     }
 }
 
 impl copy::Source for File {
     type Error = Infallible;
 
-    fn read(&mut self, _: &mut [u8]) -> Result<usize, Infallible> {
+    fn read(&mut self, _: &mut [u8]) -> Poll<Result<usize, Infallible>> {
         self.len += 1;
-        Ok(if self.len <= PIECES as u64 { PIECE } else { 0 })
+        Poll::Ready(Ok(if self.len <= PIECES as u64 { PIECE } else { 0 }))
     }
 }
 
 async fn receive_file(node: &mut Node, listener: Listener, log: &RefCell<Log>) -> Option<usize> {
     const END: u32 = 3;
     let request = request(node, listener, log).await?;
-    let mut receiver = copy::Receiver::accept(node, &request, File::default()).unwrap();
+    let mut receiver =
+        copy::Receiver::accept(node, Options::new(), &request, File::default()).unwrap();
     let outcome = loop {
         match receiver.poll(node).transpose() {
             Some(outcome) => break outcome,
@@ -197,8 +203,12 @@ async fn receive_file(node: &mut Node, listener: Listener, log: &RefCell<Log>) -
 async fn send_file(node: &mut Node, to: Address, log: &RefCell<Log>) -> usize {
     const VERDICT: u32 = 4;
     let (name, file) = (copy::Name::new(b"file").unwrap(), File::default());
-    let mut sender =
-        copy::Sender::connect(node, Options::new(), to, b"", &name, None, file).unwrap();
+    let offer = copy::Offer {
+        name,
+        size: None,
+        mode: None,
+    };
+    let mut sender = copy::Sender::connect(node, Options::new(), to, b"", &offer, file).unwrap();
     loop {
         match sender.poll(node) {
             Ok(None) => turn(node, log).await,

@@ -2,19 +2,22 @@
 
 mod bench;
 
+use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use bareverbs::{Address, CmMessage, Options};
-use bareverbs_apps::copy::{self, Name, Receiver, Sender, Store, Summary};
+use bareverbs_apps::copy::{self, Mode, Offer, Receiver, Sender, Store, Summary};
 use bareverbs_sim::CardType;
 
 use self::bench::Bench;
-use crate::files::{self, Input, Staged};
+use crate::files::{self, Destination, Input, Staged};
+use crate::interrupt::{self, Interrupt};
 use crate::link::Link;
-use crate::output::say;
+use crate::output::{self, say, shown};
 use crate::parse;
 
 const DEFAULT_PRIVATE_DATA: &[u8] = b"WHAZ UP SERVER?";
@@ -24,12 +27,12 @@ const REQUEST_LIMIT: Duration = Duration::from_secs(120);
 /// Copy a file between two simulated cards through the real driver; needs no hardware
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The file to copy [default: generated data]
+    /// The file to copy, or - for standard input [default: generated data]
     file: Option<PathBuf>,
-    /// Where to put the copy [default: it is verified and discarded]
+    /// Where to put the copy: a file, a folder, or - for standard output [default: it is verified and discarded]
     #[arg(long, value_name = "PATH")]
     out: Option<PathBuf>,
-    /// Write what crosses the cable to a file for Wireshark
+    /// Write what crosses the cable to a file for Wireshark, or with - to standard output
     #[arg(long, value_name = "PATH")]
     pcap: Option<PathBuf>,
     /// Up to 92 bytes for the connection request [default: a greeting]
@@ -52,13 +55,13 @@ pub(crate) struct Args {
     size: u64,
 }
 
-/// The copy's destination. It is committed only once the whole demo has succeeded.
-struct Destination<'a>(Option<&'a mut Staged>);
+/// The copy, which is committed only once the whole demo has succeeded.
+struct Output<'a>(Option<&'a mut Staged>);
 
-impl Store for Destination<'_> {
+impl Store for Output<'_> {
     type Error = io::Error;
 
-    fn begin(&mut self, _: &Name, _: Option<u64>) -> io::Result<()> {
+    fn begin(&mut self, _: &Offer) -> io::Result<()> {
         Ok(())
     }
 
@@ -66,12 +69,19 @@ impl Store for Destination<'_> {
         self.0.as_mut().map_or(Ok(()), |out| out.write(bytes))
     }
 
-    fn commit(&mut self) -> io::Result<()> {
-        Ok(())
+    fn commit(&mut self) -> Poll<io::Result<()>> {
+        Poll::Ready(self.0.as_mut().map_or(Ok(()), |out| out.flush()))
     }
 }
 
+/// File I/O blocks the simulation, whose clock then stands still: no node goes unpolled, and a seed
+/// gives the same packets on any disk.
 pub(crate) fn run(args: Args) -> Result<()> {
+    let interrupt = Interrupt::catch()?;
+    interrupt::abandonable(move || demonstrate(&args, interrupt))
+}
+
+fn demonstrate(args: &Args, interrupt: Interrupt) -> Result<()> {
     let private_data = args.private_data.as_deref().unwrap_or(DEFAULT_PRIVATE_DATA);
     let capacity = CmMessage::Request.capacity();
     ensure!(
@@ -79,61 +89,82 @@ pub(crate) fn run(args: Args) -> Result<()> {
         "{} bytes of private data do not fit: a connection request carries {capacity}",
         private_data.len()
     );
+    let name = args
+        .file
+        .as_deref()
+        .map_or(OsStr::new("generated"), files::last_part);
+    let out = args
+        .out
+        .as_deref()
+        .map(|path| match path.is_dir() && !files::is_dash(path) {
+            true => path.join(name),
+            false => path.into(),
+        });
+    check_paths(args.file.as_deref(), out.as_deref(), args.pcap.as_deref())?;
     let input = match &args.file {
         Some(path) => Input::open(path)?,
         None => Input::generated(args.size, args.seed)?,
     };
-    check_capture_path(&args)?;
-    let interrupt = crate::interrupt::Interrupt::catch()?;
-    let mut out = args.out.as_deref().map(Staged::replacing).transpose()?;
-    let mut pcap = args.pcap.as_deref().map(Staged::replacing).transpose()?;
+    let open = |path: &Path, mode| match Destination::new(path, true) {
+        Destination::Folder { .. } => Destination::File(path.into()).open(name, mode),
+        destination => destination.open(name, mode),
+    };
+    let mut out = out.map(|path| open(&path, input.offer.mode)).transpose()?;
+    // A capture holds the file's bytes, so it is as private as they are.
+    let capture_mode = input
+        .offer
+        .mode
+        .map(|mode| Mode::new(mode.bits() & 0o066 | 0o600));
+    let mut pcap = args
+        .pcap
+        .as_deref()
+        .map(|path| open(path, capture_mode))
+        .transpose()?;
+    let capture = pcap
+        .as_ref()
+        .zip(args.pcap.as_deref())
+        .map(|(staged, path)| match staged.working_path() {
+            Some(working) => working,
+            None if files::is_dash(path) => Path::new("/dev/stdout"),
+            None => path,
+        });
 
-    let mut bench = Bench::new(&args, pcap.as_ref().map(Staged::working_path), interrupt)?;
-    let to = Destination(out.as_mut());
-    let outcome = tell_story(&mut bench, args.link, input, private_data, to);
+    let mut bench = Bench::new(args, capture, interrupt.clone())?;
+    let outcome = tell_story(
+        &mut bench,
+        args.link,
+        input,
+        private_data,
+        Output(out.as_mut()),
+    );
     bench.finish(outcome)?;
+    pcap.as_mut().map(Staged::flush).transpose()?;
+    interrupt.check()?;
     for (label, staged) in [("saved", &mut out), ("captured", &mut pcap)] {
         if let Some(staged) = staged {
             staged.commit()?;
-            say!("{label:<13} {}", staged.path().display())?;
+            say!("{label:<13} {}", staged.label);
         }
     }
     Ok(())
 }
 
-/// The capture would replace the file, or the copy.
-fn check_capture_path(args: &Args) -> Result<()> {
-    let resolve = |path: &Path| {
-        let absolute = std::path::absolute(path).ok()?;
-        let in_folder = || {
-            Some(
-                absolute
-                    .parent()?
-                    .canonicalize()
-                    .ok()?
-                    .join(absolute.file_name()?),
-            )
-        };
-        absolute.canonicalize().ok().or_else(in_folder)
-    };
-    let Some(pcap) = args.pcap.as_deref().and_then(resolve) else {
-        return Ok(());
-    };
-    for (role, other) in [("FILE", &args.file), ("--out", &args.out)] {
-        if other
-            .as_deref()
-            .and_then(resolve)
-            .is_some_and(|other| other == pcap)
-            && !is_device(&pcap)
-        {
-            bail!("--pcap and {role} are the same file, {}", pcap.display());
+/// No output may replace the file, or the other output.
+fn check_paths(file: Option<&Path>, out: Option<&Path>, pcap: Option<&Path>) -> Result<()> {
+    for (roles, target, other, is_read) in [
+        ("--out and FILE", out, file, true),
+        ("--pcap and FILE", pcap, file, true),
+        ("--pcap and --out", pcap, out, false),
+    ] {
+        if let Some((target, other)) = target.zip(other) {
+            ensure!(
+                !files::collide(target, other, is_read),
+                "{roles} are the same file, {}",
+                shown(target)
+            );
         }
     }
     Ok(())
-}
-
-fn is_device(path: &Path) -> bool {
-    path.metadata().is_ok_and(|metadata| !metadata.is_file())
 }
 
 fn tell_story(
@@ -141,7 +172,7 @@ fn tell_story(
     link: Link,
     input: Input,
     private_data: &[u8],
-    to: Destination<'_>,
+    to: Output<'_>,
 ) -> Result<()> {
     bench.boot()?;
     for (label, node) in [("card A", &bench.a), ("card B", &bench.b)] {
@@ -151,7 +182,7 @@ fn tell_story(
             card.model,
             card.firmware,
             card.node_guid
-        )?;
+        );
     }
     let [a, b] = bench.bring_link_up()?;
     let by_mac = || format!("MAC {} to MAC {}", a.mac, b.mac);
@@ -163,18 +194,17 @@ fn tell_story(
         Link::Roce1 => (by_mac(), "RoCE v1"),
         Link::Roce2 => (by_mac(), "RoCE v2"),
     };
-    say!("link up       {ends}, MTU {}, by {how}", a.mtu)?;
+    say!("link up       {ends}, MTU {}, by {how}", a.mtu);
 
     let address = Address::service(b.gid, copy::SERVICE);
     let listener = bench.b.listen(address)?;
-    let (label, name, size) = (input.label.clone(), input.name.clone(), input.size);
+    let (label, offer) = (input.label.clone(), input.offer.clone());
     let mut sender = Sender::connect(
         &mut bench.a,
         Options::new(),
         address,
         private_data,
-        &name,
-        size,
+        &offer,
         input,
     )?;
     let request = bench.run(REQUEST_LIMIT, |a, b| {
@@ -185,44 +215,47 @@ fn tell_story(
     say!(
         "private data  {}",
         show_private_data(request.private_data(), private_data.len())
-    )?;
-    let mut receiver = Receiver::accept(&mut bench.b, &request, to)?;
+    );
+    let mut receiver = Receiver::accept(&mut bench.b, Options::new(), &request, to)?;
 
-    let (bar, start) = (files::progress_bar(size), Instant::now());
+    let start = Instant::now();
     let (mut sent, mut received) = (None, None);
     let copied = bench.run(Duration::MAX, |a, b| {
         if received.is_none() {
+            let before = receiver.bytes();
             received = receiver.poll(b)?;
+            if receiver.bytes() != before {
+                output::progress(receiver.bytes(), offer.size);
+            }
         }
         if sent.is_none() {
             // The receiver knows better why it could not store the file.
             sent = Some(sender.poll(a)).filter(|result| !matches!(result, Ok(None)));
         }
-        bar.set_position(receiver.bytes());
         match sent.take() {
-            Some(Err(error)) if !matches!(error, copy::Error::NotStored) => Err(error.into()),
+            Some(Err(error)) if !matches!(error, copy::Error::NotStored(_)) => Err(error.into()),
             result => {
                 sent = result;
                 Ok(received.filter(|_| sent.is_some()))
             }
         }
     });
-    drop(bar);
     let summary: Summary = copied.context("the copy failed")?;
     say!(
         "copied        {label}: {}, the same at both ends",
         files::describe(summary)
-    )?;
+    );
     say!(
         "speed         {}, simulated: it says nothing about a card",
         files::speed(summary.bytes, start.elapsed())
-    )?;
+    );
     let (sent, lost) = bench.packets();
-    say!("cable         {sent} packets, {lost} lost")?;
+    say!("cable         {sent} packets, {lost} lost");
 
     drop((sender, receiver));
     bench.shut_down()?;
-    say!("shut down     disconnected, both cards stopped")
+    say!("shut down     disconnected, both cards stopped");
+    Ok(())
 }
 
 /// The wire carries no length, so the zeros after what was given are counted, not shown.

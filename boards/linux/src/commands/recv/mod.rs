@@ -1,0 +1,87 @@
+//! `bareverbs recv`: one file from a `bareverbs send`.
+
+mod inbox;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bareverbs_apps::copy;
+use bareverbs_hal::vfio::Vfio;
+
+use self::inbox::{Delivery, Inbox};
+use crate::files::{self, Destination};
+use crate::options::PortOptions;
+use crate::output::note;
+use crate::session::{Pace, Session, any_address};
+use crate::{interrupt, parse};
+
+/// Wait for one file from `bareverbs send`; it appears only once it is whole and verified
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The folder to save it in, under the sender's name for it
+    #[arg(long, value_name = "PATH", default_value = ".")]
+    dir: PathBuf,
+
+    /// Replace a file of that name
+    #[arg(long)]
+    force: bool,
+
+    /// Save it here instead, whatever the sender calls it; - is standard output
+    #[arg(long, value_name = "PATH", conflicts_with = "dir")]
+    out: Option<PathBuf>,
+
+    /// The port number to listen on
+    #[arg(long, short, default_value_t = copy::DEFAULT_PORT, value_parser = parse::port)]
+    port: u16,
+
+    /// Print the summary as JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    card: PortOptions,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let (out, path, replace) = (args.out, args.dir, args.force);
+    let destination = interrupt::abandonable(move || {
+        let destination = match out {
+            Some(out) => Destination::new(&out, replace),
+            None => Destination::Folder { path, replace },
+        };
+        destination.check()?;
+        Ok(destination)
+    })?;
+    let [by_ip, by_gid] = any_address(args.port);
+    Session::serve(
+        &args.card,
+        |node| Ok(vec![node.listen(by_ip)?, node.listen(by_gid)?]),
+        |session, listeners| {
+            note!("listening on {}", session.address(args.port)?);
+            let inbox = Inbox::new(listeners, args.card.connection(), destination);
+            let Delivery {
+                path,
+                summary,
+                time,
+            } = receive(session, inbox)?;
+            files::report("received", &path, summary, time, args.json);
+            Ok(())
+        },
+    )
+}
+
+fn receive(session: &mut Session, mut inbox: Inbox<Vfio>) -> Result<Delivery> {
+    let mut pace = Pace::default();
+    loop {
+        let (bytes, size) = inbox.progress();
+        let turn = session.turn(pace.follow(bytes, size));
+        if !inbox.is_committing() {
+            turn?;
+        }
+        if let Some(delivery) = inbox.poll(&mut session.node)? {
+            return Ok(delivery);
+        }
+    }
+}
