@@ -63,6 +63,21 @@ fn resources_dropped_on_other_threads_are_destroyed_by_the_next_polls() {
 }
 
 #[test]
+fn destroying_more_than_the_command_queue_holds_leaves_room_for_a_query() {
+    let sim = Simulation::new(1);
+    let mut running = running(&sim);
+    let all: Vec<_> = (0..8)
+        .map(|_| create(&mut running.device).unwrap())
+        .collect();
+    drop(all);
+    running.device.poll(sim.now());
+    let query = running.device.port_errors(PORT).unwrap();
+    assert_eq!(running.device.port_errors(PORT).err(), Some(Error::Busy));
+    running.device.wait(query).unwrap();
+    running.finish();
+}
+
+#[test]
 fn numbers_and_keys_are_not_repeated_when_their_places_are_reused() {
     let sim = Simulation::new(2);
     let mut running = running(&sim);

@@ -6,7 +6,7 @@ use core::{mem, time::Duration};
 use bareverbs_hal::{Instant, Platform};
 
 use super::{Next, Phase, StopStep};
-use crate::command::{Command, Opcode, Outcome, Purpose, Request};
+use crate::command::{Command, CommandQueue, Opcode, Outcome, Purpose, Request};
 use crate::event::Report;
 use crate::port::Query;
 use crate::registers::ALL_ONES;
@@ -117,8 +117,14 @@ impl<P: Platform> Device<P> {
     }
 
     /// Queues the destruction of dropped resources, behind every command that may use them.
+    ///
+    /// It leaves a slot free, so that a subnet manager is answered while thousands are destroyed.
     fn queue_dropped(&mut self) {
-        while self.tables.commands.reserve(1).is_ok()
+        let has_room = |commands: &mut CommandQueue| {
+            let spare = usize::from(commands.head().is_some());
+            commands.reserve(1 + spare).is_ok()
+        };
+        while has_room(&mut self.tables.commands)
             && let Some(retiree) = self.next_dropped()
         {
             // Nobody waits for the outcome.
