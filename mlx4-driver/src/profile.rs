@@ -177,7 +177,8 @@ impl Profile {
 
     /// The most DMA memory that starting the card takes, going by the largest demands on record.
     ///
-    /// About 14.2 MiB of it is the firmware's own. Rings and buffers come on top.
+    /// About 14.2 MiB of it is the firmware's own. Rings and buffers come on top. A profile
+    /// that no card can have gives `usize::MAX`, and starting with it names the count at fault.
     #[must_use]
     pub fn dma_bytes(&self) -> usize {
         if self.validate().is_err() {

@@ -1,5 +1,6 @@
 //! The control plane: one card from reset to shutdown.
 
+mod home;
 mod reset;
 mod retire;
 mod run;
@@ -14,9 +15,10 @@ use core::{fmt, time::Duration};
 
 use bareverbs_hal::{Coherent, DmaBlock, Instant, Platform};
 
+pub(crate) use self::home::Home;
 use self::reset::{Pci, ResetStep};
 use self::retire::RetireList;
-pub(crate) use self::retire::{Home, Owned, Resource, Retiree};
+pub(crate) use self::retire::{Owned, Resource, Retiree};
 use self::run::InFlight;
 pub use self::start::CardMemory;
 use self::start::{BringUp, StartStep};

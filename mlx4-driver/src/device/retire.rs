@@ -4,24 +4,20 @@
 //! device left with its [`Home`].
 
 use core::cell::UnsafeCell;
-use core::mem::{ManuallyDrop, MaybeUninit};
+use core::mem::ManuallyDrop;
 use core::ops::Deref;
 use core::ptr::{self, NonNull};
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicUsize};
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use bareverbs_hal::{OutOfTableMemory, Platform, Shared, Table, TableMemory};
+use bareverbs_hal::{OutOfTableMemory, Platform, Shared};
 
+use super::Home;
 use crate::command::{Command, Opcode, Purpose};
-use crate::memory::KeyStates;
-use crate::{Device, Error, Event, Pending, Profile};
+use crate::{Device, Error, Event, Pending};
 
 /// A count this high can only come from leaked clones, so the resource leaks too.
 const LEAKED: usize = usize::MAX / 2;
-/// Somebody has the job of destroying dropped resources: the device, for as long as it lives.
-const SWEEPING: u8 = 1;
-/// More have been dropped since they last looked.
-const MORE: u8 = 2;
 
 /// Something that holds numbers or DMA memory of a device.
 ///
@@ -46,155 +42,18 @@ pub(crate) trait Resource<P: Platform>: Send + Sized {
     fn release(self, device: &mut Device<P>);
 }
 
-/// The platform of a device that is gone, in table memory and with its type erased.
-struct Bequest {
-    platform: NonNull<()>,
-    drop: unsafe fn(NonNull<()>),
-}
-
-impl Drop for Bequest {
-    fn drop(&mut self) {
-        // SAFETY: `bequeath` paired the pointer with this function.
-        unsafe { (self.drop)(self.platform) }
-    }
-}
-
 /// Where a destroyed resource's memory and numbers go.
 #[derive(Clone, Copy)]
-enum Heir {
+pub(super) enum Heir {
     Device(NonNull<()>),
     Platform(NonNull<()>),
     /// The program has taken the platform.
     Nobody,
 }
 
-struct HomeState {
-    /// Resources whose last handle is gone, newest first.
-    dropped: AtomicPtr<Header>,
-    /// [`SWEEPING`] and [`MORE`].
-    sweep: AtomicU8,
-    bequest: UnsafeCell<Option<Bequest>>,
-    /// For each command slot, the serial of the ticket that waits on it, or zero.
-    claims: Table<AtomicU32>,
-    keys: KeyStates,
-}
-
-// SAFETY: a bequest owns a platform, which is `Send`.
-unsafe impl Send for HomeState {}
-// SAFETY: only whoever set `SWEEPING` reaches the bequest.
-unsafe impl Sync for HomeState {}
-
-/// What a device shares with its handles. Two are equal if they are of one device.
-#[derive(Clone)]
-pub(crate) struct Home(Shared<HomeState>);
-
-impl PartialEq for Home {
-    #[inline(always)]
-    fn eq(&self, other: &Self) -> bool {
-        Shared::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl Home {
-    pub(super) fn table_bytes(profile: &Profile) -> usize {
-        Shared::<HomeState>::BYTES
-            + Table::<AtomicU32>::bytes_for(profile.slot_count())
-            + KeyStates::table_bytes(profile.memory_keys)
-    }
-
-    pub(super) fn new(
-        memory: &mut dyn TableMemory,
-        profile: &Profile,
-    ) -> Result<Self, OutOfTableMemory> {
-        let claims = Table::from_fn(memory, profile.slot_count(), |_| AtomicU32::new(0))?;
-        let keys = KeyStates::new(memory, profile.memory_keys)?;
-        let state = || HomeState {
-            dropped: AtomicPtr::default(),
-            sweep: AtomicU8::new(SWEEPING),
-            bequest: UnsafeCell::new(None),
-            claims,
-            keys,
-        };
-        Shared::new(memory, state).map(Self)
-    }
-
-    pub(crate) fn claims(&self) -> &[AtomicU32] {
-        &self.0.claims
-    }
-
-    pub(crate) fn keys(&self) -> &KeyStates {
-        &self.0.keys
-    }
-
-    /// Takes everything that has been dropped so far.
-    fn take_dropped(&self) -> RetireList {
-        // An idle poll writes no shared cache line.
-        if self.0.dropped.load(Relaxed).is_null() {
-            return RetireList::default();
-        }
-        RetireList(NonNull::new(self.0.dropped.swap(ptr::null_mut(), Acquire)))
-    }
-
-    /// Keeps `platform` for the resources that outlive the device, until the last handle is gone.
-    ///
-    /// # Safety
-    ///
-    /// It is the platform of this home's device, which has yet to [close](Self::close) it.
-    pub(super) unsafe fn bequeath<P: Platform>(&self, mut platform: P) {
-        /// # Safety
-        ///
-        /// `place` is a filled `Shared<MaybeUninit<P>>` that nothing uses again.
-        unsafe fn drop<P>(place: NonNull<()>) {
-            // SAFETY: the caller's promise.
-            unsafe { Shared::<MaybeUninit<P>>::from_raw(place.cast()).assume_init_read() };
-        }
-        let Ok(place) = Shared::new(&mut platform, MaybeUninit::<P>::uninit) else {
-            return;
-        };
-        let place = Shared::into_raw(place).cast::<P>();
-        // SAFETY: the place is new, and the device still has the job of sweeping.
-        unsafe {
-            place.write(platform);
-            *self.0.bequest.get() = Some(Bequest {
-                platform: place.cast(),
-                drop: drop::<P>,
-            });
-        }
-    }
-
-    /// Destroys what has been dropped, and leaves the job to whoever drops a resource next.
-    ///
-    /// # Safety
-    ///
-    /// The card has stopped for good, and the caller has the job: it is the device, or has just
-    /// set [`SWEEPING`].
-    pub(super) unsafe fn close(&self) {
-        // SAFETY: the caller has the job.
-        let bequest = unsafe { &*self.0.bequest.get() }.as_ref();
-        let heir = bequest.map_or(Heir::Nobody, |bequest| Heir::Platform(bequest.platform));
-        loop {
-            self.0.sweep.swap(SWEEPING, AcqRel);
-            let mut late = self.take_dropped();
-            while let Some(retiree) = late.pop() {
-                // Nobody is left to hear of memory that stays pinned.
-                // SAFETY: the platform is that of the resource's device, and the caller's alone.
-                let _ = unsafe { retiree.destroy(heir) };
-            }
-            if self
-                .0
-                .sweep
-                .compare_exchange(SWEEPING, 0, AcqRel, Relaxed)
-                .is_ok()
-            {
-                return;
-            }
-        }
-    }
-}
-
 type Destroy = unsafe fn(NonNull<Header>, Heir) -> Result<(), Error>;
 
-struct Header {
+pub(super) struct Header {
     handles: AtomicUsize,
     home: Home,
     /// Touched only by whoever holds the resource after its last handle is gone.
@@ -293,23 +152,17 @@ impl Retiree {
         unsafe { self.0.as_ref() }
     }
 
-    fn set_next(&self, next: Option<NonNull<Header>>) {
+    /// Puts it before `next`, and gives the head of the list that results.
+    pub(super) fn link(&self, next: Option<NonNull<Header>>) -> NonNull<Header> {
         // SAFETY: nobody else can reach the node.
-        unsafe { self.header().next.get().write(next) }
+        unsafe { self.header().next.get().write(next) };
+        self.0
     }
 
     #[cold]
     fn send_home(self) {
         // Once it is on the list the node, and its hold on the home, can go at any moment.
-        let home = self.header().home.clone();
-        home.0.dropped.update(Release, Acquire, |head| {
-            self.set_next(NonNull::new(head));
-            self.0.as_ptr()
-        });
-        if home.0.sweep.fetch_or(SWEEPING | MORE, AcqRel) & SWEEPING == 0 {
-            // SAFETY: the job was free, so the device has closed its home.
-            unsafe { home.close() }
-        }
+        self.header().home.clone().receive(self);
     }
 
     pub(super) fn closing(&self) -> Option<(Opcode, u32)> {
@@ -320,7 +173,7 @@ impl Retiree {
     /// # Safety
     ///
     /// `heir` is of this resource's own device, and exclusive.
-    unsafe fn destroy(self, heir: Heir) -> Result<(), Error> {
+    pub(super) unsafe fn destroy(self, heir: Heir) -> Result<(), Error> {
         // SAFETY: `own` paired the node with this function, and `self` is consumed.
         unsafe { (self.header().destroy)(self.0, heir) }
     }
@@ -339,14 +192,14 @@ impl Retiree {
 
 /// A stack of retirees.
 #[derive(Default)]
-pub(super) struct RetireList(Option<NonNull<Header>>);
+pub(super) struct RetireList(pub(super) Option<NonNull<Header>>);
 
 // SAFETY: as for `Retiree`.
 unsafe impl Send for RetireList {}
 
 impl RetireList {
     pub(super) fn push(&mut self, retiree: Retiree) {
-        retiree.set_next(self.0.replace(retiree.0));
+        self.0 = Some(retiree.link(self.0));
     }
 
     pub(super) fn pop(&mut self) -> Option<Retiree> {
