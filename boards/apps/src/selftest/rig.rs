@@ -14,7 +14,7 @@ use bareverbs::{
 use super::{Fault, link};
 use crate::task::breathe;
 
-/// The driver gives each firmware command a minute, and reports the one that overruns.
+/// The driver times each firmware command, and reports the one that overruns.
 const COMMAND_WAIT: Duration = Duration::from_secs(600);
 const DATA_WAIT: Duration = Duration::from_secs(10);
 /// The most firmware commands that one operation queues.

@@ -1,0 +1,85 @@
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use bareverbs::driver::queue::SetOptions;
+use bareverbs::{Completion, Config, Error, Listener, Options};
+use bareverbs_manual::block;
+use bareverbs_sim::Simulation;
+
+use crate::rig::*;
+
+/// Runs the page's loop until `is_done` says so. It is asked about each client at each turn.
+fn server_loop(
+    node: &mut SimNode,
+    listener: Listener,
+    mut is_done: impl FnMut(Option<Completion>) -> bool,
+) -> Result<(), Error> {
+    struct Done;
+    let mut clients: Vec<Connection> = Vec::new();
+    // As printed, the loop ends only with an error, so the way out is to unwind.
+    let mut serve = |_: &mut Connection, done| {
+        if is_done(done) {
+            resume_unwind(Box::new(Done));
+        }
+    };
+    let ended = catch_unwind(AssertUnwindSafe(|| -> Result<(), Error> {
+        let node = &mut *node;
+        block!("docs/connections.md", "clients.retain_mut");
+    }));
+    match ended {
+        Err(cause) if cause.is::<Done>() => Ok(()),
+        ended => ended.unwrap_or_else(|cause| resume_unwind(cause)),
+    }
+}
+
+#[test]
+fn the_server_loop_serves_several_clients() -> Outcome {
+    const MESSAGES: [&[u8]; 3] = [b"one", b"two", b"three"];
+    let sim = Simulation::new(1);
+    let [near, far] = cabled(&sim);
+    let mut served = Vec::new();
+    let send = || -> Outcome<_> {
+        let mut node = client(near.platform(), &Config::new())?;
+        let mut connections = Vec::new();
+        for message in MESSAGES {
+            let mut connection = connect(&mut node, service(far.gid(1)))?;
+            connection.send(filled(&mut node, message)?)?;
+            connection.wait(&mut node, TIMEOUT)?;
+            connections.push(connection);
+        }
+        Ok((connections, node))
+    };
+    let serve = || -> Outcome<_> {
+        let (mut node, listener) = server(far.platform())?;
+        server_loop(&mut node, listener, |done| {
+            served.extend(done.map(|done| done.buffer().unwrap().to_vec()));
+            served.len() == MESSAGES.len()
+        })?;
+        Ok(node)
+    };
+    let (sent, server) = sim.run_both(send, serve);
+    sent.and(server)?;
+    assert_eq!(served, MESSAGES);
+    Ok(())
+}
+
+#[test]
+fn a_connection_is_opened_on_a_set_for_thousands() -> Outcome {
+    let sim = Simulation::new(1);
+    let [near, far] = cabled(&sim);
+    let address = service(far.gid(1));
+    let receive = || -> Outcome<_> {
+        let mut node = client(near.platform(), &Config::for_connections(10_000))?;
+        block!("docs/connections.md", "node.open_on");
+        let done = node.wait_for(TIMEOUT, "a message", |_| Ok(queues.poll()))?;
+        assert_eq!(done.buffer().unwrap()[..], *b"welcome");
+        Ok(node)
+    };
+    let send = || -> Outcome<_> {
+        let (mut node, mut connection) = accept(far.platform())?;
+        connection.send(b"welcome")?;
+        connection.wait(&mut node, TIMEOUT)?;
+        Ok(node)
+    };
+    let (received, sent) = sim.run_both(receive, send);
+    received.and(sent).map(drop)
+}

@@ -1,0 +1,16 @@
+//! The Rust blocks of the README and of `docs/`, run as they are printed. A module is a page.
+
+// A page may name a result that it has no room to use.
+#![allow(unused_variables, unused_mut)]
+
+mod channel;
+mod connections;
+mod memory;
+mod porting;
+mod readme;
+mod reliability;
+mod rig;
+mod subnet_manager;
+mod testing;
+mod troubleshooting;
+mod verbs;

@@ -1,0 +1,34 @@
+//! The steps that touch a PCI bridge are only compiled: `cargo lab bare-metal` runs their like.
+
+mod board {
+    bareverbs_manual::block!("docs/porting.md", "impl Board for");
+
+    #[test]
+    fn it_tells_the_time_and_reports_a_failed_generator() {
+        let mut board = MyBoard {
+            nanoseconds: || 7,
+            trng: |_| None,
+        };
+        assert_eq!(board.now(), Instant::from_nanos(7));
+        assert_eq!(board.fill_entropy(&mut [0]), Err(hal::Error::NoEntropy));
+    }
+}
+
+mod memory {
+    bareverbs_manual::block!("docs/porting.md", "DmaArena::new");
+
+    #[test]
+    fn the_arenas_are_made_and_start_empty() {
+        assert_eq!(memory(0).unwrap().peak_dma(), 0);
+    }
+}
+
+#[allow(dead_code)]
+mod bridge {
+    bareverbs_manual::block!("docs/porting.md", "ecam.enumerate()");
+}
+
+#[allow(dead_code)]
+mod selftest {
+    bareverbs_manual::block!("docs/porting.md", "selftest::run");
+}
