@@ -47,8 +47,9 @@ pub trait Bar: Clone + Send {
     ///
     /// # Safety
     ///
-    /// As [`write`](Self::write), with `offset` a multiple of 8. No other core writes the same
-    /// 4 KiB page meanwhile, since that could come between two halves.
+    /// As [`write`](Self::write), with `offset` a multiple of 8. Unless pointers are 64 bits
+    /// wide, no other core makes such a write to the same 4 KiB page meanwhile, since that could
+    /// come between the two halves.
     unsafe fn write_wide(&self, offset: usize, value: [u8; 8]);
 
     /// Copies `len` bytes to the window in ascending order, and pushes them out to the card.

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use bareverbs::driver::queue::SetOptions;
 use bareverbs::{
-    Address, Buffer, Config, ConnectionId, Error, Event, Listener, Node, Options, PortNumber,
+    Address, Buffer, Config, ConnectionId, Event, Listener, Node, NodeState, Options, PortNumber,
     PortState, QueueSet, Request,
 };
-use bareverbs_sim::{CardType, Host, SimCard, SimPlatform, Simulation};
+use bareverbs_sim::{Cable, CardType, Host, Model, SimCard, SimPlatform, Simulation};
 
 /// In virtual time.
 const LIMIT: Duration = Duration::from_secs(600);
@@ -52,10 +52,10 @@ impl Side {
         }
     }
 
-    fn open(&mut self) -> Option<ConnectionId> {
-        let id = unless_busy(self.node.open_on(&mut self.queues, &options()))?;
+    fn open(&mut self) -> ConnectionId {
+        let id = self.node.open_on(&mut self.queues, &options()).unwrap();
         self.connections.push(id);
-        Some(id)
+        id
     }
 
     fn count_events(&mut self) {
@@ -70,12 +70,6 @@ fn options() -> Options {
     Options::new().send_depth(2).receive_depth(2)
 }
 
-fn unless_busy<T>(outcome: Result<T, Error>) -> Option<T> {
-    outcome
-        .inspect_err(|error| assert!(error.is_busy(), "{error}"))
-        .ok()
-}
-
 /// A client and a server. Each step checks its outcome, and panics if that is wrong.
 pub struct Crowd {
     sides: [Side; 2],
@@ -83,17 +77,24 @@ pub struct Crowd {
     count: usize,
     /// The client's card and the server's.
     pub cards: [SimCard; 2],
+    /// The cable between them.
+    pub cable: Cable,
     sim: Simulation,
 }
 
 impl Crowd {
     /// Starts both nodes, with room for `count` connections.
     pub fn new(count: usize) -> Self {
+        Self::with(count, |model| model)
+    }
+
+    /// Like [`new`](Self::new), with cards that `model` has changed.
+    pub fn with(count: usize, model: fn(Model) -> Model) -> Self {
         let sim = Simulation::new(1);
         let host = || Host::default().without_store_checks();
         let cards =
-            [(); 2].map(|()| sim.add_card_with(sim.next_model(CardType::ConnectX3), host()));
-        sim.connect(&cards[0], &cards[1]);
+            [(); 2].map(|()| sim.add_card_with(model(sim.next_model(CardType::ConnectX3)), host()));
+        let cable = sim.connect(&cards[0], &cards[1]);
         let config = Config::for_connections(count as u32);
         let mut nodes = [0, 1].map(|side| {
             Node::start(cards[side].platform(), &config.subnet_manager(side == 1)).unwrap()
@@ -115,11 +116,25 @@ impl Crowd {
             listener,
             count,
             cards,
+            cable,
             sim,
         };
-        let settled = crowd.sim.now() + Duration::from_millis(100);
-        crowd.run(|[client, _]| client.node.now() > settled);
+        crowd.rest(Duration::from_millis(100));
         crowd
+    }
+
+    /// Polls both nodes for `time`.
+    pub fn rest(&mut self, time: Duration) {
+        let end = self.sim.now() + time;
+        self.run(|[client, _]| client.node.now() > end);
+    }
+
+    /// Shuts the client down, and says how many of its peers have heard a second later.
+    pub fn shut_down(&mut self) -> usize {
+        self.sides[0].node.begin_shutdown();
+        self.run(|[client, _]| client.node.state() == NodeState::Stopped);
+        self.rest(Duration::from_secs(1));
+        self.sides[1].closed
     }
 
     fn run(&mut self, mut done: impl FnMut(&mut [Side; 2]) -> bool) {
@@ -143,23 +158,14 @@ impl Crowd {
     pub fn connect(&mut self) {
         let (count, listener) = (self.count, self.listener);
         let address = Address::gid(self.sides[1].node.port(PortNumber::One).unwrap().gid, PORT);
-        let mut request = None;
         self.run(|[client, server]| {
-            while client.connections.len() < count.min(server.connected + AT_ONCE)
-                && let Some(id) = client.open()
-            {
+            while client.connections.len() < count.min(server.connected + AT_ONCE) {
+                let id = client.open();
                 client.node.connect(id, address, b"").unwrap();
             }
-            request = request
-                .take()
-                .or_else(|| server.node.next_request(listener).unwrap());
-            if request.is_some()
-                && let Some(id) = server.open()
-            {
-                server
-                    .node
-                    .accept(&request.take().unwrap(), id, b"")
-                    .unwrap();
+            if let Some(request) = server.node.next_request(listener).unwrap() {
+                let id = server.open();
+                server.node.accept(&request, id, b"").unwrap();
             }
             assert_eq!(client.closed + server.closed, 0);
             client.connected + server.connected == 2 * count
@@ -220,9 +226,8 @@ impl Crowd {
             // The server destroys each once it has heard.
             let limits = [count.min(released[1] + AT_ONCE), sides[1].closed];
             for ((side, released), limit) in sides.iter_mut().zip(&mut released).zip(limits) {
-                while *released < limit
-                    && unless_busy(side.node.release(side.connections[*released])).is_some()
-                {
+                while *released < limit {
+                    side.node.release(side.connections[*released]).unwrap();
                     *released += 1;
                 }
                 assert!(side.queues.poll().is_none());

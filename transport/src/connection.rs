@@ -34,7 +34,7 @@ impl ConnectionId {
 /// One end of a connection, with a completion queue and doorbells of its own.
 ///
 /// Its [`Node`] sets it up and ends it. In between it needs nothing else, takes no lock, and can
-/// move to another thread. Dropping it disconnects.
+/// move to another thread. Dropping it [disconnects](Node::disconnect), after its sends.
 pub struct Connection<P: Platform> {
     pub(crate) queues: QueueSet<P>,
     pub(crate) id: ConnectionId,

@@ -110,9 +110,16 @@ impl<T, E: Into<Error>> From<Refused<T, E>> for Error {
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[non_exhaustive]
 pub enum Closed {
-    /// This side disconnected, or shut down.
+    /// This side disconnected or shut down, with every request delivered, or aborted.
     #[error("the connection was closed here")]
     Here,
+    /// This side disconnected, and some requests failed or had not arrived in its
+    /// [`linger`](crate::Options::linger) time.
+    #[error("the connection was closed here, and its last requests were not delivered")]
+    Undelivered,
+    /// The peer's card has stopped answering: see [`keep_alive`](crate::Options::keep_alive).
+    #[error("the peer has stopped answering")]
+    PeerDead,
     /// The peer disconnected.
     #[error("the peer disconnected")]
     ByPeer,
@@ -145,6 +152,9 @@ pub enum Closed {
     /// A request failed, which ends a connection.
     #[error("a request failed: {0}")]
     Failed(Failure),
+    /// A request failed while nobody polled the connection. Its completion has the cause.
+    #[error("a request failed; polling the connection gives the cause")]
+    Broken,
     /// The peer asked for memory that it has no right to.
     #[error("the peer asked for memory that it has no right to")]
     AccessViolation,
@@ -164,6 +174,7 @@ impl Closed {
         match event {
             QpEvent::AccessViolation => Some(Self::AccessViolation),
             QpEvent::InvalidRequest => Some(Self::InvalidRequest),
+            QpEvent::PeerDead => Some(Self::PeerDead),
             QpEvent::Fatal => Some(Self::QueueFault),
             QpEvent::Failed(failure) => Some(Self::Failed(failure)),
             _ => None,

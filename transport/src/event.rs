@@ -5,8 +5,8 @@ use crate::{Closed, ConnectionId, DeviceError};
 /// Something that happened, from [`Node::next_event`](crate::Node::next_event).
 ///
 /// All of it can also be read as state, so a program need not collect events. Those of a
-/// connection come once each, and are lost only if it is dropped first, or if the card has lost it
-/// and another is opened first.
+/// connection come once each, and are lost only if it is dropped first. If a dropped one could not
+/// deliver its sends, or the card has lost one, its end is reported unless its place is taken first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {

@@ -13,6 +13,9 @@ use crate::cm::Offer;
 /// The key of Linux's UDP port space.
 const DATAGRAM_KEY: QKey = QKey::new(0x0123_4567);
 
+/// Any shorter, and a busy fabric would pass for a dead peer.
+const SHORTEST_KEEP_ALIVE: Duration = Duration::from_millis(100);
+
 /// InfiniBand gives times as this unit, doubled some number of times.
 const TIME_UNIT_NANOS: u64 = 4096;
 const MAX_DOUBLINGS: u8 = 31;
@@ -35,6 +38,39 @@ pub(crate) struct Terms {
     pub(crate) rnr_code: Option<u8>,
     pub(crate) manual_replies: bool,
     pub(crate) is_xrc_target: bool,
+    keep_alive: Option<Duration>,
+    pub(crate) linger: Duration,
+}
+
+impl Terms {
+    fn watched_time(&self) -> Option<Duration> {
+        let is_reliable = matches!(self.offer.transport, Transport::Rc | Transport::Xrc);
+        let time = self.keep_alive.filter(|_| is_reliable)?;
+        Some(time.max(SHORTEST_KEEP_ALIVE))
+    }
+
+    /// A fifth of the keep-alive time passes until the probe, and a fifth until the check that finds it failed.
+    pub(crate) fn keep_alive_interval(&self) -> Option<Duration> {
+        Some(self.watched_time()? / 5)
+    }
+
+    /// The ACK timeout to use on a path that calls for `exponent`. Eight tries, each of which may take
+    /// four timeouts, must fit the rest of the keep-alive time.
+    pub(crate) fn ack_timeout(&self, exponent: u8) -> u8 {
+        let Some(time) = self
+            .watched_time()
+            .filter(|_| self.offer.ack_timeout.is_none())
+        else {
+            return exponent;
+        };
+        let longest = doublings(time / 5 * 3 / 32) - 1;
+        // Zero is for ever.
+        if exponent == 0 {
+            longest
+        } else {
+            exponent.min(longest)
+        }
+    }
 }
 
 /// How [`Node::open`](crate::Node::open) makes a connection.
@@ -115,6 +151,8 @@ impl Options {
                 rnr_code: None,
                 manual_replies: false,
                 is_xrc_target: false,
+                keep_alive: Some(Duration::from_secs(30)),
+                linger: Duration::from_secs(10),
             },
             pd: None,
             #[cfg(feature = "srq")]
@@ -141,7 +179,7 @@ impl Options {
         #[cfg(feature = "srq")]
         srq(srq: Srq) => srq = Some(srq);
         /// The operations that the peer may do on exposed memory; all that the memory allows
-        /// unless set.
+        /// unless set. A peer that may neither write nor read cannot check that this side lives.
         access(access: Access) => access = access;
         /// Requests that can be outstanding; 64 unless set.
         send_depth(depth: u32) => send_depth = depth;
@@ -157,7 +195,13 @@ impl Options {
         responder_depth(depth: u8) => terms.offer.responder_resources = depth;
         /// The largest MTU to propose when connecting.
         max_mtu(mtu: Mtu) => terms.offer.mtu = mtu;
-        /// How long a packet waits for its acknowledgement; unless set, what the path calls for.
+        /// How soon a reliable connection ends after its peer has died: 30 s unless set, and at
+        /// least 100 ms. With `None` an idle connection sends nothing, and never notices.
+        keep_alive(time: Option<Duration>) => terms.keep_alive = time;
+        /// How long closing waits for outstanding sends to arrive; 10 s unless set.
+        linger(time: Duration) => terms.linger = time;
+        /// How long a packet waits for its acknowledgement. Unless set it is what the path calls
+        /// for, or as much of that as [`keep_alive`](Self::keep_alive) allows.
         ack_timeout(time: Duration) => terms.offer.ack_timeout = Some(doublings(time));
         /// How often a packet is sent again: 7 at most and unless set. The connecting side decides.
         retries(count: u8) => terms.offer.retry_count = count;
@@ -183,6 +227,11 @@ impl Options {
             offer: Offer {
                 #[cfg(feature = "srq")]
                 shared_receive_queue: self.srq.is_some(),
+                qkey: match self.terms.offer.transport {
+                    Transport::Ud => self.terms.offer.qkey,
+                    Transport::Rc => Offer::probe_hint(self.access),
+                    _ => QKey::new(0),
+                },
                 ..self.terms.offer
             },
             #[cfg(feature = "srq")]
@@ -208,7 +257,8 @@ impl Options {
             .receive_depth(self.receive_depth)
             .inline(self.inline)
             .segments(self.segments)
-            .access(self.access);
+            .access(self.access)
+            .supervised(true);
         #[cfg(feature = "srq")]
         if let Some(srq) = self.srq {
             return options.srq(srq);

@@ -2,9 +2,12 @@
 
 mod abandoned;
 mod asynch;
+mod bursts;
 mod channel;
+mod closing;
 mod copy;
 mod datagrams;
+mod dead_peers;
 mod endings;
 mod fabric;
 mod failures;

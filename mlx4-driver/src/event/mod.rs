@@ -90,6 +90,13 @@ pub enum QpEvent {
     AccessViolation,
     /// Its set has been polled for the first request that failed, other than by being flushed.
     Failed(Failure),
+    /// Its peer has not acknowledged a keep-alive [probe](crate::queue::Probe).
+    PeerDead,
+    /// It is [supervised](crate::queue::QpOptions::supervised), and its set has been dropped.
+    SetDropped {
+        /// It has sends outstanding, so it stays until it is destroyed.
+        lingers: bool,
+    },
     /// It is gone: its set has been dropped, or polled empty since it was destroyed.
     Destroyed,
 }

@@ -1,4 +1,4 @@
-//! A set's own page of doorbells, and its BlueFlame register.
+//! A set's page of doorbells, and its BlueFlame register.
 
 use bareverbs_hal::Bar;
 
@@ -22,8 +22,8 @@ pub(super) struct Doorbells<B> {
 impl<B: Bar> Doorbells<B> {
     /// # Safety
     ///
-    /// Each window is a [`PAGE`] that nothing else uses. A register of `usize` bytes, a power of
-    /// two, starts the second.
+    /// Each window is a [`PAGE`]. A register of `usize` bytes, a power of two, starts the second,
+    /// and nothing else uses it. Only one core arms through the first, unless that is one store.
     pub(super) unsafe fn new(page: B, blue_flame: Option<(B, usize)>) -> Self {
         let (register, size) = blue_flame.unwrap_or_else(|| (page.clone(), 0));
         Self {
@@ -73,7 +73,7 @@ impl<B: Bar> Doorbells<B> {
     }
 
     pub(super) fn arm(&mut self, doorbell: [u8; 8]) {
-        // SAFETY: inside a page that is this set's alone; it only asks for an event.
+        // SAFETY: inside the page, as `new` was promised; it only asks for an event.
         unsafe { self.page.write_wide(ARM, doorbell) }
     }
 }

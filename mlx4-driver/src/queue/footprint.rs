@@ -1,6 +1,6 @@
 //! What queues cost in memory, known before the card is touched.
 
-use bareverbs_hal::Shared;
+use bareverbs_hal::{Shared, Table};
 
 use super::control::{CqHardware, Number, QpHardware, QpRecord, RingMemory};
 use super::options::DEEPEST;
@@ -76,6 +76,7 @@ impl QpOptions {
         let plan = self.layout();
         let tables = Ledger::bytes_for(plan.send.entries, plan.segments)
             + Ledger::bytes_for(plan.receive.entries, plan.segments)
+            + Table::<u16>::bytes_for(plan.send.entries as usize * usize::from(self.has_probes()))
             + Owned::<QpHardware>::BYTES
             + Shared::<QpRecord>::BYTES;
         Footprint::with_ring(plan.send.bytes() + plan.receive.bytes(), tables)

@@ -89,6 +89,11 @@ impl Service {
         self == Self::Reliable || self.is_xrc()
     }
 
+    /// An XRC target cannot send, and an initiator's probe would have to name one of its peer's queues.
+    pub(super) fn can_probe(self) -> bool {
+        self == Self::Reliable
+    }
+
     pub(super) fn is_xrc(self) -> bool {
         self.is_xrc_initiator() || self.is_xrc_target()
     }
@@ -195,6 +200,7 @@ pub struct QpOptions {
     receive_depth: u32,
     pub(super) segments: u32,
     pub(super) inline: u32,
+    pub(super) supervised: bool,
 }
 
 impl QpOptions {
@@ -215,6 +221,7 @@ impl QpOptions {
             receive_depth: Self::DEPTH,
             segments: 1,
             inline: 0,
+            supervised: false,
         }
     }
 
@@ -293,6 +300,18 @@ impl QpOptions {
         self
     }
 
+    /// Lets the device [watch its sends](crate::Device::query_sends) and probe its peer. If its set
+    /// is dropped with sends outstanding, it then stays until it is destroyed.
+    pub const fn supervised(mut self, supervised: bool) -> Self {
+        self.supervised = supervised;
+        self
+    }
+
+    /// Whether it needs room for a probe, in its ring and in its set.
+    pub(super) fn has_probes(&self) -> bool {
+        self.supervised && self.service.can_probe()
+    }
+
     /// Sets a number of the program's own, which the handle, completions and events carry.
     pub const fn tag(mut self, tag: u32) -> Self {
         self.tag = tag;
@@ -324,7 +343,7 @@ impl QpOptions {
     #[must_use]
     pub fn requests(&self) -> u32 {
         let (send, receive) = self.depths();
-        send.saturating_add(receive)
+        (send.saturating_add(receive)).saturating_add(self.has_probes().into())
     }
 
     pub(super) fn shared_queue(&self) -> Option<Srq> {
@@ -377,7 +396,8 @@ impl QpOptions {
             wqe::inline_room(header, longest) as u32,
         )?;
         let entries = card.max_queue_entries.min(DEEPEST);
-        let most_sends = entries.saturating_sub(SendRing::headroom(self.send_stride()));
+        let most_sends = entries
+            .saturating_sub(SendRing::headroom(self.send_stride()) + u32::from(self.has_probes()));
         Error::check_limit("sends in a queue", send_depth, most_sends)?;
         Error::check_limit("receives in a queue", receive_depth, entries)?;
         Ok(self.layout())
@@ -398,7 +418,10 @@ impl QpOptions {
     pub(super) fn layout(&self) -> QpPlan {
         let ((send_depth, receive_depth), segments) = (self.depths(), self.segments.max(1));
         QpPlan {
-            send: SendRing::shape(send_depth, self.send_stride()),
+            send: SendRing::shape(
+                send_depth + u32::from(self.has_probes()),
+                self.send_stride(),
+            ),
             receive: ReceiveRing::shape(receive_depth, segments),
             send_depth,
             receive_depth,

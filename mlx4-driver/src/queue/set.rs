@@ -36,6 +36,7 @@ pub(super) struct Pair {
     pub(super) failure: Option<Failure>,
     /// The set has completed all that a reset left behind.
     pub(super) drained: bool,
+    pub(super) supervised: bool,
     /// The send queue's tail when progress was last looked for, and since when it has been there.
     pub(super) watch: Option<(u32, Instant)>,
     /// Its place in the device's registry.
@@ -65,7 +66,12 @@ impl Pair {
     }
 
     fn requests(&self) -> u32 {
-        self.send.depth + self.receive.depth
+        self.send.depth + self.receive.depth + u32::from(self.send.has_probes())
+    }
+
+    /// Whether it has sends that may yet arrive.
+    fn is_sending(&self) -> bool {
+        self.send.outstanding() != 0 && self.phase <= Phase::Draining && self.failure.is_none()
     }
 
     fn enter(&mut self, phase: Phase, has_failed: bool) {
@@ -227,10 +233,13 @@ impl<P: Platform> QueueSet<P> {
         let Queues { pairs, shared, .. } = &mut self.queues;
         if let Some(pair) = pairs.at_mut(index) {
             pair.enter(phase, signal.syndrome.load(Acquire) != 0);
+            if pair.supervised && pair.send.outstanding() == 0 && pair.failure.is_none() {
+                signal.loan.mark_quiet();
+            }
         } else if let Some(queue) = shared.at_mut(index.wrapping_sub(pairs.places())) {
             queue.phase = phase;
         }
-        if phase >= Phase::Botched {
+        if phase >= Phase::Botched || self.signals.is_delivered(index) {
             self.abandoned.add(index);
         }
     }
@@ -263,6 +272,10 @@ impl<P: Platform> QueueSet<P> {
             if pair.phase == Phase::Gone || (pair.phase == Phase::Botched && is_unused) {
                 self.recent = Recent::NONE;
                 self.reserved -= pair.requests();
+                if pair.supervised {
+                    self.signals.queues[index as usize].vacate();
+                    self.news.add(pair.position);
+                }
                 if let Some(queue) = pair.shared.and_then(|srq| shared.get_mut(srq)) {
                     queue.users -= 1;
                 }
@@ -282,12 +295,19 @@ impl<P: Platform> QueueSet<P> {
 
 impl<P: Platform> Drop for QueueSet<P> {
     fn drop(&mut self) {
+        self.listen();
+        for pair in self.queues.pairs.values_mut() {
+            let signal = &self.signals.queues[Qp(pair.handle).place() as usize];
+            (signal.lingers).store(pair.supervised && pair.is_sending(), Release);
+        }
         self.signals.dropped.store(true, Release);
         // The queues go first. The completion queue follows them, and holds the buffers until then.
-        self.queues
-            .pairs
-            .values_mut()
-            .for_each(|pair| pair.hardware = None);
+        for pair in self.queues.pairs.values_mut() {
+            if pair.supervised {
+                self.news.add(pair.position);
+            }
+            pair.hardware = None;
+        }
         self.queues
             .shared
             .values_mut()

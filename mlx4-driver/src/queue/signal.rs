@@ -10,9 +10,12 @@ use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use bareverbs_hal::{OutOfTableMemory, Shared, Table, TableMemory};
 
 use super::QpState;
+use super::control::Number;
 use super::handle::Handle;
+use super::probe::{Loan, Posting};
 use super::set::Queues;
 use super::slab::NOWHERE;
+use crate::device::Owned;
 
 const UNLISTED: u32 = NOWHERE - 1;
 
@@ -72,6 +75,8 @@ impl Worklist {
 pub(super) enum Phase {
     Receiving,
     Sending,
+    /// No more sends; the card finishes those that it has, and still receives.
+    Draining,
     /// No more posts; the card may still complete what it has.
     Closed,
     /// As `Closed`, for a queue that was only half made: the set drops it if it was never used.
@@ -95,12 +100,18 @@ pub(super) struct QueueSignal {
     pub(super) syndrome: AtomicU8,
     /// From the set: only the send queue has failed, which can be undone.
     pub(super) send_only: AtomicBool,
+    /// From the device, while draining: every send has succeeded.
+    pub(super) delivered: AtomicBool,
+    /// From the set: it has been dropped, and left sends outstanding here.
+    pub(super) lingers: AtomicBool,
+    pub(super) loan: Loan,
 }
 
 impl QueueSignal {
     pub(super) fn phase(&self) -> Phase {
         use Phase::*;
-        [Receiving, Sending, Closed, Botched, Reset, Gone][usize::from(self.phase.load(Acquire))]
+        let phases = [Receiving, Sending, Draining, Closed, Botched, Reset, Gone];
+        phases[usize::from(self.phase.load(Acquire))]
     }
 
     pub(super) fn planned(&self) -> QpState {
@@ -129,16 +140,24 @@ impl QueueSignal {
         self.serial.load(Relaxed)
     }
 
+    /// The set has given the place up.
+    pub(super) fn vacate(&self) {
+        self.serial.store(0, Relaxed);
+    }
+
     /// Starts afresh for the queue of `handle`.
     pub(super) fn renew(&self, handle: Handle) {
         self.serial.store(handle.serial.get(), Relaxed);
         for byte in [&self.phase, &self.planned, &self.confirmed, &self.syndrome] {
             byte.store(0, Relaxed);
         }
+        self.delivered.store(false, Relaxed);
+        self.loan.renew();
     }
 }
 
 /// What one set shares with its device.
+#[repr(C)]
 pub(super) struct SetSignals {
     /// Indices into `queues` whose phase has changed; one past them means that the card stopped.
     pub(super) changed: Worklist,
@@ -157,6 +176,9 @@ pub(super) struct SetSignals {
     pub(super) armed_early: AtomicBool,
     /// The set is gone, so its queues take no more commands.
     pub(super) dropped: AtomicBool,
+    pub(super) doorbell_page: Owned<Number>,
+    /// Every post writes this, so it lies a cache line from either end.
+    pub(super) posting: Posting,
     /// The queues of a dropped set: their buffers live until the device lets go of this too.
     remains: UnsafeCell<Option<Queues>>,
 }
@@ -169,6 +191,7 @@ impl SetSignals {
         memory: &mut dyn TableMemory,
         queues: usize,
         room: u32,
+        doorbell_page: Owned<Number>,
     ) -> Result<Self, OutOfTableMemory> {
         Ok(Self {
             changed: Worklist::new(memory, queues + 1)?,
@@ -180,6 +203,8 @@ impl SetSignals {
             opened: AtomicBool::new(false),
             armed_early: AtomicBool::new(false),
             dropped: AtomicBool::new(false),
+            doorbell_page,
+            posting: Posting::default(),
             remains: UnsafeCell::default(),
         })
     }
@@ -195,6 +220,10 @@ impl SetSignals {
             .phase
             .fetch_max(phase as u8, Release);
         self.changed.add(index);
+    }
+
+    pub(super) fn is_delivered(&self, index: u32) -> bool {
+        self.queues[index as usize].delivered.load(Acquire)
     }
 
     pub(super) fn announce_stop(&self) {

@@ -136,6 +136,7 @@ impl Cm {
         req.local_id.set(slot.local_id);
         req.service_id.set(slot.service.id().get());
         req.ca_guid.set(self.ca_guid.get());
+        req.qkey.set(offer.qkey.get());
         req.qpn = Number::new()
             .with_number(offer.qpn.get())
             .with_extra(if_receiving(offer.responder_resources));
@@ -247,6 +248,7 @@ impl Cm {
         slot.keep(Stage::Opening, &rep.private_data);
         let agreement = &mut slot.agreement;
         agreement.remote_qpn = qpn;
+        agreement.remote_qkey = QKey::new(rep.qkey.get());
         agreement.send_psn = Psn::new(rep.psn.number());
         agreement.responder_resources = offer.responder_resources.min(rep.terms.initiator_depth());
         agreement.initiator_depth = offer.initiator_depth.min(rep.terms.responder_resources());

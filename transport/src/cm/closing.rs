@@ -15,6 +15,11 @@ use crate::wire::{Mad, view};
 
 /// A peer that has died keeps this side waiting for so many repeats of the DREQ at most.
 const DISCONNECT_RETRIES: u8 = 4;
+/// The exponent of the longest wait between them: 1.07 s.
+pub(super) const DISCONNECT_WAIT: u8 = 18;
+/// The same for a node that is shutting down, which gives up after 2.1 s.
+const LEAVING_RETRIES: u8 = 7;
+pub(super) const LEAVING_WAIT: u8 = 16;
 
 /// Timewait lasts 2 to this power times the wait between repeats, so that it sees the peer's.
 const TIMEWAIT_DOUBLINGS: u8 = 3;
@@ -47,6 +52,30 @@ impl Cm {
         Ok(())
     }
 
+    /// Keeps private data for the DREQ, which is to follow the connection's last sends.
+    pub(crate) fn prepare_disconnect(
+        &mut self,
+        id: ConnectionId,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        CmMessage::DisconnectRequest.check(private_data)?;
+        let index = self.index(id)?;
+        let slot = &mut self.slots[index];
+        slot.keep(Stage::Closing, private_data);
+        slot.holds_own_closing = true;
+        Ok(())
+    }
+
+    /// Has DREQs repeated more often and sooner, until the next [`Cm::set_card`].
+    pub(crate) fn begin_leaving(&mut self) {
+        self.is_leaving = true;
+    }
+
+    /// Whether a DREQ still waits for its answer.
+    pub(crate) fn is_disconnecting(&self) -> bool {
+        (self.slots.iter()).any(|slot| slot.state == State::DisconnectSent)
+    }
+
     /// Sends a DREQ, or the DREP that the peer waits for. Does nothing if that has been done.
     pub(crate) fn disconnect(
         &mut self,
@@ -60,10 +89,13 @@ impl Cm {
             State::Established if slot.is_lookup() => self.close(now, index, Ending::Local),
             State::Established | State::ReplySent => {
                 CmMessage::DisconnectRequest.check(private_data)?;
-                let retries = slot.offer.retries.min(DISCONNECT_RETRIES);
+                let retries = match self.is_leaving {
+                    true => LEAVING_RETRIES,
+                    false => DISCONNECT_RETRIES,
+                };
                 self.compose_dreq(index, private_data);
-                self.send_reliably(now, index, retries);
                 self.enter(index, State::DisconnectSent);
+                self.send_reliably(now, index, retries);
             }
             State::DisconnectRequested => {
                 CmMessage::DisconnectReply.check(private_data)?;
@@ -155,8 +187,15 @@ impl Cm {
         let slot = &mut self.slots[index];
         slot.transaction = self.random.next();
         let remote_qpn = Number::new().with_number(slot.agreement.remote_qpn.get());
-        let dreq = slot.compose::<Dreq>(attribute::DREQ);
+        slot.compose::<Dreq>(attribute::DREQ);
+        let dreq = slot.outgoing.body_mut::<Dreq>();
         dreq.remote_qpn = remote_qpn;
+        if slot.holds_own_closing {
+            fill(
+                &mut dreq.private_data,
+                &slot.received[Stage::Closing as usize],
+            );
+        }
         fill(&mut dreq.private_data, private_data);
     }
 
@@ -175,8 +214,8 @@ impl Cm {
     pub(super) fn close(&mut self, now: Instant, index: usize, ending: Ending) {
         self.leave_backlog(index);
         self.lists.unlink(Lane::RemoteQpn, index);
-        self.arm(now, index, self.response_wait(index) + TIMEWAIT_DOUBLINGS);
         self.enter(index, State::Closed(ending));
+        self.arm(now, index, self.response_wait(index) + TIMEWAIT_DOUBLINGS);
         if !self.slots[index].held {
             self.lists.unlink(Lane::Queue, index);
             self.lists.push(List::Reclaimable, index);

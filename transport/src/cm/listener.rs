@@ -8,7 +8,6 @@ use bareverbs_hal::Instant;
 use super::lists::{Lane, List};
 use super::{Cm, ConnectionId, Ending, Error, ListenerId, RejectReason, Service, State, Transport};
 use crate::route::Route;
-use crate::wire::cm::subject;
 
 /// So many peers are told apart in one backlog; more share.
 pub(super) const SHARES: usize = 8;
@@ -106,10 +105,14 @@ impl Cm {
         any
     }
 
-    /// Whether [`Cm::take_request`] has one to give.
-    #[cfg(test)]
-    pub(crate) fn has_request(&self, id: ListenerId) -> bool {
-        self.next_waiting(id).is_some()
+    /// The transport of the request that [`Cm::take_request`] has to give, if it has one.
+    pub(crate) fn waiting_transport(&self, id: ListenerId) -> Option<Transport> {
+        Some(self.slots[self.next_waiting(id)?].offer.transport)
+    }
+
+    /// Whether a request that found no room may find some when it is repeated.
+    pub(super) fn is_congested(&self) -> bool {
+        self.is_held_up() || self.listeners.iter().any(|listener| listener.waiting() > 0)
     }
 
     /// Hands over the next request, which is then `Requested`.
@@ -177,7 +180,8 @@ impl Cm {
         })
     }
 
-    /// Rejects the newest request of the peer with the most waiting, if those are more than `fair`.
+    /// Forgets the newest request of the peer with the most waiting, if those are more than `fair`.
+    /// It comes again.
     fn evict(&mut self, only: Option<usize>, fair: u32) -> Option<()> {
         let (mut most, mut victim) = (fair, None);
         for listener in only.map_or(0..self.listeners.len(), |only| only..only + 1) {
@@ -189,9 +193,6 @@ impl Cm {
         }
         let index = self.lists.last(victim?)?;
         self.leave_backlog(index);
-        let slot = &mut self.slots[index];
-        slot.compose_refusal(subject::REQ, RejectReason::NO_RESOURCES);
-        (self.answer, self.answer_route) = (slot.outgoing, Some(slot.agreement.path.route));
         self.vacate(index);
         Some(())
     }

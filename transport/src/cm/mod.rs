@@ -63,6 +63,8 @@ pub(crate) struct Cm {
     answer_route: Option<Route>,
     ca_guid: Guid,
     ack_delay: u8,
+    /// The node is shutting down.
+    is_leaving: bool,
     random: Random,
     /// Takes the answers to this side's requests, and says whether a message was one. The first
     /// [`Cm::open`] sets it, so that an image that only listens does not link that side.
@@ -88,6 +90,7 @@ impl Cm {
             answer_route: None,
             ca_guid: Guid::default(),
             ack_delay: 0,
+            is_leaving: false,
             random,
             requester: None,
         };
@@ -98,6 +101,7 @@ impl Cm {
     /// Gives the card's node GUID, and its ACK delay as an exponent.
     pub(crate) fn set_card(&mut self, ca_guid: Guid, ack_delay: u8) {
         (self.ca_guid, self.ack_delay) = (ca_guid, ack_delay.min(timers::MAX_EXPONENT));
+        self.is_leaving = false;
     }
 
     /// The table memory that [`Cm::new`] takes.
@@ -145,6 +149,11 @@ impl Cm {
         Some(slot.agreement.path.route)
     }
 
+    /// Whether [`Cm::transmit`] has a message ready.
+    pub(crate) fn has_unsent(&self) -> bool {
+        self.answer_route.is_some() || self.lists.first(List::Transmit).is_some()
+    }
+
     /// A connection whose state has changed since it was last returned.
     pub(crate) fn next_change(&mut self) -> Option<ConnectionId> {
         let index = self.lists.pop(List::Changed)?;
@@ -167,10 +176,10 @@ impl Cm {
         let Ok(slot) = self.index(id).map(|index| &self.slots[index]) else {
             return &[];
         };
-        let start = if stage == Stage::Opening {
-            slot.header_bytes
-        } else {
-            0
+        let start = match stage {
+            Stage::Opening => slot.header_bytes,
+            Stage::Closing if slot.holds_own_closing => return &[],
+            _ => 0,
         };
         slot.received[stage as usize]
             .get(start..)

@@ -1,7 +1,7 @@
 //! The side that listens.
 
 use bareverbs_hal::Instant;
-use bareverbs_mlx4::{Gid, Guid, Lid, Mtu, Psn, Qpn};
+use bareverbs_mlx4::{Gid, Guid, Lid, Mtu, Psn, QKey, Qpn};
 use zerocopy::IntoBytes;
 
 use super::lists::Lane;
@@ -266,9 +266,13 @@ impl Cm {
                 .ok_or(RejectReason::INVALID_MTU)?;
         }
         let (listener, service) = self.choose_listener(incoming)?;
-        let index = self
-            .join_backlog(listener, from)
-            .ok_or(RejectReason::NO_RESOURCES)?;
+        let Some(index) = self.join_backlog(listener, from) else {
+            // A rejection is final, while silence has the peer ask again.
+            return match self.is_congested() {
+                true => Ok(()),
+                false => Err(RejectReason::NO_RESOURCES),
+            };
+        };
 
         let slot = &mut self.slots[index];
         (slot.passive, slot.service, slot.header_bytes) = (true, service, service.header_bytes());
@@ -343,6 +347,7 @@ fn take_terms(slot: &mut Slot, req: &Req) {
     slot.offer.retries = req.limits.max_retries();
     let terms = &mut slot.agreement;
     terms.remote_qpn = Qpn::new(req.qpn.number());
+    terms.remote_qkey = QKey::new(req.qkey.get());
     terms.send_psn = Psn::new(req.start.psn());
     terms.responder_resources = req.eecn.extra();
     terms.initiator_depth = req.qpn.extra();
@@ -394,6 +399,7 @@ fn compose_reply<'s>(
     }
     rep.psn = Number::new().with_number(receive_psn.get());
     rep.ca_guid.set(ca_guid.get());
+    rep.qkey.set(offer.qkey.get());
     &mut rep.private_data
 }
 

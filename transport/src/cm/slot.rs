@@ -34,6 +34,8 @@ pub(super) struct Slot {
     pub(super) stale_attempts: u8,
     /// The latest message, kept to be repeated.
     pub(super) outgoing: Mad,
+    /// The private data at `Stage::Closing` is this side's own, which waits to be sent.
+    pub(super) holds_own_closing: bool,
     pub(super) received: [heapless::Vec<u8, LARGEST_PRIVATE_DATA, u8>; 3],
 }
 
@@ -83,6 +85,7 @@ impl Slot {
     }
 
     pub(super) fn keep(&mut self, stage: Stage, data: &[u8]) {
+        self.holds_own_closing &= stage != Stage::Closing;
         let kept = &mut self.received[stage as usize];
         kept.clear();
         _ = kept.extend_from_slice(data);

@@ -7,6 +7,7 @@ use core::time::Duration;
 
 use bareverbs_hal::Instant;
 
+use super::closing::{DISCONNECT_WAIT, LEAVING_WAIT};
 use super::lists::{Lane, List};
 use super::{Cm, Ending, RejectReason, State};
 
@@ -65,10 +66,12 @@ impl Cm {
     /// The exponent of the wait between repeats.
     pub(super) fn response_wait(&self, index: usize) -> u8 {
         let slot = &self.slots[index];
-        round_trip_and(
-            slot.agreement.path.packet_lifetime,
-            slot.offer.response_timeout,
-        )
+        let lifetime = slot.agreement.path.packet_lifetime;
+        round_trip_and(lifetime, slot.offer.response_timeout).min(match slot.state {
+            State::DisconnectSent if self.is_leaving => LEAVING_WAIT,
+            State::DisconnectSent => DISCONNECT_WAIT,
+            _ => MAX_EXPONENT,
+        })
     }
 
     /// Sends the slot's message now, and `retries` more times until it is answered.

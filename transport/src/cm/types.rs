@@ -2,11 +2,15 @@
 
 use core::fmt;
 
-use bareverbs_mlx4::{Mtu, Psn, QKey, Qpn};
+use bareverbs_mlx4::queue::Probe;
+use bareverbs_mlx4::{Access, Mtu, Psn, QKey, Qpn};
 
 use super::RejectReason;
 use crate::route::Path;
 use crate::wire::cm::IpHeader;
+
+const PROBE_BY_READ: QKey = QKey::new(u32::from_be_bytes(*b"bvRd"));
+const NO_PROBE: QKey = QKey::new(u32::from_be_bytes(*b"bvNo"));
 
 /// Names a connection until it is released.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +60,7 @@ pub enum Transport {
 pub(crate) struct Offer {
     pub(crate) transport: Transport,
     pub(crate) qpn: Qpn,
+    /// A datagram endpoint's key; for a connection, its [`probe_hint`](Self::probe_hint).
     pub(crate) qkey: QKey,
     pub(crate) shared_receive_queue: bool,
     /// How many reads and atomics of the peer's may be outstanding here.
@@ -100,6 +105,16 @@ impl Offer {
     const MAX_RETRIES: u8 = 15;
     const ABOUT_A_SECOND: u8 = 18;
 
+    /// A keep-alive write would end a connection that allows no writes, so such a one says what it
+    /// takes instead. It does so in the Q_Key of its REQ or REP, which RC has no use for.
+    pub(crate) fn probe_hint(access: Access) -> QKey {
+        match access {
+            _ if access.contains(Access::REMOTE_WRITE) => QKey::new(0),
+            _ if access.contains(Access::REMOTE_READ) => PROBE_BY_READ,
+            _ => NO_PROBE,
+        }
+    }
+
     /// With every number within its field on the wire.
     pub(super) fn clamped(&self) -> Self {
         use super::timers::MAX_EXPONENT;
@@ -127,6 +142,17 @@ pub(crate) struct Agreement {
     pub(crate) ack_timeout: u8,
     pub(crate) retry_count: u8,
     pub(crate) rnr_retry_count: u8,
+}
+
+impl Agreement {
+    /// The keep-alive probe that the peer's queue pair takes.
+    pub(crate) fn probe(&self) -> Option<Probe> {
+        match self.remote_qkey {
+            PROBE_BY_READ => (self.initiator_depth > 0).then_some(Probe::Read),
+            NO_PROBE => None,
+            _ => Some(Probe::Write),
+        }
+    }
 }
 
 /// Who asks for a connection, and for what.

@@ -96,10 +96,16 @@ impl<P: Platform> Node<P> {
     }
 
     /// [`begin_shutdown`](Self::begin_shutdown), then polls until the card has stopped.
+    ///
+    /// If a connection could not deliver its last requests, the card stops all the same, and the
+    /// error is why that connection ended.
     pub fn shutdown(&mut self) -> Result<(), Error> {
         self.begin_shutdown();
         let stopped = |node: &mut Self| Ok((node.state() == NodeState::Stopped).then_some(()));
-        self.wait_for(Duration::MAX, "the card to stop", stopped)
+        self.wait_for(Duration::MAX, "the card to stop", stopped)?;
+        self.undelivered
+            .take()
+            .map_or(Ok(()), |why| Err(why.into()))
     }
 
     /// Not generic, so that an image holds the loop once.

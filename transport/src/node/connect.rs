@@ -2,21 +2,23 @@
 
 use core::time::Duration;
 
-use bareverbs_hal::Platform;
+use bareverbs_hal::{Instant, Platform};
 use bareverbs_mlx4::queue::{Completion, Destination, QueueSet, SetOptions};
 use bareverbs_mlx4::{Gid, Mtu, Pd, Pending, PortNumber, PortState, Qpn};
 
 use super::Node;
-use super::slots::{QpPhase, Slot};
+use super::slots::Slot;
 use crate::address::Host;
 use crate::cm::{self, Offer};
 use crate::{
-    Address, Closed, CmError, CmMessage, Connection, ConnectionId, ConnectionState, DeviceError,
-    Error, Options, Stage, Transport,
+    Address, Closed, CmError, Connection, ConnectionId, ConnectionState, DeviceError, Error,
+    Options, Stage, Transport,
 };
 
 /// The most that a completion queue and a queue pair take together.
-const OPENING_COMMANDS: usize = 4;
+pub(super) const OPENING_COMMANDS: usize = 4;
+/// How long opening waits for the firmware. A command takes well under a millisecond.
+const OPENING_PATIENCE: Duration = Duration::from_millis(50);
 
 /// What the two ends of a connection have settled on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,9 +44,14 @@ impl<P: Platform> Node<P> {
     /// Makes a connection with queues of its own. Post its receives and expose its memory, then
     /// [`connect`](Self::connect) or [`accept`](Self::accept).
     ///
-    /// Opening many without polling ends in an error that [is busy](Error::is_busy).
-    #[inline(never)]
+    /// When many are opened without a poll, it waits for the firmware to catch up. If that takes
+    /// 50 ms the error [is busy](Error::is_busy).
     pub fn open(&mut self, options: &Options) -> Result<Connection<P>, Error> {
+        self.patiently(|node| node.try_open(options))
+    }
+
+    #[inline(never)]
+    fn try_open(&mut self, options: &Options) -> Result<Connection<P>, Error> {
         self.reserve_opening(OPENING_COMMANDS)?;
         let set = self
             .device
@@ -64,7 +71,34 @@ impl<P: Platform> Node<P> {
         queues: &mut QueueSet<P>,
         options: &Options,
     ) -> Result<ConnectionId, Error> {
-        self.add_queue_pair(queues, None, options)
+        self.patiently(|node| node.add_queue_pair(queues, None, options))
+    }
+
+    /// Repeats `open` while it lacks something that the queued commands may free.
+    fn patiently<T>(
+        &mut self,
+        mut open: impl FnMut(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let deadline = self.now() + OPENING_PATIENCE;
+        loop {
+            match open(self) {
+                Err(
+                    Error::Device(DeviceError::Busy | DeviceError::Exhausted { .. })
+                    | Error::Cm(CmError::TooManyConnections(_)),
+                ) if self.catch_up(deadline) => {}
+                opened => return opened,
+            }
+        }
+    }
+
+    /// Polls once, and waits for the next poll's time. Says whether there was firmware work to wait for.
+    fn catch_up(&mut self, deadline: Instant) -> bool {
+        let now = self.now();
+        if !self.device.has_commands() || now >= deadline {
+            return false;
+        }
+        let next = self.poll(now).min(deadline);
+        !self.device.has_commands() || self.device.sleep(next).is_ok()
     }
 
     fn add_queue_pair(
@@ -93,23 +127,6 @@ impl<P: Platform> Node<P> {
         }
         self.await_command(index, created);
         Ok(id)
-    }
-
-    /// Destroys a connection made by [`open_on`](Self::open_on), telling the peer if need be. Its
-    /// set gives back its buffers, and its [index](ConnectionId::index) is free once it has.
-    pub fn release(&mut self, id: ConnectionId) -> Result<(), Error> {
-        let slot = self.slots.get_mut(id)?;
-        match self.device.destroy_qp(id.qp()) {
-            Err(busy @ DeviceError::Busy) => return Err(busy.into()),
-            // Else it is gone already. A card that cannot destroy it is reset.
-            destroyed => drop(destroyed),
-        }
-        slot.qp_phase = QpPhase::Stopped;
-        if let Some(cm_id) = slot.cm_id.take() {
-            self.cm.release(self.now, cm_id);
-        }
-        self.slots.fail(id.index(), Closed::Here);
-        Ok(())
     }
 
     /// Starts to connect. The outcome shows in the [`connection_state`](Self::connection_state), and as an event.
@@ -169,43 +186,6 @@ impl<P: Platform> Node<P> {
         // At once, or a disconnection would take its place.
         self.transmit_mads();
         self.slots.announce(id.index(), ConnectionState::Connected);
-        Ok(())
-    }
-
-    /// Ends a connection in any state. Requests that have not completed are flushed.
-    ///
-    /// Private data needs a peer that can still hear it: one that is connected, or with
-    /// [`manual_replies`](Options::manual_replies) one that waits for an answer.
-    pub fn disconnect(
-        &mut self,
-        connection: impl Into<ConnectionId>,
-        private_data: &[u8],
-    ) -> Result<(), Error> {
-        let (id, now) = (connection.into(), self.now());
-        let slot = self.slots.get(id)?;
-        match slot
-            .cm_id
-            .filter(|_| !slot.is_datagram())
-            .map(|cm_id| (cm_id, self.cm.state(cm_id)))
-        {
-            Some((cm_id, cm::State::Replied)) => {
-                self.cm
-                    .reject(now, cm_id, crate::RejectReason::APPLICATION, private_data)?;
-            }
-            Some((cm_id, cm::State::DisconnectRequested)) => {
-                self.cm.disconnect(now, cm_id, private_data)?;
-                self.slots.fail(id.index(), Closed::ByPeer);
-            }
-            Some((cm_id, cm::State::Established | cm::State::ReplySent)) => {
-                self.cm.disconnect(now, cm_id, private_data)?
-            }
-            _ if private_data.is_empty() => {}
-            _ => {
-                CmMessage::DisconnectRequest.check(private_data)?;
-                return Err(CmError::WrongState.into());
-            }
-        }
-        self.slots.fail(id.index(), Closed::Here);
         Ok(())
     }
 
@@ -304,6 +284,7 @@ impl<P: Platform> Node<P> {
         let slot = self.slots.get(id)?;
         match slot.ending {
             Some(reason) => Err(reason.into()),
+            None if slot.lingers() => Err(Closed::Here.into()),
             None if matches!(slot.state, ConnectionState::Idle) || slot.is_datagram() => Ok(slot),
             None => Err(CmError::WrongState.into()),
         }

@@ -9,12 +9,10 @@ use bareverbs_mlx4::{LinkLayer, Pending, PortCapabilities, PortNumber, State as 
 use super::Node;
 use crate::{Closed, ConnectionState, DeviceError, Error, NodeState};
 
-/// How long a shutdown waits while no peer answers.
+/// How long a shutdown waits for its last messages to leave the card.
 const FAREWELL: Duration = Duration::from_millis(500);
 /// How long a node that restarts by itself leaves a failed card alone.
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
-
-const CLOGGED: &str = "`Pending` results fill the command queue: check or drop them";
 
 /// Whether and when a failed card is started again.
 pub(super) struct Recovery {
@@ -75,18 +73,19 @@ impl<P: Platform> Node<P> {
         }
     }
 
-    /// Starts to disconnect every connection, to reject every request that has no answer yet, and
-    /// then to shut the card down.
+    /// Starts to [disconnect](Self::disconnect) every connection, to reject every request that has
+    /// no answer yet, and then to shut the card down.
     pub fn begin_shutdown(&mut self) {
         (self.recovery.is_suspended, self.recovery.cause) = (true, None);
         match self.phase {
             Phase::Running => {
                 self.cm.reject_unanswered(self.now());
-                self.close_all(Closed::Here);
-                let deadline = self.now() + FAREWELL;
+                self.cm.begin_leaving();
+                self.undelivered = None;
+                (0..self.slots.capacity()).for_each(|index| self.close(index));
                 self.phase = Phase::Leaving {
                     closed: 0,
-                    deadline,
+                    deadline: Instant::NEVER,
                 };
             }
             Phase::Leaving { .. } => {}
@@ -150,9 +149,7 @@ impl<P: Platform> Node<P> {
             }
         };
         match outcome {
-            Ok(()) => {}
-            Err(DeviceError::Busy) if self.device.has_commands() => {}
-            Err(DeviceError::Busy) => self.stop(Some(DeviceError::Invalid(CLOGGED))),
+            Ok(()) | Err(DeviceError::Busy) => {}
             Err(error) => self.stop(Some(error)),
         }
         Instant::NEVER
@@ -205,8 +202,8 @@ impl<P: Platform> Node<P> {
         })
     }
 
-    fn leave(&mut self, before: usize, mut deadline: Instant) -> Instant {
-        let mut closed = before;
+    /// Each thing that this waits for has a time limit of its own.
+    fn leave(&mut self, mut closed: usize, mut deadline: Instant) -> Instant {
         while closed < self.slots.capacity()
             && self
                 .slots
@@ -214,17 +211,20 @@ impl<P: Platform> Node<P> {
                 .is_none_or(|slot| matches!(slot.state, ConnectionState::Closed(_)))
         {
             closed += 1;
-            deadline = self.now + FAREWELL;
         }
-        // The last messages may only now be queued.
-        self.stirred |= closed > before;
-        let said = before == self.slots.capacity()
-            && !self.cm.reject_unanswered(self.now)
-            && self.management.is_quiet();
+        if closed == self.slots.capacity() {
+            let is_rejecting = self.cm.reject_unanswered(self.now);
+            if !self.cm.is_disconnecting() {
+                deadline = deadline.min(self.now + FAREWELL);
+                let said = !is_rejecting && !self.cm.has_unsent() && self.management.is_quiet();
+                if said || self.now >= deadline {
+                    self.stop(None);
+                    self.stirred = true;
+                    return deadline;
+                }
+            }
+        }
         self.phase = Phase::Leaving { closed, deadline };
-        if said || self.now >= deadline {
-            self.stop(None);
-        }
         deadline
     }
 
@@ -233,7 +233,10 @@ impl<P: Platform> Node<P> {
         let recovery = &mut self.recovery;
         recovery.cause = error.filter(|_| recovery.is_automatic && !recovery.is_suspended);
         recovery.due = Instant::NEVER;
-        self.close_all(error.map_or(Closed::Here, Closed::Device));
+        for index in 0..self.slots.capacity() {
+            (self.slots).fail(index, error.map_or(Closed::Here, Closed::Device));
+            self.slots.due.add(index);
+        }
         self.management.close();
         #[cfg(feature = "ip")]
         self.network.close();
@@ -241,12 +244,5 @@ impl<P: Platform> Node<P> {
         PortNumber::ALL
             .into_iter()
             .for_each(|port| self.refresh_port(port));
-    }
-
-    fn close_all(&mut self, reason: Closed) {
-        for index in 0..self.slots.capacity() {
-            self.slots.fail(index, reason);
-            self.slots.due.add(index);
-        }
     }
 }

@@ -7,12 +7,10 @@ use bareverbs_hal::Platform;
 use bareverbs_mlx4::{Gid, PortNumber};
 
 use super::Node;
+use super::connect::OPENING_COMMANDS;
 use crate::options::doublings;
 use crate::wire::cm::IpHeader;
 use crate::{Address, CmError, CmMessage, ConnectionId, Error, RejectReason, Stage, Transport, cm};
-
-/// Requests that may wait at a listener made by [`Node::listen`].
-const DEFAULT_BACKLOG: usize = 128;
 
 /// Names an address that a [`Node`] listens on, until [`Node::stop_listening`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,10 +62,11 @@ impl<P: Platform> Node<P> {
     /// Listens on every port for reliable connections. This works before the card has started,
     /// and lasts through a restart.
     pub fn listen(&mut self, address: Address) -> Result<Listener, Error> {
-        self.listen_for(address, Transport::Rc, DEFAULT_BACKLOG)
+        self.listen_for(address, Transport::Rc, usize::MAX)
     }
 
-    /// Listens for any transport, and rejects requests while `backlog` are waiting.
+    /// Listens for any transport. While `backlog` requests are waiting, further ones get no
+    /// answer, so that their senders ask again.
     pub fn listen_for(
         &mut self,
         address: Address,
@@ -88,10 +87,21 @@ impl<P: Platform> Node<P> {
         Ok(())
     }
 
-    /// The next request that waits at `listener`.
+    /// The next request that waits at `listener`, once the node has room to open a connection for it.
     pub fn next_request(&mut self, listener: Listener) -> Result<Option<Incoming>, Error> {
-        let id = self.cm.take_request(self.listening(listener)?);
-        Ok(id.and_then(|id| self.incoming(id)))
+        let listener = self.listening(listener)?;
+        let Some(transport) = self.cm.waiting_transport(listener) else {
+            return Ok(None);
+        };
+        let is_busy =
+            self.reserve_commands(OPENING_COMMANDS).is_err() && self.device.has_commands();
+        if transport != Transport::Ud && (is_busy || !self.slots.has_place()) {
+            return Ok(None);
+        }
+        Ok(self
+            .cm
+            .take_request(listener)
+            .and_then(|id| self.incoming(id)))
     }
 
     fn listening(&self, listener: Listener) -> Result<cm::ListenerId, Error> {

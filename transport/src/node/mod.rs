@@ -1,6 +1,8 @@
 //! A card, joined to the protocols that make it a member of a fabric.
 
 mod blocking;
+mod card;
+mod close;
 mod connect;
 mod lifecycle;
 mod listen;
@@ -11,19 +13,21 @@ mod port;
 mod progress;
 mod resolve;
 mod slots;
+mod watch;
 
 use core::fmt;
 use core::sync::atomic::{AtomicU32, Ordering};
 
 use bareverbs_hal::{Instant, Platform, Table};
 use bareverbs_mlx4::{
-    Buffer, Device, Event as DeviceEvent, PortEvent, PortNumber, PortStatus, QpEvent,
+    Buffer, Device, Event as DeviceEvent, PortEvent, PortNumber, PortStatus, QpEvent, Refused,
 };
 
 use crate::cm::Cm;
 use crate::fifo::Fifo;
 use crate::random::Random;
 use crate::{Closed, Config, ConnectionId, Error, Event};
+use card::Card;
 pub use connect::Agreed;
 use lifecycle::{Phase, Recovery};
 pub use listen::{Incoming, Listener};
@@ -33,6 +37,7 @@ pub use network::Group;
 use port::Port;
 use progress::Progress;
 use slots::Slots;
+use watch::Watch;
 
 /// One poll does at most this many of each kind of step, except that a host or path which cannot be
 /// found is reported at once to all who wait for it.
@@ -50,8 +55,7 @@ static NODES_STARTED: AtomicU32 = AtomicU32::new(0);
 /// calls. Connections that are up move data without it, but a node that is left alone for seconds
 /// is dropped by its subnet manager.
 ///
-/// Dropping a node shuts the card down without a word to peers; [`shutdown`](Self::shutdown) tells
-/// them. Connections and buffers may outlive it.
+/// Dropping a node [shuts it down](Self::shutdown), and waits for that. Connections and buffers may outlive it.
 pub struct Node<P: Platform> {
     /// Tells this node's listeners and requests from another's.
     serial: u32,
@@ -64,6 +68,9 @@ pub struct Node<P: Platform> {
     cm: Cm,
     slots: Slots,
     progress: Progress,
+    watch: Watch,
+    /// Why the first connection that lost sends in this shutdown ended.
+    undelivered: Option<Closed>,
     /// Set by the first [`connect`](Self::connect), so that an image that only listens does not
     /// link the code that finds paths.
     resolver: Option<fn(&mut Self)>,
@@ -74,7 +81,7 @@ pub struct Node<P: Platform> {
     /// Something has been done since the poll began that the next one may follow up.
     stirred: bool,
     /// Last, so that the queues above are handed to it before it shuts down.
-    device: Device<P>,
+    device: Card<P>,
 }
 
 // What IP takes on both ports, with frames of the usual size.
@@ -92,46 +99,53 @@ pub(crate) fn table_bytes(config: &Config) -> usize {
         + Cm::table_bytes(config.connections, config.listeners)
         + Slots::table_bytes(config.connections)
         + Progress::table_bytes(config.connections)
+        + Watch::table_bytes(config.connections)
         + Fifo::<DeviceEvent>::table_bytes(config.connections + SPARE_EVENTS)
 }
 
 impl<P: Platform> Node<P> {
     /// Sets up the node's tables. The card is reset and started by the polls that follow.
+    ///
+    /// A refusal hands the platform back, for another try with a smaller configuration.
     #[inline(never)]
-    pub fn start(platform: P, config: &Config) -> Result<Self, Error> {
-        let mut started = Device::start(platform, &config.profile);
-        let device = started.as_mut().map_err(|refused| refused.error)?;
+    pub fn start(platform: P, config: &Config) -> Result<Self, Refused<P, Error>> {
+        let started = Device::start(platform, &config.profile);
+        let mut card = Card::new(started.map_err(|Refused { error, value }| Refused {
+            error: error.into(),
+            value,
+        })?);
+        Self::around(&mut card, config).map_err(|error| Refused {
+            error,
+            value: card.take().into_platform(),
+        })
+    }
+
+    /// Takes the card only if it succeeds.
+    #[inline(always)]
+    fn around(device: &mut Card<P>, config: &Config) -> Result<Self, Error> {
         let mut seed = [0; 16];
         device.fill_entropy(&mut seed)?;
         let mut random = Random::new(seed);
         let (now, memory) = (device.now(), device.table_memory());
-        let management = Management::new(memory, config)?;
-        let ports = port::make_ports(memory, config, &mut random)?;
-        #[cfg(feature = "ip")]
-        let network = network::Network::new(memory, config)?;
-        let cm = Cm::new(memory, config.connections, config.listeners, random)?;
-        let slots = Slots::new(memory, config.connections)?;
-        let progress = Progress::new(memory, config.connections)?;
-        let device_events = Fifo::new(memory, config.connections + SPARE_EVENTS)?;
-        // Moved only now, which spares the stack a copy.
-        let device = started?;
         Ok(Self {
             serial: NODES_STARTED.fetch_add(1, Ordering::Relaxed),
             phase: Phase::Starting,
             recovery: Recovery::new(config.auto_restart),
-            management,
-            ports,
+            management: Management::new(memory, config)?,
+            ports: port::make_ports(memory, config, &mut random)?,
             #[cfg(feature = "ip")]
-            network,
-            cm,
-            slots,
-            progress,
-            device_events,
+            network: network::Network::new(memory, config)?,
+            cm: Cm::new(memory, config.connections, config.listeners, random)?,
+            slots: Slots::new(memory, config.connections)?,
+            progress: Progress::new(memory, config.connections)?,
+            watch: Watch::new(memory, config.connections)?,
+            undelivered: None,
+            device_events: Fifo::new(memory, config.connections + SPARE_EVENTS)?,
             resolver: None,
             lost_events: 0,
             now,
             stirred: false,
-            device,
+            device: Card::new(device.take()),
         })
     }
 
@@ -146,6 +160,7 @@ impl<P: Platform> Node<P> {
         self.take_device_events();
         self.follow_ports();
         self.receive_mads();
+        next = next.min(self.watch_sends());
         next = next.min(self.advance_connections());
         #[cfg(feature = "ip")]
         {
@@ -213,7 +228,10 @@ impl<P: Platform> Node<P> {
     pub fn into_platform(mut self) -> P {
         // A card that has failed is stopped too.
         let _ = self.shutdown();
-        self.device.into_platform()
+        let device = self.device.take();
+        // What the node holds goes back to the platform first.
+        drop(self);
+        device.into_platform()
     }
 
     fn take_device_events(&mut self) {
@@ -224,7 +242,7 @@ impl<P: Platform> Node<P> {
             self.stirred = true;
             match event {
                 DeviceEvent::Qp { qp, event } if self.slots.get(ConnectionId(qp)).is_ok() => {
-                    self.on_qp_event(ConnectionId(qp).index(), event);
+                    self.on_qp_event(ConnectionId(qp), event);
                     continue;
                 }
                 DeviceEvent::Port { port, event } => self.on_port_event(port, event),
@@ -244,11 +262,22 @@ impl<P: Platform> Node<P> {
         }
     }
 
-    fn on_qp_event(&mut self, index: usize, event: QpEvent) {
+    fn on_qp_event(&mut self, id: ConnectionId, event: QpEvent) {
+        let index = id.index();
         match (event, Closed::from_event(event)) {
             (QpEvent::Destroyed, _) => self.forget(index),
+            (QpEvent::SetDropped { lingers: true }, _) => _ = self.release(id),
             (_, Some(reason)) => self.slots.fail(index, reason),
             (_, None) => {}
+        }
+    }
+}
+
+impl<P: Platform> Drop for Node<P> {
+    fn drop(&mut self) {
+        if self.device.is_there() {
+            // A program that wants the outcome calls this itself.
+            let _ = self.shutdown();
         }
     }
 }

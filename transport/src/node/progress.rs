@@ -93,9 +93,9 @@ impl<P: Platform> Node<P> {
     /// The queue pair is gone.
     pub(super) fn forget(&mut self, index: usize) {
         self.collect_commands();
-        // One that the card refused to make goes by itself, and the program has yet to hear why.
+        // The program has yet to hear why the card refused to make it, or that sends were lost.
         let cm_id = match self.slots.at(index) {
-            Some(slot) if slot.was_refused => self.slots.orphan(index),
+            Some(slot) if slot.was_refused || slot.has_lost_sends() => self.slots.orphan(index),
             _ => self.slots.remove(index).and_then(|slot| slot.cm_id),
         };
         self.let_go(index, cm_id);
@@ -157,7 +157,8 @@ impl<P: Platform> Node<P> {
                 if outcome.is_err() && slot.qp_phase == QpPhase::Flushing {
                     slot.qp_phase = QpPhase::Unflushed;
                 }
-                self.slots.due.add(id.index());
+                // Ahead of those that have yet to start, so that a burst is served as it goes.
+                self.slots.due.add_first(id.index());
                 if let Err(error) = outcome {
                     self.slots.fail(id.index(), Closed::Device(error));
                 }
@@ -172,7 +173,7 @@ impl<P: Platform> Node<P> {
             };
             self.stirred = true;
             match (self.slots.find(cm_id), self.cm.state(cm_id)) {
-                (Some(index), _) => self.slots.due.add(index),
+                (Some(index), _) => _ = self.slots.due.add(index),
                 // A request that the program took and left, or that the peer withdrew.
                 (None, cm::State::Closed(_)) => self.cm.release(self.now, cm_id),
                 (None, _) => {}
@@ -193,6 +194,16 @@ impl<P: Platform> Node<P> {
             (None, Some(cm_id)) => (cm_id, self.cm.state(cm_id)),
             (None, None) => return Ok(()),
         };
+        if slot.lingers() {
+            // One more look tells whether the sends arrived before the peer left.
+            if matches!(state, cm::State::DisconnectRequested | cm::State::Closed(_))
+                && !is_datagram
+            {
+                slot.linger_until = self.now;
+                self.watch.linger(index);
+            }
+            return Ok(());
+        }
         match (state, slot.qp_phase) {
             (cm::State::Accepted | cm::State::Replied, QpPhase::Created) => {
                 slot.qp_phase = QpPhase::Ready;
@@ -215,7 +226,12 @@ impl<P: Platform> Node<P> {
                 self.slots.announce(index, ConnectionState::Replied)
             }
             (cm::State::Replied, _) => self.cm.confirm(cm_id, &[])?,
-            (cm::State::Established, _) => self.slots.announce(index, ConnectionState::Connected),
+            (cm::State::Established, _) => {
+                if let Some(interval) = slot.terms.keep_alive_interval() {
+                    self.watch.keep_alive(index, interval, self.now);
+                }
+                self.slots.announce(index, ConnectionState::Connected);
+            }
             (cm::State::DisconnectRequested, phase) => {
                 // Only a peer that was connected disconnects, and its data may be waiting.
                 if phase == QpPhase::Ready && matches!(slot.state, ConnectionState::Connecting) {
@@ -248,36 +264,6 @@ impl<P: Platform> Node<P> {
                 roce: route.ethernet.map(|ethernet| ethernet.version),
             }),
         })
-    }
-
-    /// Stops the queue pair, then tells the peer, then the program.
-    fn wind_down(&mut self, index: usize, reason: Closed) {
-        let Some(slot) = self.slots.at(index) else {
-            return;
-        };
-        let (qp, cm_id) = (slot.id.qp(), slot.cm_id);
-        let answers_itself = slot.terms.manual_replies && matches!(reason, Closed::ByPeer);
-        let stopping;
-        (slot.qp_phase, stopping) = match slot.qp_phase {
-            QpPhase::Created | QpPhase::Ready => (QpPhase::Flushing, self.device.flush_qp(qp).ok()),
-            // A card that refuses this too is reset.
-            QpPhase::Unflushed => (QpPhase::Stopped, self.device.reset_qp(qp).ok()),
-            QpPhase::Flushing | QpPhase::Stopped => (QpPhase::Stopped, None),
-        };
-        // Neither is refused here unless the queue pair or the card is gone, which flushes it too.
-        if let Some(stopping) = stopping {
-            return self.await_command(index, stopping);
-        }
-        if let Some(cm_id) = cm_id.filter(|_| !answers_itself) {
-            self.cm.end(self.now, cm_id);
-            if matches!(reason, Closed::Here)
-                && self.cm.state(cm_id) == cm::State::DisconnectSent
-                && self.device.ensure_running().is_ok()
-            {
-                return;
-            }
-        }
-        self.slots.announce(index, ConnectionState::Closed(reason));
     }
 
     /// Finds connections whose data has overtaken a lost confirmation.

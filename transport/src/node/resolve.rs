@@ -180,7 +180,7 @@ impl<P: Platform> Node<P> {
         let route = queue::Route::new(path, agreement.remote_qpn, agreement.path.mtu)
             .psns(agreement.send_psn, agreement.receive_psn)
             .read_depths(agreement.initiator_depth, agreement.responder_resources)
-            .ack_timeout_code(agreement.ack_timeout)
+            .ack_timeout_code(terms.ack_timeout(agreement.ack_timeout))
             .retries(agreement.retry_count)
             .rnr_retries(agreement.rnr_retry_count);
         Ok(terms.rnr_code.map_or(route, |code| route.rnr_code(code)))

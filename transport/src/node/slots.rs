@@ -1,8 +1,9 @@
 //! What the node knows of each connection.
 
 use core::mem;
+use core::time::Duration;
 
-use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
+use bareverbs_hal::{Instant, OutOfTableMemory, Table, TableMemory};
 use bareverbs_mlx4::Pd;
 
 use crate::address::Host;
@@ -19,6 +20,7 @@ pub(super) enum QpPhase {
     /// The card has refused that, so it may still move data.
     Unflushed,
     Stopped,
+    Destroyed,
 }
 
 pub(super) struct Slot {
@@ -40,6 +42,13 @@ pub(super) struct Slot {
     pub(super) was_connected: bool,
     /// The peer's confirmation has been missing for a while.
     pub(super) overdue: bool,
+    /// The program has given it up, so its queue pair is destroyed when it ends.
+    pub(super) is_released: bool,
+    /// Once it is closing with sends outstanding: when to give them up.
+    pub(super) linger_until: Instant,
+    pub(super) has_lingered: bool,
+    /// The latest time for its next keep-alive check.
+    pub(super) check_by: Instant,
     unreported: Unreported,
 }
 
@@ -63,12 +72,32 @@ impl Slot {
             state: ConnectionState::Idle,
             was_connected: false,
             overdue: false,
+            is_released: false,
+            linger_until: Instant::NEVER,
+            check_by: Instant::ZERO,
+            has_lingered: false,
             unreported: Unreported::default(),
         }
     }
 
     pub(super) fn pd(&self) -> Result<&Pd, Error> {
         self.pd.as_ref().ok_or(Error::StaleHandle)
+    }
+
+    /// Whether it waits for its sends, to close.
+    pub(super) fn lingers(&self) -> bool {
+        self.has_lingered && self.ending.is_none()
+    }
+
+    /// Whether it ended with sends that were accepted and that the peer did not turn down by leaving.
+    pub(super) fn has_lost_sends(&self) -> bool {
+        self.has_lingered && !matches!(self.ending, None | Some(Closed::Here | Closed::ByPeer))
+    }
+
+    /// The time between keep-alive checks, if it is to have them now.
+    pub(super) fn keep_alive_interval(&self) -> Option<Duration> {
+        let is_up = self.state == ConnectionState::Connected;
+        self.terms.keep_alive_interval().filter(|_| is_up)
     }
 
     pub(super) fn is_datagram(&self) -> bool {
@@ -116,9 +145,10 @@ impl Worklist {
         self.len as usize
     }
 
-    pub(super) fn add(&mut self, index: usize) {
+    /// Says whether it was not listed before.
+    pub(super) fn add(&mut self, index: usize) -> bool {
         if self.links[index] != UNLISTED {
-            return;
+            return false;
         }
         self.links[index] = index as u32;
         match self.len {
@@ -126,6 +156,17 @@ impl Worklist {
             _ => self.links[self.last as usize] = index as u32,
         }
         (self.last, self.len) = (index as u32, self.len + 1);
+        true
+    }
+
+    /// Like [`add`](Self::add), at the front.
+    pub(super) fn add_first(&mut self, index: usize) {
+        if self.len == 0 || self.links[index] != UNLISTED {
+            self.add(index);
+        } else {
+            self.links[index] = mem::replace(&mut self.first, index as u32);
+            self.len += 1;
+        }
     }
 
     pub(super) fn first(&self) -> Option<usize> {
@@ -164,7 +205,7 @@ impl Slots {
             news: Worklist::new(memory, count)?,
             by_cm_index: Table::from_fn(memory, count, |_| 0)?,
         };
-        (0..count).for_each(|index| slots.vacant.add(index));
+        (0..count).for_each(|index| _ = slots.vacant.add(index));
         Ok(slots)
     }
 
@@ -184,6 +225,12 @@ impl Slots {
             .vacant
             .first()
             .ok_or(CmError::TooManyConnections(self.capacity()))?)
+    }
+
+    /// Whether a request could get a slot: a vacant one, or one that is open and unused.
+    pub(super) fn has_place(&self) -> bool {
+        let is_unused = |slot: &Slot| slot.state == ConnectionState::Idle && !slot.is_datagram();
+        self.vacant.len() != 0 || self.slots.iter().flatten().any(is_unused)
     }
 
     pub(super) fn insert(&mut self, slot: Slot) {
@@ -216,7 +263,7 @@ impl Slots {
     pub(super) fn orphan(&mut self, index: usize) -> Option<cm::ConnectionId> {
         let slot = self.at(index)?;
         let (reason, cm_id) = (slot.ending?, slot.cm_id.take());
-        (slot.qp_phase, slot.pd) = (QpPhase::Stopped, None);
+        (slot.qp_phase, slot.pd) = (QpPhase::Destroyed, None);
         self.announce(index, ConnectionState::Closed(reason));
         self.vacant.add(index);
         cm_id

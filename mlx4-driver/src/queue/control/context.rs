@@ -264,7 +264,9 @@ pub(super) struct QpContext {
     pub(super) send_psn: U32,
     pub(super) send_cq: U32,
     pub(super) udp_source_port: U16,
-    _sequence_numbers: [u8; 14],
+    _reserved_more: [u8; 6],
+    pub(super) last_acked_psn: U32,
+    _ssn: U32,
     pub(super) responder: Responder,
     /// The RNR delay's code, then the next sequence number expected.
     pub(super) receiving: Numbered,
@@ -274,7 +276,9 @@ pub(super) struct QpContext {
     pub(super) qkey: U32,
     /// 1 if there is a shared receive queue, then its number.
     pub(super) srq: Numbered,
-    _counters: [u8; 16],
+    _rmsn_and_rq_wqe_counter: [u8; 6],
+    pub(super) sq_wqe_counter: U16,
+    _reserved_again: [u8; 8],
     pub(super) offloads: Offloads,
     _reserved_as_well: U32,
     pub(super) translation: Translation,
@@ -292,14 +296,16 @@ mod tests {
         let qp = [
             offset_of!(QpContext, path),
             offset_of!(QpContext, requester),
+            offset_of!(QpContext, last_acked_psn),
             offset_of!(QpContext, responder),
             offset_of!(QpContext, record),
+            offset_of!(QpContext, sq_wqe_counter),
             offset_of!(QpContext, offloads),
             offset_of!(QpContext, translation),
         ];
         assert_eq!(
             qp.map(|offset| offset - 8),
-            [0x18, 0x70, 0x90, 0xa0, 0xc0, 0xc8]
+            [0x18, 0x70, 0x88, 0x90, 0xa0, 0xb6, 0xc0, 0xc8]
         );
         assert_eq!(
             [

@@ -2,7 +2,7 @@
 
 use core::sync::atomic::Ordering::Acquire;
 
-use bareverbs_hal::{Platform, Shared};
+use bareverbs_hal::{Platform, Shared, Table};
 
 use super::hardware::Footing;
 use super::record::QpRecord;
@@ -103,6 +103,12 @@ impl<P: Platform> Device<P> {
             plan.send.bytes() + plan.receive.bytes(),
         )?;
         let sends = Ledger::new(self.table_memory(), plan.send.entries, plan.segments)?;
+        let probed = if options.has_probes() {
+            plan.send.entries
+        } else {
+            0
+        };
+        let old_counters = Table::from_fn(self.table_memory(), probed as usize, |_| 0)?;
         let receives = Ledger::new(self.table_memory(), plan.receive.entries, plan.segments)?;
         let number = self.number_for(options)?;
         let hardware = self.own(QpHardware {
@@ -123,7 +129,7 @@ impl<P: Platform> Device<P> {
             plan,
             pd: pd.number(),
             cq: set.number,
-            doorbell_page: set.hardware.doorbell_page.number,
+            doorbell_page: set.signals.doorbell_page.number,
             srq: options
                 .shared_queue()
                 .map(|srq| (set.index_of(srq), srq.number())),
@@ -136,6 +142,9 @@ impl<P: Platform> Device<P> {
             responder_depth: 0,
             fatal_event: None,
             destroyed: false,
+            hold: options.supervised.then(|| hardware.clone()),
+            idle_at: None,
+            probed_at: None,
         })?;
         let position = self.register_qp(record);
 
@@ -143,7 +152,13 @@ impl<P: Platform> Device<P> {
         // SAFETY: the ring and the ledgers were sized by the plan, and the pair holds the ring.
         let (send, receive) = unsafe {
             (
-                SendRing::new(ring.spot(send_offset), plan.send, plan.send_depth, sends),
+                SendRing::new(
+                    ring.spot(send_offset),
+                    plan.send,
+                    plan.send_depth,
+                    sends,
+                    old_counters,
+                ),
                 ReceiveRing::new(
                     ring.spot(receive_offset),
                     plan.receive,
@@ -161,7 +176,7 @@ impl<P: Platform> Device<P> {
             handle,
             home: set.home.clone(),
             forbidden: service.verbs(self.capabilities()).others(),
-            doorbell: SizeWord::new().with_route(number.get()).into_bits().to_be(),
+            doorbell: SizeWord::doorbell(number),
             burst_limit: if bursts {
                 set.doorbells.burst_limit()
             } else {
@@ -173,6 +188,7 @@ impl<P: Platform> Device<P> {
             phase: Phase::Reset,
             failure: None,
             drained: true,
+            supervised: options.supervised,
             watch: None,
             position,
             hardware: Some(hardware),

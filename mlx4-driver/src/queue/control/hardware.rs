@@ -119,7 +119,7 @@ impl<P: Platform> Device<P> {
 /// A number that has no context on the card.
 pub(crate) struct Number {
     kind: ResourceKind,
-    pub(super) number: u32,
+    pub(in crate::queue) number: u32,
 }
 
 impl<P: Platform> Resource<P> for Number {
@@ -140,7 +140,6 @@ impl fmt::Debug for XrcDomain {
 
 pub(crate) struct CqHardware {
     pub(super) number: CqNumber,
-    pub(super) doorbell_page: Owned<Number>,
     /// The first ring, whose doorbell record serves its successors too.
     pub(super) ring: Owned<RingMemory>,
     /// Holds the buffers of a dropped set.

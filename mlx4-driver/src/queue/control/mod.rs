@@ -11,6 +11,7 @@ mod registry;
 mod sets;
 #[cfg(feature = "srq")]
 mod shared;
+mod supervise;
 
 pub(super) use create::commands_to_start;
 pub use hardware::XrcDomain;
@@ -20,3 +21,4 @@ pub use query::QpStatus;
 pub(super) use record::QpRecord;
 pub use record::QpState;
 pub(crate) use registry::Registry;
+pub use supervise::{SendReport, Sends};

@@ -272,6 +272,7 @@ impl<P: Platform> Device<P> {
             return Ok(Pending::ready(()));
         }
         record.destroyed = for_good;
+        record.hold.take_if(|_| for_good);
         record.signal().plan(Reset);
         record.signals.announce(qp.place(), Phase::Closed);
         let notice = Notice::enter(&record.signals, qp.place(), Reset, for_good);

@@ -98,7 +98,7 @@ impl<P: Platform> Device<P> {
         })
     }
 
-    fn query<T>(
+    pub(super) fn query<T>(
         &mut self,
         qp: Qp,
         decode: fn(&Reply) -> Result<T, Error>,

@@ -7,6 +7,8 @@ use zerocopy::FromZeros;
 
 use super::QpHardware;
 use super::context::{Identity, Numbered, PathContext, QpContext, Requester, Sizes};
+use super::supervise::Position;
+use crate::device::Owned;
 use crate::error::described;
 use crate::memory::Access;
 use crate::queue::options::{QpPlan, Service};
@@ -14,7 +16,7 @@ use crate::queue::ring::Shape;
 use crate::queue::ring::wqe::UNIT;
 use crate::queue::signal::{QueueSignal, SetSignals};
 use crate::queue::{Path, Qp, Route, WITH_SRQ};
-use crate::{CqNumber, LinkLayer, Mtu, PortNumber, QKey, QpEvent, Qpn, SrqNumber};
+use crate::{CqNumber, LinkLayer, Mtu, PortNumber, Psn, QKey, QpEvent, Qpn, SrqNumber};
 
 /// There is no alternate path to migrate to.
 const MIGRATED: u8 = 3;
@@ -68,6 +70,12 @@ pub(in crate::queue) struct QpRecord {
     pub(super) responder_depth: u8,
     pub(in crate::queue) fatal_event: Option<QpEvent>,
     pub(super) destroyed: bool,
+    /// Keeps a supervised queue pair on the card after its set has been dropped.
+    pub(super) hold: Option<Owned<QpHardware>>,
+    /// Where the send queue last seemed idle.
+    pub(super) idle_at: Option<Position>,
+    /// The PSN that was next when the last probe was posted. It moves on once that is acknowledged.
+    pub(super) probed_at: Option<Psn>,
 }
 
 fn log_shape(shape: Shape) -> (u8, u8) {
@@ -84,7 +92,9 @@ impl QpRecord {
 
     /// Whether its set still has it, rather than another queue pair in its place.
     pub(super) fn is_in_place(&self) -> bool {
-        self.signal().serial() == self.qp.0.serial.get() && !self.signals.dropped.load(Acquire)
+        let signal = self.signal();
+        signal.serial() == self.qp.0.serial.get()
+            && (!self.signals.dropped.load(Acquire) || signal.lingers.load(Acquire))
     }
 
     /// Whether `qp` names it, and it can take commands.

@@ -95,19 +95,34 @@ impl Registry {
     pub(crate) fn next_event(&mut self) -> Option<Event> {
         core::iter::from_fn(|| self.news.take()).find_map(|position| {
             let entry = &mut self.qps[position as usize];
-            let (qp, event) = match &*entry {
+            let (qp, event) = match &mut *entry {
                 Entry::Vacant => return None,
-                Entry::Live(record) if !record.is_in_place() => return None,
-                Entry::Live(record) => match record.signal().syndrome.load(Acquire) {
-                    0 => return None,
-                    syndrome => (record.qp, QpEvent::Failed(Failure::from_syndrome(syndrome))),
-                },
-                &Entry::Destroyed(qp) => {
+                Entry::Live(record) => (record.qp, Shared::get_mut(record)?.news()?),
+                &mut Entry::Destroyed(qp) => {
                     *entry = Entry::Vacant;
                     (qp, QpEvent::Destroyed)
                 }
             };
             Some(Event::Qp { qp, event })
+        })
+    }
+}
+
+impl QpRecord {
+    /// What its set has just done that the program should hear of.
+    fn news(&mut self) -> Option<QpEvent> {
+        if !self.is_in_place() {
+            let event = QpEvent::SetDropped { lingers: false };
+            return self.hold.take().map(|_| event);
+        }
+        let signal = self.signal();
+        Some(match signal.syndrome.load(Acquire) {
+            _ if signal.lingers.load(Acquire) => QpEvent::SetDropped { lingers: true },
+            0 => return None,
+            syndrome => match Failure::from_syndrome(syndrome) {
+                Failure::RetriesExceeded if signal.loan.has_probed() => QpEvent::PeerDead,
+                failure => QpEvent::Failed(failure),
+            },
         })
     }
 }

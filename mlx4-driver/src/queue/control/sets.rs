@@ -8,8 +8,9 @@ use zerocopy::FromZeros;
 
 use super::context::{CqContext, Numbered};
 use super::notice::{Notice, Step};
-use super::{CqHardware, RingMemory};
+use super::{CqHardware, Number, RingMemory};
 use crate::command::{Command, Opcode};
+use crate::device::Owned;
 use crate::queue::doorbell::Doorbells;
 use crate::queue::ring::CompletionRing;
 use crate::queue::set::{Queues, Recent};
@@ -42,6 +43,18 @@ impl<P: Platform> Device<P> {
         Ok(CompletionRing::entries_for(requests))
     }
 
+    /// A UAR page, and whether it is the set's own. When the card has none left, a set rings on
+    /// another's. That needs no lock if it does without BlueFlame, and arming is one store.
+    fn doorbell_page(&mut self) -> Result<(Owned<Number>, bool), Error> {
+        match self.own_number(ResourceKind::DoorbellPage) {
+            Err(full @ Error::Exhausted { .. }) if cfg!(target_pointer_width = "64") => {
+                let other = self.tables.queues.sets.iter().flatten().next();
+                Ok((other.ok_or(full)?.doorbell_page.clone(), false))
+            }
+            page => Ok((page?, true)),
+        }
+    }
+
     /// Creates an empty queue set.
     pub fn create_queue_set(
         &mut self,
@@ -69,22 +82,23 @@ impl<P: Platform> Device<P> {
             ..Queues::default()
         };
         let abandoned = Worklist::new(memory, qps + srqs)?;
-        let signals = SetSignals::new(memory, qps + srqs, CompletionRing::requests_for(entries))?;
+        let (doorbell_page, is_own) = self.doorbell_page()?;
+        let (page, blue_flame) = self.map_doorbells(doorbell_page.number)?;
+        let blue_flame = blue_flame.filter(|_| is_own);
+        let (memory, room) = (self.table_memory(), CompletionRing::requests_for(entries));
+        let signals = SetSignals::new(memory, qps + srqs, room, doorbell_page)?;
         let signals = Shared::new(memory, || signals)?;
         let ring = self.allocate_ring(CompletionRing::bytes(entries))?;
-        let doorbell_page = self.own_number(ResourceKind::DoorbellPage)?;
-        let (page, blue_flame) = self.map_doorbells(doorbell_page.number)?;
         let number = CqNumber::new(self.allocate_number(ResourceKind::CompletionQueue)?);
         let hardware = self.own(CqHardware {
             number,
-            doorbell_page,
             ring,
             signals,
         })?;
 
         let (bus, ring) = (self.platform.bus(), &hardware.ring);
         let register_bytes = self.capabilities().blue_flame_bytes as usize;
-        // SAFETY: the ring was sized for these entries, and the pages are this set's alone.
+        // SAFETY: the ring was sized for these entries, and BlueFlame is this set's alone.
         let (completions, doorbells) = unsafe {
             let completions = CompletionRing::new(ring.spot(0), entries, ring.record(), &bus);
             (
@@ -95,7 +109,7 @@ impl<P: Platform> Device<P> {
         let mut context = ring_context(ring, entries);
         context
             .size_and_page
-            .set_number(hardware.doorbell_page.number);
+            .set_number(hardware.signals.doorbell_page.number);
         context.event_queue = self.event_queue_number().into();
         context.record = ring.record_address();
         let pending = self.submit(

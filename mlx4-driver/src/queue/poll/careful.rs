@@ -40,6 +40,10 @@ impl<P: Platform> QueueSet<P> {
                     self.switch_rings();
                     false
                 }
+                Some((cqe, marks)) if self.fails_probe(&cqe, marks) => {
+                    self.completions.consume(&bus);
+                    false
+                }
                 Some((cqe, marks)) => {
                     let fits = self.interpret(&cqe, marks, &mut done).is_some();
                     self.strays = self.strays.saturating_add((!fits).into());
@@ -69,6 +73,23 @@ impl<P: Platform> QueueSet<P> {
         }
     }
 
+    /// If the entry is that of a keep-alive probe, which has one only when it fails, takes note.
+    fn fails_probe(&mut self, cqe: &Cqe<'_, P::Bus>, marks: Marks) -> bool {
+        let pairs = &self.queues.pairs;
+        let is_probe = |&place: &u32| {
+            let send = pairs.at(place).map(|pair| &pair.send);
+            send.is_some_and(|send| send.has_probes() && send.behind(cqe.position()).is_none())
+        };
+        let failed_send = marks.is_of_send() && marks.kind() == Marks::FAILED;
+        let place = failed_send.then(|| pairs.find(QueueWord::number_in(cqe.queue_word())));
+        let Some(place) = place.flatten().filter(is_probe) else {
+            return false;
+        };
+        let syndrome = cqe.syndrome();
+        self.fail(place, (Failure::from_syndrome(syndrome), syndrome), true);
+        true
+    }
+
     /// Completes the request that an entry is for, if there is one.
     fn interpret(
         &mut self,
@@ -96,7 +117,7 @@ impl<P: Platform> QueueSet<P> {
             let pair = pairs.at_mut(place?)?;
             done.origin = pair.handle;
             match pair.shared {
-                _ if is_send => pair.finish_send(position, done, bus),
+                _ if is_send => pair.finish_send(pair.send.behind(position)?, done, bus),
                 Some(srq) if WITH_SRQ => shared
                     .get_mut(srq)?
                     .ring
@@ -153,7 +174,11 @@ impl<P: Platform> QueueSet<P> {
         });
         if let Some(pair) = pairs.at_mut(index) {
             done.origin = pair.handle;
-            pair.finish_send(pair.send.tail as u16, done, bus)
+            // Unsignalled sends that ended a delivered stream have no CQE to tell of them.
+            if pair.send.outstanding() != 0 && self.signals.is_delivered(index) {
+                done.status = Ok(());
+            }
+            pair.finish_send(0, done, bus)
                 .or_else(|| pair.finish_receive(0, done, bus))
         } else {
             let queue = shared.at_mut(index.wrapping_sub(pairs.places()))?;
@@ -177,6 +202,9 @@ impl<P: Platform> QueueSet<P> {
             let index = self.draining.take().or_else(|| self.abandoned.take())?;
             let Queues { pairs, shared, .. } = &self.queues;
             let has_work = match pairs.at(index) {
+                Some(pair) if pair.send.outstanding() != 0 && self.signals.is_delivered(index) => {
+                    true
+                }
                 Some(pair) => {
                     pair.phase >= Phase::Reset
                         && pair.send.outstanding() + pair.receive.outstanding() != 0
@@ -215,19 +243,19 @@ impl Completion {
 }
 
 impl Pair {
-    /// Completes the oldest send, given the position of one that has ended.
-    fn finish_send(&mut self, position: u16, done: &mut Completion, bus: &impl Bus) -> Option<()> {
+    /// Completes the oldest send, given that the one `ahead` of it has ended.
+    fn finish_send(&mut self, ahead: u32, done: &mut Completion, bus: &impl Bus) -> Option<()> {
         let send = &mut self.send;
-        let ahead = position.wrapping_sub(send.tail as u16);
-        if u32::from(ahead) >= send.outstanding() {
+        if ahead >= send.outstanding() {
             return None;
         }
         done.marks = Marks::bare(true);
         if ahead != 0 {
             done.notes = Notes::IMPLIED;
         }
-        let is_last = done.take_part(&mut send.ledger, send.tail & send.mask, None, bus);
-        send.tail = send.tail.wrapping_add(is_last.into());
+        if done.take_part(&mut send.ledger, send.tail & send.mask, None, bus) {
+            send.pass();
+        }
         Some(())
     }
 

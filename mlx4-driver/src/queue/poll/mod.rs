@@ -193,7 +193,7 @@ impl Queues {
         }
         cold_path();
         let pair = self.pairs.by_number(QueueWord::number_in(word))?;
-        if pair.send.ledger.needs_care() || pair.receive.ledger.needs_care() {
+        if pair.send.needs_care() || pair.receive.ledger.needs_care() {
             return None;
         }
         *recent = Recent {

@@ -15,9 +15,13 @@ impl<P: Platform> QueueSet<P> {
     /// Starts posting several requests to `qp` for the price of one doorbell.
     #[inline(always)]
     pub fn batch(&mut self, qp: Qp) -> Result<Batch<'_, P>, PostError> {
+        self.signals.posting.begin_in(qp.0);
         self.listen();
         let pair = self.queues.pairs.get_mut(qp.0);
-        let pair = pair.ok_or(PostError::StaleHandle)?;
+        let Some(pair) = pair else {
+            self.signals.posting.end();
+            return Err(PostError::StaleHandle);
+        };
         Ok(Batch {
             start: pair.send.head,
             next: pair.send.next_place(),
@@ -93,5 +97,6 @@ impl<P: Platform> Drop for Batch<'_, P> {
             // SAFETY: the queue pair is still there, and each entry was vouched for as it was posted.
             unsafe { self.set.doorbells.send(self.pair.as_ref().doorbell) }
         }
+        self.set.signals.posting.end();
     }
 }

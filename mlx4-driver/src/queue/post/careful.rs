@@ -10,10 +10,10 @@ use crate::queue::handle::Handle;
 use crate::queue::operation::Operation;
 use crate::queue::payload::Data;
 use crate::queue::request::Header;
-use crate::queue::ring::wqe::Entry;
+use crate::queue::ring::wqe::{Entry, Flags};
 use crate::queue::ring::{Pocket, fill};
 use crate::queue::set::{Pair, Recent};
-use crate::queue::{PostError, QueueSet, Request};
+use crate::queue::{PostError, Qp, QueueSet, Request};
 
 /// The parts of a post that are alike for every type of request.
 struct Envelope {
@@ -74,10 +74,29 @@ impl<P: Platform> QueueSet<P> {
         };
         let mut body = (request.operation, ManuallyDrop::new(request.data));
         // SAFETY: the caller's promise.
-        match unsafe { self.post_any(&envelope, &mut body) } {
+        match unsafe { self.post_marked(&envelope, &mut body) } {
             Ok(()) => Ok(()),
             Err(error) => refuse(error, ManuallyDrop::into_inner(body.1)),
         }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`post_any`](Self::post_any).
+    #[cold]
+    #[inline(never)]
+    unsafe fn post_marked(
+        &mut self,
+        envelope: &Envelope,
+        body: &mut dyn Body<P::Bus>,
+    ) -> Result<(), PostError> {
+        self.signals.posting.begin_in(envelope.handle);
+        // SAFETY: the caller's promise.
+        let posted = unsafe { self.post_any(envelope, body) };
+        if envelope.telling != Telling::Later {
+            self.signals.posting.end();
+        }
+        posted
     }
 
     /// Faults of the request come before a full queue, so that only `Full` invites a retry.
@@ -85,8 +104,6 @@ impl<P: Platform> QueueSet<P> {
     /// # Safety
     ///
     /// The payload's memory is the card's to use. After a success `body` has no payload.
-    #[cold]
-    #[inline(never)]
     unsafe fn post_any(
         &mut self,
         envelope: &Envelope,
@@ -100,13 +117,29 @@ impl<P: Platform> QueueSet<P> {
             return Err(PostError::Unsupported(verb));
         }
         body.check(pair, &mut self.recent)?;
+        let (mut header, mut is_alone) = (envelope.header, false);
         if !pair.send.has_run(pair.send.head) {
             pair.refusal(self.stopped).map_or(Ok(()), Err)?;
-            if !pair.send.extend(bus) {
+            let signal = &self.signals.queues[Qp(pair.handle).place() as usize];
+            let returned = signal.loan.take_back();
+            if returned.probes != 0 {
+                pair.send.skip(returned.probes);
+                self.recent = Recent::NONE;
+                // The probes may have taken the turns at which a request is signalled anyway.
+                if pair.send.outstanding() != 0 {
+                    header.flags |= Flags::SIGNALLED;
+                }
+            }
+            is_alone = returned.is_writing;
+            if is_alone && !pair.send.has_room_beside_probe() || !pair.send.extend(bus) {
                 return Err(PostError::Full);
             }
         }
-        let (place, header) = (pair.send.claim(), &envelope.header);
+        let (place, header) = (pair.send.next_place(), &header);
+        pair.send.claim(place);
+        if is_alone {
+            pair.send.end_run();
+        }
         // SAFETY: just checked, and the caller's promise.
         unsafe {
             let (entry, pocket) = pair.send.begin(place, envelope.id, header, bus);

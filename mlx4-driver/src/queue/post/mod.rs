@@ -58,11 +58,14 @@ impl<P: Platform> QueueSet<P> {
     ) -> Posted<D> {
         let mut handle = if QUICK_PATHS { Handle::NONE } else { qp.0 }.bare();
         if QUICK_PATHS && let Some(pair) = self.queues.pairs.get_mut(qp.0) {
-            if usually(self.signals.changed.is_empty())
+            let (signals, place) = (&*self.signals, pair.send.next_place());
+            signals.posting.begin_at(place.address());
+            if usually(signals.changed.is_empty())
                 && pair.suits(&request, &mut self.recent)
-                && pair.send.has_run(pair.send.head)
+                && pair.send.has_run(place.count)
             {
-                let (place, telling) = (pair.send.claim(), Telling::at_once::<O, D>());
+                let telling = Telling::at_once::<O, D>();
+                pair.send.claim(place);
                 // SAFETY: just checked; the caller vouches for the memory.
                 unsafe {
                     let written = pair.send.write(place, request, &self.bus);

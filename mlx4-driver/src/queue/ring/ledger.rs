@@ -102,6 +102,12 @@ impl Ledger {
             + Table::<Option<Buffer>>::bytes_for((entries * segments.saturating_sub(1)) as usize)
     }
 
+    /// Moves every record `steps` entries on, round the end.
+    pub(crate) fn rotate(&mut self, steps: usize) {
+        self.records.rotate_right(steps);
+        (self.extras.buffers).rotate_right(steps * self.extras.each as usize);
+    }
+
     /// The longest list that a request may carry.
     #[inline(always)]
     pub(crate) fn segments(&self) -> usize {

@@ -1,5 +1,6 @@
 //! The rings that the card reads and writes, and what is kept about each request meanwhile.
 
+mod borrowed;
 mod completion;
 mod ledger;
 mod receive;
@@ -7,6 +8,7 @@ mod send;
 mod shared;
 pub(super) mod wqe;
 
+pub(super) use borrowed::BorrowedRing;
 pub(super) use completion::{CompletionRing, Cqe, Details, Marks};
 pub(super) use ledger::{Ledger, Pocket};
 pub(super) use receive::ReceiveRing;

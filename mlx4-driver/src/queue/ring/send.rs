@@ -9,10 +9,10 @@ use core::hint::cold_path;
 use core::mem::offset_of;
 use core::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
-use bareverbs_hal::Bus;
+use bareverbs_hal::{Bus, Table};
 
 use super::ledger::Line;
-use super::wqe::{self, CHUNK, Control, Entry, Flags, OwnerWord, STAMP, SizeWord, UNIT};
+use super::wqe::{self, CHUNK, Control, Entry, Flags, OwnerWord, SizeWord, UNIT};
 use super::{Ledger, Pocket, Shape, Spot};
 use crate::queue::Request;
 use crate::queue::hint::usually;
@@ -44,6 +44,10 @@ pub(crate) struct SendRing {
     /// Whether any entry has reached past its first chunk, and so overwritten a stamp.
     unstamped: bool,
     pub(crate) ledger: Ledger,
+    /// How many of the oldest requests were posted before probes, and so have been counted anew.
+    renumbered: u32,
+    /// For each of those, the WQE counter that its CQE has. Empty for a ring without probes.
+    old_counters: Table<u16>,
 }
 
 impl SendRing {
@@ -64,7 +68,13 @@ impl SendRing {
     /// # Safety
     ///
     /// `ring` has `shape`, which came from [`shape`](Self::shape), and `ledger` as many entries.
-    pub(crate) unsafe fn new(ring: Spot, shape: Shape, depth: u32, ledger: Ledger) -> Self {
+    pub(crate) unsafe fn new(
+        ring: Spot,
+        shape: Shape,
+        depth: u32,
+        ledger: Ledger,
+        old_counters: Table<u16>,
+    ) -> Self {
         Self {
             ring,
             stride: shape.stride as usize,
@@ -78,6 +88,8 @@ impl SendRing {
             depth,
             unstamped: false,
             ledger,
+            renumbered: 0,
+            old_counters,
         }
     }
 
@@ -105,11 +117,8 @@ impl SendRing {
     }
 
     fn stamp(&self, count: u32, bytes: usize, bus: &impl Bus) {
-        let entry = Entry::new(self.spot(count), bus);
-        for offset in (CHUNK..bytes.min(self.stride)).step_by(CHUNK) {
-            // SAFETY: the offset is below the stride.
-            unsafe { entry.word(offset, STAMP) }
-        }
+        // SAFETY: no further than the stride.
+        unsafe { Entry::new(self.spot(count), bus).stamp(bytes.min(self.stride)) }
     }
 
     #[inline(always)]
@@ -120,6 +129,60 @@ impl SendRing {
     #[inline(always)]
     pub(crate) fn outstanding(&self) -> u32 {
         self.head.wrapping_sub(self.tail)
+    }
+
+    pub(crate) fn has_probes(&self) -> bool {
+        !self.old_counters.is_empty()
+    }
+
+    /// Whether some request needs [`behind`](Self::behind) or [`Ledger::take_next`].
+    #[inline(always)]
+    pub(crate) fn needs_care(&self) -> bool {
+        self.renumbered != 0 || self.ledger.needs_care()
+    }
+
+    /// Whether a probe that the device is still writing leaves room for a request. The device
+    /// stamps an entry at least the headroom further on.
+    pub(crate) fn has_room_beside_probe(&self) -> bool {
+        self.outstanding() + 1 < Self::headroom(self.stride as u32)
+    }
+
+    /// Passes over the WQEs of `probes`. Outstanding requests move along with the head, so that
+    /// they stay next to it in the ledger.
+    pub(crate) fn skip(&mut self, probes: u32) {
+        let outstanding = self.outstanding();
+        for count in (self.renumbered..outstanding).map(|ahead| self.tail.wrapping_add(ahead)) {
+            self.old_counters[(count & self.mask) as usize] = count as u16;
+        }
+        if outstanding != 0 {
+            let steps = (probes & self.mask) as usize;
+            self.old_counters.rotate_right(steps);
+            self.ledger.rotate(steps);
+        }
+        self.renumbered = outstanding;
+        (self.head, self.tail) = (
+            self.head.wrapping_add(probes),
+            self.tail.wrapping_add(probes),
+        );
+        self.end_run();
+    }
+
+    /// How many requests are older than the one whose WQE counter is `counter`, if that is outstanding.
+    pub(crate) fn behind(&self, counter: u16) -> Option<u32> {
+        let had_it = |ahead: &u32| {
+            self.old_counters[(self.tail.wrapping_add(*ahead) & self.mask) as usize] == counter
+        };
+        let ahead = u32::from(counter.wrapping_sub(self.tail as u16));
+        let has_it = (self.renumbered..self.outstanding()).contains(&ahead);
+        (0..self.renumbered)
+            .find(had_it)
+            .or(has_it.then_some(ahead))
+    }
+
+    /// Counts the oldest request as complete.
+    pub(crate) fn pass(&mut self) {
+        self.tail = self.tail.wrapping_add(1);
+        self.renumbered = self.renumbered.saturating_sub(1);
     }
 
     /// Where the next request goes.
@@ -138,12 +201,10 @@ impl SendRing {
         }
     }
 
-    /// Counts a request, and returns its place.
+    /// Counts the request at the [next place](Self::next_place).
     #[inline(always)]
-    pub(crate) fn claim(&mut self) -> Place {
-        let count = self.head;
-        self.head = count.wrapping_add(1);
-        self.place(count)
+    pub(crate) fn claim(&mut self, place: Place) {
+        self.head = place.count.wrapping_add(1);
     }
 
     /// Counts the request at `place`, for a caller who keeps the [next place](Self::next_place)
@@ -340,6 +401,11 @@ pub(crate) struct Place {
 }
 
 impl Place {
+    #[inline(always)]
+    pub(in crate::queue) fn address(self) -> usize {
+        self.spot.0.addr().get()
+    }
+
     #[inline(always)]
     pub(in crate::queue) fn written(self, header: &Header, bytes: usize) -> Written {
         Written {

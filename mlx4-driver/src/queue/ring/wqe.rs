@@ -9,9 +9,10 @@ use core::mem::offset_of;
 use bareverbs_hal::Bus;
 use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U16, U32, U64};
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use super::Spot;
+use crate::Qpn;
 use crate::queue::Segment;
 use crate::queue::hint::QUICK_PATHS;
 
@@ -105,6 +106,11 @@ impl OwnerWord {
 
 impl SizeWord {
     pub(crate) const FENCE: u32 = Self::new().with_fence(true).0;
+
+    /// A queue pair's send doorbell, in the card's byte order.
+    pub(crate) const fn doorbell(number: Qpn) -> u32 {
+        Self::new().with_route(number.get()).0.to_be()
+    }
 }
 
 impl Flags {
@@ -126,7 +132,7 @@ struct DataSegment {
     address: U64,
 }
 
-#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct RemoteSegment {
     pub(crate) address: U64,
@@ -277,6 +283,14 @@ impl<'a, B: Bus> Entry<'a, B> {
         unsafe {
             self.bus
                 .store64(self.start.add(offset).0.cast(), value.to_be())
+        }
+    }
+
+    /// Hides the chunks after the first, up to `bytes`, from the card's prefetching.
+    pub(crate) unsafe fn stamp(&self, bytes: usize) {
+        for offset in (CHUNK..bytes).step_by(CHUNK) {
+            // SAFETY: the caller's bounds.
+            unsafe { self.word(offset, STAMP) }
         }
     }
 

@@ -181,7 +181,7 @@ fn listeners_share_a_port_only_at_different_addresses() {
     pair.start(&by_ip("10.0.0.3:1"), &offer(1), &[]);
     pair.client_sends(&[REQ]);
     assert_eq!(
-        [pair.listener, second].map(|id| pair.server.has_request(id)),
+        [pair.listener, second].map(|id| pair.server.waiting_transport(id).is_some()),
         [false, true]
     );
 
@@ -212,5 +212,5 @@ fn a_full_backlog_rejects_and_the_rest_are_served_in_order() {
         let id = pair.server.take_request(pair.listener).unwrap();
         assert_eq!(pair.server.request(id).unwrap().terms.remote_qpn.get(), qpn);
     }
-    assert!(!pair.server.has_request(pair.listener));
+    assert!(pair.server.waiting_transport(pair.listener).is_none());
 }

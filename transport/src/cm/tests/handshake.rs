@@ -131,7 +131,7 @@ fn a_slow_program_is_waited_for_but_not_for_ever() {
         pair.await_client();
         pair.client_sends(&[REQ]);
         pair.server_sends(&[MRA]);
-        assert!(!pair.server.has_request(pair.listener));
+        assert!(pair.server.waiting_transport(pair.listener).is_none());
     }
     pair.await_server();
     assert_eq!(
@@ -184,7 +184,7 @@ fn a_lost_rejection_is_repeated_without_asking_the_program_again() {
     pair.await_client();
     pair.client_sends(&[REQ]);
     pair.server_sends(&[REJ]);
-    assert!(!pair.server.has_request(pair.listener));
+    assert!(pair.server.waiting_transport(pair.listener).is_none());
     assert_eq!(
         pair.client.state(client),
         State::Closed(Ending::Rejected(RejectReason::APPLICATION))

@@ -188,7 +188,7 @@ fn what_is_not_for_this_manager_is_ignored_and_another_version_refused() {
         rejection(&pair.server_loses(&[REJ])),
         RejectReason::INVALID_CLASS_VERSION
     );
-    assert!(!pair.server.has_request(pair.listener));
+    assert!(pair.server.waiting_transport(pair.listener).is_none());
 
     // No connection has these IDs, which only a message of our version is told.
     let mut rep = req;

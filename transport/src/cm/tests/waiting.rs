@@ -52,7 +52,7 @@ fn timewait_lasts_eight_repeats_and_then_the_peers_id_is_forgotten() {
     pair.await_server();
     pair.server_loses(&[]);
     pair.deliver_to_server(&req);
-    assert!(pair.server.has_request(pair.listener));
+    assert!(pair.server.waiting_transport(pair.listener).is_some());
 }
 
 #[test]

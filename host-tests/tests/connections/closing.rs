@@ -1,0 +1,242 @@
+//! Closing delivers what was accepted, and the peer hears of it.
+
+use std::time::Duration;
+
+use bareverbs::driver::queue::SetOptions;
+use bareverbs::{
+    Closed, ConnectionState, Error, Event, Failure, NodeState, Options, Request, Stage, Transport,
+};
+use bareverbs_host_tests::crowd::Crowd;
+use bareverbs_sim::Faults;
+
+use crate::pair::{Connection, Pair, closed, events, filled, pattern};
+
+const COUNT: usize = 32;
+const LEN: usize = 64 << 10;
+const LINGER: Duration = Duration::from_secs(10);
+
+/// A connection with `COUNT` long sends just posted.
+fn sending(pair: &mut Pair, options: &Options, signalled: bool) -> (Connection, Connection) {
+    let (mut client, mut server) = pair.connected(options);
+    for _ in 0..COUNT {
+        server.receive(pair.server.buffer(LEN).unwrap()).unwrap();
+        let request = Request::send(filled(&mut pair.client, &pattern(LEN)));
+        let posted = client.post(if signalled {
+            request
+        } else {
+            request.unsignalled()
+        });
+        posted.unwrap();
+    }
+    (client, server)
+}
+
+/// How many requests have succeeded, and how many were flushed.
+fn outcomes(connection: &mut Connection) -> (usize, usize) {
+    let all: Vec<_> = std::iter::from_fn(|| connection.poll()).collect();
+    let count = |status| all.iter().filter(|done| done.status() == status).count();
+    let whole = all.iter().filter(|done| done.status().is_ok());
+    assert!(
+        whole
+            .into_iter()
+            .all(|done| **done.buffer().unwrap() == pattern(LEN))
+    );
+    (count(Ok(())), count(Err(Failure::Flushed)))
+}
+
+#[test]
+fn every_way_of_closing_delivers_what_was_posted() {
+    type Close = fn(&mut Pair, Connection) -> Option<Connection>;
+    let ways: [Close; 3] = [
+        |pair, client| pair.client.disconnect(&client, b"").map(|()| client).ok(),
+        |_, _| None,
+        |pair, client| {
+            pair.client.begin_shutdown();
+            Some(client)
+        },
+    ];
+    let kinds = [
+        (Options::new(), Transport::Rc, true),
+        (Options::new(), Transport::Rc, false),
+        (Options::unreliable(), Transport::Uc, true),
+    ];
+    for (close, (options, transport, signalled)) in ways
+        .iter()
+        .flat_map(|way| kinds.iter().map(move |kind| (way, kind)))
+    {
+        let mut pair = Pair::new();
+        pair.server.stop_listening(pair.listener).unwrap();
+        pair.listener = (pair.server.listen_for(pair.address(), *transport, 1)).unwrap();
+        let (client, mut server) = sending(&mut pair, options, *signalled);
+        let client = close(&mut pair, client);
+        assert_eq!(pair.server_closed(&server), Closed::ByPeer);
+        assert_eq!(outcomes(&mut server), (COUNT, 0));
+        if let Some(mut client) = client {
+            assert_eq!(pair.client_closed(&client), Closed::Here);
+            assert_eq!(outcomes(&mut client), (COUNT, 0));
+        }
+        drop(server);
+        pair.finish();
+    }
+}
+
+#[test]
+fn dropping_the_node_delivers_and_tells_the_peer() {
+    let mut pair = Pair::new();
+    let (client, mut server) = sending(&mut pair, &Options::new(), true);
+    let Pair {
+        client: node,
+        server: mut peer,
+        sim,
+        ..
+    } = pair;
+    let (_, reason) = sim.run_both(
+        || drop((client, node)),
+        || peer.wait_closed(server.id(), LINGER),
+    );
+    assert_eq!(
+        (reason, outcomes(&mut server)),
+        (Ok(Closed::ByPeer), (COUNT, 0))
+    );
+}
+
+#[test]
+fn releasing_delivers_what_was_posted() {
+    let mut pair = Pair::new();
+    let set = SetOptions::for_qps(1, &Options::new().queue_pair());
+    let pending = pair.client.device_mut().create_queue_set(&set).unwrap();
+    let mut set = pair.client.wait(pending).unwrap();
+    let id = pair.client.open_on(&mut set, &Options::new()).unwrap();
+    let mut server = pair.server.open(&Options::new()).unwrap();
+    pair.join(id, &server);
+    for _ in 0..COUNT {
+        server.receive(pair.server.buffer(LEN).unwrap()).unwrap();
+        let buffer = filled(&mut pair.client, &pattern(LEN));
+        set.post(id.qp(), Request::send(buffer)).unwrap();
+    }
+    pair.client.release(id).unwrap();
+    assert_eq!(pair.server_closed(&server), Closed::ByPeer);
+    assert_eq!(outcomes(&mut server), (COUNT, 0));
+    let done = std::iter::from_fn(|| set.poll()).filter(|done| done.status().is_ok());
+    assert_eq!(done.count(), COUNT);
+    pair.until_true(|pair| pair.client.connection_state(id) == Err(Error::StaleHandle));
+}
+
+#[test]
+fn a_closing_connection_refuses_sends_and_its_private_data_follows_the_last() {
+    let mut pair = Pair::new();
+    let (mut client, mut server) = sending(&mut pair, &Options::new(), true);
+    pair.client.disconnect(&client, b"bye").unwrap();
+    assert_eq!(
+        pair.client.connection_state(&client),
+        Ok(ConnectionState::Closing)
+    );
+    assert_eq!(pair.client.private_data(&client, Stage::Closing), b"");
+    assert!(!Error::from(client.send(b"late").unwrap_err()).is_busy());
+    pair.server_closed(&server);
+    assert_eq!(outcomes(&mut server), (COUNT, 0));
+    assert!(
+        pair.server
+            .private_data(&server, Stage::Closing)
+            .starts_with(b"bye\0")
+    );
+}
+
+#[test]
+fn aborting_does_not_wait() {
+    let mut pair = Pair::new();
+    let (mut client, mut server) = sending(&mut pair, &Options::new(), true);
+    pair.client.disconnect(&client, b"").unwrap();
+    pair.client.abort(&client).unwrap();
+    assert_eq!(pair.client_closed(&client), Closed::Here);
+    let (sent, flushed) = outcomes(&mut client);
+    assert!(sent + flushed == COUNT && flushed > COUNT / 2);
+    assert_eq!(pair.server_closed(&server), Closed::ByPeer);
+    assert!(outcomes(&mut server).0 < COUNT / 2);
+}
+
+/// A connection whose one send finds no receive.
+fn stalled(pair: &mut Pair, options: Options) -> (Connection, Connection) {
+    let (mut client, server) = pair.connected(&options.rnr_delay(Duration::from_millis(100)));
+    client.send(b"unwanted").unwrap();
+    events(&mut pair.client);
+    (client, server)
+}
+
+#[test]
+fn closing_gives_up_after_the_linger_time_and_says_so() {
+    let brief = Duration::from_secs(1);
+    for (options, linger) in [
+        (Options::new(), LINGER),
+        (Options::new().linger(brief), brief),
+    ] {
+        let mut pair = Pair::new();
+        let (mut client, server) = stalled(&mut pair, options);
+        pair.client.disconnect(&client, b"").unwrap();
+        pair.run_for(linger - Duration::from_millis(1));
+        assert_eq!(closed(&pair.client, client.id()), None);
+        pair.run_for(Duration::from_millis(100));
+        assert_eq!(closed(&pair.client, client.id()), Some(Closed::Undelivered));
+        assert_eq!(outcomes(&mut client), (0, 1));
+        assert_eq!(closed(&pair.server, server.id()), Some(Closed::ByPeer));
+    }
+}
+
+#[test]
+fn a_dropped_connection_that_loses_sends_has_an_event() {
+    let mut pair = Pair::new();
+    let (client, server) = stalled(&mut pair, Options::new());
+    let id = client.id();
+    drop(client);
+    pair.server_closed(&server);
+    pair.run_for(Duration::from_secs(1));
+    assert_eq!(
+        events(&mut pair.client),
+        [Event::Closed(id, Closed::Undelivered)]
+    );
+    drop(server);
+    pair.finish();
+}
+
+#[test]
+fn a_shutdown_that_loses_sends_stops_the_card_and_fails() {
+    let mut pair = Pair::new();
+    let (client, _server) = stalled(&mut pair, Options::new());
+    drop(client);
+    assert_eq!(pair.client.shutdown(), Err(Closed::Undelivered.into()));
+    assert_eq!(pair.client.state(), NodeState::Stopped);
+}
+
+#[test]
+fn a_peer_that_leaves_ends_the_wait() {
+    let mut pair = Pair::new();
+    let (mut client, server) = stalled(&mut pair, Options::new());
+    pair.client.disconnect(&client, b"").unwrap();
+    drop(server);
+    let reason = pair.try_until(Duration::from_secs(1), |pair| {
+        closed(&pair.client, client.id())
+    });
+    assert_eq!(
+        (reason, outcomes(&mut client)),
+        (Some(Closed::ByPeer), (0, 1))
+    );
+}
+
+#[test]
+fn a_shutdown_reaches_every_peer_over_a_lossy_cable() {
+    let mut crowd = Crowd::new(100);
+    crowd.connect();
+    crowd.cable.set_faults(Faults::default().loss(0.1));
+    assert_eq!(crowd.shut_down(), 100);
+}
+
+#[test]
+fn a_shutdown_reaches_thousands_of_peers_with_slow_firmware() {
+    let mut crowd = Crowd::with(5_000, |mut model| {
+        // Each command takes a random share of this.
+        model.unknowns.command_time = Duration::from_micros(400);
+        model
+    });
+    crowd.connect();
+    assert_eq!(crowd.shut_down(), 5_000);
+}

@@ -1,0 +1,121 @@
+//! Ending connections: first their sends, then their queue pairs, then the word to the peer.
+
+use bareverbs_hal::Platform;
+
+use super::Node;
+use super::slots::QpPhase;
+use crate::{Closed, CmError, CmMessage, ConnectionId, ConnectionState, Error, RejectReason, cm};
+
+impl<P: Platform> Node<P> {
+    /// Ends a connection in any state, once the requests that it has accepted are delivered.
+    ///
+    /// Further sends are refused at once. It ends in [`Closed::Here`] if all arrived, and in
+    /// [`Closed::Undelivered`] if some had not within its [`linger`](crate::Options::linger) time.
+    /// Whatever did not make it is flushed.
+    ///
+    /// Private data needs a peer that can still hear it: one that is connected, or with
+    /// [`manual_replies`](crate::Options::manual_replies) one that waits for an answer.
+    pub fn disconnect(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        let (id, now) = (connection.into(), self.now());
+        let slot = self.slots.get(id)?;
+        let cm_id = slot.cm_id.filter(|_| !slot.is_datagram());
+        match cm_id.map(|cm_id| (cm_id, self.cm.state(cm_id))) {
+            Some((cm_id, cm::State::Replied)) => {
+                self.cm
+                    .reject(now, cm_id, RejectReason::APPLICATION, private_data)?;
+            }
+            Some((cm_id, cm::State::DisconnectRequested)) => {
+                self.cm.disconnect(now, cm_id, private_data)?;
+                self.slots.fail(id.index(), Closed::ByPeer);
+            }
+            _ if private_data.is_empty() => {}
+            Some((cm_id, cm::State::Established | cm::State::ReplySent)) => {
+                self.cm.prepare_disconnect(cm_id, private_data)?;
+            }
+            _ => {
+                CmMessage::DisconnectRequest.check(private_data)?;
+                return Err(CmError::WrongState.into());
+            }
+        }
+        self.close(id.index());
+        Ok(())
+    }
+
+    /// Ends a connection in any state, at once. Requests that have not completed are flushed.
+    pub fn abort(&mut self, connection: impl Into<ConnectionId>) -> Result<(), Error> {
+        let id = connection.into();
+        self.slots.get_mut(id)?.terms.manual_replies = false;
+        self.slots.fail(id.index(), Closed::Here);
+        self.slots.due.add(id.index());
+        Ok(())
+    }
+
+    /// [Disconnects](Self::disconnect) a connection made by [`open_on`](Self::open_on), and then
+    /// destroys it. Its set gives back its buffers, and its [index](ConnectionId::index) is free
+    /// once it has.
+    pub fn release(&mut self, id: ConnectionId) -> Result<(), Error> {
+        self.slots.get_mut(id)?.is_released = true;
+        self.close(id.index());
+        Ok(())
+    }
+
+    /// Ends a connection when its sends are done.
+    pub(super) fn close(&mut self, index: usize) {
+        let now = self.now();
+        let Some(slot) = self.slots.at(index) else {
+            return;
+        };
+        // The program has had its say.
+        slot.terms.manual_replies = false;
+        if slot.ending.is_none() && !slot.lingers() {
+            if self.device.close_sends(slot.id.qp()) == Ok(false) {
+                (slot.has_lingered, slot.state) = (true, ConnectionState::Closing);
+                slot.linger_until = now + slot.terms.linger;
+                return self.watch.linger(index);
+            }
+            self.slots.fail(index, Closed::Here);
+        }
+        self.slots.due.add(index);
+    }
+
+    /// Stops the queue pair, then tells the peer, then the program.
+    pub(super) fn wind_down(&mut self, index: usize, reason: Closed) {
+        let Some(slot) = self.slots.at(index) else {
+            return;
+        };
+        let (qp, cm_id) = (slot.id.qp(), slot.cm_id);
+        let answers_itself = slot.terms.manual_replies && matches!(reason, Closed::ByPeer);
+        let stopping;
+        (slot.qp_phase, stopping) = match slot.qp_phase {
+            QpPhase::Destroyed => (QpPhase::Destroyed, None),
+            // A card that refuses this, or the reset below, is reset itself.
+            _ if slot.is_released => (QpPhase::Destroyed, self.device.destroy_qp(qp).ok()),
+            QpPhase::Created | QpPhase::Ready => (QpPhase::Flushing, self.device.flush_qp(qp).ok()),
+            QpPhase::Unflushed => (QpPhase::Stopped, self.device.reset_qp(qp).ok()),
+            QpPhase::Flushing | QpPhase::Stopped => (QpPhase::Stopped, None),
+        };
+        if slot.has_lost_sends() && !matches!(slot.state, ConnectionState::Closed(_)) {
+            self.undelivered.get_or_insert(reason);
+        }
+        // None is refused here unless the queue pair or the card is gone, which flushes it too.
+        if let Some(stopping) = stopping {
+            return self.await_command(index, stopping);
+        }
+        if let Some(cm_id) = slot.cm_id.take_if(|_| slot.is_released) {
+            self.cm.release(self.now, cm_id);
+        } else if let Some(cm_id) = cm_id.filter(|_| !answers_itself) {
+            self.cm.end(self.now, cm_id);
+            if matches!(reason, Closed::Here)
+                && self.cm.state(cm_id) == cm::State::DisconnectSent
+                && self.device.ensure_running().is_ok()
+            {
+                return;
+            }
+        }
+        self.slots.announce(index, ConnectionState::Closed(reason));
+    }
+}
