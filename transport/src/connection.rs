@@ -10,7 +10,7 @@ use bareverbs_mlx4::queue::{
 };
 use bareverbs_mlx4::{Pd, RemoteSlice};
 
-use crate::{Error, Node};
+use crate::{DeviceError, Error, Node};
 
 /// Names a connection to its [`Node`]. It is all there is of a connection on a shared queue set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -100,24 +100,51 @@ impl<P: Platform> Connection<P> {
 
     /// Polls `node` until a request succeeds.
     ///
-    /// If one fails its buffer is freed, and the error is why the connection ended.
+    /// The buffers of requests that fail are freed. The error comes after every success, and is why
+    /// the connection ended. If only unsignalled sends are outstanding the wait is refused, since
+    /// they complete only with a later request.
     pub fn wait(&mut self, node: &mut Node<P>, timeout: Duration) -> Result<Completion, Error> {
-        node.wait_for(timeout, "a completion", |node| self.check(node))
+        let waited = node.wait_for(timeout, "a completion", |node| {
+            let completion = self.check(node)?;
+            if completion.is_none()
+                && self.has_only_unsignalled_sends()
+                && self.queues.outstanding(self.id.0).receives == 0
+            {
+                let why =
+                    "only unsignalled sends are outstanding: signal the last to wait for them";
+                return Err(DeviceError::Invalid(why).into());
+            }
+            Ok(completion)
+        });
+        match waited {
+            Err(Error::TimedOut(_)) if self.has_only_unsignalled_sends() => Err(Error::TimedOut(
+                "a message; the sends are unsignalled, and complete only with a later signalled one",
+            )),
+            waited => waited,
+        }
+    }
+
+    fn has_only_unsignalled_sends(&self) -> bool {
+        let sends = self.queues.outstanding(self.id.0).sends;
+        sends != 0 && sends == self.queues.unsignalled(self.id.0)
     }
 
     /// Like [`wait`](Self::wait), but returns at once.
     pub fn check(&mut self, node: &Node<P>) -> Result<Option<Completion>, Error> {
-        // A request can be flushed before the node has heard why, so a flush is passed over.
-        match self
-            .poll()
-            .map(|completion| (completion.status(), completion))
-        {
-            Some((Ok(()), completion)) => Ok(Some(completion)),
-            Some((Err(Failure::Flushed | Failure::CardStopped), _)) | None => {
-                node.ensure_open(self.id).map(|()| None)
+        let mut failure = None;
+        // Messages can lie behind a failed send. The node then has the failure, for a later call.
+        while let Some(completion) = self.poll() {
+            match completion.status() {
+                Ok(()) => return Ok(Some(completion)),
+                // The node knows the cause, or will.
+                Err(Failure::Flushed | Failure::CardStopped) => {}
+                Err(cause) => failure = failure.or(Some(cause)),
             }
-            Some((Err(failure), _)) => Err(failure.into()),
         }
+        failure.map_or_else(
+            || node.ensure_open(self.id).map(|()| None),
+            |failure| Err(failure.into()),
+        )
     }
 }
 

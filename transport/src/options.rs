@@ -86,8 +86,8 @@ pub struct Options {
     domain: Option<XrcDomain>,
     #[cfg(feature = "srq")]
     srq: Option<Srq>,
-    access: Access,
-    send_depth: u32,
+    pub(crate) access: Access,
+    pub(crate) send_depth: u32,
     pub(crate) receive_depth: u32,
     inline: u32,
     segments: u32,
@@ -132,8 +132,8 @@ impl Options {
     /// A datagram endpoint. It can send and receive at once; connecting it looks a service up, and
     /// accepting with it answers a look-up. Both can be done any number of times.
     ///
-    /// A datagram that is longer than its receive closes the endpoint, and anybody can send one.
-    /// Receives of the port's MTU plus 40 bytes take any.
+    /// A datagram that is longer than its receive is dropped. Receives of the port's MTU plus 40
+    /// bytes take any.
     pub fn datagram() -> Self {
         Self::of(Transport::Ud)
     }
@@ -223,8 +223,12 @@ impl Options {
     }
 
     pub(crate) fn terms(&self) -> Terms {
+        // So that the peer refuses at once what this side would never serve.
+        let serves = self.access.contains(Access::REMOTE_READ)
+            || self.access.contains(Access::REMOTE_ATOMIC);
         Terms {
             offer: Offer {
+                responder_resources: self.terms.offer.responder_resources * u8::from(serves),
                 #[cfg(feature = "srq")]
                 shared_receive_queue: self.srq.is_some(),
                 qkey: match self.terms.offer.transport {

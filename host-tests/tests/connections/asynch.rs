@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 
 use bareverbs::asynch::AsyncNode;
-use bareverbs::{Access, ChannelOptions, Closed, Error, Instant, Options, RemoteSlice, Stage};
+use bareverbs::{
+    Access, ChannelOptions, Closed, Error, Instant, Options, RemoteSlice, Request, Stage,
+};
 use bareverbs_sim::{SimPlatform, Simulation};
 use embedded_io_async::{Read, Write};
 
@@ -170,4 +172,59 @@ fn opening_waits_for_a_card_that_is_recovering() {
         assert_eq!(state, Ok(bareverbs::ConnectionState::Idle));
     };
     execute(&pair.sim, [&client, &server], async {}, opening);
+}
+
+#[test]
+fn a_request_is_awaited_though_it_is_unsignalled_or_cancelled_ones_fill_the_queue() {
+    let mut pair = Pair::new();
+    let accepting = pair.server.open(&Options::new()).unwrap();
+    let memory = pair.expose(accepting.pd(), &[0; 8], Access::REMOTE_WRITE);
+    let (address, listener) = (pair.address(), pair.listener);
+    let [client, server] = [pair.client, pair.server].map(|node| AsyncNode::new(node, LIMIT));
+    let writing = async {
+        let mut connection = client.open(&Options::new().send_depth(8)).await.unwrap();
+        client.connect(&connection, address, b"").await.unwrap();
+        let write = |byte| Request::write(byte, memory.remote()).unsignalled();
+        (0..8).for_each(|_| cancel(connection.execute(&client, write(b"-"))));
+        for byte in [b"a", b"b", b"c"] {
+            connection.execute(&client, write(byte)).await.unwrap();
+            assert_eq!(memory.read_u64(0).unwrap().to_ne_bytes()[0], byte[0]);
+        }
+    };
+    let serving = async {
+        let request = server.request(listener).await.unwrap();
+        server.accept(&request, &accepting, b"").await.unwrap();
+    };
+    execute(&pair.sim, [&client, &server], writing, serving);
+}
+
+#[test]
+fn a_task_for_each_connection_sleeps_until_the_node_has_been_polled() {
+    const TASKS: usize = 100;
+    let pair = Pair::active(1, bareverbs::Config::for_connections(TASKS as u32));
+    let (node, listener) = (AsyncNode::new(pair.server, LIMIT), pair.listener);
+    let mut tasks = [(); TASKS].map(|()| {
+        let woken = Arc::new(Woken(AtomicBool::new(false)));
+        (Box::pin(node.request(listener)), woken)
+    });
+    // A task that is polled for no reason takes no second place.
+    for _ in 0..3 {
+        for (task, woken) in &mut tasks {
+            let waker = Waker::from(woken.clone());
+            assert!(
+                task.as_mut()
+                    .poll(&mut Context::from_waker(&waker))
+                    .is_pending()
+            );
+        }
+    }
+    let awake = || {
+        tasks
+            .iter()
+            .filter(|(_, woken)| woken.0.load(Ordering::Relaxed))
+            .count()
+    };
+    assert_eq!(awake(), 0);
+    cancel(node.run(yield_now));
+    assert_eq!(awake(), TASKS);
 }

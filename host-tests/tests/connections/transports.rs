@@ -1,10 +1,13 @@
 //! UC, XRC, datagrams and shared receive queues.
 
-use bareverbs::driver::queue::{GRH_LEN, SetOptions, SrqOptions};
+use std::time::Duration;
+
+use bareverbs::driver::queue::{GRH_LEN, QueueSet, SetOptions, Srq, SrqOptions};
 use bareverbs::{
     Address, Closed, CmError, ConnectionState, Error, Event, Failure, Options, RejectReason,
     Request, Transport,
 };
+use bareverbs_sim::{Fault, SimPlatform};
 
 use crate::pair::*;
 
@@ -148,39 +151,6 @@ fn an_endpoint_finds_a_service_sends_to_it_and_is_answered() {
 }
 
 #[test]
-fn a_datagram_that_is_too_long_closes_the_endpoint_and_says_so() {
-    for fails_qp in [false, true] {
-        let mut pair = Pair::starting(1, [small(), small().subnet_manager(true)], |mut model| {
-            model.unknowns.long_datagram_fails_qp = fails_qp;
-            model
-        });
-        pair.activate();
-        pair.listener = pair
-            .server
-            .listen_for(pair.address(), Transport::Ud, 1)
-            .unwrap();
-        let (mut client, mut server) = pair.open(&Options::datagram());
-        for _ in 0..2 {
-            server.receive(pair.server.buffer(64).unwrap()).unwrap();
-        }
-        let request = pair.request(&client, b"");
-        pair.server.accept(&request, &server, b"").unwrap();
-        let to = pair.until(|pair| pair.client.destination(&client).ok());
-        let long = filled(&mut pair.client, &pattern(1000));
-        client.post(Request::send(long).to(&to)).unwrap();
-        for failure in [Failure::LocalLength, Failure::Flushed] {
-            let completion = pair.completion(&mut server);
-            assert_eq!(completion.status(), Err(failure));
-            assert!(completion.into_buffer().is_some());
-        }
-        assert_eq!(
-            pair.server_closed(&server),
-            Closed::Failed(Failure::LocalLength)
-        );
-    }
-}
-
-#[test]
 fn a_call_for_another_kind_of_connection_says_which_it_needs() {
     let mut pair = Pair::new();
     let (address, node) = (pair.address(), &mut pair.client);
@@ -197,10 +167,8 @@ fn a_call_for_another_kind_of_connection_says_which_it_needs() {
     assert!(refusal.to_string().ends_with("an XRC target only accepts"));
 }
 
-#[test]
-fn connections_in_one_set_share_its_receives() {
-    let mut pair = Pair::new();
-    let node = &mut pair.server;
+/// A set with a shared queue of four receives.
+fn shared_set(node: &mut SimNode) -> (QueueSet<SimPlatform>, Srq) {
     let pd = node.device_mut().create_pd().unwrap();
     let set = node
         .device_mut()
@@ -212,6 +180,108 @@ fn connections_in_one_set_share_its_receives() {
         .create_srq(&mut set, &pd, &SrqOptions::new(4))
         .unwrap();
     let srq = node.wait(srq).unwrap();
+    (set, srq)
+}
+
+#[test]
+fn releasing_connections_in_mid_message_starves_no_shared_queue() {
+    let mut pair = Pair::new();
+    let (mut set, srq) = shared_set(&mut pair.server);
+    for _ in 0..4 {
+        set.receive_shared(srq, 0, pair.server.buffer(1 << 16).unwrap())
+            .unwrap();
+    }
+    for _ in 0..6 {
+        let server = pair
+            .server
+            .open_on(&mut set, &Options::new().srq(srq))
+            .unwrap();
+        let mut client = pair.client.open(&Options::new()).unwrap();
+        pair.join(&client, server);
+        let mut packets = 0;
+        pair.cable.drop_when(move |_, frame| {
+            packets += usize::from(management(frame).is_none());
+            packets > 2 && management(frame).is_none()
+        });
+        client.send(pair.client.buffer(1 << 16).unwrap()).unwrap();
+        pair.run_for(Duration::from_millis(1));
+        pair.server.release(server).unwrap();
+        let flushed = pair.until(|_| set.poll());
+        assert_eq!(flushed.status(), Err(Failure::Flushed));
+        set.receive_shared(srq, 0, flushed.into_buffer().unwrap())
+            .unwrap();
+        pair.client_closed(&client);
+        assert!(set.poll().is_none());
+    }
+}
+
+#[test]
+fn an_overrun_ends_its_connection_with_the_cause_after_what_had_arrived() {
+    let mut pair = Pair::new();
+    let (mut client, mut server) = pair.connected(&Options::new());
+    let (mut other_client, mut other_server) = pair.connected(&Options::new());
+    let qp = server.id().qp();
+    pair.server_card.inject(Fault::CqOverrun {
+        qp: Some(qp.number().get()),
+        after: 1,
+    });
+    for _ in 0..3 {
+        server.receive(pair.server.buffer(64).unwrap()).unwrap();
+        client.send(b"message").unwrap();
+    }
+    assert_eq!(
+        pair.server_closed(&server),
+        Closed::Failed(Failure::CqOverrun)
+    );
+    let diagnosis = pair.server.device().diagnose(server.queues(), qp).unwrap();
+    assert!(
+        diagnosis
+            .to_string()
+            .contains("the completion queue overran")
+    );
+    let returned: Vec<_> = std::iter::from_fn(|| server.poll())
+        .map(|done| (done.status(), done.into_buffer().unwrap().len()))
+        .collect();
+    let lost = (Err(Failure::CqOverrun), 0);
+    assert_eq!(returned, [(Ok(()), 7), lost, lost]);
+    pair.client_closed(&client);
+    pair.transfer(&mut other_client, &mut other_server, 100);
+    drop((client, server, other_client, other_server));
+    pair.finish();
+}
+
+#[test]
+fn a_message_behind_a_failed_send_comes_before_the_error() {
+    let mut pair = Pair::new();
+    pair.listener = pair
+        .server
+        .listen_for(pair.address(), Transport::Uc, 1)
+        .unwrap();
+    let (mut client, mut server) = pair.connected(&Options::unreliable());
+    let elsewhere = pair.server.device_mut().create_pd().unwrap();
+    let foreign = pair
+        .server
+        .device_mut()
+        .register(&elsewhere, vec![0; 64])
+        .unwrap();
+    let foreign = pair.server.wait(foreign).unwrap();
+    server.receive(pair.server.buffer(64).unwrap()).unwrap();
+    server.send(foreign).unwrap();
+    pair.run_for(Duration::from_millis(1));
+    client.send(b"behind").unwrap();
+    pair.run_for(Duration::from_millis(1));
+    let message = server.wait(&mut pair.server, LIMIT).unwrap();
+    assert_eq!(&**message.buffer().unwrap(), b"behind");
+    assert_eq!(
+        server.wait(&mut pair.server, LIMIT).unwrap_err(),
+        Closed::Failed(Failure::LocalProtection).into()
+    );
+}
+
+#[test]
+fn connections_in_one_set_share_its_receives() {
+    let mut pair = Pair::new();
+    let (mut set, srq) = shared_set(&mut pair.server);
     for _ in 0..2 {
         set.receive_shared(srq, 0, pair.server.buffer(64).unwrap())
             .unwrap();

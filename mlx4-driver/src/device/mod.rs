@@ -13,7 +13,7 @@ use core::mem::ManuallyDrop;
 use core::task::Poll;
 use core::{fmt, time::Duration};
 
-use bareverbs_hal::{Coherent, DmaBlock, Instant, Platform};
+use bareverbs_hal::{BusAddress, Coherent, DmaBlock, Instant, Platform};
 
 pub(crate) use self::home::Home;
 use self::reset::{Pci, ResetStep};
@@ -29,6 +29,7 @@ pub(crate) use self::tables::table_bytes;
 use crate::command::{Hcr, MAILBOX_BYTES};
 use crate::event::{self, EventRing};
 use crate::port::Port;
+use crate::queue::OVERFLOW_BYTES;
 use crate::registers::{Page, REGISTER_BAR};
 use crate::{Capabilities, Error, Event, Pending, Profile, Refused};
 
@@ -37,9 +38,9 @@ const COMMAND_PAGE: u64 = 0x8_0000;
 /// Bounds the work of one poll.
 const STEPS_PER_POLL: usize = 64;
 
-/// The two mailboxes and the event ring.
+/// The two mailboxes, the event ring, and where the card puts the rest of a long datagram.
 pub(crate) fn control_bytes(profile: &Profile) -> usize {
-    2 * MAILBOX_BYTES + profile.event_entries() * event::ENTRY_BYTES
+    2 * MAILBOX_BYTES + profile.event_entries() * event::ENTRY_BYTES + OVERFLOW_BYTES
 }
 
 /// Where a [`Device`] stands.
@@ -103,7 +104,8 @@ pub struct Device<P: Platform> {
     hcr: Hcr<P>,
     in_flight: InFlight,
     ring: EventRing<P>,
-    /// The mailboxes and the ring; freed only with the device.
+    pub(crate) overflow_address: BusAddress,
+    /// The mailboxes, the ring and the overflow area; freed only with the device.
     control: Option<DmaBlock>,
     bring_up: BringUp<P>,
     next_health_check: Instant,
@@ -145,7 +147,8 @@ impl<P: Platform> Device<P> {
         // SAFETY: the block is coherent, and is freed only when the views are used no more.
         let view = unsafe { Coherent::new(&control, platform.bus()) };
         let ring_offset = 2 * MAILBOX_BYTES;
-        let ring = view.slice(ring_offset, control.len() - ring_offset);
+        let overflow_offset = control_bytes(profile) - OVERFLOW_BYTES;
+        let ring = view.slice(ring_offset, overflow_offset - ring_offset);
         Ok(Self {
             platform: ManuallyDrop::new(platform),
             platform_taken: false,
@@ -159,6 +162,7 @@ impl<P: Platform> Device<P> {
             hcr: Hcr::new(page, view.slice(0, ring_offset), control.bus()),
             in_flight: InFlight::Queued,
             ring: EventRing::new(ring, control.bus().offset(ring_offset), profile.interrupts),
+            overflow_address: control.bus().offset(overflow_offset),
             control: Some(control),
             bring_up: BringUp::default(),
             next_health_check: Instant::ZERO,

@@ -10,7 +10,7 @@ use crate::command::{Command, CommandQueue, Opcode, Outcome, Purpose, Request};
 use crate::event::Report;
 use crate::port::Query;
 use crate::registers::ALL_ONES;
-use crate::{Device, Error, Event, LinkLayer, PortNumber, ResourceKind, Stage};
+use crate::{Device, Error, LinkLayer, PortNumber, ResourceKind, Stage};
 
 /// A crashed firmware keeps its link up and says nothing, so its error buffer is polled. So is
 /// the command register, since a reset leaves that buffer empty.
@@ -29,6 +29,8 @@ pub(super) enum InFlight {
     OrphanLeaves,
     /// HW2SW_MPT of a window or fast region, before the head takes their region.
     ChildKey(u32),
+    /// One whose outcome changes nothing.
+    Aside,
 }
 
 /// The kind of object that `opcode` gives to the card (true) or takes from it (false).
@@ -64,12 +66,20 @@ impl<P: Platform> Device<P> {
             self.check_health()?;
         }
         self.queue_dropped();
+        self.follow_queues();
         if self.hcr.is_running() {
             match self.hcr.poll(now)? {
                 Outcome::Running(later) => return Ok(Next::At(later)),
                 Outcome::Ended(outcome) => self.end_command(outcome, now)?,
             }
             return Ok(Next::Now);
+        }
+        if let Some(later) = self.drain_qp(now) {
+            return Ok(if later > now {
+                Next::At(later)
+            } else {
+                Next::Now
+            });
         }
         if self.begin_command(now)? {
             return Ok(Next::Now);
@@ -92,9 +102,7 @@ impl<P: Platform> Device<P> {
             count += 1;
             match report {
                 Report::Event(event) => {
-                    if let Event::Completion(number) = event {
-                        self.note_completion_event(number);
-                    }
+                    self.note_queue_event(event);
                     self.tables.backlog.push(event);
                 }
                 Report::Qp(number, event) => self.note_qp_event(number, event),
@@ -170,6 +178,12 @@ impl<P: Platform> Device<P> {
         Ok(true)
     }
 
+    /// Starts a command ahead of the queue. Nobody learns how it ends.
+    pub(crate) fn begin_aside(&mut self, command: &Command<'_>, now: Instant) {
+        self.in_flight = InFlight::Aside;
+        self.hcr.start(command, Stage::Running, now);
+    }
+
     fn begin_port_query(&mut self, number: PortNumber, now: Instant) {
         let port = &mut self.ports[number.index()];
         let infiniband = port.status.link_layer == LinkLayer::InfiniBand;
@@ -238,6 +252,7 @@ impl<P: Platform> Device<P> {
             (InFlight::ChildKey(index), _) => {
                 return outcome.map(|()| self.note_hand_over(Opcode::Hw2SwMpt, index));
             }
+            (InFlight::Aside, _) => return Ok(()),
             _ => return outcome,
         };
         let request = slot.request;

@@ -9,7 +9,7 @@ use crate::memory::Buffer;
 use crate::{Lid, MacAddress, Qpn, RemoteKey};
 
 /// The bytes at the start of every datagram received, whether or not it had a global route header.
-/// An IPv4 header takes the last 20 of them.
+/// An IPv4 header takes the last 20 of them. Those of a [`Buffer`] that hold no header are zero.
 pub const GRH_LEN: usize = 40;
 
 /// The first word of a completion entry.
@@ -34,7 +34,7 @@ impl QueueWord {
 
 #[bitfield(u32, order = Msb)]
 pub(super) struct SourceWord {
-    global: bool,
+    pub(super) global: bool,
     #[bits(7)]
     path_bits: u8,
     /// The sender's queue pair, or with XRC our shared receive queue.
@@ -51,6 +51,8 @@ bitflags::bitflags! {
         const MORE = 2;
         /// The request was unsignalled, and a later one has completed.
         const IMPLIED = 4;
+        /// The entry completes nothing: its datagram was too long.
+        const DROPPED = 8;
     }
 }
 

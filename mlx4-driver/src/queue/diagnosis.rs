@@ -34,6 +34,13 @@ impl<P: Platform> QueueSet<P> {
         }
     }
 
+    /// How many of the latest sends on `qp` are unsignalled, and so complete only with a later one.
+    #[must_use]
+    pub fn unsignalled(&self, qp: Qp) -> u32 {
+        let pair = self.queues.pairs.get(qp.0);
+        pair.map_or(0, |pair| pair.send.unsignalled(&self.bus))
+    }
+
     /// For how long calls of this method have seen sends outstanding on `qp` and none completing.
     ///
     /// A peer with no receives posted can stall a sender for ever, with no error. Call this now and
@@ -63,6 +70,9 @@ pub enum Finding {
     /// The card has reported an error that no completion shows.
     #[error("the card has failed the queue pair with the event {0:?}")]
     ErrorEvent(QpEvent),
+    /// Its completion queue or shared receive queue has failed, and with it the queue pair.
+    #[error("{0}, which has closed the queue pair")]
+    Broken(Failure),
     /// A request has failed, and with it the queue pair.
     #[error("a request has failed: {0}")]
     Failed(Failure),
@@ -84,6 +94,9 @@ pub enum Finding {
     /// A message from the peer would find no receive.
     #[error("no receive is posted, so the peer's messages cannot arrive")]
     NoReceives,
+    /// Datagrams have arrived that did not fit a receive.
+    #[error("{0} datagrams were dropped because they were longer than their receives")]
+    TooLong(u32),
     /// The card has written entries that fit no request.
     #[error("the card has written {0} completion entries that fit no request")]
     Strays(u32),
@@ -101,7 +114,7 @@ pub struct Diagnosis {
     pub peer: Option<(Path, Qpn)>,
     /// Its requests.
     pub outstanding: Outstanding,
-    findings: heapless::Vec<Finding, 10, u8>,
+    findings: heapless::Vec<Finding, 12, u8>,
 }
 
 impl Diagnosis {
@@ -158,10 +171,11 @@ impl<P: Platform> Device<P> {
         let is_ready =
             state == QpState::ReadyToSend || (is_target && state == QpState::ReadyToReceive);
         let is_waiting = set.completions.peek(&set.bus).is_some();
-        let unsignalled = pair.send.unsignalled(&set.bus);
+        let unsignalled = set.unsignalled(qp);
         let findings = [
             (has_port && port_state != PortState::Active)
                 .then_some(Finding::PortDown(record.port, port_state)),
+            record.signal().fault.get().map(Finding::Broken),
             record.fatal_event.map(Finding::ErrorEvent),
             pair.failure.map(Finding::Failed),
             (!is_ready).then_some(Finding::NotSending(state)),
@@ -170,6 +184,7 @@ impl<P: Platform> Device<P> {
             (sends > unsignalled && !is_waiting).then_some(Finding::AwaitingPeer(sends)),
             (unsignalled != 0).then_some(Finding::Unsignalled(unsignalled)),
             (receives == 0 && sends != 0 && can_receive).then_some(Finding::NoReceives),
+            (pair.too_long != 0).then_some(Finding::TooLong(pair.too_long)),
             (set.strays != 0).then_some(Finding::Strays(set.strays)),
         ];
         let findings = findings.into_iter().flatten().collect();

@@ -42,7 +42,7 @@ pub enum PostError {
         /// The most that this request could have had.
         limit: u32,
     },
-    /// The message is longer than the queue pair can carry.
+    /// The message is longer than the queue pair can carry, or the datagram than the MTU.
     #[error("the message is over the limit of {limit} bytes")]
     MessageTooLong {
         /// The longest message.
@@ -60,6 +60,16 @@ pub enum PostError {
         /// The bytes that the request needs.
         needed: u32,
     },
+    /// The word of an atomic is not at a multiple of 8.
+    #[error("the remote address of an atomic must be a multiple of 8")]
+    Misaligned,
+    /// The two ends have agreed on no outstanding reads or atomics: our initiator depth is 0, or the
+    /// peer serves none.
+    #[error("the connection allows no reads or atomics: its agreed depth for them is 0")]
+    NoReadDepth,
+    /// The destination was made for another protection domain or port than the queue pair's.
+    #[error("the destination was made for another endpoint's protection domain or port")]
+    ForeignDestination,
     /// The subnet manager has given this service level no virtual lane.
     #[error("the port carries nothing at service level {0}")]
     ServiceLevelClosed(u8),
@@ -203,8 +213,8 @@ pub enum Failure {
     /// The peer's write with immediate data broke the rights of local memory.
     #[error("local access error: the peer's write was not allowed")]
     LocalAccess,
-    /// The peer refused the request: a right its queue pair lacks, a misaligned atomic, a message
-    /// too long for its receive, or an MTU that differs from ours.
+    /// The peer refused the request: a right its queue pair lacks, a message too long for its
+    /// receive, or an MTU that differs from ours.
     #[error("remote invalid request: the peer's queue pair cannot serve it")]
     RemoteInvalidRequest,
     /// The remote key is wrong, of another domain, lacks a right or does not cover the bytes.
@@ -225,15 +235,26 @@ pub enum Failure {
     /// The card was shut down or failed first.
     #[error("the card stopped")]
     CardStopped,
+    /// The set's completion queue overran. The request may have been carried out.
+    #[error("the completion queue overran")]
+    CqOverrun,
+    /// The card could not write to the set's completion queue. The request may have been carried out.
+    #[error("the card could not write to the completion queue")]
+    CqAccess,
+    /// The card gave up on the shared receive queue.
+    #[error("the card reported a fatal error on the shared receive queue")]
+    SrqFault,
     /// A syndrome that has no name.
     #[error("completion with unknown syndrome {0:#04x}")]
     Unknown(u8),
 }
 
 impl Failure {
+    pub(super) const LOCAL_LENGTH: u8 = 0x01;
+
     pub(super) fn from_syndrome(syndrome: u8) -> Self {
         const NAMED: &[(u8, Failure)] = &[
-            (0x01, Failure::LocalLength),
+            (Failure::LOCAL_LENGTH, Failure::LocalLength),
             (0x02, Failure::LocalOperation),
             (0x04, Failure::LocalProtection),
             (0x05, Failure::Flushed),

@@ -117,6 +117,7 @@ pub use payload::{Payload, Safe, Segment, Sink};
 pub use post::{Batch, Posted};
 pub use probe::Probe;
 pub use request::Request;
+pub(crate) use ring::OVERFLOW_BYTES;
 pub use route::Route;
 pub use set::{QueueSet, Wake};
 #[cfg(feature = "srq")]

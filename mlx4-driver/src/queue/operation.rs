@@ -2,13 +2,13 @@
 
 use bareverbs_hal::Bus;
 
-use super::PostError;
 use super::hint::usually;
 use super::payload::{Data, Sealed};
 use super::ring::wqe::{
     self, AtomicSegment, BindSegment, Control, DatagramSegment, Entry, FastSegment,
     InvalidateSegment, RemoteSegment,
 };
+use super::{Destination, PostError};
 use crate::memory::RemoteSlice;
 
 const CONTROL: usize = size_of::<Control>();
@@ -36,6 +36,12 @@ mod private {
         #[inline(always)]
         fn check(&self, data: &impl Data, longest: u32) -> Result<(), PostError> {
             fits(data.total(), longest)
+        }
+
+        /// For a datagram, where its destination says that it starts from.
+        #[inline(always)]
+        fn port_and_domain(&self) -> Option<(u8, u32)> {
+            None
         }
 
         /// Sets the length of what the card is to fill.
@@ -126,6 +132,35 @@ impl Kind for Message {
     #[inline(always)]
     fn end(&self) -> usize {
         CONTROL
+    }
+}
+
+/// A send to a [`Destination`].
+#[derive(Debug)]
+pub struct Datagram(pub(super) Destination);
+
+impl Sealed for Datagram {}
+
+impl Kind for Datagram {
+    #[inline(always)]
+    fn end(&self) -> usize {
+        CONTROL + size_of::<DatagramSegment>()
+    }
+
+    #[inline(always)]
+    fn check(&self, data: &impl Data, longest: u32) -> Result<(), PostError> {
+        fits(data.total(), longest.min(self.0.longest))
+    }
+
+    #[inline(always)]
+    fn port_and_domain(&self) -> Option<(u8, u32)> {
+        Some(self.0.port_and_domain)
+    }
+
+    #[inline(always)]
+    unsafe fn write<B: Bus>(&self, entry: Entry<'_, B>) {
+        // SAFETY: the caller's promise.
+        unsafe { entry.put(CONTROL, &self.0.segment) }
     }
 }
 
@@ -228,6 +263,9 @@ impl Kind for Atomic {
 
     #[inline(always)]
     fn check(&self, data: &impl Data, _: u32) -> Result<(), PostError> {
+        if !self.0.address.is_multiple_of(ATOMIC_BYTES.into()) {
+            return Err(PostError::Misaligned);
+        }
         covers(&self.0, ATOMIC_BYTES)?;
         holds(data, ATOMIC_BYTES)
     }
@@ -270,8 +308,6 @@ macro_rules! one_segment {
 }
 
 one_segment! {
-    /// A send to a [`Destination`](super::Destination).
-    Datagram(DatagramSegment);
     /// Binding a memory window.
     #[doc(hidden)]
     Bind(BindSegment);
@@ -282,5 +318,3 @@ one_segment! {
     #[doc(hidden)]
     Invalidate(InvalidateSegment);
 }
-
-impl Sealed for Datagram {}

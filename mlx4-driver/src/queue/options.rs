@@ -387,7 +387,10 @@ impl QpOptions {
         let longest = usize::from(card.max_send_entry_bytes).clamp(header + UNIT, wqe::LONGEST);
         let most_segments = card
             .max_send_segments
-            .min(card.max_receive_segments)
+            .min(
+                card.max_receive_segments
+                    .saturating_sub(self.overflow_segments()),
+            )
             .min(((longest - header) / UNIT) as u8);
         Error::check_limit("segments in a list", segments, most_segments.into())?;
         Error::check_limit(
@@ -401,6 +404,11 @@ impl QpOptions {
         Error::check_limit("sends in a queue", send_depth, most_sends)?;
         Error::check_limit("receives in a queue", receive_depth, entries)?;
         Ok(self.layout())
+    }
+
+    /// The segments that the driver adds to each receive.
+    fn overflow_segments(&self) -> u8 {
+        (!self.service.is_connected()).into()
     }
 
     fn send_stride(&self) -> u32 {
@@ -422,7 +430,10 @@ impl QpOptions {
                 send_depth + u32::from(self.has_probes()),
                 self.send_stride(),
             ),
-            receive: ReceiveRing::shape(receive_depth, segments),
+            receive: ReceiveRing::shape(
+                receive_depth,
+                segments + u32::from(self.overflow_segments()),
+            ),
             send_depth,
             receive_depth,
             segments,

@@ -4,7 +4,7 @@ use bitfield_struct::bitfield;
 
 use super::ring::wqe::{DatagramSegment, PortAndDomain};
 use crate::memory::Pd;
-use crate::{Gid, Lid, LinkLayer, PortNumber, QKey, Qpn};
+use crate::{Gid, Lid, LinkLayer, Mtu, PortNumber, QKey, Qpn};
 #[cfg(feature = "roce")]
 use crate::{MacAddress, RoceVersion};
 
@@ -293,7 +293,11 @@ pub(super) struct Source {
 ///
 /// It is plain data, made without the card, and works on the datagram queue pairs of one domain.
 #[derive(Clone, Copy, Debug)]
-pub struct Destination(pub(super) DatagramSegment);
+pub struct Destination {
+    pub(super) segment: DatagramSegment,
+    pub(super) port_and_domain: (u8, u32),
+    pub(super) longest: u32,
+}
 
 impl Destination {
     /// The queue pair `qpn` at the end of `path`; [`Qpn::MULTICAST`] for a group.
@@ -328,6 +332,19 @@ impl Destination {
                 segment.lid = Lid::FIRST_MULTICAST.get().into();
             }
         }
-        Self(segment)
+        Self {
+            segment,
+            port_and_domain: (path.port.get(), pd.number()),
+            longest: u32::MAX,
+        }
+    }
+
+    /// Has datagrams longer than the path's `mtu` refused, as are those longer than the port's.
+    #[must_use]
+    pub fn mtu(self, mtu: Mtu) -> Self {
+        Self {
+            longest: mtu.bytes() as u32,
+            ..self
+        }
     }
 }

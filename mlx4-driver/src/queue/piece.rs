@@ -211,17 +211,18 @@ pub trait Pieces: Sized {
     #[inline(always)]
     fn hold(self, _pocket: Pocket<'_>) {}
 
-    /// Writes a receive entry that offers all the space of each piece.
+    /// Writes a receive entry that offers all the space of each piece, and then `overflow`.
     ///
     /// # Safety
     ///
-    /// The pieces fit between `offset` and `stride`.
+    /// They fit between `offset` and `stride`.
     #[inline(always)]
     unsafe fn scatter<B: Bus>(
         &self,
         entry: Entry<'_, B>,
         mut offset: usize,
         stride: usize,
+        overflow: Option<Segment>,
         bus: &B,
     ) {
         // A lone piece is told apart throughout, because the compiler does not unroll these loops.
@@ -233,6 +234,9 @@ pub trait Pieces: Sized {
                 self.pieces()
                     .iter()
                     .for_each(|piece| offset = offer(piece, entry, offset, bus));
+            }
+            if let Some(overflow) = &overflow {
+                offset = offer(overflow, entry, offset, bus);
             }
         }
         if offset < stride {

@@ -98,6 +98,13 @@ impl<O, D> Request<O, D> {
         self
     }
 
+    /// Undoes [`unsignalled`](Self::unsignalled).
+    #[inline(always)]
+    pub fn signalled(mut self) -> Self {
+        self.header.flags |= Flags::SIGNALLED;
+        self
+    }
+
     /// Holds the request back until earlier reads and atomics have completed.
     #[inline(always)]
     pub fn fence(mut self) -> Self {
@@ -160,7 +167,7 @@ impl<D: Payload> Request<Message, D> {
         } = self;
         let verbs = verbs.without(Verb::Send).with(Verb::Datagram);
         Request {
-            operation: Datagram(destination.0),
+            operation: Datagram(*destination),
             data,
             id,
             header,

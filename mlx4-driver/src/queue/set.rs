@@ -9,12 +9,13 @@ use super::control::{CqHardware, QpHardware, RingMemory, SrqHardware};
 use super::doorbell::Doorbells;
 use super::error::Verbs;
 use super::handle::Handle;
+use super::options::Service;
 use super::ring::{CompletionRing, ReceiveRing, SendRing, SharedRing};
-use super::signal::{Phase, SetSignals, Worklist};
+use super::signal::{Phase, QueueSignal, SetSignals, Worklist};
 use super::slab::{Slab, Stored};
-use super::{Failure, PostError, Qp, Srq, WITH_SRQ};
-use crate::CqNumber;
+use super::{Failure, PostError, Qp, Srq, Verb, WITH_SRQ};
 use crate::device::{Home, Owned};
+use crate::{CqNumber, Mtu};
 
 /// The data path's half of a queue pair.
 pub(super) struct Pair {
@@ -23,15 +24,21 @@ pub(super) struct Pair {
     pub(super) handle: Handle,
     /// The set's, here too so that a batch needs only the pair.
     pub(super) home: Home,
+    /// What it can never do, and what its route rules out.
     pub(super) forbidden: Verbs,
+    /// What it can never do.
+    pub(super) unsupported: Verbs,
     /// Its send doorbell, in the card's byte order.
     pub(super) doorbell: u32,
     /// The longest entry to send by BlueFlame.
     pub(super) burst_limit: u32,
     pub(super) longest_message: u32,
     pub(super) shared: Option<Handle>,
-    /// Whether a failed send takes the receive queue with it.
-    pub(super) reliable: bool,
+    pub(super) service: Service,
+    /// What the destinations of its datagrams must name.
+    pub(super) port_and_domain: (u8, u32),
+    /// Datagrams dropped because they did not fit their receive.
+    pub(super) too_long: u32,
     pub(super) phase: Phase,
     pub(super) failure: Option<Failure>,
     /// The set has completed all that a reset left behind.
@@ -74,7 +81,16 @@ impl Pair {
         self.send.outstanding() != 0 && self.phase <= Phase::Draining && self.failure.is_none()
     }
 
-    fn enter(&mut self, phase: Phase, has_failed: bool) {
+    fn enter(&mut self, phase: Phase, signal: &QueueSignal) {
+        let has_failed = signal.syndrome.load(Acquire) != 0;
+        let lacks_depth = signal.lacks_read_depth.load(Acquire);
+        self.forbidden = self
+            .unsupported
+            .with_if(Verb::Read, lacks_depth)
+            .with_if(Verb::Atomic, lacks_depth);
+        if let Some(mtu) = Mtu::from_code(signal.mtu.load(Acquire)) {
+            self.longest_message = mtu.bytes() as u32;
+        }
         self.phase = phase;
         self.send.end_run();
         if !has_failed && phase <= Phase::Sending {
@@ -93,6 +109,8 @@ pub(super) struct SharedQueue {
     pub(super) phase: Phase,
     /// The queue pairs that take receives from it.
     pub(super) users: u32,
+    #[cfg_attr(not(feature = "srq"), expect(dead_code))]
+    pub(super) destroyed: bool,
     pub(super) hardware: Option<Owned<SrqHardware>>,
 }
 
@@ -232,7 +250,7 @@ impl<P: Platform> QueueSet<P> {
         });
         let Queues { pairs, shared, .. } = &mut self.queues;
         if let Some(pair) = pairs.at_mut(index) {
-            pair.enter(phase, signal.syndrome.load(Acquire) != 0);
+            pair.enter(phase, signal);
             if pair.supervised && pair.send.outstanding() == 0 && pair.failure.is_none() {
                 signal.loan.mark_quiet();
             }

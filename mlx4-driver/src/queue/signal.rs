@@ -9,12 +9,12 @@ use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
 use bareverbs_hal::{OutOfTableMemory, Shared, Table, TableMemory};
 
-use super::QpState;
 use super::control::Number;
 use super::handle::Handle;
 use super::probe::{Loan, Posting};
 use super::set::Queues;
 use super::slab::NOWHERE;
+use super::{Failure, QpState};
 use crate::device::Owned;
 
 const UNLISTED: u32 = NOWHERE - 1;
@@ -87,6 +87,31 @@ pub(super) enum Phase {
     Gone,
 }
 
+/// Why the card can complete nothing more of a queue.
+#[derive(Clone, Copy)]
+pub(super) enum Fault {
+    CqOverrun = 1,
+    CqAccess,
+    Srq,
+}
+
+/// The first [`Fault`], if there has been one.
+#[derive(Default)]
+pub(super) struct FirstFault(AtomicU8);
+
+impl FirstFault {
+    /// Says whether it is the first.
+    pub(super) fn set(&self, fault: Fault) -> bool {
+        let exchanged = self.0.compare_exchange(0, fault as u8, Release, Relaxed);
+        exchanged.is_ok()
+    }
+
+    pub(super) fn get(&self) -> Option<Failure> {
+        use Failure::*;
+        [None, Some(CqOverrun), Some(CqAccess), Some(SrqFault)][usize::from(self.0.load(Acquire))]
+    }
+}
+
 /// What is known about one queue on both sides.
 #[derive(Default)]
 pub(super) struct QueueSignal {
@@ -105,6 +130,11 @@ pub(super) struct QueueSignal {
     /// From the set: it has been dropped, and left sends outstanding here.
     pub(super) lingers: AtomicBool,
     pub(super) loan: Loan,
+    pub(super) fault: FirstFault,
+    /// Its route allows no outstanding read or atomic.
+    pub(super) lacks_read_depth: AtomicBool,
+    /// For a datagram queue pair, the code of its port's MTU.
+    pub(super) mtu: AtomicU8,
 }
 
 impl QueueSignal {
@@ -148,7 +178,9 @@ impl QueueSignal {
     /// Starts afresh for the queue of `handle`.
     pub(super) fn renew(&self, handle: Handle) {
         self.serial.store(handle.serial.get(), Relaxed);
-        for byte in [&self.phase, &self.planned, &self.confirmed, &self.syndrome] {
+        self.lacks_read_depth.store(false, Relaxed);
+        let states = [&self.phase, &self.planned, &self.confirmed];
+        for byte in [states, [&self.syndrome, &self.fault.0, &self.mtu]].as_flattened() {
             byte.store(0, Relaxed);
         }
         self.delivered.store(false, Relaxed);
@@ -174,6 +206,8 @@ pub(super) struct SetSignals {
     pub(super) opened: AtomicBool,
     /// The set was armed before that, so it is owed an event.
     pub(super) armed_early: AtomicBool,
+    /// That of its completion queue.
+    pub(super) fault: FirstFault,
     /// The set is gone, so its queues take no more commands.
     pub(super) dropped: AtomicBool,
     pub(super) doorbell_page: Owned<Number>,
@@ -202,6 +236,7 @@ impl SetSignals {
             resize_failed: AtomicBool::new(false),
             opened: AtomicBool::new(false),
             armed_early: AtomicBool::new(false),
+            fault: FirstFault::default(),
             dropped: AtomicBool::new(false),
             doorbell_page,
             posting: Posting::default(),
@@ -213,6 +248,13 @@ impl SetSignals {
         Shared::<Self>::BYTES
             + Worklist::bytes_for(queues + 1)
             + Table::<QueueSignal>::bytes_for(queues)
+    }
+
+    /// The signal at `index`, while the set has the queue of `handle` there, or has left it lingering.
+    pub(super) fn of(&self, index: u32, handle: Handle) -> Option<&QueueSignal> {
+        let signal = &self.queues[index as usize];
+        let is_kept = !self.dropped.load(Acquire) || signal.lingers.load(Acquire);
+        (signal.serial() == handle.serial.get() && is_kept).then_some(signal)
     }
 
     pub(super) fn announce(&self, index: u32, phase: Phase) {

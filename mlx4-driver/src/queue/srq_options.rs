@@ -54,7 +54,7 @@ impl SrqOptions {
 
     pub(super) fn plan(&self, card: &Capabilities) -> Result<Shape, Error> {
         card.require(Feature::SharedReceiveQueue)?;
-        // One entry stays spare, and each entry's first segment is its link.
+        // One entry stays spare, and each has a link and an overflow segment.
         Error::check_limit(
             "receives in a shared queue",
             self.depth,
@@ -63,7 +63,7 @@ impl SrqOptions {
         Error::check_limit(
             "segments in a list",
             self.segments,
-            card.max_receive_segments.saturating_sub(1).into(),
+            card.max_receive_segments.saturating_sub(2).into(),
         )?;
         Ok(SharedRing::shape(self.depth, self.segments))
     }

@@ -11,7 +11,7 @@ use crate::{Connection, ConnectionId, Error, Node, Options};
 
 /// A connection from [`AsyncNode::open`].
 ///
-/// A cancelled request still runs, and its buffer is freed once the card is done with it. A
+/// A request that is cancelled once it has been posted still runs, and its buffer is freed once the card is done with it. A
 /// cancelled [`receive`](Self::receive) loses nothing.
 pub struct AsyncConnection<P: Platform> {
     connection: Connection<P>,
@@ -19,6 +19,7 @@ pub struct AsyncConnection<P: Platform> {
     arrived: Fifo<Completion>,
     /// Receives that are posted or in `arrived`.
     receives: usize,
+    send_depth: u32,
     last_id: u64,
 }
 
@@ -31,6 +32,7 @@ impl<P: Platform> AsyncConnection<P> {
                 options.receive_depth.max(1) as usize,
             )?,
             receives: 0,
+            send_depth: options.send_depth.max(1),
             last_id: 0,
         })
     }
@@ -66,7 +68,7 @@ impl<P: Platform> AsyncConnection<P> {
         Ok(message)
     }
 
-    /// Posts any request, and waits for it. It must be signalled; its ID is replaced.
+    /// Posts any request, and waits for it. It is always signalled, and its ID is replaced.
     ///
     /// Of a list, the last buffer comes back and the others are freed.
     pub async fn execute<O: Operation + Safe, D: Payload + Safe>(
@@ -75,10 +77,15 @@ impl<P: Platform> AsyncConnection<P> {
         request: Request<O, D>,
     ) -> Result<Completion, Error> {
         // Cancelled requests may fill the queue.
-        self.next(&node.node.borrow(), |_| false)?;
+        node.wait_for("room in the send queue", |node| {
+            self.next(node, |_| false)?;
+            let qp = self.connection.id().qp();
+            Ok((self.connection.queues().outstanding(qp).sends < self.send_depth).then_some(()))
+        })
+        .await?;
         self.last_id += 1;
         let id = self.last_id;
-        self.connection.post(request.id(id))?;
+        self.connection.post(request.id(id).signalled())?;
         let is_last = |done: &Completion| !done.is_receive() && done.id() == id && !done.has_more();
         node.wait_for("a completion", |node| self.next(node, is_last))
             .await

@@ -13,20 +13,54 @@ use core::pin::pin;
 use core::task::{Poll, Waker};
 use core::time::Duration;
 
-use bareverbs_hal::{Instant, Platform};
+use bareverbs_hal::{Instant, Platform, Table};
 use bareverbs_mlx4::{Pending, PortNumber};
 
-use crate::{Address, Closed, ConnectionId, Error, Incoming, Listener, Node, NodeState, Options};
+use crate::{
+    Address, Closed, ConnectionId, DeviceError, Error, Incoming, Listener, Node, NodeState, Options,
+};
 pub use connection::AsyncConnection;
 
-/// Tasks that sleep between two polls of the node. Any more keep waking themselves.
-const SLEEPERS: usize = 16;
+/// Room for tasks that sleep between two polls of the node, beyond one for each connection.
+const SPARE_SLEEPERS: usize = 16;
+
+/// The tasks to wake after the node's next poll.
+struct Sleepers {
+    wakers: Table<Option<Waker>>,
+    len: usize,
+    /// Counts the wake-ups, so that a task knows whether it still has its place.
+    round: u64,
+}
+
+/// The round in which a task went to sleep, and its place then.
+type Place = Option<(u64, usize)>;
+
+impl Sleepers {
+    /// A task that finds no room is woken at once: it then polls, and loses nothing.
+    fn add(&mut self, waker: &Waker, place: &mut Place) {
+        let index = match *place {
+            Some((round, index)) if round == self.round => index,
+            _ => self.len,
+        };
+        let Some(kept) = self.wakers.get_mut(index) else {
+            return waker.wake_by_ref();
+        };
+        *kept = Some(waker.clone());
+        (self.len, *place) = (self.len.max(index + 1), Some((self.round, index)));
+    }
+
+    fn pop(&mut self) -> Option<Waker> {
+        self.round += 1;
+        self.len = self.len.checked_sub(1)?;
+        self.wakers[self.len].take()
+    }
+}
 
 /// A [`Node`] that tasks can share.
 pub struct AsyncNode<P: Platform> {
     node: RefCell<Node<P>>,
     timeout: Duration,
-    sleepers: RefCell<heapless::Vec<Waker, SLEEPERS>>,
+    sleepers: RefCell<Sleepers>,
     runner: Cell<Option<Waker>>,
     /// A task has given the node something to do.
     roused: Cell<bool>,
@@ -34,11 +68,21 @@ pub struct AsyncNode<P: Platform> {
 
 impl<P: Platform> AsyncNode<P> {
     /// Shares `node`. Each wait ends in [`Error::TimedOut`] after `timeout`.
-    pub fn new(node: Node<P>, timeout: Duration) -> Self {
+    ///
+    /// It takes table memory for 16 waits more than the node has connections. Waits beyond that, or
+    /// all if there is no such memory, keep their tasks awake.
+    pub fn new(mut node: Node<P>, timeout: Duration) -> Self {
+        let room = node.connection_limit() + SPARE_SLEEPERS;
+        let wakers = Table::from_fn(node.device_mut().table_memory(), room, |_| None);
+        let sleepers = Sleepers {
+            wakers: wakers.unwrap_or_else(|_| Table::empty()),
+            len: 0,
+            round: 0,
+        };
         Self {
             node: RefCell::new(node),
             timeout,
-            sleepers: RefCell::default(),
+            sleepers: RefCell::new(sleepers),
             runner: Cell::new(None),
             roused: Cell::new(false),
         }
@@ -56,7 +100,10 @@ impl<P: Platform> AsyncNode<P> {
                 let now = node.now();
                 (now, node.poll(now), node.state())
             };
-            self.sleepers.take().into_iter().for_each(Waker::wake);
+            let sleepers = self.sleepers.borrow().len;
+            core::iter::from_fn(|| self.sleepers.borrow_mut().pop())
+                .take(sleepers)
+                .for_each(Waker::wake);
             match state {
                 NodeState::Stopped if next > now => return Ok(()),
                 NodeState::Failed(fault) if next > now => return Err(fault.into()),
@@ -95,6 +142,7 @@ impl<P: Platform> AsyncNode<P> {
         mut done: impl FnMut(&mut Node<P>) -> Result<Option<T>, Error>,
     ) -> Result<T, Error> {
         let deadline = self.node.borrow().now() + self.timeout;
+        let mut place = None;
         poll_fn(|context| {
             let node = &mut self.node.borrow_mut();
             if let Some(value) = done(node)? {
@@ -104,12 +152,7 @@ impl<P: Platform> AsyncNode<P> {
             if node.now() >= deadline {
                 return Poll::Ready(Err(Error::TimedOut(what)));
             }
-            let (waker, mut sleepers) = (context.waker(), self.sleepers.borrow_mut());
-            if !sleepers.iter().any(|sleeper| sleeper.will_wake(waker))
-                && let Err(waker) = sleepers.push(waker.clone())
-            {
-                waker.wake();
-            }
+            self.sleepers.borrow_mut().add(context.waker(), &mut place);
             Poll::Pending
         })
         .await
@@ -131,18 +174,24 @@ impl<P: Platform> AsyncNode<P> {
 
     /// [`Node::open`], waiting while the card is busy, starting or recovering.
     pub async fn open(&self, options: &Options) -> Result<AsyncConnection<P>, Error> {
-        let connection = self
-            .wait_for("the card to take commands", |node| {
-                if matches!(node.state(), NodeState::Starting | NodeState::Recovering(_)) {
-                    return Ok(None);
-                }
-                match AsyncConnection::open(node, options) {
-                    Err(error) if error.is_busy() => Ok(None),
-                    opened => opened.map(Some),
-                }
-            })
-            .await;
-        self.with(|_| connection)
+        self.when_idle(|node| match node.state() {
+            NodeState::Starting | NodeState::Recovering(_) => Err(DeviceError::Busy.into()),
+            _ => AsyncConnection::open(node, options),
+        })
+        .await
+    }
+
+    /// [`with`](Self::with), again for as long as `action` is busy.
+    async fn when_idle<T>(
+        &self,
+        mut action: impl FnMut(&mut Node<P>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let attempt = |node: &mut Node<P>| match action(node) {
+            Err(error) if error.is_busy() => Ok(None),
+            outcome => outcome.map(Some),
+        };
+        let outcome = self.wait_for("the card to take commands", attempt).await;
+        self.with(|_| outcome)
     }
 
     /// Waits until a peer asks for a connection.
@@ -159,7 +208,8 @@ impl<P: Platform> AsyncNode<P> {
         private_data: &[u8],
     ) -> Result<(), Error> {
         let id = connection.into();
-        self.with(|node| node.connect(id, to, private_data))?;
+        self.when_idle(|node| node.connect(id, to, private_data))
+            .await?;
         self.connected(id).await
     }
 
@@ -171,7 +221,8 @@ impl<P: Platform> AsyncNode<P> {
         private_data: &[u8],
     ) -> Result<(), Error> {
         let id = connection.into();
-        self.with(|node| node.accept(request, id, private_data))?;
+        self.when_idle(|node| node.accept(request, id, private_data))
+            .await?;
         self.connected(id).await
     }
 

@@ -5,15 +5,17 @@ mod format;
 mod options;
 mod stream;
 
+use core::cell::Cell;
 use core::fmt;
 use core::time::Duration;
 
-use bareverbs_hal::Platform;
+use bareverbs_hal::{Platform, Shared};
 use bareverbs_mlx4::queue::{Completion, Failure, Payload, PostError, Request, Safe};
-use bareverbs_mlx4::{Buffer, Refused, RemoteKey, RemoteSlice};
+use bareverbs_mlx4::{Access, Buffer, Refused, RemoteKey, RemoteSlice};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::fifo::Fifo;
+use crate::node::Handshake;
 use crate::{
     Address, Connection, ConnectionId, DeviceError, Error, Incoming, Node, Pd, Stage, Transport,
 };
@@ -53,6 +55,11 @@ pub enum ChannelError {
     /// This side has already sent the end.
     #[error("this side has finished sending")]
     Finished,
+    /// The peer could not fetch an offer.
+    #[error(
+        "the peer cannot read large messages: this side's access or an end's read depth forbids it"
+    )]
+    NoReads,
     /// The next thing to read is not an offer.
     #[error("no large message is waiting")]
     NoOffer,
@@ -94,6 +101,10 @@ enum Head {
 pub struct Channel<P: Platform> {
     connection: Connection<P>,
     greeting: Greeting,
+    /// Whether it has been told to connect or to accept.
+    has_begun: Cell<bool>,
+    handshake: Shared<Handshake>,
+    grants_reads: bool,
     /// The longest message that both sides have room for; zero until the connection is up.
     message_size: usize,
     credits: Credits,
@@ -101,7 +112,9 @@ pub struct Channel<P: Platform> {
     sending: usize,
     unread: Fifo<(Kind, Buffer)>,
     head: Head,
+    /// The first error. After one of the peer's own, nothing more is taken in.
     broken: Option<Error>,
+    is_deaf: bool,
 }
 
 impl<P: Platform> Channel<P> {
@@ -110,7 +123,7 @@ impl<P: Platform> Channel<P> {
         if options.connection.terms.offer.transport != Transport::Rc {
             return Err(DeviceError::Invalid("a channel needs a reliable connection").into());
         }
-        let (window, size) = (usize::from(options.window), options.slot_size());
+        let (window, size) = (usize::from(options.window), options.slot_size()?);
         let receives = window + SPARE_RECEIVES;
         let depths = options.connection.clone().send_depth(receives as u32 + 1);
         let mut connection = node.open(&depths.receive_depth(receives as u32))?;
@@ -119,12 +132,16 @@ impl<P: Platform> Channel<P> {
         for slot in slots.by_ref().take(receives) {
             connection.receive(slot)?;
         }
+        let handshake = node.share_handshake(connection.id())?;
         let tables = node.device_mut().table_memory();
         let mut spare = Fifo::new(tables, window)?;
         slots.for_each(|slot| spare.push(slot));
         Ok(Self {
             connection,
             greeting: Greeting::new(options.window, size as u32),
+            has_begun: Cell::new(false),
+            handshake,
+            grants_reads: options.connection.access.contains(Access::REMOTE_READ),
             message_size: 0,
             credits: Credits::new(options.window),
             spare,
@@ -132,12 +149,15 @@ impl<P: Platform> Channel<P> {
             unread: Fifo::new(tables, window)?,
             head: Head::Unread(0),
             broken: None,
+            is_deaf: false,
         })
     }
 
     /// Starts to connect to a peer that accepts with a channel.
     pub fn connect(&self, node: &mut Node<P>, to: Address) -> Result<(), Error> {
-        node.connect(self, to, self.greeting.as_bytes())
+        node.connect(self, to, self.greeting.as_bytes())?;
+        self.has_begun.set(true);
+        Ok(())
     }
 
     /// Starts to accept `request`, or rejects it if it is not for a channel that this one can serve.
@@ -146,27 +166,30 @@ impl<P: Platform> Channel<P> {
             node.reject(request, self.greeting.as_bytes())?;
             return Err(error.into());
         }
-        node.accept(request, self, self.greeting.as_bytes())
+        node.accept(request, self, self.greeting.as_bytes())?;
+        self.has_begun.set(true);
+        Ok(())
     }
 
-    /// Whether the connection is up. Once this has said so, the channel no longer needs the node.
+    /// Whether the connection has come up. The error says why it never will.
     pub fn is_ready(&mut self, node: &Node<P>) -> Result<bool, Error> {
-        if self.message_size == 0 && node.connected(self.connection.id())?.is_some() {
-            let greeting = node.private_data(&*self, Stage::Opening);
-            if greeting.is_empty() {
-                // It went with the card.
-                node.ensure_open(self.connection.id())?;
-            }
-            let peer = Greeting::parse(greeting)?;
-            self.credits.open(peer.window());
-            self.message_size = peer.message_size().min(self.greeting.message_size());
+        let id = self.connection.id();
+        if self.message_size == 0
+            && node.connected(id)?.is_some()
+            && node.private_data(id, Stage::Opening).is_empty()
+        {
+            // It went with the card.
+            node.ensure_open(id)?;
         }
-        Ok(self.message_size > 0)
+        Ok(self.take_greeting()?)
     }
 
-    /// The longest message that [`send`](Self::send) takes, once the channel is ready.
+    /// The longest message that [`send`](Self::send) takes; zero until the connection is up.
     pub fn max_message(&self) -> usize {
-        self.message_size
+        let peer = self.peer_greeting().ok().flatten();
+        peer.map_or(0, |peer| {
+            peer.message_size().min(self.greeting.message_size())
+        })
     }
 
     /// The domain in which to publish or expose a large message.
@@ -176,13 +199,14 @@ impl<P: Platform> Channel<P> {
 
     /// Sends a copy of `message`.
     pub fn send(&mut self, message: &[u8]) -> Result<(), Error> {
-        let header = self.permit(Kind::Data)?;
-        if message.len() > self.message_size {
+        let header = self.permit(Kind::Data);
+        if (1..message.len()).contains(&self.message_size) {
             return Err(PostError::MessageTooLong {
                 limit: self.message_size as u32,
             }
             .into());
         }
+        let header = header?;
         if message.len() <= INLINE {
             return Ok(self.post(header, message)?);
         }
@@ -206,6 +230,9 @@ impl<P: Platform> Channel<P> {
             key: message.key.get().into(),
             length: (message.len as u32).into(),
         };
+        if !self.grants_reads || self.take_greeting()? && !self.handshake.serves_reads() {
+            return Err(ChannelError::NoReads.into());
+        }
         let header = self.permit(Kind::Offer)?;
         Ok(self.post(header, offer.as_bytes())?)
     }
@@ -215,13 +242,14 @@ impl<P: Platform> Channel<P> {
         self.credits.open_offers()
     }
 
-    /// Tells the peer that no more will be sent. Receiving goes on.
+    /// Tells the peer that no more will be sent. Receiving goes on. Like a message, this needs room
+    /// at the peer, and once it is accepted a drop or a disconnection still delivers it.
     pub fn finish(&mut self) -> Result<(), Error> {
         let header = self.permit(Kind::End)?;
         Ok(self.post(header, ())?)
     }
 
-    /// Whether all that was sent has arrived, so that disconnecting now loses nothing.
+    /// Whether all that was sent has arrived, and the peer is done with every offer.
     pub fn is_flushed(&mut self) -> Result<bool, Error> {
         let polled = self.poll();
         if self.sending == 0 && self.open_offers() == 0 {
@@ -288,15 +316,20 @@ impl<P: Platform> Channel<P> {
         if matches!(self.head, Head::Spent) {
             self.consume();
         }
+        self.take_greeting()?;
         // However fast the peer sends credit frames, this ends.
-        for _ in 0..2 * (usize::from(self.greeting.window()) + SPARE_RECEIVES) {
-            if self.broken.is_some() || self.message_size == 0 {
+        for _ in 0..=2 * (usize::from(self.greeting.window()) + SPARE_RECEIVES) {
+            if self.is_deaf {
                 break;
             }
             let Some(completion) = self.connection.poll() else {
                 break;
             };
-            self.broken = self.complete(completion).err();
+            // Messages can lie behind a failed send.
+            if let Err(error) = self.complete(completion) {
+                self.is_deaf = matches!(error, Error::Channel(_));
+                self.broken.get_or_insert(error);
+            }
         }
         self.return_credits();
         self.broken.map_or(Ok(()), Err)
@@ -342,8 +375,13 @@ impl<P: Platform> Channel<P> {
         node: &Node<P>,
         action: impl FnOnce(&mut Self) -> Result<Option<T>, Error>,
     ) -> Result<Option<T>, Error> {
-        if !self.is_ready(node)? {
-            return Ok(None);
+        match self.is_ready(node) {
+            Ok(true) => {}
+            Ok(false) if self.has_begun.get() => return Ok(None),
+            Ok(false) => return Err(PostError::NotReady.into()),
+            // The peer's messages can overtake a confirmation that never comes.
+            Err(_) if self.is_readable() == Ok(true) => {}
+            Err(error) => return Err(error),
         }
         match action(self) {
             Err(error) if error.is_busy() => Ok(None),
@@ -353,6 +391,22 @@ impl<P: Platform> Channel<P> {
             ) => node.ensure_open(self.connection.id()).map(|()| None),
             outcome => outcome,
         }
+    }
+
+    fn peer_greeting(&self) -> Result<Option<Greeting>, ChannelError> {
+        let greeting = self.handshake.greeting();
+        greeting.map(|bytes| Greeting::parse(&bytes)).transpose()
+    }
+
+    /// Opens the peer's window once the connection is up, and says whether it is.
+    fn take_greeting(&mut self) -> Result<bool, ChannelError> {
+        if self.message_size == 0
+            && let Some(peer) = self.peer_greeting()?
+        {
+            self.credits.open(peer.window());
+            self.message_size = self.max_message();
+        }
+        Ok(self.message_size > 0)
     }
 
     fn is_readable(&mut self) -> Result<bool, Error> {
@@ -379,6 +433,9 @@ impl<P: Platform> Channel<P> {
         self.poll()?;
         if self.credits.end_sent() {
             return Err(ChannelError::Finished.into());
+        }
+        if !self.has_begun.get() {
+            return Err(PostError::NotReady.into());
         }
         Ok(self.credits.header(kind).ok_or(PostError::Full)?)
     }

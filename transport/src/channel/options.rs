@@ -1,6 +1,6 @@
 //! The sizes of a channel.
 
-use crate::Options;
+use crate::{DeviceError, Options};
 
 /// No cache line is shared between two messages.
 const SLOT_ALIGNMENT: usize = 128;
@@ -33,7 +33,8 @@ impl ChannelOptions {
         self
     }
 
-    /// Sets the longest message, which is rounded up to a multiple of 128 and is at most 16 MiB.
+    /// Sets the longest message, which is rounded up to a multiple of 128. A channel with more
+    /// than 16 MiB is refused.
     pub fn message_size(mut self, bytes: usize) -> Self {
         self.message_size = bytes;
         self
@@ -46,10 +47,15 @@ impl ChannelOptions {
         self
     }
 
-    pub(super) fn slot_size(&self) -> usize {
-        self.message_size
-            .clamp(1, MAX_MESSAGE_SIZE)
-            .next_multiple_of(SLOT_ALIGNMENT)
+    pub(super) fn slot_size(&self) -> Result<usize, DeviceError> {
+        if self.message_size > MAX_MESSAGE_SIZE {
+            return Err(DeviceError::Limit {
+                what: "bytes in a channel's message",
+                requested: self.message_size.try_into().unwrap_or(u32::MAX),
+                limit: MAX_MESSAGE_SIZE as u32,
+            });
+        }
+        Ok(self.message_size.max(1).next_multiple_of(SLOT_ALIGNMENT))
     }
 }
 

@@ -43,7 +43,8 @@ impl<P: Platform> Channel<P> {
         if bytes.is_empty() {
             return Ok(Some(0));
         }
-        let count = bytes.len().min(self.max_message());
+        // Before the connection is up, one byte finds out why it cannot go.
+        let count = bytes.len().min(self.max_message().max(1));
         match self.send(&bytes[..count]) {
             Err(error) if error.is_busy() => Ok(None),
             sent => sent.map(|()| Some(count)),

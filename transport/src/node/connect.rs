@@ -248,7 +248,8 @@ impl<P: Platform> Node<P> {
             &path,
             agreement.remote_qpn,
             agreement.remote_qkey,
-        ))
+        )
+        .mtu(agreement.path.mtu))
     }
 
     /// Where to send the answer to a datagram that `endpoint` has received, with its own key.

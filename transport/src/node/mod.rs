@@ -4,6 +4,7 @@ mod blocking;
 mod card;
 mod close;
 mod connect;
+mod handshake;
 mod lifecycle;
 mod listen;
 mod management;
@@ -29,6 +30,7 @@ use crate::random::Random;
 use crate::{Closed, Config, ConnectionId, Error, Event};
 use card::Card;
 pub use connect::Agreed;
+pub(crate) use handshake::Handshake;
 use lifecycle::{Phase, Recovery};
 pub use listen::{Incoming, Listener};
 use management::Management;
@@ -232,6 +234,10 @@ impl<P: Platform> Node<P> {
         // What the node holds goes back to the platform first.
         drop(self);
         device.into_platform()
+    }
+
+    pub(crate) fn connection_limit(&self) -> usize {
+        self.slots.capacity()
     }
 
     fn take_device_events(&mut self) {

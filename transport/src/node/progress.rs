@@ -209,6 +209,8 @@ impl<P: Platform> Node<P> {
                 slot.qp_phase = QpPhase::Ready;
                 let (qp, terms) = (slot.id.qp(), slot.terms);
                 let route = self.card_route(self.cm.agreement(cm_id)?, &terms)?;
+                let responder_depth = self.cm.agreement(cm_id)?.responder_resources;
+                self.note_handshake(ConnectionId(qp), responder_depth);
                 let connected = self.device.connect_qp(qp, &route)?;
                 self.await_command(index, connected);
             }

@@ -3,9 +3,10 @@
 use core::mem;
 use core::time::Duration;
 
-use bareverbs_hal::{Instant, OutOfTableMemory, Table, TableMemory};
+use bareverbs_hal::{Instant, OutOfTableMemory, Shared, Table, TableMemory};
 use bareverbs_mlx4::Pd;
 
+use super::Handshake;
 use crate::address::Host;
 use crate::options::Terms;
 use crate::{Closed, CmError, ConnectionId, ConnectionState, Error, Event, Transport, cm};
@@ -49,6 +50,8 @@ pub(super) struct Slot {
     pub(super) has_lingered: bool,
     /// The latest time for its next keep-alive check.
     pub(super) check_by: Instant,
+    /// Shared with a channel.
+    pub(super) handshake: Option<Shared<Handshake>>,
     unreported: Unreported,
 }
 
@@ -76,6 +79,7 @@ impl Slot {
             linger_until: Instant::NEVER,
             check_by: Instant::ZERO,
             has_lingered: false,
+            handshake: None,
             unreported: Unreported::default(),
         }
     }
@@ -307,6 +311,7 @@ impl Slots {
         match state {
             ConnectionState::Replied => slot.unreported.replied = true,
             ConnectionState::Connected => {
+                slot.handshake.as_deref().map(Handshake::complete);
                 (slot.unreported.connected, slot.was_connected) = (true, true)
             }
             ConnectionState::LookupFailed(reason) | ConnectionState::Closed(reason) => {

@@ -144,10 +144,9 @@ fn a_misaligned_atomic_is_refused_and_changes_nothing() {
     let ([mut a, mut b], _) = linked(&sim, CardType::ConnectX3);
     let memory = b.expose(&[0; 32]);
     let request = Request::fetch_add(a.empty(8), memory.remote().slice(4, 8).unwrap(), 1);
-    assert_eq!(
-        outcome(&mut a, &mut b, request),
-        Err(Failure::RemoteInvalidRequest)
-    );
+    let (qa, _) = connect(&mut a, &mut b, &open_qp());
+    assert_eq!(refusal(a.set.post(qa, request)), PostError::Misaligned);
+    assert_eq!(a.rest(), []);
     assert_eq!(contents(&memory), [0; 32]);
     assert_eq!(
         memory.read_u64(4),

@@ -257,35 +257,3 @@ fn management_that_sends_faster_than_it_polls_is_told_to_wait() {
         assert!(mads.receive().is_none());
     }
 }
-
-#[test]
-fn management_recovers_from_a_datagram_too_long_for_it() {
-    for fails_qp in [false, true] {
-        let sim = Simulation::new(7);
-        let cards = [(); 2].map(|()| {
-            crate::fixture::card_with(&sim, CardType::ConnectX3, |model| {
-                model.unknowns.long_datagram_fails_qp = fails_qp
-            })
-        });
-        let ([mut a, mut b], _) = link(cards, &sim, SimCard::platform);
-        let mut mads = b.run(|device, _| device.open_management(2));
-        let qa = a.qp(&QpOptions::datagram(PORT, QKey::GENERAL_SERVICES));
-        let there = Destination::new(
-            &a.pd,
-            &b.path(),
-            Qpn::GENERAL_SERVICES,
-            QKey::GENERAL_SERVICES,
-        );
-        for round in 0..4 {
-            let (long, good) = (a.holding(&[1; 1000]), a.holding(&general_mad(round)));
-            a.post(qa, Request::send(long).to(&there));
-            for _ in 0..4 {
-                b.idle();
-                assert!(mads.receive().is_none());
-                mads.recover(&mut b.device).unwrap();
-            }
-            a.post(qa, Request::send(good).to(&there));
-            assert_eq!(next_mad(&mut b, &mut mads).bytes, general_mad(round));
-        }
-    }
-}

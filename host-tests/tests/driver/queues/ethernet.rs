@@ -81,12 +81,16 @@ fn connections_datagrams_and_management_work_on_each_version_with_and_without_a_
             a.qp(&QpOptions::datagram(PORT, QKEY)),
             b.qp(&QpOptions::datagram(PORT, QKEY)),
         );
-        b.receive(qb, 0, 64);
-        a.post(
-            qa,
-            Request::send(b"datagram").to(&Destination::new(&a.pd, &to_b, qb.number(), QKEY)),
-        );
-        assert_eq!(b.bytes(0)[GRH_LEN..], *b"datagram");
+        let old = b.holding(&[0xee; 64]);
+        b.set.receive(qb, 0, old).unwrap();
+        let there = Destination::new(&a.pd, &to_b, qb.number(), QKEY);
+        a.post(qa, Request::send(b"datagram").to(&there));
+        let datagram = b.bytes(0);
+        assert_eq!(datagram[GRH_LEN..], *b"datagram");
+        match version == RoceVersion::V2 && prefix.starts_with("::ffff") {
+            true => assert_eq!((&datagram[..20], datagram[20]), (&[0; 20][..], 0x45)),
+            false => assert_eq!(datagram[0] >> 4, 6),
+        }
 
         let [mut ours, mut theirs] =
             [&mut a, &mut b].map(|end| end.run(|device, _| device.open_management(4)));

@@ -2,10 +2,12 @@
 
 mod datagrams;
 mod ethernet;
+mod faults;
 mod hostile;
 mod lifetime;
 mod model;
 mod notices;
+mod overflow;
 mod overlapping;
 mod refusals;
 pub(crate) mod rig;

@@ -2,8 +2,9 @@
 
 use core::sync::atomic::Ordering::Acquire;
 
-use bareverbs_hal::{Platform, Shared, Table};
+use bareverbs_hal::{Bus, Platform, Shared, Table};
 
+use super::drain::Drain;
 use super::hardware::Footing;
 use super::record::QpRecord;
 use super::{QpHardware, QpState, SrqHardware, XrcDomain};
@@ -13,11 +14,11 @@ use crate::memory::Pd;
 use crate::queue::handle::{Handle, next_serial};
 use crate::queue::options::Service;
 use crate::queue::ring::wqe::SizeWord;
-use crate::queue::ring::{Ledger, ReceiveRing, SendRing};
-use crate::queue::set::{Pair, SharedQueue};
+use crate::queue::ring::{Ledger, OVERFLOW_BYTES, ReceiveRing, SendRing};
+use crate::queue::set::{Pair, Queues, SharedQueue};
 use crate::queue::signal::Phase;
 use crate::queue::slab::Slab;
-use crate::queue::{Qp, QpOptions, QueueSet, Srq, WITH_SRQ};
+use crate::queue::{Qp, QpOptions, QueueSet, Segment, Srq, WITH_SRQ};
 use crate::{Device, Error, Feature, LinkLayer, Pending, Provisional, Qpn};
 
 impl Provisional for Qp {}
@@ -25,18 +26,37 @@ impl Provisional for Srq {}
 
 impl SharedQueue {
     /// Its hold on the card, for a queue pair that is to take receives from it.
-    fn share(&self) -> Result<Owned<SrqHardware>, Error> {
-        match &self.hardware {
-            Some(hardware) if hardware.footing.domain.is_some() => Err(Error::Invalid(
+    fn share(
+        &mut self,
+        overflow: Option<Segment>,
+        bus: &impl Bus,
+    ) -> Result<Owned<SrqHardware>, Error> {
+        let hardware = self.hardware.as_ref();
+        let hardware = hardware.filter(|_| self.phase == Phase::Receiving);
+        let hardware = hardware.ok_or(Error::Stale)?;
+        if hardware.footing.domain.is_some() {
+            return Err(Error::Invalid(
                 "an XRC queue serves only the targets of its domain",
-            )),
-            Some(hardware) if self.phase == Phase::Receiving => Ok(hardware.clone()),
-            _ => Err(Error::Stale),
+            ));
         }
+        if overflow.is_some() && !self.ring.can_take_datagrams(bus) {
+            return Err(Error::Invalid(
+                "the shared queue has given connections receives that a datagram could overflow: \
+                 create its datagram queue pairs first",
+            ));
+        }
+        self.ring.serve(overflow, bus);
+        Ok(hardware.clone())
     }
 }
 
 impl<P: Platform> Device<P> {
+    /// The segment that ends each receive of a datagram. All queues share it, and nothing reads it.
+    fn overflow(&self) -> Result<Segment, Error> {
+        let (address, key) = (self.overflow_address.0, self.reserved_local_key()?);
+        Ok(Segment::new(address, OVERFLOW_BYTES as u32, key))
+    }
+
     /// Checks that a queue of `requests` may join `set`, and gives it a ring of `bytes`.
     pub(super) fn footing(
         &mut self,
@@ -76,7 +96,7 @@ impl<P: Platform> Device<P> {
         options: &QpOptions,
     ) -> Result<Pending<Qp>, Error> {
         let service = options.service;
-        self.check_set(set)?;
+        self.check_working_set(set)?;
         self.reserve_commands(commands_to_start(service))?;
         let plan = options.plan(self.capabilities())?;
         if !service.is_connected() {
@@ -91,10 +111,15 @@ impl<P: Platform> Device<P> {
         }
         set.tidy();
         let place = set.queues.pairs.vacancy("queue pairs")?;
-        let srq = options
-            .shared_queue()
-            .map(|srq| set.queues.shared.get(srq.0).ok_or(Error::Stale)?.share())
-            .transpose()?;
+        let overflow = match service.is_connected() {
+            true => None,
+            false => Some(self.overflow()?),
+        };
+        let srq = options.shared_queue().map(|srq| {
+            let queue = set.queues.shared.get_mut(srq.0).ok_or(Error::Stale)?;
+            queue.share(overflow, &set.bus)
+        });
+        let srq = srq.transpose()?;
 
         let footing = self.footing(
             set,
@@ -141,6 +166,7 @@ impl<P: Platform> Device<P> {
             peer: None,
             responder_depth: 0,
             fatal_event: None,
+            drain: Drain::Done,
             destroyed: false,
             hold: options.supervised.then(|| hardware.clone()),
             idle_at: None,
@@ -164,18 +190,20 @@ impl<P: Platform> Device<P> {
                     plan.receive,
                     ring.record(),
                     plan.receive_depth,
-                    receives,
+                    (receives, overflow.filter(|_| plan.receive_depth != 0)),
                 ),
             )
         };
         // Raw frames and software headers have other uses for the word that BlueFlame fills in.
         let bursts = !service.is_raw() && !service.is_management();
+        let unsupported = service.verbs(self.capabilities()).others();
         let pair = Pair {
             send,
             receive,
             handle,
             home: set.home.clone(),
-            forbidden: service.verbs(self.capabilities()).others(),
+            forbidden: unsupported,
+            unsupported,
             doorbell: SizeWord::doorbell(number),
             burst_limit: if bursts {
                 set.doorbells.burst_limit()
@@ -184,7 +212,9 @@ impl<P: Platform> Device<P> {
             },
             longest_message: service.longest_message(self.capabilities()),
             shared: options.shared_queue().map(|srq| srq.0),
-            reliable: service.is_reliable(),
+            service,
+            port_and_domain: (options.port.get(), pd.number()),
+            too_long: 0,
             phase: Phase::Reset,
             failure: None,
             drained: true,
@@ -211,7 +241,7 @@ impl<P: Platform> Device<P> {
     /// Makes a [reset](Self::reset_qp) queue pair as good as new, with the same number. The set
     /// must have been polled empty since the reset ended.
     pub fn restart_qp(&mut self, set: &mut QueueSet<P>, qp: Qp) -> Result<Pending<()>, Error> {
-        self.check_set(set)?;
+        self.check_working_set(set)?;
         let (state, service) = self
             .record(qp)
             .map(|record| (record.state(), record.service))?;
@@ -219,6 +249,11 @@ impl<P: Platform> Device<P> {
             return Err(Error::QpState(state));
         }
         set.tidy();
+        let Queues { pairs, shared, .. } = &set.queues;
+        let srq = pairs.get(qp.0).and_then(|pair| shared.get(pair.shared?));
+        if srq.is_some_and(|srq| srq.phase != Phase::Receiving) {
+            return Err(Error::Invalid("its shared receive queue has failed"));
+        }
         self.start_qp(set, qp, service, false)
     }
 
@@ -237,14 +272,18 @@ impl<P: Platform> Device<P> {
         }
         let roce_v2 = self.capabilities().has(Feature::RoceV2);
         let link_layers = self.ports.each_ref().map(|port| port.status.link_layer);
+        let mtus = self.tables.queues.mtus;
         let (record, batch) = self.batch_for(qp, commands_to_start(service))?;
         pair.restart(&set.bus);
         (record.peer, record.responder_depth, record.fatal_event) = (None, 0, None);
+        record.drain = Drain::Done;
         record.signal().renew(qp.0);
+        record.follow_mtu(mtus);
 
         let hardware = pair.hardware.as_deref().ok_or(Error::Stale)?;
         record.enter(batch, Opcode::Rst2InitQp, &record.to_init(hardware), is_new);
         if !service.is_connected() {
+            record.start_receiving();
             let listening = record.to_listening(link_layers[record.port.index()]);
             record.enter(batch, Opcode::Init2RtrQp, &listening, is_new);
             record.enter(

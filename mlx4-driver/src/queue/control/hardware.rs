@@ -183,6 +183,7 @@ impl<P: Platform> Resource<P> for SrqHardware {
     }
 
     fn release(self, device: &mut Device<P>) {
+        device.srq_entry(self.number).map(Option::take);
         device.free_number(ResourceKind::SharedReceiveQueue, self.number.get());
     }
 }

@@ -2,6 +2,8 @@
 
 mod context;
 mod create;
+mod drain;
+mod faults;
 mod hardware;
 mod modify;
 mod notice;

@@ -153,10 +153,13 @@ impl<P: Platform> Device<P> {
             } else {
                 0
             };
+            record.start_receiving();
             let context = record.to_receiving(route, longest_message);
             record.enter(batch, Opcode::Init2RtrQp, &context, false);
         }
         if to == ReadyToSend {
+            let lacks_read_depth = &record.signal().lacks_read_depth;
+            lacks_read_depth.store(route.initiator_depth == 0, Release);
             let context = record.to_sending(Some(route), roce_v2);
             record.enter(batch, Opcode::Rtr2RtsQp, &context, false);
         }
@@ -243,8 +246,8 @@ impl<P: Platform> Device<P> {
     /// as [flushed](crate::queue::Failure::Flushed).
     pub fn flush_qp(&mut self, qp: Qp) -> Result<Pending<()>, Error> {
         let (record, batch) = self.batch_for(qp, 1)?;
-        if record.state() == Reset {
-            return Ok(Pending::ready(()));
+        if record.state() == Reset || record.is_broken() {
+            return self.reset_qp(qp);
         }
         record.signals.announce(qp.place(), Phase::Closed);
         Ok(record.change(batch, Opcode::ToErrQp, QpState::Error, |_, _| {}))
@@ -257,18 +260,14 @@ impl<P: Platform> Device<P> {
     }
 
     /// Destroys a queue pair. Once this operation has ended, polling its set flushes what was
-    /// outstanding and then frees the rest.
-    ///
-    /// A receive of a shared queue that a message is half-way into stays out until that queue is
-    /// destroyed. To avoid this, [flush](Self::flush_qp) first and wait for
-    /// [`QpEvent::LastReceiveTaken`](crate::QpEvent::LastReceiveTaken).
+    /// outstanding, with a shared receive that a message was half-way into, and then frees the rest.
     pub fn destroy_qp(&mut self, qp: Qp) -> Result<Pending<()>, Error> {
         self.take_back_qp(qp, true)
     }
 
     fn take_back_qp(&mut self, qp: Qp, for_good: bool) -> Result<Pending<()>, Error> {
         let (record, batch) = self.batch_for(qp, 1)?;
-        if record.state() == Reset && !for_good {
+        if [record.state(), record.signal().confirmed()] == [Reset; 2] && !for_good {
             return Ok(Pending::ready(()));
         }
         record.destroyed = for_good;

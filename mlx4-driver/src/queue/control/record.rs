@@ -1,12 +1,13 @@
 //! The device's half of a queue pair, and the context that each transition sends.
 
-use core::sync::atomic::Ordering::Acquire;
+use core::sync::atomic::Ordering::{Acquire, Release};
 
 use bareverbs_hal::Shared;
 use zerocopy::FromZeros;
 
 use super::QpHardware;
 use super::context::{Identity, Numbered, PathContext, QpContext, Requester, Sizes};
+use super::drain::Drain;
 use super::supervise::Position;
 use crate::device::Owned;
 use crate::error::described;
@@ -14,7 +15,7 @@ use crate::memory::Access;
 use crate::queue::options::{QpPlan, Service};
 use crate::queue::ring::Shape;
 use crate::queue::ring::wqe::UNIT;
-use crate::queue::signal::{QueueSignal, SetSignals};
+use crate::queue::signal::{Phase, QueueSignal, SetSignals};
 use crate::queue::{Path, Qp, Route, WITH_SRQ};
 use crate::{CqNumber, LinkLayer, Mtu, PortNumber, Psn, QKey, QpEvent, Qpn, SrqNumber};
 
@@ -69,6 +70,7 @@ pub(in crate::queue) struct QpRecord {
     pub(in crate::queue) peer: Option<(Path, Qpn)>,
     pub(super) responder_depth: u8,
     pub(in crate::queue) fatal_event: Option<QpEvent>,
+    pub(super) drain: Drain,
     pub(super) destroyed: bool,
     /// Keeps a supervised queue pair on the card after its set has been dropped.
     pub(super) hold: Option<Owned<QpHardware>>,
@@ -86,15 +88,13 @@ fn log_shape(shape: Shape) -> (u8, u8) {
 }
 
 impl QpRecord {
-    pub(super) fn signal(&self) -> &QueueSignal {
+    pub(in crate::queue) fn signal(&self) -> &QueueSignal {
         &self.signals.queues[self.qp.place() as usize]
     }
 
     /// Whether its set still has it, rather than another queue pair in its place.
     pub(super) fn is_in_place(&self) -> bool {
-        let signal = self.signal();
-        signal.serial() == self.qp.0.serial.get()
-            && (!self.signals.dropped.load(Acquire) || signal.lingers.load(Acquire))
+        self.signals.of(self.qp.place(), self.qp.0).is_some()
     }
 
     /// Whether `qp` names it, and it can take commands.
@@ -110,6 +110,30 @@ impl QpRecord {
             state if signal.syndrome.load(Acquire) == 0 => state,
             _ if signal.send_only.load(Acquire) => QpState::SendError,
             _ => QpState::Error,
+        }
+    }
+
+    /// Follows a card that has failed it.
+    pub(super) fn close(&self) {
+        if self.state() != QpState::Reset {
+            self.signal().plan(QpState::Error);
+            self.signals.announce(self.qp.place(), Phase::Closed);
+        }
+    }
+
+    /// Notes that it is about to take messages.
+    pub(super) fn start_receiving(&mut self) {
+        if self.srq.is_some() || self.service.is_xrc_target() {
+            self.drain = Drain::Needed;
+        }
+    }
+
+    /// Tells the set of a datagram queue pair how long its datagrams may be.
+    pub(super) fn follow_mtu(&self, mtus: [Mtu; 2]) {
+        if self.service == Service::Datagram {
+            let mtu = mtus[self.port.index()];
+            self.signal().mtu.store(mtu.code(), Release);
+            self.signals.changed.add(self.qp.place());
         }
     }
 

@@ -6,12 +6,17 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use bareverbs_hal::{OutOfTableMemory, Platform, Shared, Table, TableMemory};
 
 use super::QpState;
+use super::drain::Drain;
+use super::faults::SrqRecord;
 use super::record::QpRecord;
 use crate::command::CommandQueue;
 use crate::icm::SPECIAL_QPS;
-use crate::queue::signal::{Phase, SetSignals, Worklist};
-use crate::queue::{Failure, Qp};
-use crate::{CqNumber, Device, Error, Event, Profile, QpEvent, Qpn, ResourceKind};
+use crate::queue::signal::{Fault, Phase, SetSignals, Worklist};
+use crate::queue::{Failure, Qp, WITH_SRQ};
+use crate::{
+    CqNumber, Device, Error, Event, LinkLayer, Mtu, PortState, Profile, QpEvent, Qpn, ResourceKind,
+    SrqNumber,
+};
 
 #[derive(Default)]
 pub(super) enum Entry {
@@ -27,22 +32,29 @@ pub(super) enum Entry {
 pub(crate) struct Registry {
     pub(super) qps: Table<Entry>,
     pub(super) sets: Table<Option<Shared<SetSignals>>>,
+    pub(super) srqs: Table<Option<SrqRecord>>,
+    /// From where in `qps`, followed by `srqs`, there may be broken queues to take back.
+    pub(super) unchecked: Option<usize>,
+    /// The longest datagram of each port, as the sets know it.
+    pub(super) mtus: [Mtu; 2],
     /// Positions in `qps` that have failed or been destroyed. However many do at once, the
     /// news is not lost, as it could be in the backlog of events.
     pub(super) news: Shared<Worklist>,
 }
 
 impl Registry {
-    const fn lens(profile: &Profile) -> (usize, usize) {
+    const fn lens(profile: &Profile) -> (usize, usize, usize) {
         (
             (SPECIAL_QPS + profile.queue_pairs) as usize,
             profile.completion_queues as usize,
+            profile.shared_receive_queues as usize * WITH_SRQ as usize,
         )
     }
 
     pub(crate) const fn table_bytes(profile: &Profile) -> usize {
-        let (qps, sets) = Self::lens(profile);
+        let (qps, sets, srqs) = Self::lens(profile);
         Table::<Entry>::bytes_for(qps)
+            + Table::<Option<SrqRecord>>::bytes_for(srqs)
             + Table::<Option<Shared<SetSignals>>>::bytes_for(sets)
             + Shared::<Worklist>::BYTES
             + Worklist::bytes_for(qps)
@@ -52,11 +64,14 @@ impl Registry {
         memory: &mut dyn TableMemory,
         profile: &Profile,
     ) -> Result<Self, OutOfTableMemory> {
-        let (qps, sets) = Self::lens(profile);
+        let (qps, sets, srqs) = Self::lens(profile);
         let news = Worklist::new(memory, qps)?;
         Ok(Self {
             qps: Table::from_fn(memory, qps, |_| Entry::Vacant)?,
             sets: Table::from_fn(memory, sets, |_| None)?,
+            srqs: Table::from_fn(memory, srqs, |_| None)?,
+            unchecked: None,
+            mtus: [Mtu::Bytes4096; 2],
             news: Shared::new(memory, || news)?,
         })
     }
@@ -85,6 +100,7 @@ impl Registry {
     /// Makes every handle stale, and has the sets give their buffers back.
     pub(crate) fn card_stopped(&mut self) {
         self.qps.iter_mut().for_each(|entry| *entry = Entry::Vacant);
+        self.srqs.iter_mut().for_each(|record| *record = None);
         self.sets
             .iter_mut()
             .filter_map(Option::take)
@@ -118,7 +134,7 @@ impl QpRecord {
         let signal = self.signal();
         Some(match signal.syndrome.load(Acquire) {
             _ if signal.lingers.load(Acquire) => QpEvent::SetDropped { lingers: true },
-            0 => return None,
+            0 => QpEvent::Failed(signal.fault.get()?),
             syndrome => match Failure::from_syndrome(syndrome) {
                 Failure::RetriesExceeded if signal.loan.has_probed() => QpEvent::PeerDead,
                 failure => QpEvent::Failed(failure),
@@ -145,7 +161,21 @@ impl<P: Platform> Device<P> {
         self.tables.queues.sets.get_mut(position)
     }
 
-    fn numbered_record(&mut self, number: Qpn) -> Option<&mut QpRecord> {
+    pub(super) fn srq_entry(&mut self, number: SrqNumber) -> Option<&mut Option<SrqRecord>> {
+        let position = self
+            .tables
+            .numbers(ResourceKind::SharedReceiveQueue)
+            .position(number.get());
+        self.tables.queues.srqs.get_mut(position)
+    }
+
+    /// Whether `qp` still has its number, which it keeps until it is destroyed and polled out.
+    pub(in crate::queue) fn remembers(&mut self, qp: Qp) -> bool {
+        self.numbered_record(qp.number())
+            .is_some_and(|record| record.qp == qp)
+    }
+
+    pub(super) fn numbered_record(&mut self, number: Qpn) -> Option<&mut QpRecord> {
         let position = self.qp_position(number);
         self.tables.queues.numbered(position, number)
     }
@@ -200,11 +230,42 @@ impl<P: Platform> Device<P> {
         position as u32
     }
 
-    /// Counts a completion event, which changes how its set must be armed next.
-    pub(crate) fn note_completion_event(&mut self, number: CqNumber) {
-        if let Some(Some(set)) = self.set_entry(number) {
-            set.events
-                .store(set.events.load(Relaxed).wrapping_add(1), Release);
+    /// Acts on the card's news of a completion queue or a shared receive queue.
+    pub(crate) fn note_queue_event(&mut self, event: Event) {
+        match event {
+            // The count changes how the set must be armed next.
+            Event::Completion(number) => {
+                if let Some(Some(set)) = self.set_entry(number) {
+                    set.events
+                        .store(set.events.load(Relaxed).wrapping_add(1), Release);
+                }
+            }
+            Event::CqError { cq, overrun: true } => self.note_cq_error(cq, Fault::CqOverrun),
+            Event::CqError { cq, .. } => self.note_cq_error(cq, Fault::CqAccess),
+            Event::SrqError(number) if WITH_SRQ => self.note_srq_error(number),
+            _ => {}
+        }
+    }
+
+    /// Keeps the queues in step with the card's faults and its ports' MTUs.
+    pub(crate) fn follow_queues(&mut self) {
+        self.take_back_broken();
+        let mtus = self.ports.each_ref().map(|port| {
+            let status = &port.status;
+            // An InfiniBand port has its MTU from the subnet manager.
+            match status.link_layer == LinkLayer::InfiniBand && status.state != PortState::Active {
+                true => status.max_mtu,
+                false => status.mtu,
+            }
+        });
+        if mem::replace(&mut self.tables.queues.mtus, mtus) != mtus {
+            for entry in self.tables.queues.qps.iter() {
+                if let Entry::Live(record) = entry
+                    && record.is_in_place()
+                {
+                    record.follow_mtu(mtus);
+                }
+            }
         }
     }
 
@@ -217,12 +278,22 @@ impl<P: Platform> Device<P> {
             event,
             QpEvent::Fatal | QpEvent::InvalidRequest | QpEvent::AccessViolation
         );
-        if fatal && record.is_in_place() && record.state() != QpState::Reset {
+        let (qp, is_in_place) = (record.qp, record.is_in_place());
+        if event == QpEvent::LastReceiveTaken {
+            // Nobody waits for it if the flush was the first step of a reset.
+            if mem::replace(&mut record.drain, Drain::Done) != Drain::Needed {
+                return;
+            }
+        } else if fatal && is_in_place && record.signal().fault.get().is_some() {
+            // It would hide the cause.
+            return;
+        } else if fatal && is_in_place && record.state() != QpState::Reset {
             record.fatal_event.get_or_insert(event);
-            record.signal().plan(QpState::Error);
-            record.signals.announce(record.qp.place(), Phase::Closed);
+            record.close();
+            if record.is_broken() {
+                self.tables.queues.unchecked = Some(0);
+            }
         }
-        let qp = record.qp;
         self.tables.backlog.push(Event::Qp { qp, event });
     }
 }

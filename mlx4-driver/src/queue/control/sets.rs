@@ -157,6 +157,17 @@ impl<P: Platform> Device<P> {
             .ok_or(Error::Stale)
     }
 
+    /// As [`check_set`](Self::check_set), and refuses one that can complete nothing more.
+    pub(super) fn check_working_set(&self, set: &QueueSet<P>) -> Result<(), Error> {
+        self.check_set(set)?;
+        match set.signals.fault.get() {
+            Some(_) => Err(Error::Invalid(
+                "the set's completion queue has failed: drop the set and create another",
+            )),
+            None => Ok(()),
+        }
+    }
+
     /// Gives a set room for `requests`, more or fewer than before, while its queues go on working.
     ///
     /// The set must have been polled empty since the last resize.
@@ -165,7 +176,7 @@ impl<P: Platform> Device<P> {
         set: &mut QueueSet<P>,
         requests: u32,
     ) -> Result<Pending<()>, Error> {
-        self.check_set(set)?;
+        self.check_working_set(set)?;
         self.reserve_commands(1)?;
         if set.signals.resizing.load(Acquire) {
             return Err(Error::Invalid("the set's last resize has not ended"));

@@ -4,6 +4,7 @@ use bareverbs_hal::{Platform, Table};
 use zerocopy::FromZeros;
 
 use super::context::{Numbered, SrqContext};
+use super::faults::SrqRecord;
 use super::notice::{Notice, Step};
 use super::{QpState, SrqHardware};
 use crate::command::{Command, Opcode, Purpose, parse};
@@ -32,7 +33,7 @@ impl<P: Platform> Device<P> {
         pd: &Pd,
         options: &SrqOptions,
     ) -> Result<Pending<Srq>, Error> {
-        self.check_set(set)?;
+        self.check_working_set(set)?;
         self.reserve_commands(1)?;
         let shape = options.plan(self.capabilities())?;
         set.tidy();
@@ -45,7 +46,7 @@ impl<P: Platform> Device<P> {
 
         let memory = &hardware.footing.ring;
         // SAFETY: the ring and the tables were sized by the shape, and the queue holds the ring.
-        let ring = unsafe {
+        let mut ring = unsafe {
             SharedRing::new(
                 (memory.spot(0), memory.record()),
                 shape,
@@ -65,6 +66,7 @@ impl<P: Platform> Device<P> {
         if options.domain.is_some() {
             context.xrc_domain = (hardware.footing.domain_number() as u16).into();
             context.cq = set.number.get().into();
+            ring.serve(None, &set.bus);
         }
 
         let handle = Handle {
@@ -78,12 +80,21 @@ impl<P: Platform> Device<P> {
             handle,
             phase: Phase::Receiving,
             users: 0,
+            destroyed: false,
             hardware: Some(hardware),
         };
         set.queues.shared.insert(handle, queue);
         set.reserved += options.depth;
         let index = set.index_of(Srq(handle));
         set.signals.queues[index as usize].renew(handle);
+        if let Some(entry) = self.srq_entry(number) {
+            *entry = Some(SrqRecord {
+                srq: Srq(handle),
+                signals: set.signals.clone(),
+                index,
+                is_taken_back: false,
+            });
+        }
         let notice = Notice::enter(&set.signals, index, QpState::Init, true);
         let pending = self.submit(
             &Command::new(Opcode::Sw2HwSrq, number.get()).input(&context),
@@ -133,13 +144,18 @@ impl<P: Platform> Device<P> {
     /// Destroys a shared receive queue whose queue pairs have been destroyed and polled out. Once
     /// this operation has ended, polling the set flushes the receives that are left.
     pub fn destroy_srq(&mut self, set: &mut QueueSet<P>, srq: Srq) -> Result<Pending<()>, Error> {
+        self.check_set(set)?;
         set.tidy();
-        if self.live_srq(set, srq)?.users != 0 {
+        let queue = set.queues.shared.get_mut(srq.0);
+        let queue = queue.filter(|queue| !queue.destroyed).ok_or(Error::Stale)?;
+        if queue.users != 0 {
             return Err(Error::Invalid(
                 "queue pairs still use the shared receive queue",
             ));
         }
         self.reserve_commands(1)?;
+        queue.destroyed = true;
+        self.srq_entry(srq.number()).map(Option::take);
         let index = set.index_of(srq);
         set.signals.announce(index, Phase::Closed);
         set.listen();

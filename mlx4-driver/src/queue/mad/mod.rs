@@ -52,7 +52,7 @@ impl MadQp {
 #[non_exhaustive]
 #[doc(hidden)]
 pub struct ReceivedMad {
-    /// The datagram; a short one is padded with zeros.
+    /// The datagram. A short one is padded with zeros, and a long one never arrives.
     pub bytes: [u8; MAD_BYTES],
     /// The port that it came in by.
     pub port: PortNumber,
@@ -82,6 +82,7 @@ pub struct MadQueues<P: Platform> {
     psn: Psn,
     /// Each port's virtual lane for each service level, which the card does not fill in.
     lanes: [[u8; 16]; 2],
+    depth: u32,
     needs_recovery: bool,
 }
 
@@ -173,6 +174,7 @@ impl<P: Platform> Device<P> {
             idle,
             psn: Psn::new(0),
             lanes: [[0; 16]; 2],
+            depth,
             needs_recovery: false,
         }))
     }
@@ -267,9 +269,11 @@ impl<P: Platform> MadQueues<P> {
                 self.shelve(buffer);
                 continue;
             }
-            let mad = buffer.split_first_chunk().map(|(grh, body)| {
-                let (mut bytes, len) = ([0; MAD_BYTES], body.len().min(MAD_BYTES));
-                bytes[..len].copy_from_slice(&body[..len]);
+            let parts = buffer.split_first_chunk();
+            let parts = parts.filter(|(_, body)| body.len() <= MAD_BYTES);
+            let mad = parts.map(|(grh, body)| {
+                let mut bytes = [0; MAD_BYTES];
+                bytes[..body.len()].copy_from_slice(body);
                 let qp = if service == Service::SubnetManagement {
                     MadQp::Subnet
                 } else {
@@ -304,6 +308,9 @@ impl<P: Platform> MadQueues<P> {
         if !self.needs_recovery {
             return Ok(());
         }
+        if self.set.signals.fault.get().is_some() {
+            return self.replace(device);
+        }
         let mut all_well = true;
         for &Queue { qp, .. } in &self.queues {
             let record = device.record(qp)?;
@@ -322,6 +329,21 @@ impl<P: Platform> MadQueues<P> {
             }
         }
         self.needs_recovery = !all_well;
+        Ok(())
+    }
+
+    /// Makes new queues in place of a broken set's, once those have given up their numbers.
+    fn replace(&mut self, device: &mut Device<P>) -> Result<(), Error> {
+        for &Queue { qp, .. } in &self.queues {
+            if device.record(qp).is_ok() {
+                drop(device.destroy_qp(qp)?);
+            }
+        }
+        if !self.queues.iter().any(|queue| device.remembers(queue.qp)) {
+            (_, *self) = device.open_management(self.depth)?.into_parts()?;
+            // The old set may have been armed.
+            self.arm();
+        }
         Ok(())
     }
 

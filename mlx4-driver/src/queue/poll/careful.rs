@@ -1,4 +1,4 @@
-//! The poll that handles anything: failures, lists, shared receive queues, a resize, and the work
+//! The poll that handles anything: failures, lists, datagrams, shared receive queues, a resize, and the work
 //! left by destroyed queues.
 //!
 //! A completion is large, so there is one, which each step fills in further.
@@ -8,10 +8,12 @@ use core::sync::atomic::Ordering::{Acquire, Release};
 use bareverbs_hal::{Bus, Platform};
 
 use super::filled;
+use super::receive::Receive;
 use crate::Qpn;
 use crate::queue::completion::{Notes, QueueWord, SourceWord};
 use crate::queue::handle::Handle;
-use crate::queue::ring::{Cqe, Ledger, Marks, SharedRing};
+use crate::queue::options::Service;
+use crate::queue::ring::{Cqe, Ledger, Marks};
 use crate::queue::set::{Pair, Queues};
 use crate::queue::signal::Phase;
 use crate::queue::{Completion, Failure, QueueSet, WITH_SRQ};
@@ -50,7 +52,8 @@ impl<P: Platform> QueueSet<P> {
                     if !done.notes.intersects(Notes::MORE.union(Notes::IMPLIED)) {
                         self.completions.consume(&bus);
                     }
-                    fits && (with_implied || !done.notes.contains(Notes::IMPLIED))
+                    fits && !done.notes.contains(Notes::DROPPED)
+                        && (with_implied || !done.notes.contains(Notes::IMPLIED))
                 }
             };
             if is_wanted {
@@ -108,27 +111,40 @@ impl<P: Platform> QueueSet<P> {
         let (filled, bus) = (filled(marks, len), &self.bus);
         let Queues { pairs, shared, .. } = &mut self.queues;
         let place = pairs.find(number);
+        let source = SourceWord::from_bits(details.source.get());
+        let mut syndrome = has_failed.then(|| cqe.syndrome());
         if WITH_SRQ && number & Qpn::XRC_TARGET != 0 && !is_send {
-            let number = SourceWord::from_bits(details.source.get()).number();
-            let queue = shared.at_mut(shared.find(number)?)?;
-            queue.ring.finish(position, filled, done, bus)?;
+            let queue = shared.at_mut(shared.find(source.number())?)?;
+            Receive::shared(&mut queue.ring, position)?.finish(filled, None, done, bus);
             (done.origin, done.notes) = (queue.handle, done.notes.union(Notes::SHARED));
+        } else if is_send {
+            let pair = pairs.at_mut(place?)?;
+            done.origin = pair.handle;
+            pair.finish_send(pair.send.behind(position)?, done, bus)?;
         } else {
             let pair = pairs.at_mut(place?)?;
             done.origin = pair.handle;
-            match pair.shared {
-                _ if is_send => pair.finish_send(pair.send.behind(position)?, done, bus),
-                Some(srq) if WITH_SRQ => shared
-                    .get_mut(srq)?
-                    .ring
-                    .finish(position, filled, done, bus),
-                _ => pair.finish_receive(filled, done, bus),
+            let receive = match pair.shared {
+                Some(srq) if WITH_SRQ => Receive::shared(&mut shared.get_mut(srq)?.ring, position),
+                _ => Receive::oldest(&mut pair.receive),
             }?;
+            if !receive.has_overflowed(filled, bus) {
+                let is_datagram = is_message && pair.service == Service::Datagram;
+                receive.finish(filled, is_datagram.then(|| source.global()), done, bus);
+            } else if pair.service.is_connected() {
+                // It shares its receives with datagrams, so the card has let this pass.
+                receive.finish(0, None, done, bus);
+                syndrome = Some(Failure::LOCAL_LENGTH);
+            } else {
+                receive.repost(bus);
+                (pair.too_long, done.notes) = (pair.too_long.saturating_add(1), Notes::DROPPED);
+            }
         }
-        if is_message {
+        if is_message && syndrome.is_none() {
             done.note_message(marks, word, len, details);
-        } else if has_failed && !done.notes.contains(Notes::IMPLIED) {
-            let syndrome = cqe.syndrome();
+        } else if let Some(syndrome) = syndrome
+            && !done.notes.contains(Notes::IMPLIED)
+        {
             let failure = Failure::from_syndrome(syndrome);
             done.status = Err(failure);
             if let Some(place) = place {
@@ -143,7 +159,7 @@ impl<P: Platform> QueueSet<P> {
         let Some(pair) = self.queues.pairs.at_mut(place) else {
             return;
         };
-        let send_only = is_send && !pair.reliable;
+        let send_only = is_send && !pair.service.is_reliable();
         if !send_only {
             pair.receive.set_open(false);
         }
@@ -168,24 +184,28 @@ impl<P: Platform> QueueSet<P> {
     fn drain(&mut self, done: &mut Completion) -> Option<()> {
         let index = self.next_to_drain()?;
         let (Queues { pairs, shared, .. }, bus) = (&mut self.queues, &self.bus);
-        done.status = Err(match self.stopped {
-            true => Failure::CardStopped,
-            false => Failure::Flushed,
+        done.status = Err(match self.signals.queues[index as usize].fault.get() {
+            Some(fault) => fault,
+            None if self.stopped => Failure::CardStopped,
+            None => Failure::Flushed,
         });
-        if let Some(pair) = pairs.at_mut(index) {
+        let receive = if let Some(pair) = pairs.at_mut(index) {
             done.origin = pair.handle;
-            // Unsignalled sends that ended a delivered stream have no CQE to tell of them.
-            if pair.send.outstanding() != 0 && self.signals.is_delivered(index) {
-                done.status = Ok(());
+            if pair.send.outstanding() != 0 {
+                // Unsignalled sends that ended a delivered stream have no CQE to tell of them.
+                if self.signals.is_delivered(index) {
+                    done.status = Ok(());
+                }
+                return pair.finish_send(0, done, bus);
             }
-            pair.finish_send(0, done, bus)
-                .or_else(|| pair.finish_receive(0, done, bus))
+            Receive::oldest(&mut pair.receive)
         } else {
             let queue = shared.at_mut(index.wrapping_sub(pairs.places()))?;
             (done.origin, done.notes) = (queue.handle, Notes::SHARED);
             let position = queue.ring.any_posted()?;
-            queue.ring.finish(position, 0, done, bus)
-        }
+            Receive::shared(&mut queue.ring, position)
+        };
+        receive.map(|receive| receive.finish(0, None, done, bus))
     }
 
     /// Retires abandoned queues for as long as that loses no completion.
@@ -226,7 +246,7 @@ impl<P: Platform> QueueSet<P> {
 
 impl Completion {
     /// Takes the next buffer of the request at `index`, and says whether that was its last.
-    fn take_part(
+    pub(super) fn take_part(
         &mut self,
         ledger: &mut Ledger,
         index: u32,
@@ -255,35 +275,6 @@ impl Pair {
         }
         if done.take_part(&mut send.ledger, send.tail & send.mask, None, bus) {
             send.pass();
-        }
-        Some(())
-    }
-
-    fn finish_receive(&mut self, filled: u32, done: &mut Completion, bus: &impl Bus) -> Option<()> {
-        let receive = &mut self.receive;
-        if receive.outstanding() == 0 {
-            return None;
-        }
-        let index = receive.oldest();
-        let is_last = done.take_part(&mut receive.ledger, index, Some(filled), bus);
-        receive.pass(is_last.into());
-        Some(())
-    }
-}
-
-impl SharedRing {
-    fn finish(
-        &mut self,
-        position: u16,
-        filled: u32,
-        done: &mut Completion,
-        bus: &impl Bus,
-    ) -> Option<()> {
-        if !self.is_posted(position) {
-            return None;
-        }
-        if done.take_part(&mut self.ledger, position.into(), Some(filled), bus) {
-            self.free(position, bus);
         }
         Some(())
     }

@@ -4,6 +4,7 @@
 //! ledger as it does. One that fits no such request is counted and passed over.
 
 mod careful;
+mod receive;
 mod streak;
 
 use core::hint::cold_path;
@@ -185,6 +186,7 @@ fn filled(marks: Marks, len: u32) -> u32 {
 
 impl Queues {
     /// The queue pair that an entry starting with `word` is for, if all its requests are simple.
+    /// Those of datagrams are not.
     #[inline(always)]
     fn recall(&mut self, word: u32, recent: &mut Recent) -> Option<&mut Pair> {
         if recent.word == u64::from(word) {
@@ -193,7 +195,8 @@ impl Queues {
         }
         cold_path();
         let pair = self.pairs.by_number(QueueWord::number_in(word))?;
-        if pair.send.needs_care() || pair.receive.ledger.needs_care() {
+        let takes_datagrams = pair.receive.overflow.is_some();
+        if takes_datagrams || pair.send.needs_care() || pair.receive.ledger.needs_care() {
             return None;
         }
         *recent = Recent {

@@ -1,6 +1,7 @@
 //! Several sends for the price of one doorbell.
 
 use core::ptr::NonNull;
+use core::sync::atomic::Ordering::Relaxed;
 
 use bareverbs_hal::{Bus, Platform};
 
@@ -92,7 +93,8 @@ impl<P: Platform> Batch<'_, P> {
 impl<P: Platform> Drop for Batch<'_, P> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.next.count != self.start {
+        // The card may have failed meanwhile, and be in its reset.
+        if self.next.count != self.start && self.set.signals.opened.load(Relaxed) {
             self.set.bus.before_doorbell();
             // SAFETY: the queue pair is still there, and each entry was vouched for as it was posted.
             unsafe { self.set.doorbells.send(self.pair.as_ref().doorbell) }

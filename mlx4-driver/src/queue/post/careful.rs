@@ -112,9 +112,12 @@ impl<P: Platform> QueueSet<P> {
         self.listen();
         let (pair, bus) = (self.queues.pairs.get_mut(envelope.handle), &self.bus);
         let pair = pair.ok_or(PostError::StaleHandle)?;
-        if pair.forbidden.meets(envelope.verbs) {
-            let verb = pair.forbidden.first_shared(envelope.verbs);
+        if pair.unsupported.meets(envelope.verbs) {
+            let verb = pair.unsupported.first_shared(envelope.verbs);
             return Err(PostError::Unsupported(verb));
+        }
+        if pair.forbidden.meets(envelope.verbs) {
+            return Err(PostError::NoReadDepth);
         }
         body.check(pair, &mut self.recent)?;
         let (mut header, mut is_alone) = (envelope.header, false);

@@ -133,8 +133,12 @@ impl Pair {
         if D::NEEDS_CARE {
             *recent = Recent::NONE;
         }
-        // Inline data is shorter than any limit on a message.
-        let longest = if D::INLINE {
+        let source = operation.port_and_domain();
+        if source.is_some_and(|source| source != self.port_and_domain) {
+            return Err(PostError::ForeignDestination);
+        }
+        // Inline data is shorter than any limit but an MTU.
+        let longest = if D::INLINE && source.is_none() {
             u32::MAX
         } else {
             self.longest_message

@@ -5,10 +5,11 @@ use bareverbs_hal::Platform;
 use super::{Posted, refuse};
 use crate::device::Home;
 use crate::queue::hint::{QUICK_PATHS, usually};
+use crate::queue::options::Service;
 use crate::queue::payload::{Bounds, Data};
 use crate::queue::set::{Pair, Recent};
 use crate::queue::signal::Phase;
-use crate::queue::{PostError, Qp, QueueSet, Safe, Sink, Srq, Verb};
+use crate::queue::{GRH_LEN, PostError, Qp, QueueSet, Safe, Sink, Srq, Verb};
 
 impl<P: Platform> QueueSet<P> {
     /// Offers the whole capacity of `sink` for the next message, which completes with `id`.
@@ -60,6 +61,11 @@ impl<P: Platform> QueueSet<P> {
                 let segments = pair.receive.ledger.segments();
                 match admit_receive(&sink, segments, &self.home, &mut self.recent) {
                     Err(error) => error,
+                    // No datagram would ever fit.
+                    Ok(()) if pair.takes_datagrams() && sink.room() < GRH_LEN as u64 => {
+                        let needed = GRH_LEN as u32;
+                        PostError::BufferTooShort { needed }
+                    }
                     Ok(()) if !pair.receive.has_room() => pair.receive_refusal(self.stopped),
                     Ok(()) => {
                         // SAFETY: just checked; the caller vouches for the memory.
@@ -131,6 +137,10 @@ fn admit_receive<D: Sink>(
 }
 
 impl Pair {
+    fn takes_datagrams(&self) -> bool {
+        self.service == Service::Datagram && self.shared.is_none()
+    }
+
     #[cold]
     fn receive_refusal(&self, stopped: bool) -> PostError {
         match self.receive.depth {

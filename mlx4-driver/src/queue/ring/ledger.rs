@@ -169,6 +169,29 @@ impl Ledger {
         &mut rest[..count]
     }
 
+    /// Whether the request at `index` has a buffer, and has given none back.
+    pub(crate) fn is_whole(&self, index: u32) -> bool {
+        self.records[index as usize].buffer.is_some()
+    }
+
+    /// The buffers that the request at `index` holds after its first.
+    pub(crate) fn extras(&mut self, index: u32) -> impl Iterator<Item = &mut Buffer> {
+        let each = self.extras.each as usize;
+        let extras = &mut self.extras.buffers[index as usize * each..][..each];
+        extras.iter_mut().flatten()
+    }
+
+    /// Moves a request to the entry `to`, which is the same or has none.
+    pub(crate) fn relocate(&mut self, from: u32, to: u32) {
+        let (from, to, each) = (from as usize, to as usize, self.extras.each as usize);
+        self.records.swap(from, to);
+        (0..each).for_each(|part| {
+            self.extras
+                .buffers
+                .swap(from * each + part, to * each + part)
+        });
+    }
+
     /// Moves the next buffer of any finished request to `into`, which is empty. Returns the request's
     /// id, and whether more buffers remain.
     pub(crate) fn take_next(

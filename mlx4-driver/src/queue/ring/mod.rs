@@ -3,6 +3,7 @@
 mod borrowed;
 mod completion;
 mod ledger;
+mod list;
 mod receive;
 mod send;
 mod shared;
@@ -11,6 +12,7 @@ pub(super) mod wqe;
 pub(super) use borrowed::BorrowedRing;
 pub(super) use completion::{CompletionRing, Cqe, Details, Marks};
 pub(super) use ledger::{Ledger, Pocket};
+pub(crate) use list::OVERFLOW_BYTES;
 pub(super) use receive::ReceiveRing;
 pub(super) use send::{Place, SendRing, Written, fill};
 pub(super) use shared::SharedRing;

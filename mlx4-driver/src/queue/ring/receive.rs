@@ -2,8 +2,10 @@
 
 use bareverbs_hal::Bus;
 
+use super::list::List;
 use super::wqe::{Entry, UNIT};
 use super::{Ledger, Shape, Spot};
+use crate::queue::Segment;
 use crate::queue::payload::Data;
 use crate::queue::piece::Pieces;
 
@@ -22,6 +24,8 @@ pub(crate) struct ReceiveRing {
     is_open: bool,
     pub(crate) depth: u32,
     pub(crate) ledger: Ledger,
+    /// The last segment of each receive, if they are for datagrams or frames.
+    pub(crate) overflow: Option<Segment>,
 }
 
 impl ReceiveRing {
@@ -48,14 +52,14 @@ impl ReceiveRing {
     ///
     /// # Safety
     ///
-    /// `ring` has `shape`, which came from [`shape`](Self::shape) with the segments of `ledger`;
-    /// that has as many entries. Unless there are none, `record` is a word.
+    /// `ring` has `shape`, which came from [`shape`](Self::shape) with the segments of `ledger`
+    /// and `overflow`; the ledger has as many entries. Unless there are none, `record` is a word.
     pub(crate) unsafe fn new(
         ring: Spot,
         shape: Shape,
         record: Spot,
         depth: u32,
-        ledger: Ledger,
+        (ledger, overflow): (Ledger, Option<Segment>),
     ) -> Self {
         let (stride, mask) = (shape.stride as usize, shape.entries.wrapping_sub(1));
         Self {
@@ -70,6 +74,7 @@ impl ReceiveRing {
             is_open: false,
             depth,
             ledger,
+            overflow,
         }
     }
 
@@ -114,6 +119,33 @@ impl ReceiveRing {
         self.stop = self.stop.wrapping_add(count * self.gain);
     }
 
+    fn list<'a, B: Bus>(&self, count: u32, bus: &'a B) -> List<'a, B> {
+        assert!(self.depth != 0);
+        // SAFETY: the ring has entries, and the mask bounds the index.
+        unsafe {
+            let entry = Entry::new(self.ring.entry(count & self.mask, self.stride), bus);
+            List::new(entry, 0, self.stride)
+        }
+    }
+
+    /// Whether `len` bytes have reached the overflow segment of the oldest receive.
+    pub(crate) fn has_overflowed(&self, len: u32, bus: &impl Bus) -> bool {
+        self.overflow.is_some() && u64::from(len) > self.list(self.tail, bus).room(self.overflow)
+    }
+
+    /// Posts the oldest receive again, once the card has finished with it.
+    pub(crate) fn repost(&mut self, bus: &impl Bus) {
+        let (from, to) = (self.list(self.tail, bus), self.list(self.head, bus));
+        to.set(from.segments());
+        self.ledger.relocate(self.oldest(), self.head & self.mask);
+        self.pass(1);
+        self.head = self.head.wrapping_add(1);
+        self.set_open(self.is_open);
+        bus.order_stores();
+        // SAFETY: a ring with entries has a record.
+        unsafe { Entry::new(self.record, bus).word(0, (self.head as u16).into()) }
+    }
+
     pub(crate) fn has_room(&self) -> bool {
         self.is_open && self.outstanding() < self.depth
     }
@@ -147,7 +179,13 @@ impl ReceiveRing {
             let line = self.ledger.line(index);
             let pocket = self.ledger.open(line, id);
             let entry = Entry::new(self.ring.entry(index, stride), bus);
-            data.scatter(entry, 0, stride, bus);
+            data.scatter(
+                entry,
+                0,
+                stride,
+                if QUICK { None } else { self.overflow },
+                bus,
+            );
             data.keep(pocket);
             bus.order_stores();
             Entry::new(self.record, bus).word(0, (head as u16).into());

@@ -4,10 +4,13 @@ use bareverbs_hal::{Bus, Table};
 
 #[cfg(feature = "srq")]
 use super::Shape;
+use super::list::List;
 use super::wqe::{Entry, UNIT};
 use super::{Ledger, Spot};
+use crate::Mtu;
 use crate::queue::payload::Data;
 use crate::queue::piece::Pieces;
+use crate::queue::{GRH_LEN, Segment};
 
 pub(crate) struct SharedRing {
     ring: Spot,
@@ -22,6 +25,10 @@ pub(crate) struct SharedRing {
     posted: u16,
     /// Where [`any_posted`](Self::any_posted) looks first.
     search: u16,
+    /// Whether the card hears of receives. Until then they can still be given an overflow segment.
+    is_serving: bool,
+    /// The last segment of each receive, once the queue takes datagrams.
+    overflow: Option<Segment>,
     pub(crate) outstanding: u32,
     pub(crate) depth: u32,
     pub(crate) ledger: Ledger,
@@ -32,7 +39,8 @@ impl SharedRing {
     pub(crate) const fn shape(depth: u32, segments: u32) -> Shape {
         Shape {
             entries: (depth + 1).next_power_of_two(),
-            stride: (segments + 1).next_power_of_two() * UNIT as u32,
+            // The link comes first, and the overflow segment last.
+            stride: (segments + 2).next_power_of_two() * UNIT as u32,
         }
     }
 
@@ -58,6 +66,8 @@ impl SharedRing {
             last_free,
             posted: 0,
             search: 0,
+            is_serving: false,
+            overflow: None,
             outstanding: 0,
             depth,
             ledger,
@@ -91,28 +101,104 @@ impl SharedRing {
         unsafe { self.entry(index, bus).word(0, next.into()) }
     }
 
+    fn list<'a, B: Bus>(&self, index: u16, bus: &'a B) -> List<'a, B> {
+        assert!(usize::from(index) < self.links.len());
+        // SAFETY: just checked; the list follows the link.
+        unsafe { List::new(self.entry(index, bus), UNIT, self.stride) }
+    }
+
+    fn posted_lists<'a, B: Bus>(&self, bus: &'a B) -> impl Iterator<Item = List<'a, B>> {
+        let posted = (0..self.links.len()).filter(|&index| self.is_posted(index as u16));
+        posted.map(move |index| self.list(index as u16, bus))
+    }
+
+    /// Whether each receive that the card already has can take a datagram of any MTU.
+    pub(crate) fn can_take_datagrams(&self, bus: &impl Bus) -> bool {
+        let is_long =
+            |list: List<'_, _>| list.room(None) >= (GRH_LEN + Mtu::Bytes4096.bytes()) as u64;
+        !self.is_serving || self.overflow.is_some() || self.posted_lists(bus).all(is_long)
+    }
+
+    /// Readies the queue for a queue pair, whose receives need `overflow` if that is given.
+    pub(crate) fn serve(&mut self, overflow: Option<Segment>, bus: &impl Bus) {
+        self.overflow = self.overflow.or(overflow);
+        if !self.is_serving {
+            for list in self.posted_lists(bus) {
+                list.set(list.segments().chain(overflow));
+            }
+            self.is_serving = true;
+            self.announce(bus);
+        }
+    }
+
+    #[inline(always)]
+    fn announce(&self, bus: &impl Bus) {
+        if self.is_serving {
+            bus.order_stores();
+            // SAFETY: the record is a word.
+            unsafe { Entry::new(self.record, bus).word(0, self.posted.into()) }
+        }
+    }
+
+    /// Takes the first free entry for a receive.
+    ///
     /// # Safety
     ///
-    /// Fewer than `depth` receives are outstanding, and the list is no longer than the ledger's.
+    /// Fewer than `depth` receives are outstanding.
     #[inline(always)]
-    pub(crate) unsafe fn post(&mut self, id: u64, data: impl Pieces, bus: &impl Bus) {
+    unsafe fn claim(&mut self) -> u16 {
         let index = self.first_free;
         self.posted = self.posted.wrapping_add(1);
         self.outstanding += 1;
         // SAFETY: the depth is below the number of entries, so a free one with a successor is
-        // left; links only ever name entries. The caller has checked the list.
+        // left; links only ever name entries.
         unsafe {
             self.first_free = self
                 .links
                 .get_unchecked_mut(usize::from(index))
                 .take()
                 .unwrap_unchecked();
-            data.scatter(self.entry(index, bus), UNIT, self.stride, bus);
+        }
+        index
+    }
+
+    /// # Safety
+    ///
+    /// Fewer than `depth` receives are outstanding, and the list is no longer than the ledger's.
+    #[inline(always)]
+    pub(crate) unsafe fn post(&mut self, id: u64, data: impl Pieces, bus: &impl Bus) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let index = self.claim();
+            data.scatter(
+                self.entry(index, bus),
+                UNIT,
+                self.stride,
+                self.overflow,
+                bus,
+            );
             let line = self.ledger.line(index.into());
             data.keep(self.ledger.open(line, id));
-            bus.order_stores();
-            Entry::new(self.record, bus).word(0, self.posted.into());
         }
+        self.announce(bus);
+    }
+
+    /// Whether `len` bytes have reached the overflow segment of a [posted](Self::is_posted) entry.
+    pub(crate) fn has_overflowed(&self, index: u16, len: u32, bus: &impl Bus) -> bool {
+        self.overflow.is_some() && u64::from(len) > self.list(index, bus).room(self.overflow)
+    }
+
+    /// Posts the receive of a [posted](Self::is_posted) entry again, once the card has finished
+    /// with it.
+    pub(crate) fn repost(&mut self, from: u16, bus: &impl Bus) {
+        assert!(self.is_posted(from));
+        self.free(from, bus);
+        // SAFETY: one has just been freed.
+        let to = unsafe { self.claim() };
+        self.list(to, bus).set(self.list(from, bus).segments());
+        self.ledger.relocate(from.into(), to.into());
+        self.search = 0;
+        self.announce(bus);
     }
 
     #[inline]

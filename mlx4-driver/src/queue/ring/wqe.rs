@@ -12,9 +12,9 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use super::Spot;
-use crate::Qpn;
 use crate::queue::Segment;
 use crate::queue::hint::QUICK_PATHS;
+use crate::{LocalKey, Qpn};
 
 /// Sizes are counted in these.
 pub(crate) const UNIT: usize = 16;
@@ -361,6 +361,19 @@ impl<'a, B: Bus> Entry<'a, B> {
             self.double_word(offset, END_OF_LIST.into());
             self.double_word(offset + offset_of!(DataSegment, address), 0);
         }
+    }
+
+    /// Loads a segment of a receive entry, unless the list ends there.
+    pub(crate) unsafe fn segment(&self, offset: usize) -> Option<Segment> {
+        let [len, key, high, low] = core::array::from_fn(|word| {
+            // SAFETY: the caller's bounds.
+            u32::from_be(unsafe {
+                let spot = self.start.add(offset + word * size_of::<u32>());
+                self.bus.load32(spot.0.cast())
+            })
+        });
+        let address = u64::from(high) << u32::BITS | u64::from(low);
+        (key != END_OF_LIST).then(|| Segment::new(address, len, LocalKey::new(key)))
     }
 
     /// Stores inline data that fits its chunk, and returns the offset after it.

@@ -1,0 +1,109 @@
+//! Completing receives, of a queue pair's own queue or of a shared one.
+
+use bareverbs_hal::Bus;
+
+use crate::memory::Buffer;
+use crate::queue::ring::{Ledger, ReceiveRing, SharedRing};
+use crate::queue::{Completion, GRH_LEN};
+
+const IPV4_HEADER_LEN: usize = 20;
+
+/// An outstanding receive.
+pub(super) enum Receive<'a> {
+    Oldest(&'a mut ReceiveRing),
+    Shared(&'a mut SharedRing, u16),
+}
+
+impl<'a> Receive<'a> {
+    pub(super) fn oldest(ring: &'a mut ReceiveRing) -> Option<Self> {
+        (ring.outstanding() != 0).then_some(Self::Oldest(ring))
+    }
+
+    pub(super) fn shared(ring: &'a mut SharedRing, position: u16) -> Option<Self> {
+        ring.is_posted(position)
+            .then_some(Self::Shared(ring, position))
+    }
+
+    fn record(&mut self) -> (&mut Ledger, u32) {
+        match self {
+            Self::Oldest(ring) => {
+                let index = ring.oldest();
+                (&mut ring.ledger, index)
+            }
+            Self::Shared(ring, position) => (&mut ring.ledger, (*position).into()),
+        }
+    }
+
+    /// Whether a message of `len` bytes has run past its buffers.
+    pub(super) fn has_overflowed(&self, len: u32, bus: &impl Bus) -> bool {
+        match self {
+            Self::Oldest(ring) => ring.has_overflowed(len, bus),
+            Self::Shared(ring, position) => ring.has_overflowed(*position, len, bus),
+        }
+    }
+
+    /// Puts it at the back of its queue, with no completion.
+    pub(super) fn repost(self, bus: &impl Bus) {
+        match self {
+            Self::Oldest(ring) => ring.repost(bus),
+            Self::Shared(ring, position) => ring.repost(position, bus),
+        }
+    }
+
+    /// Gives `done` its next buffer; together they hold `filled` bytes. For a datagram, `has_grh`
+    /// says whether the card wrote a header.
+    pub(super) fn finish(
+        mut self,
+        filled: u32,
+        has_grh: Option<bool>,
+        done: &mut Completion,
+        bus: &impl Bus,
+    ) {
+        let (ledger, index) = self.record();
+        let has_grh = has_grh.filter(|_| ledger.is_whole(index));
+        let is_last = done.take_part(ledger, index, Some(filled), bus);
+        if let Some(has_grh) = has_grh {
+            let stale = match has_grh {
+                true => stale_before_header(done.buffer.iter_mut().chain(ledger.extras(index))),
+                false => GRH_LEN,
+            };
+            let buffers = done.buffer.iter_mut().chain(ledger.extras(index));
+            leading(buffers, stale).for_each(|bytes| bytes.fill(0));
+        }
+        match self {
+            Self::Oldest(ring) => ring.pass(is_last.into()),
+            Self::Shared(ring, position) if is_last => ring.free(position, bus),
+            Self::Shared(..) => {}
+        }
+    }
+}
+
+/// The first `len` bytes of `buffers`.
+fn leading<'b>(
+    buffers: impl Iterator<Item = &'b mut Buffer>,
+    mut len: usize,
+) -> impl Iterator<Item = &'b mut [u8]> {
+    buffers.map(move |buffer| {
+        let share = len.min(buffer.len());
+        len -= share;
+        &mut buffer[..share]
+    })
+}
+
+/// The bytes that the card leaves as they were in front of a datagram's header, if that is IPv4.
+/// The completion entry does not say so; the checksum does, as for Linux.
+fn stale_before_header<'b>(buffers: impl Iterator<Item = &'b mut Buffer>) -> usize {
+    const VERSION_AND_LEN: u8 = 0x45;
+    const BEFORE: usize = GRH_LEN - IPV4_HEADER_LEN;
+    let (mut header, mut len) = ([0; GRH_LEN], 0);
+    for bytes in leading(buffers, GRH_LEN) {
+        header[len..][..bytes.len()].copy_from_slice(bytes);
+        len += bytes.len();
+    }
+    let words = header[BEFORE..].as_chunks().0.iter();
+    let sum = words.map(|&word| u32::from(u16::from_be_bytes(word)));
+    let is_ipv4 = cfg!(feature = "roce")
+        && header[BEFORE] == VERSION_AND_LEN
+        && sum.sum::<u32>().is_multiple_of(u16::MAX.into());
+    if is_ipv4 { BEFORE } else { 0 }
+}

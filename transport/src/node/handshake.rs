@@ -1,0 +1,55 @@
+//! What a channel learns from its node as the connection comes up, wherever the channel is by then.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicU8};
+
+use bareverbs_hal::{Platform, Shared};
+
+use super::Node;
+use crate::{ConnectionId, Error, Stage};
+
+/// How much of the peer's private data is kept.
+const GREETING_LEN: usize = 12;
+
+#[derive(Default)]
+pub(crate) struct Handshake {
+    greeting: [AtomicU8; GREETING_LEN],
+    serves_reads: AtomicBool,
+    is_complete: AtomicBool,
+}
+
+impl Handshake {
+    pub(super) fn complete(&self) {
+        self.is_complete.store(true, Release);
+    }
+
+    /// Once the connection is up: the start of the peer's private data.
+    pub(crate) fn greeting(&self) -> Option<[u8; GREETING_LEN]> {
+        let is_complete = self.is_complete.load(Acquire);
+        is_complete.then(|| self.greeting.each_ref().map(|byte| byte.load(Relaxed)))
+    }
+
+    /// Once the connection is up: whether the peer has agreed to any outstanding read of its own.
+    pub(crate) fn serves_reads(&self) -> bool {
+        self.serves_reads.load(Relaxed)
+    }
+}
+
+impl<P: Platform> Node<P> {
+    pub(crate) fn share_handshake(&mut self, id: ConnectionId) -> Result<Shared<Handshake>, Error> {
+        let handshake = Shared::new(self.device.table_memory(), Handshake::default)?;
+        self.slots.get_mut(id)?.handshake = Some(handshake.clone());
+        Ok(handshake)
+    }
+
+    /// Notes what the two ends have agreed on, before the queue pair is connected.
+    pub(super) fn note_handshake(&self, id: ConnectionId, responder_depth: u8) {
+        if let Ok(Some(handshake)) = self.slots.get(id).map(|slot| &slot.handshake) {
+            let private_data = self.private_data(id, Stage::Opening);
+            for (kept, &byte) in handshake.greeting.iter().zip(private_data) {
+                kept.store(byte, Relaxed);
+            }
+            handshake.serves_reads.store(responder_depth != 0, Relaxed);
+        }
+    }
+}
