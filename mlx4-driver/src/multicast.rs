@@ -144,7 +144,9 @@ impl Groups {
             None if self.population(bucket) == 0 => bucket,
             None => (BUCKETS..TABLE_ENTRIES)
                 .find(|&entry| self.population(entry) == 0)
-                .ok_or(full)?,
+                .ok_or(Error::Invalid(
+                    "the card's multicast table is full: 128 groups already share a hash with another",
+                ))?,
         };
         let population = self.population(entry) as u32;
         let limit = MEMBERS_PER_GROUP as u32;

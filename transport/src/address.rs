@@ -54,8 +54,22 @@ impl Host {
     pub(crate) fn is_one_port(self) -> bool {
         match self {
             Self::Gid(gid) => gid != Gid::UNSPECIFIED && !gid.is_multicast(),
-            Self::Ip(ip) => !ip.is_unspecified() && !ip.is_multicast(),
+            Self::Ip(IpAddr::V4(ip)) if ip.is_broadcast() => false,
+            Self::Ip(ip) => !ip.is_unspecified() && !ip.is_multicast() && !ip.is_loopback(),
         }
+    }
+
+    /// Refuses an address that no request could come to.
+    pub(crate) fn check_listener(self) -> Result<(), crate::DeviceError> {
+        Err(crate::DeviceError::Invalid(match self {
+            Self::Ip(_) if !cfg!(feature = "ip") => {
+                "listening by IP needs the feature `ipoib` or `roce`"
+            }
+            Self::Ip(ip) if !ip.is_unspecified() && !self.is_one_port() => {
+                "no port can have a loopback, broadcast or multicast address to listen on"
+            }
+            _ => return Ok(()),
+        }))
     }
 }
 
@@ -78,7 +92,7 @@ impl Address {
 
     /// An IP address and port. A listener on `0.0.0.0` takes any IPv4 address, on `::` any at all.
     pub const fn ip(address: SocketAddr) -> Self {
-        Self::new(Form::Ip(address.ip(), address.port()))
+        Self::new(Form::Ip(address.ip().to_canonical(), address.port()))
     }
 
     /// A GID and port, as Linux's `AF_IB`. A listener ignores the GID.
@@ -182,7 +196,7 @@ fn parse_host_and_port(text: &str) -> Result<Form, ParseAddressError> {
     let (host, port) = split_port(forced.unwrap_or(text), forced.is_some())?;
     match (host.parse(), host.parse()) {
         (Ok(gid), _) if forced.is_none() && looks_like_gid(gid) => Ok(Form::Gid(gid, port)),
-        (_, Ok(ip)) => Ok(Form::Ip(ip, port)),
+        (_, Ok(ip)) => Ok(Form::Ip(IpAddr::to_canonical(&ip), port)),
         _ => Err(ParseAddressError("not an IP address or a GID")),
     }
 }

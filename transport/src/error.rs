@@ -4,7 +4,7 @@ use core::fmt;
 use core::net::IpAddr;
 
 use bareverbs_mlx4::queue::{Failure, PostError};
-use bareverbs_mlx4::{Gid, MemoryError, PortNumber, PortState, QpEvent, Refused};
+use bareverbs_mlx4::{Gid, MemoryError, PKey, PortNumber, PortState, QpEvent, Refused};
 
 use crate::{
     ChannelError, CmError, DeviceError, ParseAddressError, RejectReason, RoceVersion, SaError,
@@ -42,7 +42,7 @@ pub enum Error {
     #[cfg(feature = "ip")]
     #[error(transparent)]
     Ip(#[from] crate::IpError),
-    /// The address to connect to is a listener's, or a group's.
+    /// The address to connect to is a listener's, a group's, or no other host's.
     #[error("the address names no single host to connect to")]
     NoHost,
     /// The handle's connection or listener is gone, or the handle belongs to another node.
@@ -54,6 +54,9 @@ pub enum Error {
     /// A datagram endpoint cannot serve a look-up that came in on its node's other port.
     #[error("the look-up came in on port {0}, and the endpoint is on the other")]
     WrongPort(PortNumber),
+    /// The request came in this partition, and the connection is tied to another.
+    #[error("the request came in partition {0}, and the connection is in another")]
+    WrongPartition(PKey),
     /// The call is for an endpoint made with [`Options::datagram`](crate::Options::datagram).
     #[error("the connection is not a datagram endpoint")]
     NotDatagram,
@@ -149,6 +152,14 @@ pub enum Closed {
     /// The port stopped being active, or left the partition, during set-up.
     #[error("port {0} went down or left the partition")]
     PortLost(PortNumber),
+    /// The port's P_Key table has no entry for the partition.
+    #[error("port {port} is not in partition {partition}")]
+    NotInPartition {
+        /// Which port.
+        port: PortNumber,
+        /// The partition that was asked for.
+        partition: PKey,
+    },
     /// A request failed, which ends a connection.
     #[error("a request failed: {0}")]
     Failed(Failure),
@@ -170,6 +181,14 @@ pub enum Closed {
 }
 
 impl Closed {
+    /// As the error of a call, so that a busy card shows as [busy](Error::is_busy).
+    pub(crate) fn into_error(self) -> Error {
+        match self {
+            Self::Device(error) => error.into(),
+            reason => reason.into(),
+        }
+    }
+
     pub(crate) fn from_event(event: QpEvent) -> Option<Self> {
         match event {
             QpEvent::AccessViolation => Some(Self::AccessViolation),

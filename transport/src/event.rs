@@ -19,6 +19,18 @@ pub enum Event {
     /// The connection is over, and polling it gives back every buffer. If the card has failed,
     /// that is once it has been reset.
     Closed(ConnectionId, Closed),
+    /// Another host has this address of ours. If it had it first, the port does not use it, and
+    /// [`ip_ready`](crate::Node::ip_ready) fails; otherwise the port keeps it.
+    #[cfg(feature = "ip")]
+    AddressConflict(crate::IpAddress),
+    /// The subnet manager has refused to let the endpoint's port join this group again. It
+    /// receives nothing from the group meanwhile, and the port keeps trying.
+    #[cfg(feature = "ipoib")]
+    GroupLost(ConnectionId, crate::Group, crate::SaError),
+    /// The endpoint is back in a group that was lost, or the group has a new LID. To send to it,
+    /// get the destination from [`join_multicast`](crate::Node::join_multicast) again.
+    #[cfg(feature = "ipoib")]
+    GroupRejoined(ConnectionId, crate::Group),
     /// News of the card, a port, or a queue that the program made on the device itself.
     Device(bareverbs_mlx4::Event),
 }

@@ -62,6 +62,7 @@ mod hostile;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;
+mod list;
 #[cfg(feature = "ip")]
 mod net;
 mod node;
@@ -82,8 +83,8 @@ pub use bareverbs_hal::{Instant, Platform};
 pub use bareverbs_mlx4 as driver;
 pub use bareverbs_mlx4::queue::{Completion, Failure, PostError, QueueSet, Request};
 pub use bareverbs_mlx4::{
-    Access, Buffer, Error as DeviceError, Exposed, Gid, MemoryError, Mtu, Pd, Pending, PortNumber,
-    PortState, PortStatus, Profile, ReadOnly, Refused, RemoteSlice, RoceVersion,
+    Access, Buffer, Error as DeviceError, Exposed, Gid, MemoryError, Mtu, PKey, Pd, Pending,
+    PortNumber, PortState, PortStatus, Profile, ReadOnly, Refused, RemoteSlice, RoceVersion,
 };
 pub use {embedded_io, embedded_io_async};
 
@@ -94,7 +95,7 @@ pub use config::Config;
 pub use connection::{Connection, ConnectionId};
 pub use error::{Closed, Error, Silence};
 pub use event::{ConnectionState, Event, NodeState};
-pub use node::{Agreed, Incoming, Listener, Node};
+pub use node::{Agreed, Incoming, Listener, Node, POLL_INTERVAL};
 pub use options::Options;
 pub use sa::Error as SaError;
 #[cfg(feature = "smoltcp-014")]

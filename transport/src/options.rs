@@ -5,7 +5,7 @@ use core::time::Duration;
 use bareverbs_mlx4::queue::{QpOptions, Route};
 #[cfg(feature = "srq")]
 use bareverbs_mlx4::queue::{Srq, XrcDomain};
-use bareverbs_mlx4::{Access, Mtu, Pd, PortNumber, QKey};
+use bareverbs_mlx4::{Access, Mtu, PKey, Pd, PortNumber, QKey};
 
 use crate::Transport;
 use crate::cm::Offer;
@@ -40,6 +40,7 @@ pub(crate) struct Terms {
     pub(crate) is_xrc_target: bool,
     keep_alive: Option<Duration>,
     pub(crate) linger: Duration,
+    pub(crate) policy: Policy,
 }
 
 impl Terms {
@@ -70,6 +71,35 @@ impl Terms {
         } else {
             exponent.min(longest)
         }
+    }
+}
+
+/// The partition and the class of service that a connection asks for.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Policy {
+    pub(crate) partition: Option<PKey>,
+    pub(crate) dscp: Option<u8>,
+    pub(crate) priority: Option<u8>,
+    /// The entry of the P_Key table that a datagram endpoint uses, and the key that it held.
+    pub(crate) entry: (u8, PKey),
+}
+
+impl Policy {
+    /// Without the ECN bits: these cards do not slow down for congestion notifications.
+    pub(crate) fn type_of_service(&self) -> u8 {
+        self.dscp.unwrap_or(0) << 2
+    }
+
+    /// Marks the packets of an Ethernet route. On InfiniBand the subnet manager has done that.
+    pub(crate) fn mark(&self, route: &mut crate::route::Route) {
+        if route.ethernet.is_none() {
+            return;
+        }
+        let dscp = self.dscp.unwrap_or(route.traffic_class >> 2);
+        route.traffic_class = dscp << 2;
+        // Switches map a DSCP to the priority of its top three bits, unless told otherwise.
+        let priority = self.priority.or(self.dscp.map(|dscp| dscp >> 3));
+        route.service_level = priority.unwrap_or(route.service_level);
     }
 }
 
@@ -153,6 +183,7 @@ impl Options {
                 is_xrc_target: false,
                 keep_alive: Some(Duration::from_secs(30)),
                 linger: Duration::from_secs(10),
+                policy: Policy::default(),
             },
             pd: None,
             #[cfg(feature = "srq")]
@@ -172,6 +203,16 @@ impl Options {
         /// The port to connect from; the first unless set. A connection that accepts uses the port
         /// that the request came in on.
         port(port: PortNumber) => terms.port = port;
+        /// The InfiniBand partition to connect and accept in; the membership bit is ignored.
+        /// Unless set, one that the peer shares is found, and a datagram endpoint stays in that
+        /// of its first look-up or group.
+        partition(pkey: PKey) => terms.policy.partition = Some(crate::route::full_member(pkey));
+        /// The DSCP of this side's packets, 0 to 63; unless set 0, or when accepting the peer's.
+        /// On InfiniBand it is only a hint to the subnet manager's QoS policy.
+        dscp(dscp: u8) => terms.policy.dscp = Some(dscp);
+        /// The Ethernet priority of this side's packets, 0 to 7; unless set an eighth of the
+        /// [`dscp`](Self::dscp), or without that 0 or the peer's. Only a VLAN tag carries it.
+        priority(priority: u8) => terms.policy.priority = Some(priority);
         /// Shares a protection domain, so that the peer can use the keys of all memory in it.
         pd(pd: &Pd) => pd = Some(pd.clone());
         /// Takes receives from a shared queue, which must be in the set given to

@@ -2,6 +2,12 @@
 
 use bareverbs_mlx4::{Gid, Guid, Lid, MacAddress, Mtu, PKey, PortNumber, RoceVersion};
 
+/// The key of `pkey`'s partition as queries, requests and group GIDs give it.
+pub(crate) const fn full_member(pkey: PKey) -> PKey {
+    const FULL_MEMBER: u16 = 1 << 15;
+    PKey::new(pkey.get() | FULL_MEMBER)
+}
+
 /// The part of a [`Route`] that only RoCE has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Ethernet {
@@ -16,6 +22,9 @@ pub(crate) struct Ethernet {
 pub(crate) struct Route {
     pub(crate) port: PortNumber,
     pub(crate) remote_lid: Lid,
+    /// Which of the port's LIDs packets come from, where its LMC gives it several.
+    pub(crate) path_bits: u8,
+    /// On Ethernet, the priority.
     pub(crate) service_level: u8,
     pub(crate) pkey: PKey,
     pub(crate) local_gid: Gid,
@@ -66,6 +75,7 @@ impl Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Path {
     pub(crate) route: Route,
+    /// What a request names as its source. The side that accepts has no use for it.
     pub(crate) local_lid: Lid,
     pub(crate) mtu: Mtu,
     /// InfiniBand's code for the slowest link's rate; zero means the port's own.
@@ -92,6 +102,7 @@ pub(crate) struct LocalPort {
     pub(crate) number: PortNumber,
     pub(crate) lid: Lid,
     pub(crate) gid: Gid,
+    /// The partition to try first.
     pub(crate) pkey: PKey,
     pub(crate) mtu: Mtu,
     pub(crate) manager_lid: Lid,

@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use bareverbs::driver::LinkLayer;
 use bareverbs::{
-    Address, Closed, ConnectionState, DeviceError, IpAddress, IpError, NodeState, Options,
-    PortNumber, RoceVersion,
+    Address, Closed, Config, ConnectionState, DeviceError, IpAddress, IpError, NodeState, Options,
+    PortNumber, Profile, RoceVersion,
 };
 use bareverbs_sim::CardType;
 use bareverbs_sim::wire::Route;
 use smoltcp::iface::{Interface, SocketSet, SocketStorage};
 use smoltcp::socket::tcp;
 
-use crate::pair::{Connection, Pair, SimNode, pattern, small};
+use crate::pair::{Connection, Pair, SimNode, pattern};
 
 const PORT: u16 = 7174;
 const SERVER: [&str; 2] = ["10.0.0.2", "fd00::2"];
@@ -45,10 +45,14 @@ pub(crate) fn at(host: &str) -> Address {
 }
 
 /// Two nodes that are starting. Only the client is told which version of RoCE to use.
-fn starting((card, roce): Link) -> Pair {
+pub(crate) fn starting(link: Link) -> Pair {
+    starting_with(link, 8)
+}
+
+pub(crate) fn starting_with((card, roce): Link, connections: u32) -> Pair {
     let layer = roce.map_or(LinkLayer::InfiniBand, |_| LinkLayer::Ethernet);
-    let config = small()
-        .profile(bareverbs::driver::Profile::for_connections(8).link_layer(PortNumber::One, layer));
+    let config = Config::for_connections(connections)
+        .profile(Profile::for_connections(connections).link_layer(PortNumber::One, layer));
     let configs = [
         roce.map_or(config, |version| config.roce(version)),
         config.subnet_manager(true),
@@ -76,7 +80,7 @@ pub(crate) fn with_addresses(link: Link, adjust: impl Fn(IpAddress) -> IpAddress
     pair
 }
 
-fn wait_for_ip(pair: &mut Pair) {
+pub(crate) fn wait_for_ip(pair: &mut Pair) {
     pair.until_true(|pair| {
         [&pair.client, &pair.server]
             .iter()
@@ -87,7 +91,18 @@ fn wait_for_ip(pair: &mut Pair) {
 /// Connects, checks the private data, and moves a message of several packets.
 #[track_caller]
 fn talk(pair: &mut Pair, server_ip: &str) -> Connection {
-    let (mut client, mut server) = pair.open(&Options::new());
+    talk_with(pair, server_ip, &[Options::new(), Options::new()]).0
+}
+
+/// The client's options and its end come first.
+#[track_caller]
+pub(crate) fn talk_with(
+    pair: &mut Pair,
+    server_ip: &str,
+    options: &[Options; 2],
+) -> (Connection, Connection) {
+    let mut client = pair.until(|pair| pair.client.open(&options[0]).ok());
+    let mut server = pair.server.open(&options[1]).unwrap();
     pair.client
         .connect(&client, at(server_ip), &pattern(56))
         .unwrap();
@@ -106,7 +121,7 @@ fn talk(pair: &mut Pair, server_ip: &str) -> Connection {
     pair.server.accept(&request, &server, b"").unwrap();
     pair.establish(&client, &server);
     pair.transfer(&mut client, &mut server, 10_000);
-    client
+    (client, server)
 }
 
 #[test]

@@ -52,8 +52,11 @@ struct General {
     _reserved1: u8,
     mtu: U16,
     send_pause: u8,
-    _reserved2: [u8; 3],
+    send_pfc: u8,
+    _reserved2: [u8; 2],
     receive_pause: u8,
+    receive_pfc: u8,
+    _reserved3: [u8; 2],
 }
 
 impl General {
@@ -136,18 +139,22 @@ fn mac_entry(mac: MacAddress) -> U64 {
 }
 
 impl<P: Platform> Device<P> {
-    /// Gives the port its own MAC address as entry 0, turns pause frames on, and then does `open`.
+    /// Gives the port its own MAC address as entry 0, turns flow control on, and then does `open`.
     pub(super) fn open_ethernet(
         &mut self,
         port: PortNumber,
         open: Command<'_>,
     ) -> Result<Pending<()>, Error> {
         let has_v2 = self.capabilities().has(Feature::RoceV2);
+        let pfc = self.profile.pfc;
+        let pause = if pfc == 0 { General::PAUSE } else { 0 };
         let mut general = General {
             changes: General::MTU_AND_PAUSE,
             mtu: (self.profile.ethernet_mtu + FRAME_OVERHEAD).into(),
-            send_pause: General::PAUSE,
-            receive_pause: General::PAUSE,
+            send_pause: pause,
+            send_pfc: pfc,
+            receive_pause: pause,
+            receive_pfc: pfc,
             ..General::new_zeroed()
         };
         if has_v2 {
@@ -199,7 +206,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// Replaces the VLANs that an Ethernet port is on, at most 32. A path's VLAN index is
-    /// [`FIRST_VLAN_INDEX`] plus a position in `vlans`.
+    /// [`FIRST_VLAN_INDEX`] plus a position in `vlans`; 0 leaves one empty.
     #[doc(hidden)]
     pub fn set_vlans(&mut self, port: PortNumber, vlans: &[u16]) -> Result<Pending<()>, Error> {
         const FIRST: usize = FIRST_VLAN_INDEX as usize;
@@ -207,7 +214,11 @@ impl<P: Platform> Device<P> {
         let mut table = [U32::ZERO; FIRST + MAX_VLANS];
         // One big-endian number, with a bit for each ID.
         let mut filter = [0u8; VLAN_IDS / 8];
-        for (entry, &vlan) in table[FIRST..].iter_mut().zip(vlans) {
+        for (entry, &vlan) in table[FIRST..]
+            .iter_mut()
+            .zip(vlans)
+            .filter(|(_, id)| **id != 0)
+        {
             let byte = filter.iter_mut().nth_back(usize::from(vlan) / 8);
             *byte.ok_or(Error::Invalid("a VLAN ID has 12 bits"))? |= 1 << (vlan % 8);
             *entry = (VLAN_VALID | u32::from(vlan)).into();

@@ -71,6 +71,13 @@ pub(crate) struct Cm {
     requester: Option<Requester>,
 }
 
+/// The port that a message has come to.
+pub(crate) struct Arrival<'a> {
+    pub(crate) mtu: Mtu,
+    /// Whether it has an IP address, in the message's partition or VLAN.
+    pub(crate) has_address: &'a dyn Fn(core::net::IpAddr) -> bool,
+}
+
 type Requester = fn(&mut Cm, Instant, &Route, &Mad) -> bool;
 
 impl Cm {
@@ -111,8 +118,15 @@ impl Cm {
             .saturating_add(Lists::table_bytes(connections, listeners))
     }
 
-    /// Takes a message that arrived by `from` on a port whose MTU is `port_mtu`.
-    pub(crate) fn receive(&mut self, now: Instant, from: &Route, mad: &Mad, port_mtu: Mtu) {
+    /// Like [`Cm::receive_at`], on a port that has every IP address.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn receive(&mut self, now: Instant, from: &Route, mad: &Mad, mtu: Mtu) {
+        let has_address = &|_| true;
+        self.receive_at(now, from, mad, &Arrival { mtu, has_address });
+    }
+
+    /// Takes a message that arrived by `from`.
+    pub(crate) fn receive_at(&mut self, now: Instant, from: &Route, mad: &Mad, at: &Arrival<'_>) {
         let header = &mad.header;
         if !mad.has_known_header()
             || header.class != class::CONNECTION
@@ -121,7 +135,7 @@ impl Cm {
             return;
         }
         match header.attribute.get() {
-            attribute::REQ | attribute::SIDR_REQ => self.on_request(now, from, mad, port_mtu),
+            attribute::REQ | attribute::SIDR_REQ => self.on_request(now, from, mad, at),
             _ if !mad.has_known_version() => {}
             _ if self
                 .requester
@@ -169,6 +183,17 @@ impl Cm {
     /// What the two sides have settled on. Complete from `Accepted` or `Replied` on.
     pub(crate) fn agreement(&self, id: ConnectionId) -> Result<&Agreement, Error> {
         Ok(&self.slots[self.index(id)?].agreement)
+    }
+
+    /// The way to the peer, for changes before the first message to it.
+    pub(crate) fn route_mut(&mut self, id: ConnectionId) -> Result<&mut Route, Error> {
+        let index = self.index(id)?;
+        Ok(&mut self.slots[index].agreement.path.route)
+    }
+
+    /// What an active side connects to.
+    pub(crate) fn service_id(&self, id: ConnectionId) -> Result<ServiceId, Error> {
+        Ok(self.slots[self.index(id)?].service.id())
     }
 
     /// The whole private-data field of the peer's message for `stage`; empty if none has come.

@@ -8,8 +8,8 @@ use super::lists::Lane;
 use super::slot::{Refusal, Slot, begin_sidr_rep, explain, fill};
 use super::timers::{LONGEST_PEER_TIMEOUT, MAX_EXPONENT, SERVICE_TIMEOUT, duration};
 use super::{
-    Agreement, Cm, CmMessage, ConnectionId, Ending, Error, Offer, RejectReason, Request, Service,
-    ServiceId, Stage, State, Transport,
+    Agreement, Arrival, Cm, CmMessage, ConnectionId, Ending, Error, Offer, RejectReason, Request,
+    Service, ServiceId, Stage, State, Transport,
 };
 use crate::route::{Path, Route};
 use crate::wire::cm::{
@@ -209,9 +209,9 @@ impl Cm {
         }
     }
 
-    pub(super) fn on_request(&mut self, now: Instant, from: &Route, mad: &Mad, port_mtu: Mtu) {
+    pub(super) fn on_request(&mut self, now: Instant, from: &Route, mad: &Mad, at: &Arrival<'_>) {
         let incoming = Incoming::new(mad);
-        let Err(reason) = self.admit(now, from, mad, &incoming, port_mtu) else {
+        let Err(reason) = self.admit(now, from, mad, &incoming, at) else {
             return;
         };
         let attribute = if incoming.req.is_some() {
@@ -234,7 +234,7 @@ impl Cm {
         if reason == RejectReason::INVALID_MTU {
             explain(
                 answer.body_mut(),
-                AcceptableMtu::new().with_mtu(port_mtu.code()).as_bytes(),
+                AcceptableMtu::new().with_mtu(at.mtu.code()).as_bytes(),
             );
         }
     }
@@ -245,7 +245,7 @@ impl Cm {
         from: &Route,
         mad: &Mad,
         incoming: &Incoming<'_>,
-        port_mtu: Mtu,
+        at: &Arrival<'_>,
     ) -> Result<(), RejectReason> {
         if !mad.has_known_version() {
             return Err(RejectReason::INVALID_CLASS_VERSION);
@@ -253,7 +253,7 @@ impl Cm {
         if let Some(index) = self.by_remote_id(from, incoming.guid, incoming.id) {
             return self.on_repeated_request(index);
         }
-        let mut mtu = port_mtu;
+        let mut mtu = at.mtu;
         if let Some(req) = incoming.req {
             // This request may itself be an old one that was delayed, so neither survives.
             if let Some(stale) = self.by_remote_qpn(from, incoming.guid, Qpn::new(req.qpn.number()))
@@ -262,10 +262,10 @@ impl Cm {
                 return Err(RejectReason::STALE_CONNECTION);
             }
             mtu = Mtu::from_code(req.limits.mtu())
-                .filter(|&mtu| mtu <= port_mtu)
+                .filter(|&mtu| mtu <= at.mtu)
                 .ok_or(RejectReason::INVALID_MTU)?;
         }
-        let (listener, service) = self.choose_listener(incoming)?;
+        let (listener, service) = self.choose_listener(incoming, at)?;
         let Some(index) = self.join_backlog(listener, from) else {
             // A rejection is final, while silence has the peer ask again.
             return match self.is_congested() {
@@ -290,11 +290,15 @@ impl Cm {
         Ok(())
     }
 
-    fn choose_listener(&self, incoming: &Incoming<'_>) -> Result<(usize, Service), RejectReason> {
+    fn choose_listener(
+        &self,
+        incoming: &Incoming<'_>,
+        at: &Arrival<'_>,
+    ) -> Result<(usize, Service), RejectReason> {
         let mut reason = RejectReason::NO_LISTENER;
         for (index, listener) in self.listeners.iter().enumerate() {
             if let Some(service) = &listener.service
-                && service.admits(incoming.service_id, incoming.ip_header)
+                && service.admits(incoming.service_id, incoming.ip_header, at.has_address)
             {
                 if Some(listener.transport) == incoming.transport() {
                     return Ok((index, *service));
@@ -326,7 +330,11 @@ impl Cm {
 /// The addresses are the packet's own, so that nobody can direct this side's traffic at a third party.
 fn take_path(path: &mut Path, req: &Req) {
     let (offered, class, route) = (&req.primary, req.primary.class, &mut path.route);
-    route.service_level = class.service_level();
+    // From beyond a router, the request names the service level of another subnet.
+    let is_routed = !class.subnet_local() && offered.local_lid == Lid::PERMISSIVE.get();
+    if !is_routed || route.ethernet.is_some() {
+        route.service_level = class.service_level();
+    }
     route.traffic_class = class.traffic_class();
     route.flow_label = offered.flow.flow_label();
     route.hop_limit = class.hop_limit();
@@ -334,7 +342,6 @@ fn take_path(path: &mut Path, req: &Req) {
         route.local_gid = Gid::read(&offered.remote_gid);
         route.remote_gid = Gid::read(&offered.local_gid);
     }
-    path.local_lid = Lid::new(offered.remote_lid.get());
     path.rate = offered.flow.rate();
     let ack_timeout = class.ack_timeout().min(LONGEST_PEER_TIMEOUT);
     path.packet_lifetime = ack_timeout.saturating_sub(1);

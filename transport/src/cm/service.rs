@@ -129,10 +129,18 @@ impl Service {
 
     /// Whether a listener on this takes the request.
     ///
-    /// `header` is the start of the private data, which only a listener by IP looks at.
-    pub(super) fn admits(&self, id: ServiceId, header: &IpHeader) -> bool {
-        let is_addressed =
-            |bound| read_address(header, &header.destination).is_some_and(|to| covers(bound, to));
+    /// Only a listener by IP looks at `header`, the start of the private data, and asks whether
+    /// the address in it `is_local`.
+    pub(super) fn admits(
+        &self,
+        id: ServiceId,
+        header: &IpHeader,
+        is_local: &dyn Fn(IpAddr) -> bool,
+    ) -> bool {
+        let is_addressed = |bound| {
+            read_address(header, &header.destination)
+                .is_some_and(|to| covers(bound, to) && is_local(to.to_ip()))
+        };
         id == self.id() && self.host().is_none_or(is_addressed)
     }
 }

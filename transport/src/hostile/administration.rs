@@ -87,20 +87,25 @@ pub(super) fn run(input: &[u8]) -> usize {
     }));
     let (mut now, mut queries, mut found) = (Instant::ZERO, Vec::new(), 0);
     for [action, which, flips @ ..] in steps::<8>(input) {
-        let (port, group) = (gid(Gid::DEFAULT_PREFIX, which), gid(0xff12 << 48, which));
+        let (port, group) = (
+            gid(Gid::DEFAULT_PREFIX, which),
+            gid(0xff12_401b_ffff << 16, which),
+        );
         match action % (STRANGER + 1) {
             PATH => found += check(client.path(now, port), port),
             JOIN => {
                 let how = match which % NAMES {
                     0 => Join::Broadcast,
-                    other => Join::Creating((other % 2 == 0).then_some(QKey::new(1))),
+                    other => {
+                        Join::Creating(PKey::DEFAULT, (other % 2 == 0).then_some(QKey::new(1)))
+                    }
                 };
                 found += check(
                     client.join(now, group, how).map_ok(|group| group.path),
                     group,
                 );
             }
-            LEAVE => client.leave(group),
+            LEAVE => client.leave_unless(&|gid| gid != group),
             WAIT => now += Duration::from_millis(u64::from(which) * 20),
             REREGISTER => client.reregister(),
             action => {
@@ -120,7 +125,8 @@ pub(super) fn run(input: &[u8]) -> usize {
         }
         drain(&mut client, now, &mut queries);
     }
-    // Every question is settled in the end, answered or not.
+    // Every question but a join is settled in the end, answered or not.
+    client.leave_unless(&|_| false);
     let limit = now + Duration::from_secs(60);
     while client.deadline() != Instant::NEVER {
         now = client.deadline();

@@ -10,7 +10,7 @@ use std::format;
 use std::vec::Vec;
 
 use bareverbs_hal::Instant;
-use bareverbs_mlx4::{Gid, Guid, MacAddress, Qpn};
+use bareverbs_mlx4::{Gid, Guid, MacAddress, PKey, Qpn};
 use smoltcp::wire::{
     EthernetProtocol, Icmpv4Packet, Icmpv6Packet, IpProtocol, IpRepr, Ipv4Packet, Ipv6Packet,
 };
@@ -25,7 +25,8 @@ const KEEP_CHECKSUMS: u8 = 8;
 const LITTLE_ROOM: u8 = 16;
 
 const VLAN: u16 = 7;
-const NOW: Instant = Instant::ZERO;
+/// Long after the link has come up.
+const NOW: Instant = Instant::from_nanos(60_000_000_000);
 /// No answer is longer than its question or than this, so nobody can be flooded through them.
 const LONGEST_DISCOVERY: usize = 92;
 
@@ -35,6 +36,7 @@ fn hardware(flags: u8, host: u8) -> Hardware {
         _ => Hardware::InfiniBand {
             qpn: Qpn::new(0x48),
             gid: Gid::from_parts(Gid::DEFAULT_PREFIX, Guid::new(host.into())),
+            partition: PKey::DEFAULT,
         },
     }
 }
@@ -53,6 +55,8 @@ fn addresses(flags: u8, host: u8) -> [IpAddress; 2] {
 struct Host {
     interface: Interface,
     flags: u8,
+    /// Its probes, announcements and reports.
+    opening: Vec<Vec<u8>>,
     /// Its own addresses, each with the other's.
     pairs: [(IpAddress, IpAddr); 2],
 }
@@ -63,17 +67,28 @@ impl Host {
         let mut host = Self {
             interface: Interface::roomy(),
             flags,
+            opening: Vec::new(),
             pairs: [0, 1].map(|version| (own[version], other[version].ip())),
         };
-        host.interface.set_hardware(Some(hardware(flags, number)));
+        host.interface
+            .set_hardware(Instant::ZERO, 0, Some(hardware(flags, number)));
         own.into_iter()
             .for_each(|address| host.interface.add(address).unwrap());
+        while host.interface.deadline() < NOW {
+            let frames = host.interface.speak(host.interface.deadline());
+            host.opening.extend(frames.map(|frame| frame.to_vec()));
+        }
         host.neighbours();
         host
     }
 
     fn neighbours(&mut self) -> Vec<Hardware> {
-        let known = |(own, other)| match self.interface.resolve(NOW, &own, other) {
+        let known = |(own, other): (IpAddress, _)| match self.interface.resolve(
+            NOW,
+            &own,
+            own.segment(),
+            other,
+        ) {
             Poll::Ready(found) => Some(found.unwrap()),
             Poll::Pending => None,
         };
@@ -90,7 +105,7 @@ impl Host {
     fn hear(&mut self, flags: u8, bytes: &[u8]) -> Option<Vec<u8>> {
         let frame = self.parse(bytes, (flags & TAG_STRIPPED != 0).then_some(VLAN))?;
         let mut out = std::vec![0xaa; if flags & LITTLE_ROOM == 0 { 300 } else { 64 }];
-        let Verdict::Answered(answer) = self.interface.receive(NOW, &frame, &mut out) else {
+        let Verdict::Answered(answer) = self.interface.receive(NOW, 0, &frame, &mut out) else {
             return None;
         };
         assert!(answer.length <= LONGEST_DISCOVERY.max(bytes.len() + VLAN_TAG_BYTES));
@@ -125,14 +140,12 @@ impl Host {
         mended
     }
 
-    /// Its two announcements and two questions.
+    /// At first, its two questions.
     fn speak(&mut self) -> Vec<Vec<u8>> {
-        let mut out = [0; 128];
-        core::iter::from_fn(|| {
-            let frame = self.interface.transmit(NOW, &mut out)?;
-            Some(out[..frame.length].to_vec())
-        })
-        .collect()
+        self.interface
+            .speak(NOW)
+            .map(|frame| frame.to_vec())
+            .collect()
     }
 }
 
@@ -169,7 +182,8 @@ pub(super) fn run(mut input: &[u8]) -> usize {
             Hardware::InfiniBand { gid, .. } => gid.is_multicast(),
         });
     }
-    assert!(host.speak().len() <= 4);
+    // Two questions, two defences and a report.
+    assert!(host.speak().len() <= 5);
     answers + neighbours.len()
 }
 
@@ -202,6 +216,9 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
         frames.extend(questions.iter().filter_map(|frame| host.hear(0, frame)));
         let framed = |frame: &Vec<u8>| [&[flags, frame.len() as u8], &frame[..]].concat();
         seeds.extend(frames.iter().map(framed));
+        // Probes and reports get no answer, so a question follows each.
+        let with_question = |frame| [framed(frame), framed(&frames[0])].concat();
+        seeds.extend(host.opening.iter().map(with_question));
     }
     seeds
 }

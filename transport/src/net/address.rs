@@ -4,9 +4,28 @@ use core::fmt;
 use core::net::IpAddr;
 use core::str::FromStr;
 
-use bareverbs_mlx4::{PortNumber, RoceVersion};
+use bareverbs_mlx4::{PKey, PortNumber, RoceVersion};
 
 const HIGHEST_VLAN: u16 = 4094;
+
+/// The part of a port's network that an address is in, or that a frame came by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Segment {
+    pub(crate) vlan: Option<u16>,
+    /// A full member's key; None for each partition that the port has IP in.
+    pub(crate) partition: Option<PKey>,
+}
+
+impl Segment {
+    pub(crate) fn is_in(self, partition: PKey) -> bool {
+        self.partition
+            .is_none_or(|own| own.partition() == partition.partition())
+    }
+
+    pub(crate) fn covers(self, other: Self) -> bool {
+        self.vlan == other.vlan && other.partition.is_none_or(|other| self.is_in(other))
+    }
+}
 
 /// An IP address for a port, written `10.0.0.1/24` or `fd00::1/64`.
 ///
@@ -28,6 +47,7 @@ pub struct IpAddress {
     pub(crate) port: PortNumber,
     pub(crate) gateway: Option<IpAddr>,
     pub(crate) vlan: Option<u16>,
+    pub(crate) partition: Option<PKey>,
     pub(crate) roce: Option<RoceVersion>,
 }
 
@@ -40,6 +60,7 @@ impl IpAddress {
             port: PortNumber::One,
             gateway: None,
             vlan: None,
+            partition: None,
             roce: None,
         }
     }
@@ -49,7 +70,7 @@ impl IpAddress {
         Self { port, ..self }
     }
 
-    /// Reaches other subnets through this router, which takes RoCE v2.
+    /// Reaches and answers other subnets through this router, which takes RoCE v2.
     pub const fn gateway(self, gateway: IpAddr) -> Self {
         Self {
             gateway: Some(gateway),
@@ -61,6 +82,17 @@ impl IpAddress {
     pub const fn vlan(self, id: u16) -> Self {
         Self {
             vlan: Some(id),
+            ..self
+        }
+    }
+
+    /// Puts it in one InfiniBand partition, as on Linux's `ib0.8001`; the membership bit is ignored.
+    ///
+    /// Unless set it is in each of the port's partitions that has IPoIB, up to three, of which full
+    /// memberships come first.
+    pub const fn partition(self, pkey: PKey) -> Self {
+        Self {
+            partition: Some(crate::route::full_member(pkey)),
             ..self
         }
     }
@@ -77,6 +109,13 @@ impl IpAddress {
     #[must_use]
     pub const fn ip(&self) -> IpAddr {
         self.address
+    }
+
+    pub(crate) fn segment(&self) -> Segment {
+        Segment {
+            vlan: self.vlan,
+            partition: self.partition,
+        }
     }
 
     pub(super) fn check(&self) -> Result<(), &'static str> {
@@ -111,14 +150,24 @@ impl IpAddress {
             .is_some_and(|id| !(1..=HIGHEST_VLAN).contains(&id))
         {
             Err("a VLAN ID is 1 to 4094")
+        } else if self.partition.is_some_and(|key| key.partition() == 0) {
+            Err("a partition is 1 to 0x7fff, with or without the membership bit")
         } else {
             Ok(())
         }
     }
 
-    pub(super) fn is_on_link(&self, other: IpAddr) -> bool {
+    pub(crate) fn is_on_link(&self, other: IpAddr) -> bool {
         let (own, other) = (bits(&self.address), bits(&other));
         own.1 == other.1 && (own.0 ^ other.0).leading_zeros() >= self.prefix_length.into()
+    }
+
+    /// Whether `other` stands for all hosts of its subnet. One of two addresses has no such thing.
+    pub(crate) fn has_broadcast(&self, other: IpAddr) -> bool {
+        let host_bits = u32::BITS.saturating_sub(self.prefix_length.into());
+        matches!(other, IpAddr::V4(ip) if ip.to_bits().trailing_ones() >= host_bits)
+            && host_bits > 1
+            && self.is_on_link(other)
     }
 
     /// How well it suits as the source for `destination`; None if that cannot be reached from it.
@@ -126,8 +175,9 @@ impl IpAddress {
         if self.is_on_link(destination) {
             return Some(self.prefix_length + 1);
         }
+        let is_link_local = matches!(destination, IpAddr::V6(ip) if ip.is_unicast_link_local());
         self.gateway
-            .filter(|gateway| gateway.is_ipv4() == destination.is_ipv4())
+            .filter(|gateway| gateway.is_ipv4() == destination.is_ipv4() && !is_link_local)
             .map(|_| 0)
     }
 }

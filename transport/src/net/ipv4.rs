@@ -39,9 +39,14 @@ impl Interface {
             address(arp.target_protocol_addr())?,
         );
         let hardware = own.read_neighbour(arp.source_hardware_addr())?;
-        self.neighbours
-            .learn(now, frame.vlan, sender.into(), hardware);
-        if arp.operation() != ArpOperation::Request || !self.has(frame.vlan, target.into()) {
+        let heard = own.segment(frame.vlan);
+        let is_probe = sender.is_unspecified();
+        let claimed = if is_probe { target } else { sender };
+        self.contest(now, heard, claimed.into(), is_probe);
+        self.learn(now, heard, sender.into(), hardware);
+        // An announcement is no question, even if its address is ours.
+        let is_question = arp.operation() == ArpOperation::Request && sender != target;
+        if !is_question || !self.has(heard, target.into()) {
             return None;
         }
         write_arp(
@@ -52,6 +57,7 @@ impl Interface {
             Some(arp.source_hardware_addr()),
             out,
         )
+        .map(|reply| reply.to(Some(hardware)))
     }
 
     pub(super) fn on_ipv4(
@@ -63,8 +69,8 @@ impl Interface {
         let packet = Ipv4Packet::new_checked(frame.payload).ok()?;
         let (source, destination) = (packet.src_addr(), packet.dst_addr());
         let is_whole = packet.version() == 4 && !packet.more_frags() && packet.frag_offset() == 0;
-        let is_for_us =
-            packet.next_header() == IpProtocol::Icmp && self.has(frame.vlan, destination.into());
+        let is_for_us = packet.next_header() == IpProtocol::Icmp
+            && self.has(own.segment(frame.vlan), destination.into());
         if !is_whole
             || !is_for_us
             || source.is_multicast()
@@ -81,16 +87,14 @@ impl Interface {
         let length = IPV4_HEADER_LEN + request.len();
         let (outgoing, bytes) = own.begin_frame(&frame.back(), length, out)?;
         let (header, message) = bytes.split_first_chunk_mut::<IPV4_HEADER_LEN>()?;
-        let mut header = Ipv4Packet::new_unchecked(header);
-        header.set_version(4);
-        header.set_header_len(IPV4_HEADER_LEN as u8);
-        header.set_total_len(length as u16);
-        header.set_dont_frag(true);
-        header.set_hop_limit(HOP_LIMIT);
-        header.set_next_header(IpProtocol::Icmp);
-        header.set_src_addr(destination);
-        header.set_dst_addr(source);
-        header.fill_checksum();
+        write_header(
+            header,
+            length,
+            HOP_LIMIT,
+            IpProtocol::Icmp,
+            destination,
+            source,
+        );
         message.copy_from_slice(request);
         let mut reply = Icmpv4Packet::new_unchecked(message);
         reply.set_msg_type(Icmpv4Message::EchoReply);
@@ -99,7 +103,29 @@ impl Interface {
     }
 }
 
-/// Asking for the source itself announces it.
+/// Fills in `header`, whose options are in place, for a packet of `length` bytes.
+pub(super) fn write_header(
+    header: &mut [u8],
+    length: usize,
+    hop_limit: u8,
+    protocol: IpProtocol,
+    source: Ipv4Addr,
+    destination: Ipv4Addr,
+) {
+    let header_bytes = header.len() as u8;
+    let mut header = Ipv4Packet::new_unchecked(header);
+    header.set_version(4);
+    header.set_header_len(header_bytes);
+    header.set_total_len(length as u16);
+    header.set_dont_frag(true);
+    header.set_hop_limit(hop_limit);
+    header.set_next_header(protocol);
+    header.set_src_addr(source);
+    header.set_dst_addr(destination);
+    header.fill_checksum();
+}
+
+/// Asking for the source itself announces it, and asking from no address is a probe.
 pub(super) fn ask(
     own: Hardware,
     vlan: Option<u16>,

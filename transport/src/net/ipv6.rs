@@ -46,8 +46,9 @@ impl Interface {
             .ok()
             .filter(|icmp| icmp.verify_checksum(&source, &destination))?;
         let is_discovery = packet.hop_limit() == FROM_THIS_LINK && icmp.msg_code() == 0;
+        let heard = own.segment(frame.vlan);
         match icmp.msg_type() {
-            Icmpv6Message::EchoRequest if self.has(frame.vlan, destination.into()) => {
+            Icmpv6Message::EchoRequest if self.has(heard, destination.into()) => {
                 let route = Route {
                     envelope: frame.back(),
                     source: destination,
@@ -59,37 +60,41 @@ impl Interface {
                 })
             }
             Icmpv6Message::NeighborAdvert if is_discovery => {
+                let target = icmp.target_addr().into();
+                self.contest(now, heard, target, false);
                 let hardware =
                     find_option(own, icmp.payload(), NdiscOptionType::TargetLinkLayerAddr)?;
-                self.neighbours
-                    .learn(now, frame.vlan, icmp.target_addr().into(), hardware);
+                self.learn(now, heard, target, hardware);
                 None
             }
+            Icmpv6Message::NeighborSolicit if is_discovery && source.is_unspecified() => {
+                // Another port wants this address, and has none to be answered at.
+                let target = icmp.target_addr();
+                self.contest(now, heard, target.into(), true);
+                let is_ours = self.has(heard, target.into());
+                is_ours.then(|| announce(own, frame.vlan, target, out))?
+            }
             Icmpv6Message::NeighborSolicit
-                if is_discovery && self.has(frame.vlan, icmp.target_addr().into()) =>
+                if is_discovery && self.has(heard, icmp.target_addr().into()) =>
             {
                 let target = icmp.target_addr();
-                if source.is_unspecified() {
-                    // Another port wants this address, and has none to be answered at.
-                    return announce(own, frame.vlan, target, out);
-                }
-                if let Some(hardware) =
-                    find_option(own, icmp.payload(), NdiscOptionType::SourceLinkLayerAddr)
-                {
-                    self.neighbours
-                        .learn(now, frame.vlan, source.into(), hardware);
+                let asker = find_option(own, icmp.payload(), NdiscOptionType::SourceLinkLayerAddr);
+                if let Some(hardware) = asker {
+                    self.learn(now, heard, source.into(), hardware);
                 }
                 let route = Route {
                     envelope: frame.back(),
                     source: target,
                     destination: source,
                 };
-                route.write_discovery(
-                    own,
-                    target,
-                    Some(NdiscNeighborFlags::SOLICITED | NdiscNeighborFlags::OVERRIDE),
-                    out,
-                )
+                route
+                    .write_discovery(
+                        own,
+                        target,
+                        Some(NdiscNeighborFlags::SOLICITED | NdiscNeighborFlags::OVERRIDE),
+                        out,
+                    )
+                    .map(|advertisement| advertisement.to(asker))
             }
             _ => None,
         }
@@ -176,10 +181,12 @@ impl Route {
                 NdiscOptionType::SourceLinkLayerAddr,
             ),
         };
+        // A probe must not give a hardware address.
+        let is_probe = self.source.is_unspecified();
         self.write(
             own,
             FROM_THIS_LINK,
-            DISCOVERY_BYTES + option_bytes(own),
+            DISCOVERY_BYTES + if is_probe { 0 } else { option_bytes(own) },
             out,
             |message| {
                 let (message, option) = message.split_at_mut(DISCOVERY_BYTES);
@@ -187,6 +194,9 @@ impl Route {
                 icmp.set_msg_type(kind);
                 icmp.set_neighbor_flags(flags.unwrap_or(NdiscNeighborFlags::empty()));
                 icmp.set_target_addr(target);
+                if is_probe {
+                    return;
+                }
                 option[option_bytes(own) - own.length()..].copy_from_slice(&own.bytes());
                 let mut option = NdiscOption::new_unchecked(option);
                 option.set_option_type(option_type);

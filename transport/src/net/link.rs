@@ -4,12 +4,14 @@
 
 use core::net::IpAddr;
 
-use bareverbs_mlx4::{Gid, MacAddress, Qpn};
+use bareverbs_mlx4::{Gid, MacAddress, PKey, Qpn};
 use smoltcp::wire::{
     ArpHardware, ETHERNET_HEADER_LEN, EthernetAddress, EthernetFrame, EthernetProtocol,
 };
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::Segment;
 
 const VLAN_TAGGED: EthernetProtocol = EthernetProtocol::Unknown(0x8100);
 const ARP_INFINIBAND: ArpHardware = ArpHardware::Unknown(32);
@@ -49,6 +51,7 @@ pub(crate) enum Hardware {
     InfiniBand {
         qpn: Qpn,
         gid: Gid,
+        partition: PKey,
     },
 }
 
@@ -57,6 +60,8 @@ pub(crate) enum Hardware {
 pub(crate) enum Recipient {
     /// Whoever sent the frame that it answers.
     Sender,
+    /// That port, at the queue pair in its IPoIB address. Some drivers send from other queue pairs.
+    SendersQueue(Qpn),
     /// On IPoIB, all that is for any group goes to the broadcast group, which needs no further join.
     Group,
 }
@@ -66,6 +71,19 @@ pub(crate) enum Recipient {
 pub(crate) struct Outgoing {
     pub(crate) length: usize,
     pub(crate) to: Recipient,
+}
+
+impl Outgoing {
+    /// Addresses an answer to the hardware address that its question gave.
+    pub(super) fn to(self, asker: Option<Hardware>) -> Self {
+        match asker {
+            Some(Hardware::InfiniBand { qpn, .. }) => Self {
+                to: Recipient::SendersQueue(qpn),
+                ..self
+            },
+            _ => self,
+        }
+    }
 }
 
 /// A received frame.
@@ -114,6 +132,15 @@ impl<'b> Frame<'b> {
         })
     }
 
+    /// Whether it is an Ethernet frame that the port itself has sent.
+    pub(super) fn is_from(&self, own: Hardware) -> bool {
+        match own {
+            #[cfg(feature = "roce")]
+            Hardware::Ethernet(mac) => mac == self.source,
+            Hardware::InfiniBand { .. } => false,
+        }
+    }
+
     /// The envelope of an answer.
     pub(super) fn back(&self) -> Envelope {
         Envelope {
@@ -132,6 +159,20 @@ pub(super) struct Envelope {
 }
 
 impl Hardware {
+    pub(crate) fn partition(self) -> PKey {
+        match self {
+            #[cfg(feature = "roce")]
+            Self::Ethernet(_) => PKey::DEFAULT,
+            Self::InfiniBand { partition, .. } => partition,
+        }
+    }
+
+    /// Where a frame of this link is, if it has `vlan`.
+    pub(super) fn segment(self, vlan: Option<u16>) -> Segment {
+        let partition = Some(self.partition());
+        Segment { vlan, partition }
+    }
+
     pub(super) fn arp_type(self) -> ArpHardware {
         match self {
             #[cfg(feature = "roce")]
@@ -152,7 +193,7 @@ impl Hardware {
         match self {
             #[cfg(feature = "roce")]
             Self::Ethernet(mac) => heapless::Vec::from_array(mac.octets()),
-            Self::InfiniBand { qpn, gid } => {
+            Self::InfiniBand { qpn, gid, .. } => {
                 let address = IpoibAddress {
                     qpn: qpn.get().into(),
                     gid: gid.octets(),
@@ -169,12 +210,13 @@ impl Hardware {
             Self::Ethernet(_) => Self::Ethernet(
                 Some(MacAddress::new(*bytes.last_chunk()?)).filter(|mac| !mac.is_multicast())?,
             ),
-            Self::InfiniBand { .. } => {
+            Self::InfiniBand { partition, .. } => {
                 let (_, address) = IpoibAddress::ref_from_suffix(bytes).ok()?;
                 let gid = Some(Gid::read(&address.gid)).filter(|gid| !gid.is_multicast())?;
                 Self::InfiniBand {
                     qpn: Qpn::new(address.qpn.get()),
                     gid,
+                    partition,
                 }
             }
         };
@@ -270,15 +312,15 @@ pub(crate) fn ethernet_group(group: IpAddr) -> MacAddress {
 /// The InfiniBand group of an IP group, or of the IPv4 broadcast address (RFC 4391).
 #[cfg(feature = "ipoib")]
 #[inline(always)]
-pub(crate) fn ipoib_group(group: IpAddr, pkey: bareverbs_mlx4::PKey) -> Gid {
+pub(crate) fn ipoib_group(group: IpAddr, pkey: PKey) -> Gid {
     const TRANSIENT_LINK_LOCAL: u64 = 0xff12;
-    const FULL_MEMBER: u16 = 0x8000;
     let (signature, id): (u64, u128) = match group {
         IpAddr::V4(group) if group.is_broadcast() => (0x401b, group.to_bits().into()),
         IpAddr::V4(group) => (0x401b, (group.to_bits() % (1 << 28)).into()),
         IpAddr::V6(group) => (0x601b, group.to_bits() % (1 << 80)),
     };
-    let prefix =
-        TRANSIENT_LINK_LOCAL << 48 | signature << 32 | u64::from(pkey.get() | FULL_MEMBER) << 16;
+    let prefix = TRANSIENT_LINK_LOCAL << 48
+        | signature << 32
+        | u64::from(crate::route::full_member(pkey).get()) << 16;
     Gid::new((u128::from(prefix) << u64::BITS | id).to_be_bytes())
 }

@@ -7,21 +7,31 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod claim;
+#[cfg(feature = "roce")]
+mod groups;
 mod ipv4;
 mod ipv6;
 mod link;
 mod neighbours;
+mod notice;
 #[cfg(test)]
 mod tests;
 
 use core::net::IpAddr;
 use core::task::Poll;
+use core::time::Duration;
 
 use bareverbs_hal::{Instant, OutOfTableMemory, TableMemory};
+use bareverbs_mlx4::PKey;
 use smoltcp::wire::EthernetProtocol;
 
+use crate::list::List;
+pub(crate) use address::Segment;
 use address::is_same;
 pub use address::{IpAddress, ParseIpAddressError};
+use claim::Claim;
+pub(crate) use claim::Standing;
 pub(crate) use ipv6::solicited_node;
 #[cfg(feature = "ipoib")]
 pub(crate) use link::ipoib_group;
@@ -29,11 +39,19 @@ pub(crate) use link::{Frame, Hardware, Outgoing, Recipient, ethernet_group};
 #[cfg(any(test, feature = "smoltcp-014"))]
 pub(crate) use link::{VLAN_TAG_BYTES, insert_tag, remove_tag};
 use neighbours::Neighbours;
+use notice::Message;
+pub(crate) use notice::Notice;
 
 /// The most addresses that a port has, an Ethernet port's link-local one included.
 pub(crate) const MAX_ADDRESSES: usize = 6;
+/// The most links that a port has: one on Ethernet, and on InfiniBand one for each partition.
+pub(crate) const MAX_LINKS: usize = if cfg!(feature = "ipoib") { 3 } else { 1 };
 
 pub(crate) const HOP_LIMIT: u8 = 64;
+/// A spanning-tree switch drops all frames for 30 s after a link has come up.
+const SPANNING_TREE_DELAY: Duration = Duration::from_secs(35);
+/// Time for a few more questions, once a frame has shown that the switch forwards.
+const AFTER_BLOCKING: Duration = Duration::from_secs(2);
 
 /// Why an IP address cannot be given to a port, or reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,11 +65,28 @@ pub enum Error {
     #[error("a port has at most {} IP addresses", MAX_ADDRESSES - 1)]
     TooManyAddresses,
     /// The node's endpoints are in as many multicast groups as they can be.
-    #[error("all {0} multicast memberships are in use")]
+    #[error("all {0} multicast memberships are in use: raise `Profile::multicast_attachments`")]
     TooManyMemberships(usize),
     /// The destination, or the gateway to it, is silent.
     #[error("{0} does not answer ARP or neighbour discovery")]
     NoNeighbour(IpAddr),
+    /// Another host answered for the address before the port had begun to use it.
+    #[error("another host has the address {0}")]
+    AddressInUse(IpAddr),
+    /// The port does not have the address, in that VLAN or partition.
+    #[error("the port does not have the address {0}")]
+    NoSuchAddress(IpAddr),
+    /// The address is the GID of connections that have not ended.
+    #[error("connections still use the address {0}: close them first")]
+    HasConnections(IpAddr),
+    /// The port has IP in as many partitions as it can.
+    #[error(
+        "a port has IP in {MAX_LINKS} partitions at most: name them with `IpAddress::partition`"
+    )]
+    TooManyPartitions,
+    /// The destination is behind a router, and the source address uses RoCE v1.
+    #[error("{0} is in another subnet, and RoCE v1 does not cross routers")]
+    NotRoutable(IpAddr),
 }
 
 /// What became of a received frame.
@@ -65,51 +100,109 @@ pub(crate) enum Verdict {
 
 /// One port's addresses and neighbours.
 pub(crate) struct Interface {
-    /// None until the link can carry frames.
-    hardware: Option<Hardware>,
+    /// None for each link that cannot carry frames.
+    links: [Option<Hardware>; MAX_LINKS],
     addresses: heapless::Vec<IpAddress, MAX_ADDRESSES>,
-    has_link_local: bool,
-    /// How many of the addresses the link has been told of.
-    announced: usize,
+    /// One for each address.
+    claims: heapless::Vec<Claim, MAX_ADDRESSES>,
     neighbours: Neighbours,
+    #[cfg(feature = "roce")]
+    groups: groups::Groups,
+    /// Until when silence may only mean that the switch does not forward yet.
+    blocked_until: Instant,
+    has_news: bool,
 }
 
 impl Interface {
     /// It can look for no neighbour until it has been given [room](Self::make_room).
     pub(crate) fn new() -> Self {
         Self {
-            hardware: None,
+            links: [None; MAX_LINKS],
             addresses: heapless::Vec::new(),
-            has_link_local: false,
-            announced: 0,
-            neighbours: Neighbours::default(),
+            claims: heapless::Vec::new(),
+            neighbours: Neighbours::new(List::empty()),
+            #[cfg(feature = "roce")]
+            groups: groups::Groups::new(List::empty()),
+            blocked_until: Instant::ZERO,
+            has_news: false,
         }
     }
 
+    /// For the neighbours of `connections`, and for `groups` of the program's.
     pub(crate) fn make_room(
         &mut self,
         memory: &mut dyn TableMemory,
         connections: usize,
+        _groups: usize,
     ) -> Result<(), OutOfTableMemory> {
-        self.neighbours = Neighbours::new(memory, connections)?;
+        self.neighbours = Neighbours::new(List::new(memory, connections)?);
+        #[cfg(feature = "roce")]
+        {
+            self.groups = groups::Groups::new(List::new(memory, MAX_ADDRESSES + _groups)?);
+        }
         Ok(())
     }
 
+    pub(crate) const fn table_bytes(connections: usize, _groups: usize) -> usize {
+        #[cfg(feature = "roce")]
+        let groups = groups::Groups::table_bytes(MAX_ADDRESSES + _groups);
+        #[cfg(not(feature = "roce"))]
+        let groups = 0;
+        Neighbours::table_bytes(connections) + groups
+    }
+
+    /// With room for 8 neighbours and 4 groups.
     #[cfg(any(test, fuzzing))]
     pub(crate) fn roomy() -> Self {
         let mut interface = Self::new();
-        interface
-            .make_room(&mut bareverbs_hal::Heap, neighbours::ENTRIES)
-            .unwrap();
+        interface.make_room(&mut bareverbs_hal::Heap, 8, 4).unwrap();
         interface
     }
 
-    /// Follows the link; None while it is down. On a new link, neighbours are asked and told anew.
-    pub(crate) fn set_hardware(&mut self, hardware: Option<Hardware>) {
-        if self.hardware != hardware {
-            (self.hardware, self.announced) = (hardware, 0);
-            self.neighbours.clear();
+    /// The frames that are due on the first link.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn speak(&mut self, now: Instant) -> impl Iterator<Item = heapless::Vec<u8, 128>> {
+        core::iter::from_fn(move || {
+            let mut out = [0xaa; 128];
+            let frame = self.next_notice(now)?.write(self.links[0]?, &mut out)?;
+            out[..frame.length].try_into().ok()
+        })
+    }
+
+    /// Follows a link; None while it is down. On a new link, neighbours are asked and told anew.
+    pub(crate) fn set_hardware(&mut self, now: Instant, link: usize, hardware: Option<Hardware>) {
+        let old = core::mem::replace(&mut self.links[link], hardware);
+        if old == hardware {
+            return;
         }
+        let lost = old.map(Hardware::partition);
+        self.neighbours
+            .forget(&|found| Some(found.partition()) == lost);
+        for index in 0..self.addresses.len() {
+            let segment = self.addresses[index].segment();
+            let is_joined = hardware.is_some_and(|new| segment.is_in(new.partition()));
+            if is_joined || self.hardware_in(segment).is_none() {
+                self.claims[index].renew();
+            }
+        }
+        #[cfg(feature = "roce")]
+        self.groups.renew();
+        self.blocked_until = match hardware {
+            Some(Hardware::InfiniBand { .. }) | None => Instant::ZERO,
+            #[cfg_attr(not(feature = "roce"), allow(unreachable_patterns))]
+            Some(_) => now + SPANNING_TREE_DELAY,
+        };
+        self.has_news = true;
+    }
+
+    /// None unless the link can carry frames.
+    pub(crate) fn hardware(&self, link: usize) -> Option<Hardware> {
+        self.links[link]
+    }
+
+    fn hardware_in(&self, segment: Segment) -> Option<Hardware> {
+        let mut links = self.links.into_iter().flatten();
+        links.find(|own| segment.is_in(own.partition()))
     }
 
     /// In the order in which they were added.
@@ -117,61 +210,147 @@ impl Interface {
         &self.addresses
     }
 
-    /// Adds an address, or changes the settings of one that the port has.
+    /// Each address with its standing, and its place in the card's tables.
+    pub(crate) fn claims(&self) -> impl Iterator<Item = (&IpAddress, Standing, usize)> {
+        let pairs = self.addresses.iter().zip(&self.claims);
+        pairs.map(|(own, claim)| (own, claim.standing, claim.place.into()))
+    }
+
+    fn position(&self, address: &IpAddress) -> Option<usize> {
+        self.addresses.iter().position(|own| {
+            own.segment() == address.segment() && is_same(&own.address, &address.address)
+        })
+    }
+
+    pub(crate) fn standing(&self, address: &IpAddress) -> Option<Standing> {
+        Some(self.claims[self.position(address)?].standing)
+    }
+
+    /// Adds an address, or changes the settings of one that the port has. One that was taken is
+    /// tried again.
     pub(crate) fn add(&mut self, new: IpAddress) -> Result<(), Error> {
         new.check().map_err(Error::InvalidAddress)?;
-        match self
-            .addresses
-            .iter()
-            .position(|old| old.vlan == new.vlan && is_same(&old.address, &new.address))
-        {
-            Some(old) => self.addresses[old] = new,
-            None if self.addresses.len() - usize::from(self.has_link_local)
-                == MAX_ADDRESSES - 1 =>
-            {
-                return Err(Error::TooManyAddresses);
+        if let Some(old) = self.position(&new) {
+            self.addresses[old] = new;
+            match &mut self.claims[old] {
+                claim if claim.standing == Standing::Taken => claim.renew(),
+                claim => claim.forget_gateway(),
             }
-            None => _ = self.addresses.push(new),
+            return Ok(());
         }
+        let chosen = self.claims.iter().filter(|claim| !claim.is_automatic);
+        if chosen.count() == MAX_ADDRESSES - 1 {
+            return Err(Error::TooManyAddresses);
+        }
+        let mut partitions = heapless::Vec::<PKey, MAX_LINKS>::new();
+        for partition in (self.addresses.iter().chain([&new])).filter_map(|own| own.partition) {
+            if !partitions.contains(&partition) {
+                partitions
+                    .push(partition)
+                    .or(Err(Error::TooManyPartitions))?;
+            }
+        }
+        self.insert(new, false);
         Ok(())
     }
 
     /// Adds the address that the port gives itself, for which a place is kept.
     #[cfg(feature = "roce")]
     pub(crate) fn add_link_local(&mut self, address: IpAddress) {
-        if !self.has(None, address.address) {
-            self.has_link_local |= self.addresses.push(address).is_ok();
+        if self.position(&address).is_none() {
+            self.insert(address, true);
         }
     }
 
-    /// Whether the link can carry frames.
-    pub(crate) fn is_up(&self) -> bool {
-        self.hardware.is_some()
+    fn insert(&mut self, new: IpAddress, is_automatic: bool) {
+        let is_free = |&place: &u8| self.claims.iter().all(|claim| claim.place != place);
+        if let Some(place) = (0..MAX_ADDRESSES as u8).find(is_free) {
+            _ = self.addresses.push(new);
+            _ = self.claims.push(Claim::new(place, is_automatic));
+            self.listen_for(&new, true);
+        }
     }
 
-    /// The address to send to `destination` from: the longer prefix wins, and then the older address.
-    pub(crate) fn route(&self, destination: IpAddr) -> Option<&IpAddress> {
-        let ranked = self
-            .addresses
-            .iter()
-            .filter_map(|address| Some((address.rank_for(destination)?, address)));
+    pub(crate) fn remove(&mut self, address: &IpAddress) -> Result<(), Error> {
+        let index = (self.position(address)).ok_or(Error::NoSuchAddress(address.address))?;
+        if self.claims[index].is_automatic {
+            return Err(Error::InvalidAddress(
+                "the link-local address is the port's GID",
+            ));
+        }
+        _ = self.addresses.remove(index);
+        self.claims.remove(index);
+        self.neighbours.forget_source(address.address);
+        self.listen_for(address, false);
+        self.has_news = true;
+        Ok(())
+    }
+
+    /// Joins or leaves the group in which an IPv6 address is asked for.
+    fn listen_for(&mut self, _own: &IpAddress, _joins: bool) {
+        #[cfg(feature = "roce")]
+        if let IpAddr::V6(address) = _own.address {
+            self.subscribe(_own.vlan, solicited_node(address).into(), _joins);
+        }
+    }
+
+    /// Counts a user of an Ethernet group in or out.
+    #[cfg(feature = "roce")]
+    pub(crate) fn subscribe(&mut self, vlan: Option<u16>, group: IpAddr, joins: bool) {
+        self.groups.change(vlan, group, joins);
+    }
+
+    /// The groups whose frames an Ethernet port must receive.
+    #[cfg(feature = "roce")]
+    pub(crate) fn groups(&self) -> impl Iterator<Item = IpAddr> {
+        self.groups.iter()
+    }
+
+    /// The address to send to `destination` from, in `partition` if there is one: the longer prefix
+    /// wins, and then the older address.
+    pub(crate) fn route(&self, destination: IpAddr, partition: Option<PKey>) -> Option<&IpAddress> {
+        let ranked = (self.addresses.iter())
+            .filter(|own| partition.is_none_or(|partition| own.segment().is_in(partition)))
+            .filter_map(|own| Some((own.rank_for(destination)?, own)));
         ranked
             .rev()
             .max_by_key(|&(rank, _)| rank)
             .map(|(_, address)| address)
     }
 
-    /// The hardware address that leads from `source` to `destination`. Ask until it is ready.
+    /// The gateway by which `own` answers `peer`, if it takes one and that has been found.
+    #[cfg(feature = "roce")]
+    pub(crate) fn gateway_to(
+        &self,
+        vlan: Option<u16>,
+        own: IpAddr,
+        peer: IpAddr,
+    ) -> Option<Hardware> {
+        let in_vlan = || {
+            let pairs = self.addresses.iter().zip(&self.claims);
+            pairs.filter(|(address, _)| address.vlan == vlan)
+        };
+        if in_vlan().any(|(address, _)| address.is_on_link(peer)) {
+            return None;
+        }
+        let routers = in_vlan().filter(|(address, _)| address.rank_for(peer).is_some());
+        let (_, claim) = routers.min_by_key(|(address, _)| !is_same(&address.address, &own))?;
+        claim.gateway
+    }
+
+    /// The hardware address that leads from `source` to `destination` within `segment`. Ask until
+    /// it is ready.
     pub(crate) fn resolve(
         &mut self,
         now: Instant,
         source: &IpAddress,
+        segment: Segment,
         destination: IpAddr,
     ) -> Poll<Result<Hardware, Error>> {
-        let Some(own) = self.hardware else {
+        let Some(own) = self.hardware_in(segment) else {
             return Poll::Pending;
         };
-        if self.has(source.vlan, destination) {
+        if self.has(own.segment(source.vlan), destination) {
             return Poll::Ready(Ok(own));
         }
         let next_hop = source
@@ -179,50 +358,163 @@ impl Interface {
             .filter(|_| !source.is_on_link(destination))
             .unwrap_or(destination);
         self.neighbours
-            .find(now, source, next_hop)
+            .find(now, segment, source.address, next_hop)
             .map(|found| found.ok_or(Error::NoNeighbour(next_hop)))
     }
 
-    /// Takes a frame, and writes its answer to `out` if one is due and fits.
-    pub(crate) fn receive(&mut self, now: Instant, frame: &Frame<'_>, out: &mut [u8]) -> Verdict {
-        let answer = self.hardware.and_then(|own| match frame.protocol {
+    /// Forgets the neighbours and gateways at hardware addresses that have led nowhere.
+    pub(crate) fn forget(&mut self, is_stale: &dyn Fn(Hardware) -> bool) {
+        self.neighbours.forget(is_stale);
+        let claims = self.claims.iter_mut();
+        claims
+            .filter(|claim| claim.gateway.is_some_and(is_stale))
+            .for_each(Claim::forget_gateway);
+    }
+
+    /// Takes a frame from `link`, and writes its answer to `out` if one is due and fits.
+    pub(crate) fn receive(
+        &mut self,
+        now: Instant,
+        link: usize,
+        frame: &Frame<'_>,
+        out: &mut [u8],
+    ) -> Verdict {
+        let Some(own) = self.links[link].filter(|&own| !frame.is_from(own)) else {
+            return Verdict::Passed;
+        };
+        let answer = match frame.protocol {
             EthernetProtocol::Arp => self.on_arp(now, own, frame, out),
             EthernetProtocol::Ipv4 => self.on_ipv4(own, frame, out),
             EthernetProtocol::Ipv6 if cfg!(feature = "ipv6") => self.on_ipv6(now, own, frame, out),
-            _ => None,
-        });
+            // A port that blocks still sends the switch's own protocols.
+            _ => return Verdict::Passed,
+        };
+        self.blocked_until = self.blocked_until.min(now + AFTER_BLOCKING);
+        #[cfg(feature = "roce")]
+        if let Hardware::Ethernet(mac) = own {
+            self.groups.on_frame(now, mac, frame);
+        }
         answer.map_or(Verdict::Passed, Verdict::Answered)
     }
 
-    /// Writes the next announcement or question that is due.
-    pub(crate) fn transmit(&mut self, now: Instant, out: &mut [u8]) -> Option<Outgoing> {
-        let own = self.hardware?;
-        let (vlan, source, target) = match self.addresses.get(self.announced) {
-            Some(new) => {
-                self.announced += 1;
-                (new.vlan, new.address, new.address)
+    /// The claim that is due first, among those whose address is on a link.
+    fn next_claim(&self) -> Option<(usize, Instant)> {
+        let deadlines = self.claims.iter().map(Claim::deadline).enumerate();
+        deadlines
+            .filter(|&(index, due)| {
+                due != Instant::NEVER && self.hardware_in(self.addresses[index].segment()).is_some()
+            })
+            .min_by_key(|&(_, due)| due)
+    }
+
+    /// The next probe, announcement, question or report that is due.
+    pub(crate) fn next_notice(&mut self, now: Instant) -> Option<Notice> {
+        // First, so that the switch lets the answer to a probe through.
+        #[cfg(feature = "roce")]
+        if self.next_report() <= now {
+            return self.report(now);
+        }
+        while let Some((index, _)) = self.next_claim().filter(|&(_, due)| due <= now) {
+            let own = &self.addresses[index];
+            if let Some(message) = self.claims[index].advance(now, own) {
+                self.has_news |= matches!(message, Message::Announce(_));
+                return Some(Notice::new(own.segment(), message));
             }
-            None => self.neighbours.next_question(now)?,
-        };
-        match (source, target) {
-            (IpAddr::V4(source), IpAddr::V4(target)) => ipv4::ask(own, vlan, source, target, out),
-            _ if !cfg!(feature = "ipv6") => None,
-            (IpAddr::V6(source), IpAddr::V6(target)) if source == target => {
-                ipv6::announce(own, vlan, source, out)
+        }
+        while self.neighbours.deadline() <= now {
+            match self.neighbours.ask(now, self.blocked_until) {
+                None => self.has_news = true,
+                question => return question,
             }
-            (IpAddr::V6(source), IpAddr::V6(target)) => ipv6::ask(own, vlan, source, target, out),
-            _ => None,
+        }
+        None
+    }
+
+    /// On InfiniBand the subnet manager knows of every group, and nothing is reported.
+    #[cfg(feature = "roce")]
+    fn next_report(&self) -> Instant {
+        match self.links[0] {
+            Some(Hardware::Ethernet(_)) => self.groups.deadline(),
+            _ => Instant::NEVER,
         }
     }
 
-    /// When to call [`Interface::transmit`] again, once it has returned None.
-    pub(crate) fn deadline(&self) -> Instant {
-        self.neighbours.deadline()
+    #[cfg(feature = "roce")]
+    fn report(&mut self, now: Instant) -> Option<Notice> {
+        use bareverbs_mlx4::Gid;
+        let (vlan, group, is_member) = self.groups.report(now, self.blocked_until)?;
+        let source = match (group, self.links[0]?) {
+            // MLD must come from a link-local address, which is the same in every VLAN.
+            (IpAddr::V6(_), Hardware::Ethernet(mac)) => {
+                Gid::from_parts(Gid::DEFAULT_PREFIX, mac.to_guid()).to_ip()
+            }
+            _ => (self.claims())
+                .filter(|&(own, standing, _)| own.vlan == vlan && standing == Standing::Owned)
+                .map(|(own, ..)| own.address)
+                .find(IpAddr::is_ipv4)
+                .unwrap_or(core::net::Ipv4Addr::UNSPECIFIED.into()),
+        };
+        let segment = Segment {
+            vlan,
+            partition: None,
+        };
+        Some(Notice::new(
+            segment,
+            Message::Report {
+                source,
+                group,
+                is_member,
+            },
+        ))
     }
 
-    fn has(&self, vlan: Option<u16>, address: IpAddr) -> bool {
-        self.addresses
-            .iter()
-            .any(|own| own.vlan == vlan && is_same(&own.address, &address))
+    /// When to call [`Interface::next_notice`] again.
+    pub(crate) fn deadline(&self) -> Instant {
+        let claim = self.next_claim().map_or(Instant::NEVER, |(_, due)| due);
+        #[cfg(feature = "roce")]
+        let claim = claim.min(self.next_report());
+        claim.min(self.neighbours.deadline())
+    }
+
+    /// Whether an address or a neighbour has been settled since the last call.
+    pub(crate) fn take_news(&mut self) -> bool {
+        core::mem::take(&mut self.has_news)
+    }
+
+    /// An address that another host has been heard to use, once for each time.
+    pub(crate) fn take_conflict(&mut self) -> Option<IpAddress> {
+        let is_news = |claim: &mut Claim| core::mem::take(&mut claim.has_unreported_conflict);
+        Some(self.addresses[self.claims.iter_mut().position(is_news)?])
+    }
+
+    /// Whether the port uses `address` where a frame was `heard`.
+    fn has(&self, heard: Segment, address: IpAddr) -> bool {
+        self.claims().any(|(own, standing, _)| {
+            standing == Standing::Owned
+                && own.segment().covers(heard)
+                && is_same(&own.address, &address)
+        })
+    }
+
+    /// Another host uses `address`, or if `is_probe` would like to.
+    fn contest(&mut self, now: Instant, heard: Segment, address: IpAddr, is_probe: bool) {
+        for (own, claim) in self.addresses.iter().zip(&mut self.claims) {
+            if own.segment().covers(heard) && is_same(&own.address, &address) {
+                claim.contest(now, is_probe);
+                self.has_news = true;
+            }
+        }
+    }
+
+    fn learn(&mut self, now: Instant, heard: Segment, address: IpAddr, hardware: Hardware) {
+        self.has_news |= self.neighbours.learn(now, heard, address, hardware);
+        for (own, claim) in self.addresses.iter().zip(&mut self.claims) {
+            let is_gateway = own
+                .gateway
+                .is_some_and(|gateway| is_same(&gateway, &address));
+            if is_gateway && own.segment().covers(heard) {
+                claim.learn_gateway(now, hardware);
+            }
+        }
     }
 }

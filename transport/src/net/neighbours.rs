@@ -1,202 +1,164 @@
 //! The hardware addresses of the neighbours that this side has asked for.
 //!
-//! Only a question of this side's makes an entry, so no traffic from the link can crowd one out.
+//! Only a question of this side's makes an entry, so no traffic from the link can crowd one out,
+//! and each connection has room for one, so none waits for another's.
 
 use core::net::IpAddr;
 use core::task::Poll;
 use core::time::Duration;
 
-use bareverbs_hal::{Instant, OutOfTableMemory, Table, TableMemory};
+use bareverbs_hal::Instant;
 
-use super::{Hardware, IpAddress, is_same};
+use super::{Hardware, Message, Notice, Segment, is_same};
+use crate::list::List;
 
-pub(super) const ENTRIES: usize = 8;
-/// Ten seconds: a link that has only just come up may carry nothing for a while.
-pub(super) const ATTEMPTS: u8 = 20;
-const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a neighbour is asked for, on a link that is known to carry frames.
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 pub(super) const LIFETIME: Duration = Duration::from_secs(30);
 /// A failure that nobody has read in this time was for a caller who has given up.
 const UNREAD_FAILURE: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy)]
 enum State {
-    Asking {
-        attempts: u8,
-        /// The attempts since a caller last came for the answer.
-        unheeded: u8,
-    },
-    /// None if it never answered.
-    Settled {
-        hardware: Option<Hardware>,
-        read: bool,
-    },
+    Asking { since: Instant },
+    Found(Hardware),
+    Silent,
 }
 
-struct Neighbour {
+pub(super) struct Neighbour {
     address: IpAddr,
-    vlan: Option<u16>,
+    segment: Segment,
     /// The own address that the question comes from.
     source: IpAddr,
     state: State,
     /// When to ask again, or to forget.
     due: Instant,
+    wanted_at: Instant,
 }
 
 impl Neighbour {
-    fn has_expired(&self, now: Instant) -> bool {
-        match self.state {
-            State::Asking { .. } => false,
-            State::Settled {
-                hardware: None,
-                read: false,
-            } => self.due < now + (LIFETIME - UNREAD_FAILURE),
-            State::Settled { .. } => self.due < now,
-        }
-    }
-
-    /// An answer that has lain unread for a while was for a caller who has given up.
-    fn is_spare(&self, now: Instant) -> bool {
-        match self.state {
-            State::Settled { read, .. } => read || self.due + RETRY_INTERVAL <= now + LIFETIME,
-            State::Asking { .. } => false,
-        }
-    }
-
-    /// Callers come for the answer more often than the question is repeated.
-    fn is_abandoned(&self) -> bool {
-        matches!(self.state, State::Asking { unheeded: 2.., .. })
+    fn is_asking(&self) -> bool {
+        matches!(self.state, State::Asking { .. })
     }
 }
 
-#[derive(Default)]
-pub(super) struct Neighbours(Table<Option<Neighbour>>);
+pub(super) struct Neighbours {
+    entries: List<Neighbour>,
+    /// No question is due before this.
+    deadline: Instant,
+}
 
 impl Neighbours {
-    /// Each connection waits for one at most.
-    pub(super) fn new(
-        memory: &mut dyn TableMemory,
-        connections: usize,
-    ) -> Result<Self, OutOfTableMemory> {
-        Table::from_fn(memory, connections.clamp(1, ENTRIES), |_| None).map(Self)
+    pub(super) fn new(entries: List<Neighbour>) -> Self {
+        let deadline = Instant::NEVER;
+        Self { entries, deadline }
     }
 
-    pub(super) fn clear(&mut self) {
-        self.0.fill_with(|| None);
+    pub(super) const fn table_bytes(connections: usize) -> usize {
+        List::<Neighbour>::table_bytes(connections)
     }
 
-    fn entry(&mut self, vlan: Option<u16>, address: IpAddr) -> Option<&mut Neighbour> {
-        self.0
-            .iter_mut()
-            .flatten()
-            .find(|entry| entry.vlan == vlan && is_same(&entry.address, &address))
+    /// Forgets the neighbours that were found at such hardware addresses.
+    pub(super) fn forget(&mut self, is_stale: &dyn Fn(Hardware) -> bool) {
+        self.entries
+            .retain(|entry| !matches!(entry.state, State::Found(found) if is_stale(found)));
     }
 
+    /// Stops asking from an address that the port is giving up.
+    pub(super) fn forget_source(&mut self, source: IpAddr) {
+        self.entries
+            .retain(|entry| !is_same(&entry.source, &source));
+        self.plan();
+    }
+
+    /// None if it never answered.
     pub(super) fn find(
         &mut self,
         now: Instant,
-        source: &IpAddress,
+        segment: Segment,
+        source: IpAddr,
         address: IpAddr,
     ) -> Poll<Option<Hardware>> {
-        for place in self.0.iter_mut() {
-            place.take_if(|entry| entry.has_expired(now));
-        }
-        let Some(entry) = self.entry(source.vlan, address) else {
-            // Where callers outnumber entries, they could displace each other's questions for ever.
-            let has_one_each = self.0.len() < ENTRIES;
-            let gives_way =
-                |entry: &Neighbour| entry.is_spare(now) || has_one_each && entry.is_abandoned();
-            let places = || self.0.iter();
-            let vacant = places().position(Option::is_none);
-            let spare = || places().position(|place| place.as_ref().is_some_and(gives_way));
-            // If there is no room the caller asks again, and there will be once a question is settled.
-            if let Some(index) = vacant.or_else(spare) {
-                self.0[index] = Some(Neighbour {
-                    address,
-                    vlan: source.vlan,
-                    source: source.address,
-                    state: State::Asking {
-                        attempts: 0,
-                        unheeded: 0,
-                    },
-                    due: now,
-                });
-            }
+        self.entries
+            .retain(|entry| entry.is_asking() || now <= entry.due);
+        let is_wanted =
+            |entry: &&mut Neighbour| entry.segment == segment && is_same(&entry.address, &address);
+        let Some(entry) = self.entries.iter_mut().find(is_wanted) else {
+            let new = Neighbour {
+                address,
+                segment,
+                source,
+                state: State::Asking { since: now },
+                due: now,
+                wanted_at: now,
+            };
+            // Callers keep asking, so what was asked for longest ago is wanted no more.
+            self.entries.push_over(new, |old| Some(old.wanted_at));
+            self.plan();
             return Poll::Pending;
         };
-        let (hardware, read) = match &mut entry.state {
-            State::Settled { hardware, read } => (hardware, read),
-            State::Asking { unheeded, .. } => {
-                *unheeded = 0;
-                return Poll::Pending;
+        entry.wanted_at = now;
+        match entry.state {
+            State::Asking { .. } => Poll::Pending,
+            State::Found(hardware) => Poll::Ready(Some(hardware)),
+            State::Silent => {
+                // All who wait see the failure in this instant; a later question is asked anew.
+                entry.due = now;
+                Poll::Ready(None)
             }
-        };
-        *read = true;
-        if hardware.is_none() {
-            // All who wait see the failure in this instant; a later question is asked anew.
-            entry.due = now;
         }
-        Poll::Ready(*hardware)
     }
 
+    /// Says whether anybody has asked for `address`.
     pub(super) fn learn(
         &mut self,
         now: Instant,
-        vlan: Option<u16>,
+        heard_on: Segment,
         address: IpAddr,
         hardware: Hardware,
-    ) {
-        if let Some(entry) = self.entry(vlan, address) {
-            let read = matches!(entry.state, State::Settled { read: true, .. });
-            (entry.state, entry.due) = (
-                State::Settled {
-                    hardware: Some(hardware),
-                    read,
-                },
-                now + LIFETIME,
-            );
-        }
-    }
-
-    /// The VLAN, source and target of a question that is due.
-    pub(super) fn next_question(&mut self, now: Instant) -> Option<(Option<u16>, IpAddr, IpAddr)> {
-        for entry in self.0.iter_mut().flatten().filter(|entry| entry.due <= now) {
-            match entry.state {
-                State::Asking {
-                    attempts: ATTEMPTS, ..
-                } => {
-                    (entry.state, entry.due) = (
-                        State::Settled {
-                            hardware: None,
-                            read: false,
-                        },
-                        now + LIFETIME,
-                    );
-                }
-                State::Asking { attempts, unheeded } => {
-                    (entry.state, entry.due) = (
-                        State::Asking {
-                            attempts: attempts + 1,
-                            unheeded: unheeded + 1,
-                        },
-                        now + RETRY_INTERVAL,
-                    );
-                    return Some((entry.vlan, entry.source, entry.address));
-                }
-                State::Settled { .. } => {}
+    ) -> bool {
+        let mut is_wanted = false;
+        for entry in self.entries.iter_mut() {
+            // One that answers in several partitions stays in the first.
+            let is_elsewhere =
+                matches!(entry.state, State::Found(old) if old.partition() != hardware.partition());
+            if entry.segment.covers(heard_on) && is_same(&entry.address, &address) && !is_elsewhere
+            {
+                (entry.state, entry.due) = (State::Found(hardware), now + LIFETIME);
+                is_wanted = true;
             }
         }
-        None
+        self.plan();
+        is_wanted
+    }
+
+    /// Takes the most overdue question a step further; None if that gives it up, which none is
+    /// before `not_before`.
+    pub(super) fn ask(&mut self, now: Instant, not_before: Instant) -> Option<Notice> {
+        let asking = self.entries.iter_mut().filter(|entry| entry.is_asking());
+        let entry = asking.min_by_key(|entry| entry.due)?;
+        let (source, target) = (entry.source, entry.address);
+        let notice = match entry.state {
+            State::Asking { since } if now < not_before.max(since + PATIENCE) => {
+                entry.due = now + RETRY_INTERVAL;
+                Some(Notice::new(entry.segment, Message::Ask { source, target }))
+            }
+            _ => {
+                (entry.state, entry.due) = (State::Silent, now + UNREAD_FAILURE);
+                None
+            }
+        };
+        self.plan();
+        notice
+    }
+
+    fn plan(&mut self) {
+        let asking = self.entries.iter().filter(|entry| entry.is_asking());
+        self.deadline = asking.fold(Instant::NEVER, |first, entry| first.min(entry.due));
     }
 
     pub(super) fn deadline(&self) -> Instant {
-        let asking = self
-            .0
-            .iter()
-            .flatten()
-            .filter(|entry| matches!(entry.state, State::Asking { .. }));
-        asking
-            .map(|entry| entry.due)
-            .min()
-            .unwrap_or(Instant::NEVER)
+        self.deadline
     }
 }

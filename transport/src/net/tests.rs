@@ -14,7 +14,8 @@ use smoltcp::wire::{
 use super::link::Envelope;
 use super::*;
 
-const START: Instant = Instant::ZERO;
+/// Long after the link has come up.
+const START: Instant = Instant::from_nanos(60_000_000_000);
 
 fn ethernet(host: u8) -> Hardware {
     Hardware::Ethernet(MacAddress::new([2, 0, 0, 0, 0, host]))
@@ -24,6 +25,7 @@ fn infiniband(host: u8) -> Hardware {
     Hardware::InfiniBand {
         qpn: Qpn::new(0x48),
         gid: Gid::from_parts(Gid::DEFAULT_PREFIX, Guid::new(host.into())),
+        partition: PKey::DEFAULT,
     }
 }
 
@@ -37,8 +39,26 @@ fn address(text: &str) -> IpAddress {
 
 /// Host 1 or 2, with its announcements already made.
 fn host(link: fn(u8) -> Hardware, number: u8, vlan: Option<u16>) -> Interface {
+    let mut interface = new_host(link, number, vlan);
+    run(&mut interface, Instant::ZERO, START);
+    assert_eq!(interface.deadline(), Instant::NEVER);
+    interface
+}
+
+/// What is sent from one time to another, and when.
+fn run(interface: &mut Interface, from: Instant, to: Instant) -> Vec<(Instant, Vec<u8>)> {
+    let mut frames = Vec::new();
+    while interface.deadline() <= to {
+        let now = interface.deadline().max(from);
+        frames.extend(sent(interface, now).into_iter().map(|frame| (now, frame)));
+    }
+    frames
+}
+
+/// The same, on a link that has just come up.
+fn new_host(link: fn(u8) -> Hardware, number: u8, vlan: Option<u16>) -> Interface {
     let mut interface = Interface::roomy();
-    interface.set_hardware(Some(link(number)));
+    interface.set_hardware(Instant::ZERO, 0, Some(link(number)));
     for text in [
         std::format!("10.0.0.{number}/24"),
         std::format!("fd00::{number}/64"),
@@ -47,18 +67,11 @@ fn host(link: fn(u8) -> Hardware, number: u8, vlan: Option<u16>) -> Interface {
             .add(vlan.into_iter().fold(address(&text), IpAddress::vlan))
             .unwrap();
     }
-    assert_eq!(sent(&mut interface, START).len(), 2);
     interface
 }
 
 fn sent(interface: &mut Interface, now: Instant) -> Vec<Vec<u8>> {
-    let mut out = [0xaa; 200];
-    core::iter::from_fn(|| {
-        interface
-            .transmit(now, &mut out)
-            .map(|frame| out[..frame.length].to_vec())
-    })
-    .collect()
+    interface.speak(now).map(|frame| frame.to_vec()).collect()
 }
 
 fn parse(own: Hardware, bytes: &[u8]) -> Option<Frame<'_>> {
@@ -70,7 +83,7 @@ fn parse(own: Hardware, bytes: &[u8]) -> Option<Frame<'_>> {
 
 fn deliver(interface: &mut Interface, bytes: &[u8]) -> Option<Vec<u8>> {
     let mut out = [0xaa; 200];
-    match interface.receive(START, &parse(interface.hardware?, bytes)?, &mut out) {
+    match interface.receive(START, 0, &parse(interface.hardware(0)?, bytes)?, &mut out) {
         Verdict::Answered(answer) => Some(out[..answer.length].to_vec()),
         Verdict::Passed => None,
     }
@@ -81,8 +94,8 @@ fn resolve(
     now: Instant,
     destination: &str,
 ) -> Poll<Result<Hardware, Error>> {
-    let source = *interface.route(ip(destination)).unwrap();
-    interface.resolve(now, &source, ip(destination))
+    let source = *interface.route(ip(destination), None).unwrap();
+    interface.resolve(now, &source, source.segment(), ip(destination))
 }
 
 fn question(asker: &mut Interface, destination: &str) -> Vec<u8> {
@@ -193,16 +206,12 @@ fn an_address_is_unknown_outside_its_vlan() {
 #[test]
 fn a_silent_neighbour_is_an_error_that_names_it() {
     let (mut one, mut now, mut questions) = (host(ethernet, 1, None), START, 0);
-    one.add(address("10.0.0.1/24").gateway(ip("10.0.0.254")))
-        .unwrap();
+    one.addresses[0].gateway = Some(ip("10.0.0.254"));
     while resolve(&mut one, now, "192.0.2.1").is_pending() {
         now = one.deadline();
         questions += sent(&mut one, now).len();
     }
-    assert_eq!(
-        (questions, now),
-        (neighbours::ATTEMPTS.into(), START + Duration::from_secs(10))
-    );
+    assert_eq!((questions, now), (20, START + Duration::from_secs(10)));
     assert_eq!(
         resolve(&mut one, now, "192.0.2.2"),
         Poll::Ready(Err(Error::NoNeighbour(ip("10.0.0.254"))))
@@ -223,7 +232,7 @@ fn a_silence_that_nobody_came_for_is_forgotten() {
 #[test]
 fn abandoned_questions_make_room_for_a_new_one() {
     let (mut one, mut now) = (host(ethernet, 1, None), START);
-    for silent in 0..neighbours::ENTRIES {
+    for silent in 0..8 {
         question(&mut one, &std::format!("10.0.0.{}", 100 + silent));
     }
     while one.deadline() != Instant::NEVER {
@@ -241,12 +250,13 @@ fn a_neighbour_that_comes_back_with_other_hardware_is_followed() {
         let (mut one, mut two) = (host(infiniband, 1, None), host(infiniband, 2, None));
         let answer = deliver(&mut two, &question(&mut one, target)).unwrap();
         deliver(&mut one, &answer);
-        two.set_hardware(Some(infiniband(3)));
-        for announcement in sent(&mut two, START) {
+        two.set_hardware(START, 0, Some(infiniband(3)));
+        let frames = run(&mut two, START, START + Duration::from_secs(1));
+        for (_, announcement) in &frames[frames.len() - 2..] {
             assert_eq!(
                 [
-                    deliver(&mut one, &announcement),
-                    deliver(&mut two, &announcement)
+                    deliver(&mut one, announcement),
+                    deliver(&mut two, announcement)
                 ],
                 [None, None]
             );
@@ -287,7 +297,7 @@ fn the_longest_prefix_wins_and_a_gateway_comes_last() {
     ] {
         interface.add(new).unwrap();
     }
-    let source = |destination| interface.route(ip(destination)).map(IpAddress::ip);
+    let source = |destination| interface.route(ip(destination), None).map(IpAddress::ip);
     assert_eq!(
         ["10.1.2.3", "10.2.0.1", "192.0.2.1"].map(source),
         ["10.1.0.1", "10.0.0.1", "10.0.0.1"].map(|text| Some(ip(text)))

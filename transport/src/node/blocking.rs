@@ -157,7 +157,7 @@ impl<P: Platform> Node<P> {
         match slot.state {
             ConnectionState::Replied | ConnectionState::Connected => Ok(Some(())),
             _ if slot.was_connected && !slot.is_datagram() => Ok(Some(())),
-            ConnectionState::Idle if slot.is_datagram() && slot.commands == 0 => Ok(Some(())),
+            ConnectionState::Idle if slot.is_datagram() && self.is_placed(slot) => Ok(Some(())),
             ConnectionState::LookupFailed(reason) | ConnectionState::Closed(reason) => {
                 Err(reason.into())
             }

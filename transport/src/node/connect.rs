@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use bareverbs_hal::{Instant, Platform};
 use bareverbs_mlx4::queue::{Completion, Destination, QueueSet, SetOptions};
-use bareverbs_mlx4::{Gid, Mtu, Pd, Pending, PortNumber, PortState, Qpn};
+use bareverbs_mlx4::{Gid, Mtu, PKey, Pd, Pending, PortNumber, PortState, Qpn};
 
 use super::Node;
 use super::slots::Slot;
@@ -30,6 +30,8 @@ pub struct Agreed {
     pub peer_gid: Gid,
     /// The peer's queue pair.
     pub peer_qpn: Qpn,
+    /// The partition, as the key of a full member.
+    pub partition: PKey,
     /// The largest payload of a packet, in both directions.
     pub mtu: Mtu,
     /// Reads and atomics of ours that may be outstanding.
@@ -108,13 +110,17 @@ impl<P: Platform> Node<P> {
         options: &Options,
     ) -> Result<ConnectionId, Error> {
         let index = self.reserve_opening(1)?;
+        let mut terms = options.terms();
+        let pkey_index = self.first_entry(&mut terms)?;
         let pd = match &options.pd {
             Some(pd) => pd.clone(),
             None => self.device.create_pd()?,
         };
-        let tagged = options.queue_pair().tag(index as u32);
+        let tagged = options
+            .queue_pair()
+            .pkey_index(pkey_index)
+            .tag(index as u32);
         let (created, qp) = self.device.create_qp(queues, &pd, &tagged)?.into_parts()?;
-        let mut terms = options.terms();
         terms.offer = self.within_limits(Offer {
             qpn: qp.number(),
             ..terms.offer
@@ -157,6 +163,7 @@ impl<P: Platform> Node<P> {
         if state != PortState::Active {
             return Err(Error::PortNotActive { port, state });
         }
+        self.check_destination(&terms, to.host())?;
         if self.cm.is_held_up() {
             self.transmit_mads();
             if self.cm.is_held_up() {
@@ -225,6 +232,7 @@ impl<P: Platform> Node<P> {
             port: agreement.path.route.port,
             peer_gid: agreement.path.route.remote_gid,
             peer_qpn: agreement.remote_qpn,
+            partition: crate::route::full_member(agreement.path.route.pkey),
             mtu: agreement.path.mtu,
             initiator_depth: agreement.initiator_depth,
             responder_depth: agreement.responder_resources,
@@ -261,12 +269,14 @@ impl<P: Platform> Node<P> {
         let slot = self.slots.get(endpoint.into())?;
         let header = datagram.buffer().and_then(|buffer| buffer.first_chunk());
         let (port, sender) = (slot.terms.port, datagram.sender());
-        let route = header
+        let mut route = header
             .filter(|_| slot.is_datagram() && datagram.is_receive())
             .and_then(|header| self.route_back(port, &sender, sender.is_global().then_some(header)))
             .ok_or(DeviceError::Invalid(
                 "the completion is not that of a datagram",
             ))?;
+        route.pkey = slot.terms.policy.entry.1;
+        slot.terms.policy.mark(&mut route);
         Ok(Destination::new(
             slot.pd()?,
             &self.card_path(&route).ok_or(Closed::PortLost(port))?,

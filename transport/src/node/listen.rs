@@ -4,7 +4,7 @@ use core::net::SocketAddr;
 use core::time::Duration;
 
 use bareverbs_hal::Platform;
-use bareverbs_mlx4::{Gid, PortNumber};
+use bareverbs_mlx4::{Gid, PKey, PortNumber};
 
 use super::Node;
 use super::connect::OPENING_COMMANDS;
@@ -28,6 +28,7 @@ pub struct Incoming {
     node: u32,
     id: cm::ConnectionId,
     port: PortNumber,
+    partition: PKey,
     peer_gid: Gid,
     ip_header: Option<IpHeader>,
     transport: Transport,
@@ -47,6 +48,11 @@ impl Incoming {
         self.port
     }
 
+    /// The partition that it came in, as the key of a full member.
+    pub fn partition(&self) -> PKey {
+        self.partition
+    }
+
     /// The port that it came from; unspecified for a look-up whose packet did not say.
     pub fn peer_gid(&self) -> Gid {
         self.peer_gid
@@ -61,6 +67,9 @@ impl Incoming {
 impl<P: Platform> Node<P> {
     /// Listens on every port for reliable connections. This works before the card has started,
     /// and lasts through a restart.
+    ///
+    /// A listener by IP takes a request only for an address of the port, partition and VLAN that
+    /// the request came by.
     pub fn listen(&mut self, address: Address) -> Result<Listener, Error> {
         self.listen_for(address, Transport::Rc, usize::MAX)
     }
@@ -73,6 +82,7 @@ impl<P: Platform> Node<P> {
         transport: Transport,
         backlog: usize,
     ) -> Result<Listener, Error> {
+        address.host().check_listener()?;
         let service = address.to_service(transport);
         Ok(Listener {
             node: self.serial,
@@ -128,6 +138,7 @@ impl<P: Platform> Node<P> {
             node: self.serial,
             id,
             port: route.port,
+            partition: crate::route::full_member(route.pkey),
             peer_gid: route.remote_gid,
             ip_header: request.ip_header.copied(),
             transport: request.transport,
@@ -154,12 +165,25 @@ impl<P: Platform> Node<P> {
             return Err(Error::WrongPort(request.port));
         }
         self.ensure_unanswered(request)?;
+        self.check_policy(&terms.policy, request.port)?;
+        if slot.partition().is_some_and(|own| own != request.partition) {
+            return Err(Error::WrongPartition(request.partition));
+        }
+        if is_datagram {
+            self.move_endpoint(id.index(), request.partition)
+                .map_err(crate::Closed::into_error)?;
+        }
+        let slot = self.slots.get(id)?;
         // Datagrams to an endpoint that the card is still making would be lost, so one answer waits.
         let answers_at_once = is_datagram && slot.commands == 0;
         if !answers_at_once && slot.cm_id.is_some() {
             return Err(crate::DeviceError::Busy.into());
         }
         self.cm.accept(request.id, &terms.offer, private_data)?;
+        terms.policy.mark(self.cm.route_mut(request.id)?);
+        if is_datagram {
+            self.slots.get_mut(id)?.terms.policy.partition = Some(request.partition);
+        }
         if answers_at_once {
             self.cm.reply(self.now(), request.id)?;
             self.cm.release(self.now(), request.id);

@@ -9,6 +9,7 @@ use bareverbs_mlx4::{Device, Event, MAD_BYTES, MadOrigin, Pending, PortState, QK
 use zerocopy::{IntoBytes, transmute, transmute_ref};
 
 use super::{BUDGET, Node};
+use crate::cm::Arrival;
 use crate::fifo::Fifo;
 use crate::route::Route;
 use crate::subnet::{self, Disposition};
@@ -60,7 +61,6 @@ struct Errand {
     letter: Letter,
     task: Task,
     pkey_index: u8,
-    path_bits: u8,
 }
 
 pub(super) struct Management<P: Platform> {
@@ -194,12 +194,11 @@ impl<P: Platform> Node<P> {
             },
             task: Task::Send,
             pkey_index: sender.pkey_index(),
-            path_bits: sender.path_bits(),
         };
         let Letter { mad, route, .. } = &mut errand.letter;
         let port = &mut self.ports[route.port.index()];
         if received.qp == MadQp::General {
-            route.pkey = port.pkey(sender.pkey_index())?;
+            route.pkey = port.partitions.key(sender.pkey_index())?;
         }
         if mad.is_smp() != (received.qp == MadQp::Subnet) {
             return None;
@@ -207,7 +206,15 @@ impl<P: Platform> Node<P> {
         let status = self.device.port(route.port).ok()?;
         errand.task = match subnet::dispatch(route, mad) {
             Disposition::Connections => {
-                self.cm.receive(now, route, mad, status.mtu);
+                // On Ethernet it may be for an address or VLAN that the port does not have.
+                _ = self.card_path(route)?;
+                #[cfg(feature = "ip")]
+                let has_address = &|address| self.network.has_address(route, address);
+                #[cfg(not(feature = "ip"))]
+                let has_address = &|_| false;
+                let mtu = status.mtu;
+                self.cm
+                    .receive_at(now, route, mad, &Arrival { mtu, has_address });
                 return None;
             }
             Disposition::SaClient => {
@@ -324,7 +331,7 @@ impl<P: Platform> Node<P> {
                 (origin.lid, origin.qpn) = (letter.route.remote_lid, letter.qpn);
                 origin.service_level = letter.route.service_level;
                 (origin.path_bits, origin.pkey_index) =
-                    (errand.path_bits, errand.pkey_index.into());
+                    (letter.route.path_bits, errand.pkey_index.into());
                 let origin = (task != Task::Local).then_some(&origin);
                 match self.device.process_mad(
                     letter.route.port,
@@ -361,13 +368,15 @@ impl<P: Platform> Node<P> {
             PortState::Closed => return None,
             _ if mad.is_smp() => {
                 (qp, qkey, pkey) = (MadQp::Subnet, QKey::new(0), route.pkey);
-                path = Path::infiniband(route.port, route.remote_lid);
+                path = Path::infiniband(route.port, route.remote_lid).source_bits(route.path_bits);
             }
             PortState::NoLink => return None,
             _ => {
                 (qp, qkey) = (MadQp::General, QKey::GENERAL_SERVICES);
                 path = self.card_path(route)?;
-                pkey = self.ports[route.port.index()].pkey(path.pkey_index)?;
+                pkey = self.ports[route.port.index()]
+                    .partitions
+                    .key(path.pkey_index)?;
             }
         }
         let queues = self.management.queues.as_mut()?;

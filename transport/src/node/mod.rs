@@ -10,6 +10,7 @@ mod listen;
 mod management;
 #[cfg(feature = "ip")]
 mod network;
+mod partitions;
 mod port;
 mod progress;
 mod resolve;
@@ -49,13 +50,19 @@ const EVENT_BUDGET: usize = 1024;
 /// Room for the device's events, beyond one for each connection's completion queue.
 const SPARE_EVENTS: usize = 16;
 
+/// The longest that a running [`Node`] may go without a [poll](Node::poll).
+///
+/// A subnet manager gives a port about 800 ms to answer, and then drops it from the fabric with
+/// its connections. An answer takes several polls, so also keep to the time that each returns.
+pub const POLL_INTERVAL: core::time::Duration = core::time::Duration::from_millis(100);
+
 static NODES_STARTED: AtomicU32 = AtomicU32::new(0);
 
 /// One card as a member of a fabric: its ports, listeners and connections.
 ///
 /// A node works only while it is [polled](Self::poll), by the program or by one of the blocking
-/// calls. Connections that are up move data without it, but a node that is left alone for seconds
-/// is dropped by its subnet manager.
+/// calls. Connections that are up move data without it, but a node that is left alone for longer
+/// than [`POLL_INTERVAL`] may be dropped by its subnet manager, which cuts them.
 ///
 /// Dropping a node [shuts it down](Self::shutdown), and waits for that. Connections and buffers may outlive it.
 pub struct Node<P: Platform> {
@@ -86,16 +93,19 @@ pub struct Node<P: Platform> {
     device: Card<P>,
 }
 
-// What IP takes on both ports, with frames of the usual size.
-const NETWORK_TABLE_BYTES: usize = if cfg!(feature = "ip") { 14 << 10 } else { 0 };
-const NETWORK_DMA_BYTES: usize = if cfg!(feature = "ip") { 144 << 10 } else { 0 };
-
 pub(crate) fn dma_bytes(config: &Config) -> usize {
-    NETWORK_DMA_BYTES + management::dma_bytes(config)
+    #[cfg(feature = "ip")]
+    return network::dma_bytes(config) + management::dma_bytes(config);
+    #[cfg(not(feature = "ip"))]
+    management::dma_bytes(config)
 }
 
 pub(crate) fn table_bytes(config: &Config) -> usize {
-    NETWORK_TABLE_BYTES
+    #[cfg(feature = "ip")]
+    let network = network::table_bytes(config);
+    #[cfg(not(feature = "ip"))]
+    let network = 0;
+    network
         + port::table_bytes(config)
         + management::table_bytes(config)
         + Cm::table_bytes(config.connections, config.listeners)
@@ -169,7 +179,11 @@ impl<P: Platform> Node<P> {
             next = next.min(self.advance_network());
         }
         next = next.min(self.transmit_mads());
-        if self.stirred { now } else { next }
+        if self.stirred {
+            now
+        } else {
+            next.min(now + POLL_INTERVAL)
+        }
     }
 
     /// Gives the CPU away between polls, until `until` at the latest.
@@ -190,6 +204,10 @@ impl<P: Platform> Node<P> {
             return Some(Event::Device(DeviceEvent::Lost(core::mem::take(
                 &mut self.lost_events,
             ))));
+        }
+        #[cfg(feature = "ip")]
+        if let Some(event) = self.network.next_event() {
+            return Some(event);
         }
         self.device_events
             .pop()

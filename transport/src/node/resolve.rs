@@ -12,10 +12,11 @@ use zerocopy::{FromBytes, Immutable, KnownLayout, transmute_ref};
 
 use super::{BUDGET, Node};
 use crate::address::Host;
-use crate::cm::Agreement;
+use crate::cm::{self, Agreement};
 use crate::options::Terms;
 use crate::route::{Path, Route};
-use crate::{Closed, ConnectionState};
+use crate::sa::PathQuery;
+use crate::{Closed, ConnectionState, DeviceError, Error, RejectReason};
 
 #[bitfield(u32, order = Msb)]
 struct Flow {
@@ -35,7 +36,31 @@ struct GlobalHeader {
     _destination: [u8; 16],
 }
 
+/// The header of an answer from `own` to the sender of `grh`.
+pub(super) fn global_back(own: Gid, grh: &[u8; GRH_LEN]) -> Global {
+    let header: &GlobalHeader = transmute_ref!(grh);
+    let flow = Flow::from_bits(header.flow.get());
+    Global::new(0, own, Gid::read(&header.source))
+        .hop_limit(u8::MAX)
+        .traffic_class(flow.class())
+        .flow_label(flow.label())
+}
+
 impl<P: Platform> Node<P> {
+    /// Refuses what is sure not to reach `host`, whatever the fabric answers.
+    pub(super) fn check_destination(&self, terms: &Terms, host: Host) -> Result<(), Error> {
+        self.check_policy(&terms.policy, terms.port)?;
+        match host {
+            #[cfg(feature = "ip")]
+            Host::Ip(ip) => self.check_route(terms.port, ip, terms.policy.partition),
+            #[cfg(feature = "roce")]
+            Host::Gid(gid) if self.is_ethernet(terms.port) => {
+                self.check_route(terms.port, gid.to_ip(), None)
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The path to `host`, and our own address if it has an IP one.
     ///
     /// It is asked again after each `Progress::ask_again` until it is ready, and must become ready
@@ -44,6 +69,7 @@ impl<P: Platform> Node<P> {
         &mut self,
         port: PortNumber,
         host: Host,
+        query: PathQuery,
     ) -> Poll<Result<(Path, Option<IpAddr>), Closed>> {
         if !self
             .device
@@ -52,18 +78,26 @@ impl<P: Platform> Node<P> {
         {
             return Poll::Ready(Err(Closed::PortLost(port)));
         }
+        if let Some(partition) = query.partition {
+            self.check_partition(port, partition)?;
+        }
         match host {
             #[cfg(feature = "roce")]
             Host::Gid(gid) if self.is_ethernet(port) => self
-                .resolve_ip(port, gid.to_ip())
+                .resolve_ip(port, gid.to_ip(), query)
                 .map_ok(|(path, _)| (path, None)),
-            Host::Gid(gid) => {
-                let path = self.ports[port.index()].sa.path(self.now, gid);
+            Host::Gid(destination) => {
+                let query = PathQuery {
+                    destination,
+                    prefers_first: self.ports[port.index()].partitions.iter().nth(1).is_some(),
+                    ..query
+                };
+                let path = self.ports[port.index()].sa.path(self.now, query);
                 path.map_ok(|path| (path, None)).map_err(Closed::NoPath)
             }
             #[cfg(feature = "ip")]
             Host::Ip(ip) => self
-                .resolve_ip(port, ip)
+                .resolve_ip(port, ip, query)
                 .map_ok(|(path, source)| (path, Some(source))),
             #[cfg(not(feature = "ip"))]
             Host::Ip(ip) => Poll::Ready(Err(Closed::NoRoute(ip))),
@@ -92,9 +126,28 @@ impl<P: Platform> Node<P> {
         let slot = self.slots.at(index).filter(|slot| slot.ending.is_none())?;
         let (port, host, cm_id, is_datagram) =
             (slot.terms.port, slot.host?, slot.cm_id?, slot.is_datagram());
-        let Poll::Ready(found) = self.resolve(port, host) else {
-            self.progress.resolving.add(index);
-            return None;
+        let policy = slot.terms.policy;
+        let query = PathQuery {
+            partition: slot.partition(),
+            service: self.cm.service_id(cm_id).ok()?,
+            type_of_service: policy.type_of_service(),
+            ..PathQuery::default()
+        };
+        let found = self.resolve(port, host, query).map(|found| {
+            let (mut path, source) = found?;
+            policy.mark(&mut path.route);
+            self.check_partition(port, path.route.pkey)?;
+            if is_datagram {
+                self.move_endpoint(index, path.route.pkey)?;
+            }
+            Ok((path, source))
+        });
+        let found = match found {
+            Poll::Pending | Poll::Ready(Err(Closed::Device(DeviceError::Busy))) => {
+                self.progress.resolving.add(index);
+                return None;
+            }
+            Poll::Ready(found) => found,
         };
         self.slots.at(index)?.host = None;
         let started = found.and_then(|(path, source)| {
@@ -115,6 +168,24 @@ impl<P: Platform> Node<P> {
         Some(started)
     }
 
+    /// Forgets how a peer was found, if `reason` suggests that it is no longer there.
+    #[expect(dead_code)]
+    pub(super) fn distrust_path(&mut self, cm_id: cm::ConnectionId, reason: Closed) {
+        let is_elsewhere = match reason {
+            Closed::Here | Closed::ByPeer | Closed::Device(_) => false,
+            Closed::Rejected(why) => why == RejectReason::NO_LISTENER,
+            _ => true,
+        };
+        if let (true, Ok(agreement)) = (is_elsewhere, self.cm.agreement(cm_id)) {
+            let route = agreement.path.route;
+            self.ports[route.port.index()]
+                .sa
+                .forget_paths(route.remote_gid);
+            #[cfg(feature = "ip")]
+            self.network.forget_neighbour(&route);
+        }
+    }
+
     /// The way back to the sender of a datagram, in the default partition.
     pub(super) fn route_back(
         &self,
@@ -127,15 +198,13 @@ impl<P: Platform> Node<P> {
             return self.roce_route_back(port, sender, grh?);
         }
         let mut route = Route::to_lid(port, sender.lid());
-        route.service_level = sender.service_level();
+        (route.service_level, route.path_bits) = (sender.service_level(), sender.path_bits());
         route.local_gid = self.device.port(port).ok()?.gid;
         if let Some(grh) = grh {
-            let header: &GlobalHeader = transmute_ref!(grh);
-            let flow = Flow::from_bits(header.flow.get());
-            route.global = true;
-            route.remote_gid = Gid::read(&header.source);
-            (route.traffic_class, route.flow_label) = (flow.class(), flow.label());
-            route.hop_limit = u8::MAX;
+            let back = global_back(route.local_gid, grh);
+            (route.global, route.remote_gid) = (true, back.destination);
+            (route.traffic_class, route.flow_label) = (back.traffic_class, back.flow_label);
+            route.hop_limit = back.hop_limit;
         }
         Some(route)
     }
@@ -146,8 +215,11 @@ impl<P: Platform> Node<P> {
         if let Some(ethernet) = route.ethernet {
             return self.roce_card_path(route, ethernet);
         }
-        let index = self.ports[route.port.index()].pkey_index(route.pkey);
+        let index = self.ports[route.port.index()]
+            .partitions
+            .index_of(route.pkey);
         let path = queue::Path::infiniband(route.port, route.remote_lid)
+            .source_bits(route.path_bits)
             .service_level(route.service_level)
             .pkey_index(index?);
         let global = Global::new(0, route.local_gid, route.remote_gid)
@@ -162,13 +234,10 @@ impl<P: Platform> Node<P> {
     }
 
     pub(super) fn full_card_path(&self, path: &Path) -> Result<queue::Path, Closed> {
-        let port = path.route.port;
-        let (Ok(status), Some(card_path)) = (self.device.port(port), self.card_path(&path.route))
-        else {
-            return Err(Closed::PortLost(port));
-        };
-        let source_bits = path.local_lid.get() % (1 << status.lmc);
-        Ok(card_path.source_bits(source_bits as u8).rate(path.rate))
+        let card_path = self.card_path(&path.route);
+        Ok(card_path
+            .ok_or(Closed::PortLost(path.route.port))?
+            .rate(path.rate))
     }
 
     pub(super) fn card_route(

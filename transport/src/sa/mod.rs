@@ -2,7 +2,7 @@
 //!
 //! Callers ask the same question until it is answered. Equal questions share one query, and a
 //! question that gets no answer is repeated with backoff and jitter, so that a whole rack which
-//! starts at once does not keep asking in step.
+//! starts at once does not keep asking in step. A join is repeated until it succeeds or is left.
 
 #![forbid(unsafe_code)]
 
@@ -13,31 +13,34 @@ mod tests;
 use core::task::Poll;
 use core::time::Duration;
 
-use bareverbs_hal::{Instant, OutOfTableMemory, Table, TableMemory};
-use bareverbs_mlx4::{Gid, QKey};
+use bareverbs_hal::{Instant, OutOfTableMemory, TableMemory};
+use bareverbs_mlx4::{Gid, PKey, QKey};
 
 use self::records::{Form, Record};
+use crate::ServiceId;
+use crate::list::List;
 use crate::random::Random;
-use crate::route::{LocalPort, Path, Route};
+use crate::route::{LocalPort, Path, Route, full_member};
 use crate::wire::{Mad, class, sa, status};
 
-const MAX_GROUPS: usize = 12;
-/// Memberships leave this much room for paths that are being asked for or remembered.
-const PATHS: usize = 4;
 const ATTEMPTS: u8 = 8;
 /// Each later wait is twice as long, up to the longest, and all are up to half as long again.
 const FIRST_WAIT: Duration = Duration::from_millis(128);
 const LONGEST_WAIT: Duration = Duration::from_millis(2048);
+/// The longest wait once a join has failed.
+const LONGEST_BACKOFF: Duration = Duration::from_millis(8192);
 /// Short, because nothing tells this port when another's LID changes.
 const PATH_LIFETIME: Duration = Duration::from_secs(1);
+/// An answer that nobody has asked for in this time was for a caller who has given up.
+const UNREAD_LIFETIME: Duration = Duration::from_secs(4);
 
 /// Why the subnet administrator gave no path or group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[non_exhaustive]
 pub enum Error {
-    /// It knows no such port or group.
-    #[error("the subnet manager knows no such port or group")]
+    /// It knows no such port or group, or the two ports share no partition.
+    #[error("the subnet manager knows no such port or group, or none in the partition")]
     NoSuchRecord,
     /// It never answered, or was always busy or not running.
     #[error("the subnet manager was silent, busy or not running {ATTEMPTS} times")]
@@ -49,7 +52,7 @@ pub enum Error {
     #[error("the subnet manager's record has an invalid address or MTU")]
     BadRecord,
     /// The table of memberships is full.
-    #[error("the port is in as many multicast groups as its profile allows, {MAX_GROUPS} at most")]
+    #[error("the port is in as many multicast groups as `Profile::multicast_attachments` allows")]
     TooManyGroups,
 }
 
@@ -65,67 +68,95 @@ pub(crate) struct Group {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(not(feature = "ipoib"), allow(dead_code))]
 pub(crate) enum Join {
-    /// The manager has made it. It is the model for the others.
+    /// The manager has made it. It is the model for the others in the partition that its GID names.
     Broadcast,
-    /// If it does not exist it is made like the broadcast group. With a key it is a program's
-    /// group, whose MTU and rate are the manager's choice.
-    Creating(Option<QKey>),
+    /// If it does not exist it is made like the partition's broadcast group. With a Q_Key it is a
+    /// program's group, whose MTU and rate are the manager's choice.
+    Creating(PKey, Option<QKey>),
+}
+
+/// What a path is for. The manager's policy may give each service and class another path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct PathQuery {
+    pub(crate) destination: Gid,
+    /// Without one, the manager finds one that the destination shares.
+    pub(crate) partition: Option<PKey>,
+    /// Without one, the port's first is tried before that.
+    pub(crate) prefers_first: bool,
+    pub(crate) service: ServiceId,
+    pub(crate) type_of_service: u8,
+    /// Linux gives the type of service as the QoS class for IPv4, and else as the traffic class.
+    pub(crate) is_ipv4: bool,
+}
+
+impl From<Gid> for PathQuery {
+    fn from(destination: Gid) -> Self {
+        Self {
+            destination,
+            ..Self::default()
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
 enum Question {
-    Path,
+    Path(PathQuery),
     Join(Join),
     Leave,
 }
 
-#[derive(Clone, Copy)]
 struct Entry {
     gid: Gid,
     question: Question,
+    /// The partition to name in the query, if any.
+    pkey: Option<PKey>,
     form: &'static Form,
     transaction: u64,
     asked_for: Instant,
     attempts: u8,
-    /// None while it is being asked for.
+    /// None until the first outcome.
     answer: Option<Result<Record, Error>>,
-    /// An answer is kept until it has been read.
-    read: bool,
-    /// When to ask again, or to forget an answer that has been read.
+    /// When to ask again.
     due: Instant,
+    /// When to forget a path that has been read.
+    expiry: Option<Instant>,
 }
 
 impl Entry {
     fn ask_anew(&mut self, transaction: u64) {
         (self.transaction, self.attempts, self.due) = (transaction, 0, Instant::ZERO);
-        (self.answer, self.read) = (None, false);
+        (self.answer, self.expiry) = (None, None);
     }
 
-    fn is_asking(&self) -> bool {
-        self.answer.is_none()
+    fn is_path(&self) -> bool {
+        matches!(self.question, Question::Path(_))
     }
 
     fn is_membership(&self) -> bool {
-        matches!(self.question, Question::Join(_)) && !matches!(self.answer, Some(Err(_)))
+        matches!(self.question, Question::Join(_))
     }
 
-    fn is_broadcast(&self) -> bool {
-        matches!(self.question, Question::Join(Join::Broadcast))
+    fn is_asking(&self) -> bool {
+        match self.answer {
+            Some(Err(_)) => self.is_membership(),
+            answer => answer.is_none(),
+        }
     }
 
-    /// Whether its place can go to another question: the answer has been read, or nobody wants it.
-    fn is_spare(&self, now: Instant) -> bool {
-        !self.is_membership()
-            && !self.is_asking()
-            && (self.read || self.asked_for + LONGEST_WAIT * 2 < now)
+    fn has_expired(&self, now: Instant) -> bool {
+        let unread = self.asked_for + UNREAD_LIFETIME;
+        self.is_path() && !self.is_asking() && self.expiry.unwrap_or(unread) < now
     }
 }
 
 /// The client for one port.
 pub(crate) struct Client {
     port: Option<LocalPort>,
-    entries: Table<Option<Entry>>,
+    entries: List<Entry>,
     most_groups: usize,
+    /// No query is due before this.
+    deadline: Instant,
+    groups_have_changed: bool,
     random: Random,
 }
 
@@ -134,52 +165,39 @@ impl Client {
     pub(crate) fn new(random: Random) -> Self {
         Self {
             port: None,
-            entries: Table::empty(),
+            entries: List::empty(),
             most_groups: 0,
+            deadline: Instant::NEVER,
+            groups_have_changed: false,
             random,
         }
     }
 
-    /// For the broadcast group and `groups` others, and for the paths of `connections`.
+    /// For `groups`, and a path for each of `connections`, so that none waits for another's.
     pub(crate) fn make_room(
         &mut self,
         memory: &mut dyn TableMemory,
         groups: usize,
         connections: usize,
     ) -> Result<(), OutOfTableMemory> {
-        let (most_groups, entries) = Self::sizes(groups, connections);
-        (self.most_groups, self.entries) =
-            (most_groups, Table::from_fn(memory, entries, |_| None)?);
+        (self.most_groups, self.entries) = (groups, List::new(memory, groups + connections)?);
         Ok(())
     }
 
+    /// With room for 12 groups and 4 paths.
     #[cfg(any(test, fuzzing))]
     pub(crate) fn roomy(random: Random) -> Self {
         let mut client = Self::new(random);
-        client
-            .make_room(&mut bareverbs_hal::Heap, MAX_GROUPS, PATHS)
-            .unwrap();
+        client.make_room(&mut bareverbs_hal::Heap, 12, 4).unwrap();
         client
     }
 
     pub(crate) fn table_bytes(groups: usize, connections: usize) -> usize {
-        Table::<Option<Entry>>::bytes_for(Self::sizes(groups, connections).1)
-    }
-
-    fn sizes(groups: usize, connections: usize) -> (usize, usize) {
-        let groups = 1 + groups.min(MAX_GROUPS - 1);
-        (groups, groups + connections.clamp(1, PATHS))
+        List::<Entry>::table_bytes(groups + connections)
     }
 
     fn position(&self, is_wanted: &dyn Fn(&Entry) -> bool) -> Option<usize> {
-        self.entries
-            .iter()
-            .position(|entry| entry.as_ref().is_some_and(is_wanted))
-    }
-
-    fn find(&mut self, is_wanted: &dyn Fn(&Entry) -> bool) -> Option<&mut Entry> {
-        let index = self.position(is_wanted)?;
-        self.entries[index].as_mut()
+        self.entries.iter().position(is_wanted)
     }
 
     /// Follows the port; None unless it is active. Questions wait while it is not.
@@ -192,23 +210,49 @@ impl Client {
 
     /// Forgets every answer and joins every group again, as a new or restarted manager asks.
     pub(crate) fn reregister(&mut self) {
-        for place in self.entries.iter_mut() {
-            match place {
-                Some(entry) if entry.is_membership() || entry.is_asking() => {
-                    entry.ask_anew(self.random.next())
-                }
-                _ => *place = None,
-            }
+        self.entries.retain(|entry| {
+            let is_wanted = entry.is_membership() || entry.is_asking();
+            entry.ask_anew(self.random.next());
+            is_wanted
+        });
+        self.groups_have_changed = true;
+        self.plan();
+    }
+
+    pub(crate) fn path(
+        &mut self,
+        now: Instant,
+        query: impl Into<PathQuery>,
+    ) -> Poll<Result<Path, Error>> {
+        let (query, Some(port)) = (query.into(), self.port) else {
+            return Poll::Pending;
+        };
+        self.entries.retain(|entry| !entry.has_expired(now));
+        let is_same = |entry: &Entry| matches!(entry.question, Question::Path(old) if old == query);
+        let Some(index) = self.position(&is_same) else {
+            let pkey = query.partition.or(query.prefers_first.then_some(port.pkey));
+            let question = Question::Path(query);
+            self.add(now, query.destination, question, pkey, &records::PATH);
+            return Poll::Pending;
+        };
+        let entry = &mut self.entries[index];
+        entry.asked_for = now;
+        if let Some(answer) = entry.answer {
+            // An error lasts only this instant, so that all who wait see it and a later question
+            // is asked anew.
+            let expiry = answer.map_or(now, |_| now + PATH_LIFETIME);
+            entry.expiry.get_or_insert(expiry);
         }
+        self.outcome(index).map_ok(|answer| answer.path)
     }
 
-    /// The path to `destination`.
-    pub(crate) fn path(&mut self, now: Instant, destination: Gid) -> Poll<Result<Path, Error>> {
-        self.ask(now, destination, Question::Path, &records::PATH)
-            .map_ok(|answer| answer.path)
+    /// Forgets the paths to a port that could not be reached by them.
+    pub(crate) fn forget_paths(&mut self, destination: Gid) {
+        self.entries
+            .retain(|entry| !(entry.gid == destination && entry.expiry.is_some()));
     }
 
-    /// Joins `group` and stays in it until [`Client::leave`] or an error.
+    /// Joins `group`, and keeps trying to be in it until it is [left](Self::leave_unless).
     #[cfg_attr(not(feature = "ipoib"), allow(dead_code))]
     // So that the linker sees which form is used.
     #[inline(always)]
@@ -218,87 +262,82 @@ impl Client {
         group: Gid,
         how: Join,
     ) -> Poll<Result<Group, Error>> {
-        let form = match how {
-            Join::Broadcast => &records::JOIN,
-            Join::Creating(_) => &records::CREATE,
+        let (pkey, form) = match how {
+            Join::Broadcast => (
+                PKey::new((group.prefix() >> u16::BITS) as u16),
+                &records::JOIN,
+            ),
+            Join::Creating(pkey, _) => (pkey, &records::CREATE),
         };
-        self.ask(now, group, Question::Join(how), form)
-    }
-
-    #[cfg_attr(not(feature = "ipoib"), allow(dead_code))]
-    pub(crate) fn leave(&mut self, group: Gid) {
-        let transaction = self.random.next();
-        if let Some(entry) = self.find(&|entry| entry.gid == group && entry.is_membership()) {
-            (entry.question, entry.form) = (Question::Leave, &records::LEAVE);
-            entry.ask_anew(transaction);
+        if let Some(index) = self.position(&|entry| entry.gid == group && entry.is_membership()) {
+            return self.outcome(index);
         }
+        let groups = self.entries.iter().filter(|entry| entry.is_membership());
+        if groups.count() == self.most_groups {
+            return Poll::Ready(Err(Error::TooManyGroups));
+        }
+        // A leave that is still being repeated would undo the join.
+        self.entries.retain(|entry| entry.gid != group);
+        self.add(now, group, Question::Join(how), Some(pkey), form);
+        Poll::Pending
     }
 
-    fn ask(
+    /// Leaves each group that is no longer wanted.
+    #[cfg_attr(not(feature = "ipoib"), allow(dead_code))]
+    pub(crate) fn leave_unless(&mut self, is_wanted: &dyn Fn(Gid) -> bool) {
+        self.entries.retain(|entry| {
+            if !entry.is_membership() || is_wanted(entry.gid) {
+                return true;
+            }
+            let was_refused = matches!(entry.answer, Some(Err(why)) if why != Error::NoAnswer);
+            (entry.question, entry.form) = (Question::Leave, &records::LEAVE);
+            entry.ask_anew(self.random.next());
+            !was_refused
+        });
+        self.plan();
+    }
+
+    /// Whether a join may have a new outcome since the last call.
+    #[cfg_attr(not(feature = "ipoib"), allow(dead_code))]
+    pub(crate) fn take_group_news(&mut self) -> bool {
+        core::mem::take(&mut self.groups_have_changed)
+    }
+
+    fn add(
         &mut self,
         now: Instant,
         gid: Gid,
         question: Question,
+        pkey: Option<PKey>,
         form: &'static Form,
-    ) -> Poll<Result<Group, Error>> {
-        let is_path = matches!(question, Question::Path);
-        let (mut same, mut vacant, mut spare, mut groups) = (None, None, None, 0);
-        for place in self.entries.iter_mut() {
-            let Some(entry) = place else {
-                vacant = vacant.or(Some(place));
-                continue;
-            };
-            let is_same = entry.gid == gid && matches!(entry.question, Question::Path) == is_path;
-            let is_over = match entry.read {
-                true => entry.due < now,
-                // Whoever asked has given up, and the answer may be old.
-                false => entry.is_spare(now),
-            };
-            if is_over || is_same && matches!(entry.question, Question::Leave) {
-                *place = None;
-                vacant = vacant.or(Some(place));
-            } else if is_same {
-                same = place.as_mut();
-            } else if entry.is_spare(now) {
-                spare = spare.or(Some(place));
-            } else {
-                groups += usize::from(entry.is_membership());
-            }
-        }
-        let Some(entry) = same else {
-            if !is_path && groups >= self.most_groups {
-                return Poll::Ready(Err(Error::TooManyGroups));
-            }
-            // If there is no room the caller asks again, and there will be once a query ends.
-            if let Some(place) = vacant.or(spare) {
-                *place = Some(Entry {
-                    gid,
-                    question,
-                    form,
-                    transaction: self.random.next(),
-                    asked_for: now,
-                    attempts: 0,
-                    answer: None,
-                    read: false,
-                    due: Instant::ZERO,
-                });
-            }
-            return Poll::Pending;
+    ) {
+        let entry = Entry {
+            gid,
+            question,
+            // The manager knows which kind of member the port is.
+            pkey: pkey.map(full_member),
+            form,
+            transaction: self.random.next(),
+            asked_for: now,
+            attempts: 0,
+            answer: None,
+            due: Instant::ZERO,
+            expiry: None,
         };
-        entry.asked_for = now;
+        // There is a place for each caller, and callers keep asking, so what was asked for longest
+        // ago is wanted no more.
+        self.entries
+            .push_over(entry, |old| (!old.is_membership()).then_some(old.asked_for));
+        self.plan();
+    }
+
+    fn outcome(&self, index: usize) -> Poll<Result<Group, Error>> {
+        let entry = &self.entries[index];
         // A change of the port forgets every answer, so there is none without one.
         let (Some(answer), Some(port)) = (&entry.answer, &self.port) else {
             return Poll::Pending;
         };
-        if !core::mem::replace(&mut entry.read, true) {
-            // An error lasts only this instant, so that all who wait see it and a later question is asked anew.
-            entry.due = match answer {
-                Ok(_) if is_path => now + PATH_LIFETIME,
-                Ok(_) => Instant::NEVER,
-                Err(_) => now,
-            };
-        }
-        Poll::Ready(answer.map(|record| record.to_group(port, gid)))
+        Poll::Ready(answer.map(|record| record.to_group(port, entry.gid)))
     }
 
     /// Takes a response. Late and repeated ones, and those not from the manager, change nothing.
@@ -315,12 +354,10 @@ impl Client {
         let Some(index) = self.position(&awaits).filter(|_| is_ours) else {
             return;
         };
-        let Some(entry) = &self.entries[index] else {
-            return;
-        };
+        let entry = &mut self.entries[index];
         let answer = match mad.status() {
             busy if busy & status::BUSY != 0 => return,
-            sa::status::NO_RESOURCES if matches!(entry.question, Question::Path) => return,
+            sa::status::NO_RESOURCES if entry.is_path() => return,
             // A Linux host answers so while its manager is not running, as during a restart.
             status::UNSUPPORTED => return,
             status::OK => entry.form.read(mad).ok_or(Error::BadRecord),
@@ -329,69 +366,79 @@ impl Client {
             | sa::status::INSUFFICIENT_COMPONENTS => Err(Error::NoSuchRecord),
             other => Err(Error::Refused(other)),
         };
-        self.settle(index, answer);
-    }
-
-    /// The broadcast group. That of another partition may have been refused before it.
-    fn model(&self) -> Option<Record> {
-        let is_joined = |entry: &Entry| entry.is_broadcast() && matches!(entry.answer, Some(Ok(_)));
-        self.entries[self.position(&is_joined)?]?.answer?.ok()
-    }
-
-    /// The entry whose next attempt comes first, and when that is.
-    fn next(&self) -> Option<(usize, Instant)> {
-        // A group made like the last manager's broadcast group would be one that Linux cannot join.
-        let lacks_model = || {
-            self.position(&|entry| entry.is_broadcast() && entry.is_asking())
-                .is_some()
-        };
-        let (mut first, mut soonest) = (None, Instant::NEVER);
-        for (index, entry) in self.entries.iter().enumerate() {
-            let Some(entry) = entry else { continue };
-            let must_wait =
-                || matches!(entry.question, Question::Join(Join::Creating(_))) && lacks_model();
-            if entry.is_asking() && entry.due < soonest && !must_wait() {
-                (first, soonest) = (Some(index), entry.due);
-            }
+        let is_free = matches!(entry.question, Question::Path(query) if query.partition.is_none());
+        if is_free && mad.status() == sa::status::NO_RECORDS && entry.pkey.take().is_some() {
+            entry.ask_anew(self.random.next());
+        } else {
+            self.settle(index, answer);
         }
-        Some((first.filter(|_| self.port.is_some())?, soonest))
+        self.plan();
     }
 
     fn settle(&mut self, index: usize, answer: Result<Record, Error>) {
-        match &mut self.entries[index] {
-            Some(entry) if !matches!(entry.question, Question::Leave) => {
-                entry.answer = Some(answer)
-            }
-            place => *place = None,
-        }
+        let entry = &mut self.entries[index];
+        entry.answer = Some(answer);
+        self.groups_have_changed |= entry.is_membership();
+        self.entries
+            .retain(|entry| entry.answer.is_none() || !matches!(entry.question, Question::Leave));
+    }
+
+    /// The broadcast group of the partition in which `entry` would create a group.
+    fn model(&self, entry: &Entry) -> Option<&Entry> {
+        let Question::Join(Join::Creating(..)) = entry.question else {
+            return None;
+        };
+        self.entries.iter().find(|model| {
+            matches!(model.question, Question::Join(Join::Broadcast)) && model.pkey == entry.pkey
+        })
+    }
+
+    /// The entry whose next attempt comes first.
+    fn next(&self) -> Option<(usize, &Entry)> {
+        // A group made like the last manager's broadcast group would be one that Linux cannot join.
+        let lacks_model = |entry| {
+            self.model(entry)
+                .is_some_and(|model| matches!(model.answer, None | Some(Err(Error::NoAnswer))))
+        };
+        let entries = self.entries.iter().enumerate();
+        entries
+            .filter(|(_, entry)| self.port.is_some() && entry.is_asking() && !lacks_model(entry))
+            .min_by_key(|(_, entry)| entry.due)
+    }
+
+    fn plan(&mut self) {
+        self.deadline = self.next().map_or(Instant::NEVER, |(_, entry)| entry.due);
     }
 
     /// Writes the next query that is due to `mad`, and says where it goes.
     pub(crate) fn transmit(&mut self, now: Instant, mad: &mut Mad) -> Option<Route> {
-        loop {
-            let (index, _) = self.next().filter(|&(_, due)| due <= now)?;
-            let model = self.model();
-            let (entry, port) = (self.entries[index].as_mut()?, self.port.as_ref()?);
-            if entry.attempts == ATTEMPTS {
+        while self.deadline <= now {
+            let ((index, entry), port) = self.next().zip(self.port)?;
+            if entry.attempts == ATTEMPTS && entry.answer.is_none() {
                 self.settle(index, Err(Error::NoAnswer));
+                self.plan();
                 continue;
             }
+            let model = self.model(entry).and_then(|model| model.answer?.ok());
+            entry.form.write(&port, entry, model.as_ref(), mad);
+            let longest = entry.answer.map_or(LONGEST_WAIT, |_| LONGEST_BACKOFF);
             let wait = (FIRST_WAIT.as_nanos() as u64) << entry.attempts;
-            let wait = wait.min(LONGEST_WAIT.as_nanos() as u64);
+            let wait = wait.min(longest.as_nanos() as u64);
             let jitter = self.random.next() % (wait / 2);
-            entry.attempts += 1;
+            let entry = &mut self.entries[index];
+            entry.attempts = ATTEMPTS.min(entry.attempts + 1);
             entry.due = now + Duration::from_nanos(wait + jitter);
-            entry.form.write(port, entry, model.as_ref(), mad);
-            let route = Route::to_lid(port.number, port.manager_lid);
+            self.plan();
             return Some(Route {
                 service_level: port.manager_service_level,
-                ..route
+                ..Route::to_lid(port.number, port.manager_lid)
             });
         }
+        None
     }
 
     /// When to call [`Client::transmit`] again.
     pub(crate) fn deadline(&self) -> Instant {
-        self.next().map_or(Instant::NEVER, |(_, due)| due)
+        self.deadline
     }
 }

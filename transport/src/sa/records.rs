@@ -14,6 +14,8 @@ use crate::wire::{Mad, class, method, view, view_mut};
 #[derive(Clone, Copy)]
 pub(super) struct Record {
     lid: Lid,
+    /// A group has none.
+    source_lid: Lid,
     pkey: PKey,
     /// A path has none.
     qkey: QKey,
@@ -28,14 +30,19 @@ pub(super) struct Record {
 
 impl Record {
     pub(super) fn to_group(self, port: &LocalPort, gid: Gid) -> Group {
+        const MOST_LIDS: u16 = 1 << 7;
+        let path_bits = (self.source_lid.get().checked_sub(port.lid.get()))
+            .filter(|&bits| bits < MOST_LIDS)
+            .unwrap_or(0);
         let route = Route {
             port: port.number,
             remote_lid: self.lid,
+            path_bits: path_bits as u8,
             service_level: self.service_level,
             pkey: self.pkey,
             local_gid: port.gid,
             remote_gid: gid,
-            global: self.lid.is_multicast() || self.hop_limit > 1,
+            global: self.lid.is_multicast() || self.hop_limit > 0,
             traffic_class: self.traffic_class,
             flow_label: self.flow_label,
             hop_limit: self.hop_limit,
@@ -43,7 +50,7 @@ impl Record {
         };
         let path = Path {
             route,
-            local_lid: port.lid,
+            local_lid: Lid::new(port.lid.get() + path_bits),
             mtu: self.mtu.min(port.mtu),
             rate: self.rate,
             packet_lifetime: self.packet_lifetime,
@@ -109,15 +116,26 @@ impl Form {
 }
 
 fn select_path(port: &LocalPort, entry: &Entry, _: Option<&Record>, message: &mut Message) -> u64 {
-    use path_component::{DESTINATION_GID, PATH_COUNT, PKEY, REVERSIBLE, SOURCE_GID};
+    use path_component::*;
     let record: &mut PathRecord = view_mut(&mut message.record);
     entry.gid.write(&mut record.destination_gid);
     port.gid.write(&mut record.source_gid);
     record.selection = PathSelection::new()
         .with_reversible(true)
         .with_path_count(1)
-        .with_pkey(port.pkey.get());
-    DESTINATION_GID | SOURCE_GID | REVERSIBLE | PATH_COUNT | PKEY
+        .with_pkey(entry.pkey.unwrap_or_default().get());
+    let mut components = DESTINATION_GID | SOURCE_GID | REVERSIBLE | PATH_COUNT | SERVICE_ID;
+    if let Question::Path(query) = entry.question {
+        record.service_id.set(query.service.get());
+        if query.is_ipv4 {
+            record.quality.set_qos_class(query.type_of_service.into());
+            components |= QOS_CLASS;
+        } else {
+            record.selection.set_traffic_class(query.type_of_service);
+            components |= TRAFFIC_CLASS;
+        }
+    }
+    components | entry.pkey.map_or(0, |_| PKEY)
 }
 
 fn select_member(
@@ -130,7 +148,7 @@ fn select_member(
     let record: &mut MemberRecord = view_mut(&mut message.record);
     entry.gid.write(&mut record.group);
     port.gid.write(&mut record.port_gid);
-    record.pkey.set(port.pkey.get());
+    record.pkey.set(entry.pkey.unwrap_or_default().get());
     record.membership = Membership::new().with_join_state(FULL_MEMBER);
     GROUP | PORT_GID | PKEY | JOIN_STATE
 }
@@ -143,7 +161,7 @@ fn select_like_model(
 ) -> u64 {
     use member_component::{FLOW_LABEL, HOP_LIMIT, MTU, QKEY, RATE, SERVICE_LEVEL, TRAFFIC_CLASS};
     let member = select_member(port, entry, None, message);
-    let (Some(model), Question::Join(Join::Creating(qkey))) = (model, entry.question) else {
+    let (Some(model), Question::Join(Join::Creating(_, qkey))) = (model, entry.question) else {
         return member;
     };
     let record: &mut MemberRecord = view_mut(&mut message.record);
@@ -165,6 +183,7 @@ fn read_path(message: &Message) -> Option<Record> {
     let record: &PathRecord = view(&message.record);
     Some(Record {
         lid: Some(Lid::new(record.destination_lid.get())).filter(|lid| lid.is_unicast())?,
+        source_lid: Lid::new(record.source_lid.get()),
         pkey: PKey::new(record.selection.pkey()),
         qkey: QKey::default(),
         flow_label: record.routing.flow_label(),
@@ -181,6 +200,7 @@ fn read_group(message: &Message) -> Option<Record> {
     let record: &MemberRecord = view(&message.record);
     Some(Record {
         lid: Some(Lid::new(record.lid.get())).filter(|lid| lid.is_multicast())?,
+        source_lid: Lid::UNASSIGNED,
         pkey: PKey::new(record.pkey.get()),
         qkey: QKey::new(record.qkey.get()),
         flow_label: record.routing.flow_label(),

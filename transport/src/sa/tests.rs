@@ -11,6 +11,8 @@ use crate::wire::sa::{MemberRecord, Message, PathQuality, PathRecord, Selected};
 use crate::wire::{method, view_mut};
 
 const GROUP: Gid = Gid::from_parts(0xff12_401b_ffff_0000, Guid::new(1));
+const MAX_GROUPS: usize = 12;
+const PATHS: usize = 4;
 const START: Instant = Instant::ZERO;
 const PORT: LocalPort = LocalPort {
     number: PortNumber::One,
@@ -164,16 +166,19 @@ fn a_new_manager_is_followed_and_late_or_repeated_answers_are_ignored() {
 }
 
 #[test]
-fn more_questions_than_entries_are_all_answered() {
-    let mut client = client(1);
-    let mut open: Vec<u64> = (1..100).collect();
-    for _ in 0..=100 / (MAX_GROUPS + PATHS) * 2 {
-        open.retain(|&guid| client.path(START, gid(guid)).is_pending());
-        queries(&mut client, START)
-            .into_iter()
-            .for_each(|asked| answer(&mut client, asked, status::OK, 7));
+fn questions_that_nobody_comes_for_give_way_to_those_that_are_wanted() {
+    let (mut client, mut now) = (client(1), START);
+    for guid in 2..100 {
+        now += Duration::from_millis(1);
+        _ = (client.path(now, gid(1)), client.path(now, gid(guid)));
     }
-    assert!(open.is_empty(), "{open:?}");
+    for asked in queries(&mut client, now) {
+        answer(&mut client, asked, status::OK, 7);
+    }
+    assert_eq!(
+        [1, 99].map(|guid| lid_of(&mut client, now, guid)),
+        [Poll::Ready(Ok(7)); 2]
+    );
 }
 
 #[test]
@@ -190,7 +195,7 @@ fn a_group_is_joined_again_on_request_until_it_is_left() {
         assert_eq!(joined, Poll::Ready(Ok(lid)));
         client.reregister();
     }
-    client.leave(GROUP);
+    client.leave_unless(&|_| false);
     let asked = query(&mut client, START);
     assert_eq!(asked.1.header.method, method::DELETE);
     answer(&mut client, asked, status::OK, 0xc001);
@@ -202,11 +207,11 @@ fn a_group_is_joined_again_on_request_until_it_is_left() {
 fn a_group_is_made_like_the_present_managers_broadcast_group() {
     let (mut client, qkey) = (client(1), QKey::new(7));
     let other = Gid::from_parts(GROUP.prefix(), Guid::new(2));
-    let of_another_partition = Gid::from_parts(GROUP.prefix(), Guid::new(3));
+    let of_another_partition = Gid::from_parts(0xff12_401b_8001_0000, Guid::new(1));
     _ = client.join(START, of_another_partition, Join::Broadcast);
     let refused = query(&mut client, START);
     answer(&mut client, refused, sa::status::NO_RECORDS, 0);
-    _ = client.join(START, other, Join::Creating(None));
+    _ = client.join(START, other, Join::Creating(PKey::DEFAULT, None));
     _ = client.join(START, GROUP, Join::Broadcast);
     for rate in [7, 3] {
         let mut broadcast = query(&mut client, START);
@@ -221,6 +226,7 @@ fn a_group_is_made_like_the_present_managers_broadcast_group() {
             (record.group, record.rate.value(), record.qkey.get()),
             (other.octets(), rate, qkey.get())
         );
+        client.leave_unless(&|gid| gid != of_another_partition);
         client.reregister();
     }
 }
@@ -232,7 +238,11 @@ fn a_programs_group_is_joined_with_the_components_that_rdma_cm_gives() {
     let broadcast = query(&mut client, START);
     answer(&mut client, broadcast, status::OK, 0xc000);
     let other = Gid::from_parts(GROUP.prefix(), Guid::new(2));
-    _ = client.join(START, other, Join::Creating(Some(QKey::new(7))));
+    _ = client.join(
+        START,
+        other,
+        Join::Creating(PKey::DEFAULT, Some(QKey::new(7))),
+    );
     let join = query(&mut client, START).1;
     assert_eq!(join.body::<Message>().components.get(), 0x1_30c7);
 }

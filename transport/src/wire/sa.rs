@@ -22,13 +22,16 @@ pub mod status {
 
 /// Bits of the component mask that select on fields of a [`PathRecord`].
 pub mod path_component {
+    pub const SERVICE_ID: u64 = 0b11;
     pub const DESTINATION_GID: u64 = 1 << 2;
     pub const SOURCE_GID: u64 = 1 << 3;
     pub const DESTINATION_LID: u64 = 1 << 4;
     pub const SOURCE_LID: u64 = 1 << 5;
+    pub const TRAFFIC_CLASS: u64 = 1 << 10;
     pub const REVERSIBLE: u64 = 1 << 11;
     pub const PATH_COUNT: u64 = 1 << 12;
     pub const PKEY: u64 = 1 << 13;
+    pub const QOS_CLASS: u64 = 1 << 14;
 }
 
 /// Bits of the component mask that select on fields of a [`MemberRecord`].

@@ -71,7 +71,7 @@ fn a_request_and_its_reply_have_each_field_where_the_specification_puts_it() {
             remote_gid: route.local_gid,
             ..route
         },
-        local_lid: Lid::new(SERVER_LID),
+        local_lid: Lid::UNASSIGNED,
         mtu: Mtu::Bytes1024,
         rate: 7,
         packet_lifetime: 15,

@@ -51,12 +51,13 @@ impl<P: Platform> Node<P> {
     /// The shared port's queues and VLAN, while a frame can be sent.
     fn tapped(&mut self) -> Option<(&mut Frames<P>, Option<u16>)> {
         let Tap { port, vlan } = self.network.tap?;
-        let link = &mut self.network.links[port.index()];
-        let frames = link.frames.as_mut().filter(|_| link.interface.is_up())?;
+        let port = &mut self.network.ports[port.index()];
+        port.interface.hardware(0)?;
+        let frames = port.links[0].frames.as_mut()?;
         if let Some(read) = frames.lent.take() {
             frames.repost(read);
         }
-        (!frames.sender.room().is_empty()).then_some((frames, vlan))
+        frames.sender.has_room().then_some((frames, vlan))
     }
 }
 

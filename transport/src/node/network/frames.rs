@@ -6,7 +6,8 @@ use bareverbs_mlx4::queue::{
 };
 use bareverbs_mlx4::{Buffer, Device, Event, Pd, Pending, QKey, Qpn};
 
-use crate::net::{Frame, Interface, Outgoing, Recipient, Verdict};
+use crate::net::{Frame, Hardware, Interface, Notice, Outgoing, Recipient, Verdict};
+use crate::node::resolve::global_back;
 use crate::{Closed, DeviceError};
 
 /// The most buffers for sending. A queue pair has twice as many for receiving.
@@ -130,37 +131,62 @@ impl<P: Platform> Frames<P> {
         Ok(None)
     }
 
-    /// Shows a frame to the interface, sends its answer, and says whether there was one.
+    /// Shows a frame to the interface, whose `link` this is, sends its answer, and says whether
+    /// there was one.
     pub(super) fn answer(
         &mut self,
         now: Instant,
         interface: &mut Interface,
+        link: usize,
         bytes: &[u8],
         sender: Sender,
     ) -> bool {
-        let frame = match self.sender.broadcast {
+        let (frame, asker) = match self.sender.broadcast {
             #[cfg(feature = "roce")]
-            None => Frame::ethernet(bytes, sender.vlan()),
-            _ => bytes.get(GRH_LEN..).and_then(Frame::ipoib),
+            None => (Frame::ethernet(bytes, sender.vlan()), None),
+            _ => self.read_ipoib(bytes, sender).unzip(),
         };
         let verdict = frame.map_or(Verdict::Passed, |frame| {
-            interface.receive(now, &frame, self.sender.room())
+            interface.receive(now, link, &frame, self.sender.room())
         });
         if let Verdict::Answered(answer) = verdict {
-            self.sender.send(answer, Some(sender));
+            self.sender.send(answer, asker);
         }
         !matches!(verdict, Verdict::Passed)
     }
 
-    /// Sends the interface's own questions. One that finds no buffer is as good as lost.
-    pub(super) fn speak(&mut self, now: Instant, interface: &mut Interface) {
-        while let Some(outgoing) = interface.transmit(now, self.sender.room()) {
+    /// The frame, and the way back to its sender; None for one of this queue pair's own.
+    fn read_ipoib<'b>(&self, bytes: &'b [u8], sender: Sender) -> Option<(Frame<'b>, (Path, Qpn))> {
+        let (grh, frame) = bytes.split_first_chunk::<GRH_LEN>()?;
+        let group = self.sender.broadcast?.path;
+        // Paths within a subnet are reversible, so an answer needs no query.
+        let mut back = Path::infiniband(group.port, sender.lid())
+            .source_bits(sender.path_bits())
+            .service_level(sender.service_level());
+        if sender.is_global() {
+            // A virtual function shares its LID, and is found only by its GID.
+            let global = global_back(group.global?.source, grh);
+            if (global.destination, sender.qpn()) == (global.source, self.qpn()) {
+                return None;
+            }
+            back = back.global(global);
+        }
+        Some((Frame::ipoib(frame)?, (back, sender.qpn())))
+    }
+
+    /// Sends `notice`, if it is for the link of `own`.
+    pub(super) fn announce(&mut self, notice: &Notice, own: Hardware) {
+        if let Some(outgoing) = notice.write(own, self.sender.room()) {
             self.sender.send(outgoing, None);
         }
     }
 }
 
 impl<P: Platform> Transmitter<P> {
+    pub(super) fn has_room(&self) -> bool {
+        !self.idle.is_empty()
+    }
+
     /// Where to write the next frame; empty while every buffer is with the card.
     pub(super) fn room(&mut self) -> &mut [u8] {
         let limit = self.broadcast.map_or(usize::MAX, |broadcast| broadcast.mtu);
@@ -175,19 +201,17 @@ impl<P: Platform> Transmitter<P> {
     pub(super) fn send(
         &mut self,
         Outgoing { length, to }: Outgoing,
-        asker: Option<Sender>,
+        asker: Option<(Path, Qpn)>,
     ) -> Option<()> {
         self.idle.last_mut()?.set_len(length).ok()?;
         let buffer = self.idle.pop()?;
         let posted = match self.broadcast {
             Some(Broadcast { path, qkey, .. }) => {
-                // Paths within a subnet are reversible, so an answer needs no query.
-                let back = |asker: Sender| {
-                    Path::infiniband(path.port, asker.lid()).service_level(asker.service_level())
+                let (path, qpn) = match (asker, to) {
+                    (Some(asker), Recipient::Sender) => asker,
+                    (Some((back, _)), Recipient::SendersQueue(qpn)) => (back, qpn),
+                    _ => (path, Qpn::MULTICAST),
                 };
-                let (path, qpn) = asker
-                    .filter(|_| to == Recipient::Sender)
-                    .map_or((path, Qpn::MULTICAST), |asker| (back(asker), asker.qpn()));
                 self.set.post(
                     self.qp,
                     Request::send(buffer).to(&Destination::new(&self.pd, &path, qpn, qkey)),

@@ -1,10 +1,13 @@
 //! IP on a node's ports: IPoIB on InfiniBand, and on Ethernet the addresses that RoCE uses.
 //!
-//! Each poll compares what the card has been told with the port's addresses and takes one step
-//! toward them, so the same code serves start-up, a new address, a new subnet manager and a restart.
+//! After any change, each poll compares what the card has been told with the port's addresses and
+//! takes one step toward them, so the same code serves start-up, a new address, a new subnet
+//! manager and a restart.
 
+mod addresses;
 #[cfg(feature = "smoltcp-014")]
 mod device;
+mod filters;
 mod frames;
 #[cfg(feature = "ipoib")]
 mod ipoib;
@@ -12,41 +15,70 @@ mod multicast;
 #[cfg(feature = "roce")]
 mod roce;
 
-use core::net::IpAddr;
 use core::task::Poll;
 use core::time::Duration;
 
 use bareverbs_hal::{Instant, OutOfTableMemory, Platform, Table, TableMemory};
-use bareverbs_mlx4::{Event, LinkLayer, Pending, PortNumber, PortState};
+use bareverbs_mlx4::{Event as DeviceEvent, LinkLayer, PKey, Pending, PortNumber, PortState};
 
 use super::{BUDGET, Node};
-use crate::net::{Hardware, Interface};
-use crate::route::Path;
-use crate::{Closed, Config, DeviceError, Error, IpAddress, IpError};
+use crate::list::List;
+use crate::net::{Hardware, Interface, MAX_LINKS};
+use crate::{Closed, Config, DeviceError, Event};
+use filters::Filter;
 use frames::Frames;
 pub use multicast::Group;
+use multicast::Member;
 
 /// The pause before a set-up that has failed is tried again.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// How soon to look for a buffer again, while all are with the card.
+const SEND_PAUSE: Duration = Duration::from_micros(100);
+/// If none comes back in this time, what was to be sent counts as lost.
+const SEND_PATIENCE: Duration = Duration::from_millis(20);
 
-/// IP on one port.
-struct Link<P: Platform> {
-    interface: Interface,
-    frames: Option<Frames<P>>,
-    /// How many steps of the set-up have been taken since `frames` was made.
-    steps: usize,
-    command: Option<Pending<()>>,
-    /// Whether the card has been told of every address.
-    settled: bool,
-    /// Why the set-up last failed, and when to try again.
-    failure: Option<(Closed, Instant)>,
+// What a link takes, with frames of the usual size. A test holds these against a node.
+const LINK_TABLE_BYTES: usize = 6 << 10;
+const LINK_DMA_BYTES: usize = 72 << 10;
+
+pub(super) fn dma_bytes(_: &Config) -> usize {
+    PortNumber::ALL.len() * MAX_LINKS * LINK_DMA_BYTES
 }
 
-impl<P: Platform> Link<P> {
-    fn close(&mut self) {
-        (self.frames, self.command, self.steps, self.settled) = (None, None, 0, false);
-        self.interface.set_hardware(None);
-    }
+pub(super) fn table_bytes(config: &Config) -> usize {
+    let groups = config.profile.groups();
+    let port = MAX_LINKS * LINK_TABLE_BYTES + Interface::table_bytes(config.connections, groups);
+    PortNumber::ALL.len() * port
+        + List::<Filter>::table_bytes(groups)
+        + List::<Member>::table_bytes(groups)
+}
+
+/// The queue pair that carries IP on an Ethernet port, or in one partition of an InfiniBand port.
+struct Link<P: Platform> {
+    /// None while the link is not in use.
+    partition: Option<PKey>,
+    frames: Option<Frames<P>>,
+    command: Option<Pending<()>>,
+    /// When to take the next step of the set-up.
+    due: Instant,
+    /// Whether the card has been told of every address.
+    is_ready: bool,
+    /// Why the set-up last failed, until it succeeds.
+    failure: Option<Closed>,
+}
+
+/// IP on one port.
+struct IpPort<P: Platform> {
+    interface: Interface,
+    links: [Link<P>; MAX_LINKS],
+    #[cfg(feature = "roce")]
+    tables: roce::Tables,
+    /// The port, its addresses or its groups have changed since its links were chosen.
+    needs_review: bool,
+    /// Why the port cannot have its addresses.
+    fault: Option<Closed>,
+    /// Since when a frame has been waiting for a buffer.
+    stalled_since: Instant,
 }
 
 /// What one step of a link's set-up came to.
@@ -61,9 +93,10 @@ enum Step {
 }
 
 pub(super) struct Network<P: Platform> {
-    links: Table<Link<P>>,
+    ports: Table<IpPort<P>>,
+    filters: List<Filter>,
     /// These two are set by the first join, so that multicast costs other programs nothing.
-    members: Table<Option<multicast::Member>>,
+    members: List<Member>,
     pub(super) leave_groups: Option<fn(&mut Node<P>, usize)>,
     #[cfg(feature = "roce")]
     roce: Option<crate::RoceVersion>,
@@ -76,21 +109,31 @@ impl<P: Platform> Network<P> {
         memory: &mut dyn TableMemory,
         config: &Config,
     ) -> Result<Self, OutOfTableMemory> {
-        let link = |_| Link {
+        let groups = config.profile.groups();
+        let mut ports = Table::from_fn(memory, PortNumber::ALL.len(), |_| IpPort {
             interface: Interface::new(),
-            frames: None,
-            steps: 0,
-            command: None,
-            settled: false,
-            failure: None,
-        };
-        let mut links = Table::from_fn(memory, PortNumber::ALL.len(), link)?;
-        for link in links.iter_mut() {
-            link.interface.make_room(memory, config.connections)?;
+            links: core::array::from_fn(|_| Link {
+                partition: None,
+                frames: None,
+                command: None,
+                due: Instant::NEVER,
+                is_ready: false,
+                failure: None,
+            }),
+            #[cfg(feature = "roce")]
+            tables: roce::Tables::default(),
+            needs_review: true,
+            fault: None,
+            stalled_since: Instant::NEVER,
+        })?;
+        for port in ports.iter_mut() {
+            port.interface
+                .make_room(memory, config.connections, groups)?;
         }
         Ok(Self {
-            links,
-            members: Table::empty(),
+            ports,
+            filters: List::new(memory, groups)?,
+            members: List::empty(),
             leave_groups: None,
             #[cfg(feature = "roce")]
             roce: config.roce,
@@ -101,16 +144,46 @@ impl<P: Platform> Network<P> {
 
     /// Gives up all that is on the card, and keeps the addresses.
     pub(super) fn close(&mut self) {
-        for link in self.links.iter_mut() {
-            link.close();
-            link.failure = None;
+        for port in PortNumber::ALL {
+            (0..MAX_LINKS).for_each(|link| self.close_link(port, link));
+            self.start_over(port);
         }
+    }
+
+    fn close_link(&mut self, port: PortNumber, index: usize) {
+        let own = &mut self.ports[port.index()];
+        let link = &mut own.links[index];
+        (link.frames, link.command, link.is_ready) = (None, None, false);
+        own.interface.set_hardware(Instant::ZERO, index, None);
+        // A queue pair that is destroyed leaves its groups.
+        self.filters.retain(|filter| filter.link != (port, index));
+    }
+
+    /// Has the port's links set up anew, and forgets why that has failed before.
+    fn start_over(&mut self, port: PortNumber) {
+        let own = &mut self.ports[port.index()];
+        #[cfg(feature = "roce")]
+        own.tables.follow(own.interface.addresses());
+        for link in &mut own.links {
+            (link.is_ready, link.failure) = (false, None);
+        }
+        (own.fault, own.needs_review) = (None, true);
+    }
+
+    fn free_link(&mut self, port: PortNumber, index: usize) {
+        self.close_link(port, index);
+        let link = &mut self.ports[port.index()].links[index];
+        (link.partition, link.failure) = (None, None);
+    }
+
+    /// Has the next poll bring the port's links up to date.
+    pub(super) fn review(&mut self, port: PortNumber) {
+        self.ports[port.index()].needs_review = true;
     }
 
     /// Has the next frame raise an event.
     pub(super) fn arm(&mut self) {
-        self.links
-            .iter_mut()
+        (self.ports.iter_mut().flat_map(|port| &mut port.links))
             // The card may not have the queue yet.
             .filter(|link| link.command.is_none())
             .filter_map(|link| link.frames.as_mut())
@@ -118,63 +191,23 @@ impl<P: Platform> Network<P> {
     }
 
     /// Whether `event` is about these queues, and so nothing to the program.
-    pub(super) fn claims(&self, event: &Event) -> bool {
-        self.links
-            .iter()
+    pub(super) fn claims(&self, event: &DeviceEvent) -> bool {
+        (self.ports.iter().flat_map(|port| &port.links))
             .filter_map(|link| link.frames.as_ref())
             .any(|frames| frames.claims(event))
+    }
+
+    pub(super) fn next_event(&mut self) -> Option<Event> {
+        #[cfg(feature = "ipoib")]
+        if let Some(event) = self.members.iter_mut().find_map(Member::take_event) {
+            return Some(event);
+        }
+        let mut ports = self.ports.iter_mut();
+        ports.find_map(|port| port.interface.take_conflict().map(Event::AddressConflict))
     }
 }
 
 impl<P: Platform> Node<P> {
-    /// Gives a port an IP address, at any time. The address outlasts a [restart](Self::restart).
-    ///
-    /// The port then answers ARP, neighbour discovery and ping, and can connect and be connected
-    /// to by IP. What the card cannot do is an error here if it is running, and otherwise in
-    /// [`ip_ready`](Self::ip_ready).
-    pub fn add_address(&mut self, address: IpAddress) -> Result<(), Error> {
-        if self.device.ensure_running().is_ok() {
-            self.check_address(&address)?;
-        }
-        let link = &mut self.network.links[address.port.index()];
-        link.interface.add(address)?;
-        (link.steps, link.settled, link.failure) = (0, false, None);
-        Ok(())
-    }
-
-    /// A port's IP addresses. An Ethernet port gives itself a link-local one, which is its GID.
-    pub fn addresses(&self, port: PortNumber) -> &[IpAddress] {
-        self.network.links[port.index()].interface.addresses()
-    }
-
-    /// Whether peers can find the port by each of its addresses, or why they cannot.
-    pub fn ip_ready(&self, port: PortNumber) -> Result<bool, Error> {
-        let link = &self.network.links[port.index()];
-        link.failure
-            .map_or(Ok(link.settled && link.interface.is_up()), |(reason, _)| {
-                Err(reason.into())
-            })
-    }
-
-    fn check_address(&self, address: &IpAddress) -> Result<(), Closed> {
-        let invalid = |why| Err(Closed::Ip(IpError::InvalidAddress(why)));
-        match self
-            .device
-            .port(address.port)
-            .map_err(Closed::Device)?
-            .link_layer
-        {
-            #[cfg(feature = "roce")]
-            LinkLayer::Ethernet => self.roce_version(address).map(drop).map_err(Closed::Device),
-            #[cfg(feature = "ipoib")]
-            LinkLayer::InfiniBand if address.vlan.is_none() && address.roce.is_none() => Ok(()),
-            #[cfg(feature = "ipoib")]
-            LinkLayer::InfiniBand => invalid("an InfiniBand port has neither VLANs nor RoCE"),
-            #[cfg(not(all(feature = "ipoib", feature = "roce")))]
-            _ => invalid("this kind of port needs the `ipoib` or `roce` feature"),
-        }
-    }
-
     /// Returns when to come back.
     pub(super) fn advance_network(&mut self) -> Instant {
         if self.ensure_running().is_err() {
@@ -182,28 +215,93 @@ impl<P: Platform> Node<P> {
         }
         let mut next = Instant::NEVER;
         for port in PortNumber::ALL {
-            let was_up = self.network.links[port.index()].interface.is_up();
-            let outcome = self.set_up(port).and_then(|()| self.exchange_frames(port));
-            let link = &mut self.network.links[port.index()];
-            let failed = outcome
-                .err()
-                .filter(|reason| !matches!(reason, Closed::Device(DeviceError::Busy)));
-            if let Some(reason) = failed {
-                link.close();
-                link.failure = Some((reason, self.now + RETRY_PAUSE));
+            #[cfg(feature = "ipoib")]
+            if self.ports[port.index()].sa.take_group_news() {
+                self.follow_groups(port);
+                self.network.review(port);
             }
-            if failed.is_some() || was_up != link.interface.is_up() {
+            let mut has_news = core::mem::take(&mut self.network.ports[port.index()].needs_review);
+            if has_news {
+                self.choose_links(port);
+            }
+            for link in 0..MAX_LINKS {
+                has_news |= self.advance_link(port, link);
+                let due = self.network.ports[port.index()].links[link].due;
+                next = next.min(if self.now < due { due } else { Instant::NEVER });
+            }
+            next = next.min(self.send_notices(port));
+            if self.network.ports[port.index()].interface.take_news() || has_news {
                 self.progress.ask_again();
                 self.stirred = true;
             }
-            let retry = link.failure.map(|(_, at)| at).filter(|&at| self.now < at);
-            next = next.min(retry.unwrap_or(link.interface.deadline()));
         }
         next
     }
 
-    fn set_up(&mut self, port: PortNumber) -> Result<(), Closed> {
-        let link = &mut self.network.links[port.index()];
+    /// The partitions that the port needs a link in; None if that is not known yet.
+    fn wanted_links(&self, port: PortNumber) -> Option<heapless::Vec<PKey, MAX_LINKS>> {
+        let status = self.device.port(port).ok();
+        let is_sound = self.network.ports[port.index()].fault.is_none();
+        match status.filter(|_| is_sound).map(|status| status.link_layer) {
+            Some(LinkLayer::Ethernet) if cfg!(feature = "roce") => {
+                Some([PKey::DEFAULT].into_iter().collect())
+            }
+            #[cfg(feature = "ipoib")]
+            Some(LinkLayer::InfiniBand) if !self.addresses(port).is_empty() => self
+                .knows_partitions(port)
+                .then(|| self.ipoib_partitions(port)),
+            _ => Some(heapless::Vec::new()),
+        }
+    }
+
+    fn choose_links(&mut self, port: PortNumber) {
+        let checked = self
+            .addresses(port)
+            .iter()
+            .try_for_each(|own| self.check_address(own));
+        self.network.ports[port.index()].fault = checked.err();
+        if let Some(mut wanted) = self.wanted_links(port) {
+            for index in 0..MAX_LINKS {
+                let old = self.network.ports[port.index()].links[index].partition;
+                match wanted.iter().position(|&new| Some(new) == old) {
+                    Some(kept) => drop(wanted.remove(kept)),
+                    None => self.network.free_link(port, index),
+                }
+            }
+            let links = self.network.ports[port.index()].links.iter_mut();
+            for (link, new) in links.filter(|link| link.partition.is_none()).zip(wanted) {
+                link.partition = Some(new);
+            }
+        }
+        for link in &mut self.network.ports[port.index()].links {
+            link.due = Instant::ZERO;
+        }
+        #[cfg(feature = "ipoib")]
+        self.leave_unused_groups(port);
+    }
+
+    /// Says whether the link has become ready, or has failed.
+    fn advance_link(&mut self, port: PortNumber, index: usize) -> bool {
+        let was_ready = self.network.ports[port.index()].links[index].is_ready;
+        let outcome = self
+            .set_up(port, index)
+            .and_then(|()| self.answer_frames(port, index));
+        let link = &mut self.network.ports[port.index()].links[index];
+        match outcome {
+            Ok(()) | Err(Closed::Device(DeviceError::Busy)) => link.is_ready != was_ready,
+            Err(reason) => {
+                (link.failure, link.due) = (Some(reason), self.now + RETRY_PAUSE);
+                self.network.close_link(port, index);
+                true
+            }
+        }
+    }
+
+    fn set_up(&mut self, port: PortNumber, index: usize) -> Result<(), Closed> {
+        let link = &mut self.network.ports[port.index()].links[index];
+        let Some(_partition) = link.partition.filter(|_| link.due <= self.now) else {
+            return Ok(());
+        };
         if let Some(command) = &mut link.command {
             let Poll::Ready(outcome) = self.device.check(command) else {
                 return Ok(());
@@ -211,61 +309,42 @@ impl<P: Platform> Node<P> {
             link.command = None;
             outcome.map_err(Closed::Device)?;
         }
-        let is_idle = link.interface.addresses().is_empty();
-        let (layer, state) = match self.device.port(port) {
-            _ if link.failure.is_some_and(|(_, retry)| self.now < retry) => return Ok(()),
-            Ok(status) if is_idle && status.link_layer == LinkLayer::InfiniBand => return Ok(()),
-            Ok(status) => (status.link_layer, status.state),
-            Err(_) if is_idle => return Ok(()),
-            Err(error) => return Err(Closed::Device(error)),
-        };
-        if link.steps == 0 {
-            self.addresses(port)
-                .iter()
-                .try_for_each(|address| self.check_address(address))?;
-        }
-        let step = match layer {
+        let status = self.device.port(port).map_err(Closed::Device)?;
+        let is_active = status.state == PortState::Active;
+        let step = match status.link_layer {
             #[cfg(feature = "roce")]
-            LinkLayer::Ethernet => self.ethernet_step(port).map_err(Closed::Device)?,
+            LinkLayer::Ethernet => self.ethernet_step(port)?,
             #[cfg(feature = "ipoib")]
-            LinkLayer::InfiniBand => self.ipoib_step(port)?,
+            LinkLayer::InfiniBand => self.ipoib_step(port, index, _partition)?,
             #[cfg(not(all(feature = "ipoib", feature = "roce")))]
             _ => return Ok(()),
         };
-        let link = &mut self.network.links[port.index()];
+        let own = &mut self.network.ports[port.index()];
+        let link = &mut own.links[index];
         match step {
-            Step::Taken(command) => {
-                (link.command, link.settled, self.stirred) = (Some(command), false, true)
-            }
+            Step::Taken(command) => (link.command, self.stirred) = (Some(command), true),
             #[cfg(feature = "ipoib")]
-            Step::Waiting => link.interface.set_hardware(None),
+            Step::Waiting => (link.is_ready, link.due) = (false, Instant::NEVER),
             Step::Done(hardware) => {
-                (link.settled, link.failure) = (true, None);
-                link.interface
-                    .set_hardware((state == PortState::Active).then_some(hardware));
+                (link.is_ready, link.failure, link.due) = (true, None, Instant::NEVER);
+                own.interface
+                    .set_hardware(self.now, index, is_active.then_some(hardware));
             }
         }
         Ok(())
     }
 
-    /// Answers the frames that have come, and sends what the interface has to say.
-    fn exchange_frames(&mut self, port: PortNumber) -> Result<(), Closed> {
-        let Link {
-            interface,
-            frames: Some(frames),
-            settled,
-            ..
-        } = &mut self.network.links[port.index()]
-        else {
+    fn answer_frames(&mut self, port: PortNumber, index: usize) -> Result<(), Closed> {
+        let own = &mut self.network.ports[port.index()];
+        let Some(frames) = &mut own.links[index].frames else {
             return Ok(());
         };
-        let asking = interface.deadline();
         for _ in 0..BUDGET {
             let Some((frame, sender)) = frames.next_frame()? else {
                 break;
             };
             self.stirred = true;
-            match frames.answer(self.now, interface, &frame, sender) {
+            match frames.answer(self.now, &mut own.interface, index, &frame, sender) {
                 #[cfg(feature = "smoltcp-014")]
                 false
                     if self
@@ -278,55 +357,46 @@ impl<P: Platform> Node<P> {
                 _ => frames.repost(frame),
             }
         }
-        if *settled {
-            frames.speak(self.now, interface);
-        }
-        if asking != interface.deadline() || asking <= self.now {
-            // A neighbour has answered, or has been given up.
-            self.progress.ask_again();
-            self.stirred = true;
-        }
         Ok(())
     }
 
-    /// The path from `port` to `destination`, and the address to use as the source.
-    pub(super) fn resolve_ip(
-        &mut self,
-        port: PortNumber,
-        destination: IpAddr,
-    ) -> Poll<Result<(Path, IpAddr), Closed>> {
-        let link = &mut self.network.links[port.index()];
-        if let Some((reason, _)) = link.failure {
-            return Poll::Ready(Err(reason));
-        }
-        let Some(&source) = link.interface.route(destination) else {
-            // An Ethernet port has no link-local address until it is set up.
-            let coming_up = !link.settled
-                && self
-                    .device
-                    .port(port)
-                    .is_ok_and(|status| status.link_layer == LinkLayer::Ethernet);
-            return if coming_up {
-                Poll::Pending
+    /// Sends what the interface has to say, and returns when to come back.
+    fn send_notices(&mut self, port: PortNumber) -> Instant {
+        let IpPort {
+            interface,
+            links,
+            stalled_since,
+            ..
+        } = &mut self.network.ports[port.index()];
+        for _ in 0..BUDGET {
+            let deadline = interface.deadline();
+            if self.now < deadline {
+                *stalled_since = Instant::NEVER;
+                return deadline;
+            }
+            let up = || (0..MAX_LINKS).filter(|&index| interface.hardware(index).is_some());
+            if up().any(|index| !links[index].is_ready) {
+                // The answer to a probe might not be received.
+                return Instant::NEVER;
+            }
+            let mut senders = up().filter_map(|index| links[index].frames.as_ref());
+            if senders.all(|frames| frames.sender.has_room()) {
+                *stalled_since = Instant::NEVER;
             } else {
-                Poll::Ready(Err(Closed::NoRoute(destination)))
-            };
-        };
-        let neighbour = link.interface.resolve(self.now, &source, destination);
-        let path = match core::task::ready!(neighbour).map_err(Closed::Ip)? {
-            #[cfg(feature = "roce")]
-            Hardware::Ethernet(mac) => Poll::Ready(
-                self.roce_path(&source, destination.into(), mac)
-                    .map_err(Closed::Device),
-            ),
-            #[cfg(feature = "ipoib")]
-            Hardware::InfiniBand { gid, .. } => self.ports[port.index()]
-                .sa
-                .path(self.now, gid)
-                .map_err(Closed::NoPath),
-            #[cfg(not(feature = "ipoib"))]
-            _ => Poll::Ready(Err(Closed::NoRoute(destination))),
-        };
-        path.map_ok(|path| (path, source.address))
+                *stalled_since = self.now.min(*stalled_since);
+                if self.now < *stalled_since + SEND_PATIENCE {
+                    return self.now + SEND_PAUSE;
+                }
+            }
+            let notice = interface.next_notice(self.now);
+            for (index, link) in links.iter_mut().enumerate() {
+                if let (Some(notice), Some(own), Some(frames)) =
+                    (&notice, interface.hardware(index), &mut link.frames)
+                {
+                    frames.announce(notice, own);
+                }
+            }
+        }
+        self.now
     }
 }

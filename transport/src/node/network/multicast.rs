@@ -2,16 +2,17 @@
 
 use core::net::IpAddr;
 
-use bareverbs_hal::{Platform, Table};
+use bareverbs_hal::Platform;
 use bareverbs_mlx4::queue::Destination;
-use bareverbs_mlx4::{Gid, LinkLayer, Pending, PortNumber, PortState, QKey, Qpn};
+use bareverbs_mlx4::{Gid, LinkLayer, PKey, Pending, PortNumber, PortState, QKey, Qpn};
 
 use super::Node;
+use crate::list::List;
 use crate::route::Path;
 use crate::{Closed, ConnectionId, DeviceError, Error, IpError};
 
-/// Pairs of an endpoint and a group.
-const MEMBERS: usize = 32;
+/// An Ethernet port also listens for the queries about a group, and for those about all groups.
+const FILTERS_PER_GROUP: usize = 2;
 
 /// A multicast group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,54 +36,80 @@ impl From<Gid> for Group {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// An endpoint's membership of a group.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(all(feature = "ipoib", feature = "roce")), allow(dead_code))]
 pub(super) struct Member {
     endpoint: ConnectionId,
+    group: Group,
     port: PortNumber,
+    partition: PKey,
+    vlan: Option<u16>,
     gid: Gid,
+    qkey: QKey,
+    /// The group's LID, or why the port is no longer in it. None until the first join succeeds.
+    outcome: Option<Result<bareverbs_mlx4::Lid, crate::SaError>>,
+    has_news: bool,
+}
+
+#[cfg(feature = "ipoib")]
+impl Member {
+    /// Whether it keeps `port` in the group `gid`.
+    pub(super) fn needs(&self, port: PortNumber, gid: Gid) -> bool {
+        self.port == port
+            && [self.gid, super::ipoib::broadcast_group(self.partition)].contains(&gid)
+    }
+
+    pub(super) fn take_event(&mut self) -> Option<crate::Event> {
+        let has_news = core::mem::take(&mut self.has_news);
+        Some(match self.outcome.filter(|_| has_news)? {
+            Ok(_) => crate::Event::GroupRejoined(self.endpoint, self.group),
+            Err(why) => crate::Event::GroupLost(self.endpoint, self.group, why),
+        })
+    }
+
+    fn join(
+        &self,
+        sa: &mut crate::sa::Client,
+        now: bareverbs_hal::Instant,
+    ) -> core::task::Poll<Result<Path, crate::SaError>> {
+        let how = crate::sa::Join::Creating(self.partition, Some(self.qkey));
+        sa.join(now, self.gid, how).map_ok(|group| group.path)
+    }
 }
 
 impl<P: Platform> Node<P> {
     /// Has a datagram endpoint receive what is sent to `group`, and yields where to send to it.
     ///
     /// On InfiniBand this [is busy](Error::is_busy) until the subnet manager has answered; a group
-    /// that does not exist is created. The port joins again by itself when the manager changes, but
-    /// the group's LID may then be another: call this again for the new destination.
+    /// that does not exist is created, in the endpoint's partition. When the manager changes, the
+    /// port joins again for as long as that takes. An [`Event`](crate::Event) says if it is refused,
+    /// and when to call this again for a new destination.
     pub fn join_multicast(
         &mut self,
         endpoint: impl Into<ConnectionId>,
         group: impl Into<Group>,
     ) -> Result<Pending<Destination>, Error> {
         let member = self.member(endpoint.into(), group.into())?;
-        let (port, state) = (member.port, self.port(member.port)?.state);
-        if state != PortState::Active {
-            return Err(Error::PortNotActive { port, state });
-        }
-        if self.network.members.is_empty() {
-            self.network.members = Table::from_fn(self.device.table_memory(), MEMBERS, |_| None)?;
-            self.network.leave_groups = Some(Self::leave_groups);
-        }
-        let place = self
-            .place_of(Some(member))
-            .or_else(|| self.place_of(None))
-            .ok_or(IpError::TooManyMemberships(MEMBERS))?;
-        let qkey = self.slots.get(member.endpoint)?.terms.offer.qkey;
+        let is_it = |old: &Member| (old.endpoint, old.gid) == (member.endpoint, member.gid);
         // Recorded first, so that a join that is given up half-way is left with the endpoint.
-        self.network.members[place] = Some(member);
-        let joined = self.group_path(member, qkey).and_then(|path| {
-            let destination = Destination::new(
-                self.slots.get(member.endpoint)?.pd()?,
-                &self.full_card_path(&path)?,
-                Qpn::MULTICAST,
-                qkey,
-            );
-            Ok(self
-                .device
-                .attach_multicast(member.endpoint.qp().number(), member.gid)?
-                .with(destination))
+        if !self.network.members.iter().any(is_it) {
+            self.add_member(member)?;
+        }
+        let joined = self.group_path(&member).and_then(|mut path| {
+            let slot = self.slots.get(member.endpoint)?;
+            slot.terms.policy.mark(&mut path.route);
+            let card_path = self.full_card_path(&path)?;
+            let destination = Destination::new(slot.pd()?, &card_path, Qpn::MULTICAST, member.qkey);
+            let qpn = member.endpoint.qp().number();
+            let attached = self.device.attach_multicast(qpn, member.gid)?;
+            for own in self.network.members.iter_mut().filter(|old| is_it(old)) {
+                own.outcome = Some(Ok(path.route.remote_lid));
+            }
+            Ok(attached.with(destination))
         });
         if joined.as_ref().is_err_and(|error| !error.is_busy()) {
-            self.forget_member(place);
+            self.forget_members(&|old| is_it(old) && old.outcome.is_none());
         }
         joined
     }
@@ -93,45 +120,95 @@ impl<P: Platform> Node<P> {
         endpoint: impl Into<ConnectionId>,
         group: impl Into<Group>,
     ) -> Result<Pending<()>, Error> {
-        let member = self.member(endpoint.into(), group.into())?;
-        let Some(place) = self.place_of(Some(member)) else {
+        let (endpoint, group) = (endpoint.into(), group.into());
+        if !self.slots.get(endpoint)?.is_datagram() {
+            return Err(Error::NotDatagram);
+        }
+        let is_it =
+            |old: &Member| old.endpoint == endpoint && [old.group, old.gid.into()].contains(&group);
+        let Some(gid) = self
+            .network
+            .members
+            .iter()
+            .find(|old| is_it(old))
+            .map(|old| old.gid)
+        else {
             return Ok(Pending::ready(()));
         };
-        let detached = self
-            .device
-            .detach_multicast(member.endpoint.qp().number(), member.gid)?;
-        self.forget_member(place);
+        let detached = self.device.detach_multicast(endpoint.qp().number(), gid)?;
+        self.forget_members(&is_it);
         Ok(detached)
     }
 
     /// Leaves the groups of an endpoint whose queue pair is gone.
     fn leave_groups(&mut self, index: usize) {
-        for place in 0..MEMBERS {
-            if self.network.members[place].is_some_and(|member| member.endpoint.index() == index) {
-                self.forget_member(place);
-            }
+        self.forget_members(&|member| member.endpoint.index() == index);
+    }
+
+    fn add_member(&mut self, member: Member) -> Result<(), Error> {
+        let is_ethernet = self.port(member.port)?.link_layer == LinkLayer::Ethernet;
+        let (most, needed_by_ip) = (self.network.filters.capacity(), self.filters_needed());
+        let network = &mut self.network;
+        if network.leave_groups.is_none() {
+            network.members = List::new(self.device.table_memory(), most)?;
+            network.leave_groups = Some(Self::leave_groups);
+        }
+        // Running out later would cost the port its IP addresses.
+        let needed = 1 + usize::from(is_ethernet) * FILTERS_PER_GROUP;
+        if network.members.len() + needed_by_ip + needed > most {
+            return Err(IpError::TooManyMemberships(most).into());
+        }
+        self.network.members.push(member);
+        self.slots.get_mut(member.endpoint)?.terms.policy.partition = Some(member.partition);
+        self.subscribe(&member, true);
+        Ok(())
+    }
+
+    fn forget_members(&mut self, is_leaving: &dyn Fn(&Member) -> bool) {
+        loop {
+            let Some(&gone) = self.network.members.iter().find(|old| is_leaving(old)) else {
+                return;
+            };
+            self.network
+                .members
+                .retain(|old| (old.endpoint, old.gid) != (gone.endpoint, gone.gid));
+            self.subscribe(&gone, false);
         }
     }
 
-    fn place_of(&self, wanted: Option<Member>) -> Option<usize> {
-        self.network
-            .members
-            .iter()
-            .position(|&member| member == wanted)
+    /// Has the network hear that `member` has come or gone.
+    fn subscribe(&mut self, member: &Member, _joins: bool) {
+        #[cfg(feature = "roce")]
+        if self.is_ethernet(member.port) {
+            let interface = &mut self.network.ports[member.port.index()].interface;
+            interface.subscribe(member.vlan, member.gid.to_ip(), _joins);
+        }
+        #[cfg(feature = "ipoib")]
+        self.leave_unused_groups(member.port);
+        self.network.review(member.port);
     }
 
-    fn forget_member(&mut self, place: usize) {
-        let Some(Member { port, gid, .. }) = self.network.members[place].take() else {
-            return;
-        };
+    /// Notes the groups that the subnet manager has refused, admitted again or moved.
+    #[cfg(feature = "ipoib")]
+    pub(super) fn follow_groups(&mut self, port: PortNumber) {
+        use core::task::Poll::Ready;
         if !self
-            .network
-            .members
-            .iter()
-            .flatten()
-            .any(|other| (other.port, other.gid) == (port, gid))
+            .device
+            .port(port)
+            .is_ok_and(|status| status.link_layer == LinkLayer::InfiniBand)
         {
-            self.ports[port.index()].sa.leave(gid);
+            return;
+        }
+        let members = self.network.members.iter_mut();
+        for member in members.filter(|member| member.port == port && member.outcome.is_some()) {
+            let outcome = match member.join(&mut self.ports[port.index()].sa, self.now) {
+                // A manager that is silent may only be busy with its first sweep.
+                Ready(outcome) if outcome != Err(crate::SaError::NoAnswer) => {
+                    Some(outcome.map(|path| path.route.remote_lid))
+                }
+                _ => continue,
+            };
+            member.has_news |= core::mem::replace(&mut member.outcome, outcome) != outcome;
         }
     }
 
@@ -140,14 +217,15 @@ impl<P: Platform> Node<P> {
         if !slot.is_datagram() {
             return Err(Error::NotDatagram);
         }
-        let port = slot.terms.port;
+        self.ensure_open(endpoint)?;
+        let (port, partition) = (slot.terms.port, slot.terms.policy.entry.1);
         let gid = match (group, self.port(port)?.link_layer) {
             (Group::Gid(gid), _) if gid.is_multicast() => gid,
             #[cfg(feature = "ipoib")]
             (Group::Ip(ip), LinkLayer::InfiniBand) if ip.is_multicast() => {
                 // One byte of the signature sets rdma_cm's groups apart from IPoIB's own.
                 const RDMA_CM: u8 = 1;
-                let mut octets = self.ipoib_gid(port, ip).octets();
+                let mut octets = crate::net::ipoib_group(ip, partition).octets();
                 let [_, _, _, signature, ..] = &mut octets;
                 *signature = RDMA_CM;
                 Gid::new(octets)
@@ -171,10 +249,29 @@ impl<P: Platform> Node<P> {
                 );
             }
         };
+        let state = self.port(port)?.state;
+        if state != PortState::Active {
+            return Err(Error::PortNotActive { port, state });
+        }
+        let vlan = match self.port(port)?.link_layer {
+            #[cfg(feature = "roce")]
+            LinkLayer::Ethernet => self.group_source(port, gid)?.vlan,
+            #[cfg(feature = "ipoib")]
+            LinkLayer::InfiniBand if !self.ports[port.index()].partitions.is_settled() => {
+                return Err(DeviceError::Busy.into());
+            }
+            _ => None,
+        };
         Ok(Member {
             endpoint,
+            group,
             port,
+            partition,
+            vlan,
             gid,
+            qkey: slot.terms.offer.qkey,
+            outcome: None,
+            has_news: false,
         })
     }
 
@@ -190,32 +287,28 @@ impl<P: Platform> Node<P> {
         Ok(source.ok_or(Closed::NoRoute(group.to_ip()))?)
     }
 
-    fn group_path(&mut self, Member { port, gid, .. }: Member, _qkey: QKey) -> Result<Path, Error> {
+    fn group_path(&mut self, member: &Member) -> Result<Path, Error> {
+        let port = member.port;
         match self.port(port)?.link_layer {
             #[cfg(feature = "ipoib")]
             LinkLayer::InfiniBand => {
-                use core::task::Poll::Ready;
-                if self.join_broadcast(port)?.is_pending() {
-                    return Err(DeviceError::Busy.into());
-                }
-                let how = crate::sa::Join::Creating(Some(_qkey));
-                match self.ports[port.index()]
-                    .sa
-                    .join(self.now, gid, how)
-                    .map_err(Closed::NoGroup)?
+                if self.join_broadcast(port, member.partition)?.is_ready()
+                    && let core::task::Poll::Ready(path) =
+                        member.join(&mut self.ports[port.index()].sa, self.now)
                 {
-                    Ready(group) => Ok(group.path),
-                    _ => Err(DeviceError::Busy.into()),
+                    return Ok(path.map_err(Closed::NoGroup)?);
                 }
+                Err(DeviceError::Busy.into())
             }
             #[cfg(feature = "roce")]
-            LinkLayer::Ethernet if self.ip_ready(port)? => Ok(self.roce_path(
-                self.group_source(port, gid)?,
-                gid,
-                crate::net::ethernet_group(gid.to_ip()),
-            )?),
-            #[cfg(feature = "roce")]
-            LinkLayer::Ethernet => Err(DeviceError::Busy.into()),
+            LinkLayer::Ethernet => {
+                let source = self.group_source(port, member.gid)?;
+                if !self.is_usable(source, source.segment())? {
+                    return Err(DeviceError::Busy.into());
+                }
+                let mac = crate::net::ethernet_group(member.gid.to_ip());
+                Ok(self.roce_path(source, member.gid, mac)?)
+            }
             #[cfg(not(all(feature = "ipoib", feature = "roce")))]
             _ => Err(DeviceError::Invalid("multicast needs the `ipoib` or `roce` feature").into()),
         }

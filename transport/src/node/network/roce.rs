@@ -8,45 +8,51 @@ use core::net::{IpAddr, Ipv6Addr};
 use bareverbs_hal::Platform;
 use bareverbs_mlx4::queue::{self, GRH_LEN, Global, QpOptions, Sender};
 use bareverbs_mlx4::{
-    Capabilities, FIRST_VLAN_INDEX, Feature, Gid, Lid, LinkLayer, MacAddress, PKey, Pending,
-    PortNumber,
+    Capabilities, FIRST_VLAN_INDEX, Feature, Gid, Lid, LinkLayer, MacAddress, PKey, PortNumber,
 };
-use smoltcp::wire::{
-    IPV4_HEADER_LEN, IPV6_LINK_LOCAL_ALL_NODES, IpProtocol, Ipv4Packet, Ipv6Packet,
-};
+use smoltcp::wire::{IPV4_HEADER_LEN, IpProtocol, Ipv4Packet, Ipv6Packet};
 
 use super::frames::{Frames, SENDS};
-use super::{Network, Node, Step};
-use crate::net::{HOP_LIMIT, Hardware, MAX_ADDRESSES, ethernet_group, solicited_node};
+use super::{IpPort, Network, Node, Step};
+use crate::net::{HOP_LIMIT, Hardware, MAX_ADDRESSES};
 use crate::route::{Ethernet, Path, Route};
-use crate::{DeviceError, IpAddress, RoceVersion};
+use crate::{Closed, DeviceError, IpAddress, RoceVersion};
 
 const VERSIONS: [RoceVersion; 2] = [RoceVersion::V1, RoceVersion::V2];
 const LINK_LOCAL_PREFIX: u8 = 64;
 /// The link header with a VLAN tag, and the checksum.
 const FRAME_OVERHEAD: usize = 22;
+/// The bits of a traffic class that are not its DSCP.
+const ECN: u8 = 0b11;
 /// 67 ms, as with this stack's own subnet manager.
 const PACKET_LIFETIME: u8 = 14;
 
-/// The steps of the set-up. Those from `ADDRESS_GROUPS` on are one for each address.
-mod step {
-    pub(super) const VLANS: usize = 0;
-    pub(super) const GIDS: usize = 1;
-    pub(super) const OWN_MAC: usize = 2;
-    pub(super) const BROADCAST: usize = 3;
-    pub(super) const ALL_NODES: usize = 4;
-    pub(super) const ADDRESS_GROUPS: usize = 5;
+/// An Ethernet port's VLAN table, and how far the card has been told of its addresses.
+#[derive(Default)]
+pub(super) struct Tables {
+    /// Zero for a free entry. Entries keep their places, since connections name them.
+    vlans: [u16; MAX_ADDRESSES],
+    has_sent_vlans: bool,
+    has_sent_gids: bool,
 }
 
-/// The port's VLAN table. Entries keep their places, since addresses are only ever added.
-fn vlans(addresses: &[IpAddress]) -> heapless::Vec<u16, MAX_ADDRESSES> {
-    let mut vlans = heapless::Vec::new();
-    for id in addresses.iter().filter_map(|address| address.vlan) {
-        if !vlans.contains(&id) {
-            _ = vlans.push(id);
+impl Tables {
+    pub(super) fn follow(&mut self, addresses: &[IpAddress]) {
+        let used = || addresses.iter().filter_map(|address| address.vlan);
+        self.vlans = self
+            .vlans
+            .map(|id| used().find(|&used| used == id).unwrap_or(0));
+        for id in used() {
+            if let (None, Some(free)) = (self.position(id), self.position(0)) {
+                self.vlans[free] = id;
+            }
         }
+        (self.has_sent_vlans, self.has_sent_gids) = (false, false);
     }
-    vlans
+
+    fn position(&self, vlan: u16) -> Option<usize> {
+        self.vlans.iter().position(|&id| id == vlan)
+    }
 }
 
 fn require(card: &Capabilities, version: RoceVersion) -> Result<(), DeviceError> {
@@ -83,50 +89,51 @@ impl<P: Platform> Node<P> {
         require(card, version).map(|()| version)
     }
 
-    pub(super) fn ethernet_step(&mut self, port: PortNumber) -> Result<Step, DeviceError> {
-        let status = *self.device.port(port)?;
-        let link = &mut self.network.links[port.index()];
-        let Some(qpn) = link.frames.as_ref().map(Frames::qpn) else {
-            link.interface.add_link_local(
+    pub(super) fn ethernet_step(&mut self, port: PortNumber) -> Result<Step, Closed> {
+        let status = *self.device.port(port).map_err(Closed::Device)?;
+        let IpPort {
+            interface,
+            links: [link, ..],
+            tables,
+            ..
+        } = &mut self.network.ports[port.index()];
+        if link.frames.is_none() {
+            interface.add_link_local(
                 IpAddress::new(Ipv6Addr::from(status.gid).into(), LINK_LOCAL_PREFIX).port(port),
             );
+            tables.follow(interface.addresses());
             let longest = usize::from(status.ethernet_mtu) + FRAME_OVERHEAD;
             let (created, frames) =
-                Frames::open(&mut self.device, QpOptions::ethernet(port), SENDS, longest)?;
+                Frames::open(&mut self.device, QpOptions::ethernet(port), SENDS, longest)
+                    .map_err(Closed::Device)?;
             link.frames = Some(frames);
             return Ok(Step::Taken(created));
-        };
-        let (device, addresses) = (&mut self.device, link.interface.addresses());
-        let command = match link.steps {
-            step::VLANS => device.set_vlans(port, &vlans(addresses))?,
-            step::GIDS => {
-                let has_v2 = device.capabilities().has(Feature::RoceV2);
-                let unused = (Gid::UNSPECIFIED, RoceVersion::V1);
-                let mut table = [[unused; VERSIONS.len()]; MAX_ADDRESSES];
-                for (entries, address) in table.iter_mut().zip(addresses) {
-                    let [v1, v2] = VERSIONS.map(|version| (Gid::from(address.address), version));
-                    *entries = [v1, if has_v2 { v2 } else { unused }];
-                }
-                device.set_gids(port, table.as_flattened())?
+        }
+        if !tables.has_sent_vlans {
+            let command = self
+                .device
+                .set_vlans(port, &tables.vlans)
+                .map_err(Closed::Device)?;
+            tables.has_sent_vlans = true;
+            return Ok(Step::Taken(command));
+        }
+        if !tables.has_sent_gids {
+            let has_v2 = self.device.capabilities().has(Feature::RoceV2);
+            let unused = (Gid::UNSPECIFIED, RoceVersion::V1);
+            let mut table = [[unused; VERSIONS.len()]; MAX_ADDRESSES];
+            for (own, _, place) in interface.claims() {
+                let [v1, v2] = VERSIONS.map(|version| (Gid::from(own.address), version));
+                table[place] = [v1, if has_v2 { v2 } else { unused }];
             }
-            step::OWN_MAC => device.attach_mac(port, qpn, status.mac)?,
-            step::BROADCAST => device.attach_mac(port, qpn, MacAddress::BROADCAST)?,
-            step::ALL_NODES => {
-                device.attach_mac(port, qpn, ethernet_group(IPV6_LINK_LOCAL_ALL_NODES.into()))?
-            }
-            later => match addresses
-                .get(later - step::ADDRESS_GROUPS)
-                .map(|address| address.address)
-            {
-                Some(IpAddr::V6(address)) => {
-                    device.attach_mac(port, qpn, ethernet_group(solicited_node(address).into()))?
-                }
-                Some(IpAddr::V4(_)) => Pending::ready(()),
-                None => return Ok(Step::Done(Hardware::Ethernet(status.mac))),
-            },
-        };
-        link.steps += 1;
-        Ok(Step::Taken(command))
+            let command = self
+                .device
+                .set_gids(port, table.as_flattened())
+                .map_err(Closed::Device)?;
+            tables.has_sent_gids = true;
+            return Ok(Step::Taken(command));
+        }
+        let step = self.attach_step(port, 0)?;
+        Ok(step.unwrap_or(Step::Done(Hardware::Ethernet(status.mac))))
     }
 
     /// The path from `source` to `destination`, whose frames go to `mac`.
@@ -166,10 +173,9 @@ impl<P: Platform> Node<P> {
         route: &Route,
         Ethernet { mac, vlan, version }: Ethernet,
     ) -> Option<queue::Path> {
-        let addresses = self.addresses(route.port);
-        let position = addresses
-            .iter()
-            .position(|own| Gid::from(own.address) == route.local_gid && own.vlan == vlan)?;
+        let port = &self.network.ports[route.port.index()];
+        let (.., position) = (port.interface.claims())
+            .find(|(own, ..)| Gid::from(own.address) == route.local_gid && own.vlan == vlan)?;
         let gid_index = position * VERSIONS.len() + usize::from(version == RoceVersion::V2);
         let global = Global::new(gid_index as u8, route.local_gid, route.remote_gid)
             .hop_limit(route.hop_limit)
@@ -178,10 +184,7 @@ impl<P: Platform> Node<P> {
         let mut ethernet =
             queue::Ethernet::new(0, self.device.port(route.port).ok()?.mac, mac, version);
         if let Some(id) = vlan {
-            ethernet = ethernet.vlan(
-                FIRST_VLAN_INDEX + vlans(addresses).iter().position(|&known| known == id)? as u8,
-                id,
-            );
+            ethernet = ethernet.vlan(FIRST_VLAN_INDEX + port.tables.position(id)? as u8, id);
         }
         Some(queue::Path::ethernet(route.port, global, ethernet).service_level(route.service_level))
     }
@@ -216,9 +219,21 @@ impl<P: Platform> Node<P> {
                 v6.next_header(),
             )
         };
+        let interface = &self.network.ports[port.index()].interface;
+        let vlan = sender.vlan().filter(|&id| id != 0);
+        let destination = match destination.is_multicast() {
+            true => interface.route(source.to_canonical(), None)?.address,
+            false => destination,
+        };
+        // The router that the packet came from need not be the one to answer through, and behind
+        // VRRP it may fail while the gateway's address lives on.
+        let gateway = interface.gateway_to(vlan, destination, source);
         let ethernet = Ethernet {
-            mac: sender.mac(),
-            vlan: sender.vlan().filter(|&id| id != 0),
+            mac: match gateway {
+                Some(Hardware::Ethernet(mac)) if protocol == IpProtocol::Udp => mac,
+                _ => sender.mac(),
+            },
+            vlan,
             version: if protocol == IpProtocol::Udp {
                 RoceVersion::V2
             } else {
@@ -232,7 +247,7 @@ impl<P: Platform> Node<P> {
             local_gid: destination.into(),
             remote_gid: source.into(),
             global: true,
-            traffic_class,
+            traffic_class: traffic_class & !ECN,
             hop_limit: HOP_LIMIT,
             ethernet: Some(ethernet),
             ..Route::default()
