@@ -57,8 +57,9 @@ pub(crate) fn choose(wanted: Option<PciAddress>) -> Result<PciAddress> {
     }
 }
 
-/// Opens the card that [`choose`] picks.
-pub(crate) fn open(wanted: Option<PciAddress>) -> Result<Vfio> {
+/// Opens the card that [`choose`] picks, with `extra_bytes` of DMA memory beyond the usual.
+pub(crate) fn open(wanted: Option<PciAddress>, extra_bytes: usize) -> Result<Vfio> {
     let address = choose(wanted)?;
-    Vfio::open(address, dma_bytes()).with_context(|| format!("cannot open {address}"))
+    Vfio::open(address, dma_bytes().saturating_add(extra_bytes))
+        .with_context(|| format!("cannot open {address}"))
 }

@@ -23,7 +23,7 @@ static CAUGHT: OnceLock<Interrupt> = OnceLock::new();
 pub(crate) struct Interrupted;
 
 /// Tells a command's loop that Ctrl-C or SIGTERM has arrived.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Interrupt(Arc<AtomicBool>);
 
 impl Interrupt {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use bareverbs::driver::Guid;
-use bareverbs::{Address, Gid};
+use bareverbs::{Address, Gid, PKey};
 use bareverbs_apps::copy::Mode;
 
 /// Splits "1.5 GiB" into its number and its unit.
@@ -70,6 +70,17 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
 pub(crate) fn port(text: &str) -> Result<u16, String> {
     let port = text.trim().parse().ok().filter(|&port| port != 0);
     port.ok_or_else(|| "expected a port number from 1 to 65535".into())
+}
+
+/// A P_Key. It is hexadecimal even without `0x`, as in the name of Linux's `ib0.8001`.
+pub(crate) fn pkey(text: &str) -> Result<PKey, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let key = u16::from_str_radix(text.strip_prefix("0x").unwrap_or(&text), 16).ok();
+    key.map(PKey::new)
+        .filter(|key| key.partition() != 0)
+        .ok_or_else(|| {
+            "expected a P_Key in hexadecimal, such as 0x8001, other than 0 and 0x8000".into()
+        })
 }
 
 /// Permissions in octal, as `chmod` takes them.

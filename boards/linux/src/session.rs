@@ -4,8 +4,12 @@ use std::net::Ipv6Addr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use bareverbs::{Address, Error, Gid, Node, NodeState, PortNumber, PortState};
+use anyhow::{Context, Result, bail};
+use bareverbs::{
+    Address, Closed, Error, Event, Gid, IpError, ManagerState, Node, NodeState, Obstacle,
+    PortNumber, PortState,
+};
+use bareverbs_hal::Platform;
 use bareverbs_hal::vfio::Vfio;
 
 use crate::interrupt::Interrupt;
@@ -14,8 +18,8 @@ use crate::output::{self, note};
 use crate::{card, target};
 
 /// A running node whose port is active.
-pub(crate) struct Session {
-    pub(crate) node: Node<Vfio>,
+pub(crate) struct Session<P: Platform = Vfio> {
+    pub(crate) node: Node<P>,
     pub(crate) port: PortNumber,
     pub(crate) interrupt: Interrupt,
 }
@@ -37,8 +41,27 @@ impl Session {
         listen: impl FnOnce(&mut Node<Vfio>) -> Result<L>,
         work: impl FnOnce(&mut Self, L) -> Result<T>,
     ) -> Result<T> {
+        options.check()?;
         let interrupt = Interrupt::catch()?;
-        let mut node = Node::start(card::open(options.device)?, &options.config())?;
+        Self::serve_on(
+            card::open(options.device, options.extra_bytes)?,
+            options,
+            interrupt,
+            listen,
+            work,
+        )
+    }
+}
+
+impl<P: Platform> Session<P> {
+    fn serve_on<L, T>(
+        platform: P,
+        options: &PortOptions,
+        interrupt: Interrupt,
+        listen: impl FnOnce(&mut Node<P>) -> Result<L>,
+        work: impl FnOnce(&mut Self, L) -> Result<T>,
+    ) -> Result<T> {
+        let mut node = Node::start(platform, &options.config()).map_err(Error::from)?;
         let listeners = listen(&mut node)?;
         let mut session = Self {
             node,
@@ -48,6 +71,7 @@ impl Session {
         let outcome = session
             .activate(options)
             .and_then(|()| work(&mut session, listeners));
+        session.report_events();
         let stopped = session.node.shutdown();
         outcome.and_then(|value| Ok(stopped.map(|()| value)?))
     }
@@ -56,6 +80,7 @@ impl Session {
     /// also sleeps a moment; a transfer would be slowed by that.
     pub(crate) fn turn(&mut self, busy: bool) -> Result<()> {
         let next = self.node.poll(self.node.now());
+        self.report_events();
         self.interrupt.check()?;
         if let NodeState::Failed(error) = self.node.state() {
             return Err(target::advise(error.into()));
@@ -77,24 +102,69 @@ impl Session {
         while self.node.state() == NodeState::Starting {
             self.turn(false)?;
         }
+        options.check_layer(self.node.port(self.port)?.link_layer)?;
         for address in options.addresses() {
             self.node
                 .add_address(address)
                 .with_context(|| format!("cannot use {address}"))?;
         }
-        let (port, deadline, mut announced) = (self.port, self.node.now() + options.timeout, None);
-        loop {
-            let state = self.node.port(port)?.state;
-            if state == PortState::Active {
-                return Ok(());
-            }
+        let (deadline, mut announced) = (self.node.now() + options.timeout, None);
+        while let Some(hindrance) = self.hindrance(options)? {
             if self.node.now() > deadline {
-                return Err(Error::PortNotActive { port, state }.into());
+                bail!("port {} is not ready: {hindrance}", self.port);
             }
-            if announced.replace(state) != Some(state) {
-                note!("waiting for port {port}: {state}");
+            if announced.as_ref() != Some(&hindrance) && !output::is_backed_up() {
+                note!("waiting for port {}: {hindrance}", self.port);
             }
+            announced = Some(hindrance);
             self.turn(false)?;
+        }
+        Ok(())
+    }
+
+    /// Why the port cannot be used yet. What no waiting can cure is an error.
+    fn hindrance(&self, options: &PortOptions) -> Result<Option<String>> {
+        let (state, manager) = (
+            self.node.port(self.port)?.state,
+            self.node.subnet_manager(self.port),
+        );
+        if let Some(partition) = options.pkey.filter(|_| state == PortState::Active) {
+            let port = self.port;
+            match self.node.is_in_partition(port, partition) {
+                Some(true) => {}
+                Some(false) => return Err(Closed::NotInPartition { port, partition }.into()),
+                None => return Ok(Some("reading its partitions".into())),
+            }
+        }
+        Ok(Some(match (state, manager) {
+            (PortState::Active, _) if options.addresses().next().is_none() => return Ok(None),
+            (PortState::Active, _) => match self.node.ip_ready(self.port) {
+                Ok(true) => return Ok(None),
+                Ok(false) => "claiming its IP address".into(),
+                Err(
+                    error @ Error::Closed(
+                        Closed::Ip(IpError::AddressInUse(_)) | Closed::NotInPartition { .. },
+                    ),
+                ) => return Err(error.into()),
+                Err(error) => error.to_string(),
+            },
+            (_, ManagerState::Aside(Obstacle::Switch)) => {
+                format!(
+                    "{state}; {manager}; start opensm, or pass --subnet-manager if this fabric has no manager of its own"
+                )
+            }
+            (_, ManagerState::Aside(_)) => format!("{state}; {manager}"),
+            _ => state.to_string(),
+        }))
+    }
+
+    fn report_events(&mut self) {
+        while let Some(event) = self.node.next_event() {
+            if let Event::AddressConflict(address) = event
+                && !output::is_backed_up()
+            {
+                note!("another host uses the address {}", address.ip());
+            }
         }
     }
 }
@@ -124,4 +194,99 @@ pub(crate) fn any_address(port: u16) -> [Address; 2] {
         Address::ip((Ipv6Addr::UNSPECIFIED, port).into()),
         Address::gid(Gid::UNSPECIFIED, port),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use bareverbs_sim::{CardType, LinkLayer, SimCard, SimPlatform, Simulation};
+    use clap::{Args, FromArgMatches};
+
+    use super::*;
+
+    /// Gives the port's state, or the error, of a subcommand that runs for `seconds`.
+    fn run(card: &SimCard, flags: &str, seconds: u64) -> Result<bareverbs::PortStatus, String> {
+        let command = PortOptions::augment_args(clap::Command::new("test").no_binary_name(true));
+        let options = PortOptions::from_arg_matches(&command.get_matches_from(flags.split(' ')));
+        let work = |session: &mut Session<SimPlatform>, ()| {
+            let end = session.node.now() + Duration::from_secs(seconds);
+            while session.node.now() < end {
+                session.turn(false)?;
+            }
+            Ok(*session.node.port(session.port)?)
+        };
+        Session::serve_on(
+            card.platform(),
+            &options.unwrap(),
+            Interrupt::default(),
+            |_| Ok(()),
+            work,
+        )
+        .map_err(|error| format!("{error:#}"))
+    }
+
+    fn cabled(sim: &Simulation, layer: LinkLayer) -> [SimCard; 2] {
+        let model = || sim.next_model(CardType::ConnectX3Pro).with_link(layer);
+        let cards = [(); 2].map(|()| sim.add_card_with(model(), bareverbs_sim::Host::default()));
+        sim.connect(&cards[0], &cards[1]);
+        cards
+    }
+
+    #[test]
+    fn a_switch_is_managed_only_when_asked_and_the_error_says_so() {
+        let sim = Simulation::new(1);
+        let card = sim.add_card(CardType::ConnectX3);
+        sim.connect(&card, sim.add_switch(LinkLayer::InfiniBand, 4).port(1));
+        let error = run(&card, "--timeout 10", 0).unwrap_err();
+        assert!(
+            error.contains("stands aside") && error.contains("--subnet-manager"),
+            "{error}"
+        );
+        assert_eq!(
+            run(&card, "--subnet-manager", 0).unwrap().state,
+            PortState::Active
+        );
+    }
+
+    #[test]
+    fn an_address_that_another_host_has_is_refused() {
+        for layer in [LinkLayer::InfiniBand, LinkLayer::Ethernet] {
+            let sim = Simulation::new(1);
+            let [first, second] = cabled(&sim, layer);
+            let (owner, late) = sim.run_both(
+                || run(&first, "--ip 10.0.0.1/24", 15),
+                || {
+                    run(&second, "--ip 10.0.0.2/24", 2).unwrap();
+                    run(&second, "--ip 10.0.0.1/24", 0)
+                },
+            );
+            owner.unwrap();
+            assert_eq!(late.unwrap_err(), "another host has the address 10.0.0.1");
+        }
+    }
+
+    #[test]
+    fn options_that_the_port_cannot_serve_are_refused_once_it_is_known() {
+        let sim = Simulation::new(1);
+        let [card, peer] = cabled(&sim, LinkLayer::InfiniBand);
+        let error = run(&card, "--mtu 9000", 0).unwrap_err();
+        assert!(
+            error.contains("--mtu is for Ethernet, and port 1 is set to InfiniBand"),
+            "{error}"
+        );
+        for flags in ["--pkey 0x8001", "--pkey 0x8001 --ip 10.0.0.1/24"] {
+            let (refused, _) =
+                sim.run_both(|| run(&card, flags, 0), || run(&peer, "--timeout 30", 2));
+            let error = refused.unwrap_err();
+            assert!(error.contains("port 1 is not in partition"), "{error}");
+        }
+
+        let [card, peer] = cabled(&sim, LinkLayer::Ethernet);
+        let error = run(&card, "--pkey 0x8001", 0).unwrap_err();
+        assert!(error.contains("--pkey is for InfiniBand"), "{error}");
+        let (jumbo, _) = sim.run_both(
+            || run(&card, "--mtu 9000", 0),
+            || run(&peer, "--timeout 30", 2),
+        );
+        assert_eq!(jumbo.unwrap().mtu.bytes(), 4096);
+    }
 }

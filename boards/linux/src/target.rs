@@ -75,7 +75,7 @@ impl Target {
         std::cfg_select! {
             target_os = "linux" => {
                 let address = crate::card::choose(address)?;
-                job.run(crate::card::open(Some(address))?, &config, &address.to_string())
+                job.run(crate::card::open(Some(address), 0)?, &config, &address.to_string())
             }
             _ => {
                 let card = address.map_or("a real card".into(), |address| address.to_string());

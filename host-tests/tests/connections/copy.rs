@@ -198,6 +198,23 @@ fn a_sender_that_gives_up_during_a_stall_leaves_no_file_unless_the_commit_has_be
 }
 
 #[test]
+fn a_cable_that_dies_during_a_stall_ends_both_sides_within_30_seconds() {
+    let mut pair = Pair::new();
+    let (mut sender, mut receiver) = start(&mut pair, 9, Disk::stalling(&Stall::at(Call::Flush)));
+    linger(
+        &mut pair,
+        &mut sender,
+        &mut receiver,
+        Duration::from_secs(2),
+    );
+    pair.cable.set_faults(Faults::none().loss(1.0));
+    let start = pair.sim.now();
+    let (sent, received) = finish(&mut pair, &mut sender, &mut receiver);
+    assert!(pair.sim.now().since(start) <= Duration::from_secs(30));
+    assert!(sent.is_err() && received.is_err() && !receiver.store().committed);
+}
+
+#[test]
 fn a_sender_that_never_hears_the_verdict_says_that_it_does_not_know() {
     let mut pair = Pair::new();
     let (mut sender, mut receiver) = start(&mut pair, 9, Disk::stalling(&Stall::at(Call::Commit)));

@@ -70,6 +70,14 @@ impl Test {
             timeout: Duration::from_secs(30),
         }
     }
+
+    /// What one side's buffers take, to within a mebibyte.
+    pub const fn buffer_bytes(&self, is_client: bool) -> usize {
+        match (self.kind, is_client) {
+            (Kind::SendLatency, _) | (_, true) => self.size.saturating_mul(2),
+            _ => self.size,
+        }
+    }
 }
 
 /// What was measured.
@@ -252,7 +260,16 @@ impl<P: Platform> Side<'_, P> {
                     };
                     let request = self.wait(timeout, "a client", false, next).await?;
                     let connection = self.node.open(options)?;
-                    self.node.accept(&request, &connection, &[])?;
+                    match self.node.accept(&request, &connection, &[]) {
+                        // It is not our client, or is so no longer.
+                        Err(
+                            bareverbs::Error::WrongPartition(_) | bareverbs::Error::RequestGone,
+                        ) => {
+                            self.node.reject(&request, &[]).ok();
+                            continue;
+                        }
+                        accepted => accepted?,
+                    }
                     connection
                 }
             };
@@ -287,6 +304,17 @@ impl<P: Platform> Side<'_, P> {
         self.wait(self.test.timeout, what, false, done).await
     }
 
+    /// Polls the node if that is due, and gives the time.
+    async fn keep_polling(&mut self) -> Result<Instant, Error> {
+        let now = self.node.now();
+        if now.since(self.polled) >= POLL_INTERVAL {
+            self.polled = now;
+            self.node.poll(now);
+            breathe(self.node, now).await?;
+        }
+        Ok(now)
+    }
+
     /// Polls until `done` gives a value. What is being `timed` never sleeps.
     async fn wait<T>(
         &mut self,
@@ -295,13 +323,7 @@ impl<P: Platform> Side<'_, P> {
         timed: bool,
         mut done: impl FnMut(&mut Node<P>) -> Result<Option<T>, bareverbs::Error>,
     ) -> Result<T, Error> {
-        let start = self.node.now();
-        let deadline = start + timeout;
-        if start.since(self.polled) >= POLL_INTERVAL {
-            self.polled = start;
-            self.node.poll(start);
-            breathe(self.node, start).await?;
-        }
+        let deadline = self.keep_polling().await? + timeout;
         loop {
             if let Some(value) = done(self.node)? {
                 return Ok(value);

@@ -25,6 +25,8 @@ impl<P: Platform> Side<'_, P> {
         let mut idle = heapless::Vec::<Buffer, DEPTH>::new();
         for _ in 0..(MEMORY / test.size).clamp(2, DEPTH) {
             idle.extend([self.node.buffer(test.size)?]);
+            // Zeroing a large one takes a while.
+            self.keep_polling().await?;
         }
         let (qp, start) = (data.id().qp(), self.node.now());
         let (mut posted, mut completed) = (0, 0);

@@ -61,7 +61,7 @@ fn size(text: &str) -> Result<usize, String> {
         .ok_or_else(|| "a message has from 1 byte to 1 GiB".to_owned())
 }
 
-pub(crate) fn run(args: Args) -> Result<()> {
+pub(crate) fn run(mut args: Args) -> Result<()> {
     let mut test = Test::new(match args.test {
         Name::WriteBw => Kind::WriteBandwidth,
         Name::ReadBw => Kind::ReadBandwidth,
@@ -70,10 +70,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
     test.size = args.size.unwrap_or(test.size);
     test.iterations = args.iterations.unwrap_or(test.iterations);
     test.timeout = test.timeout.max(args.card.timeout);
+    args.card.extra_bytes = test.buffer_bytes(args.server.is_some());
     let options = args.card.connection();
 
     let report = if let Some(server) = &args.server {
-        let server = parse::peer(server, args.port).map_err(anyhow::Error::msg)?;
+        let server = args.card.peer(server, args.port)?;
         Session::run(&args.card, |session| {
             let measuring = perf::measure(&mut session.node, &options, server, &test);
             task::run_while(measuring, || session.interrupt.check())?

@@ -74,7 +74,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
             serve(session, servers, &args)
         });
     };
-    let server = parse::peer(server, args.port).map_err(anyhow::Error::msg)?;
+    let server = args.card.peer(server, args.port)?;
     Session::run(&args.card, |session| {
         send_pings(session, server, &args).with_context(|| format!("cannot ping {server}"))
     })

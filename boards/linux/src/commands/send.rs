@@ -11,7 +11,7 @@ use bareverbs_hal::vfio::Vfio;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
 use crate::files::{self, Input, ReadAhead};
-use crate::options::PortOptions;
+use crate::options::CopyOptions;
 use crate::output::note;
 use crate::session::{Pace, Session};
 use crate::{interrupt, parse};
@@ -33,16 +33,8 @@ pub(crate) struct Args {
     #[arg(long, value_parser = parse::mode)]
     mode: Option<Mode>,
 
-    /// The receiver's port number
-    #[arg(long, short, default_value_t = copy::DEFAULT_PORT, value_parser = parse::port)]
-    port: u16,
-
-    /// Print the summary as JSON
-    #[arg(long)]
-    json: bool,
-
     #[command(flatten)]
-    card: PortOptions,
+    copy: CopyOptions,
 }
 
 fn name(text: OsString) -> Result<Name, copy::BadName> {
@@ -50,7 +42,12 @@ fn name(text: OsString) -> Result<Name, copy::BadName> {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let to = parse::peer(&args.address, args.port).map_err(anyhow::Error::msg)?;
+    let CopyOptions {
+        port,
+        json,
+        ref card,
+    } = args.copy;
+    let to = card.peer(&args.address, port)?;
     let path = args.file.clone();
     let input = interrupt::abandonable(move || Input::open(&path))?;
     let mut offer = input.offer.clone();
@@ -62,8 +59,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     }
     let failure = format!("cannot send {} to {to}", input.label);
     let source = ReadAhead::new(input)?;
-    Session::run(&args.card, |session| {
-        let (options, start) = (args.card.connection(), Instant::now());
+    Session::run(card, |session| {
+        let (options, start) = (card.connection(), Instant::now());
         let sender = Sender::connect(&mut session.node, options, to, &[], &offer, source);
         let sent = sender
             .map_err(advise)
@@ -73,7 +70,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
             &args.file,
             sent.context(failure)?,
             start.elapsed(),
-            args.json,
+            json,
         );
         Ok(())
     })

@@ -27,7 +27,7 @@ impl Destination {
         let is_stdout = || {
             is_same_file(
                 path.metadata(),
-                os::as_file(io::stdout()).and_then(|file| file.metadata()),
+                os::stdout().and_then(|file| file.metadata()),
             )
         };
         if is_dash(path) || path == "/dev/stdout" || is_stdout() {
@@ -51,7 +51,7 @@ impl Destination {
             Self::Folder { path, .. } => Temporary::create_in(path, PRIVATE)
                 .map(drop)
                 .map_err(|error| explain("write in", &shown(path), &error)),
-            Self::Stdout => Ok(()),
+            Self::Stdout => Staged::stdout().map(drop),
         }
     }
 

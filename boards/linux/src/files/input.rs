@@ -31,7 +31,7 @@ impl Input {
     /// Opens a file, or anything else that can be read to its end. `-` is standard input.
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let (label, file) = match is_dash(path) {
-            true => ("standard input".into(), os::as_file(io::stdin())),
+            true => ("standard input".into(), os::stdin()),
             false => (shown(path).to_string(), File::open(path)),
         };
         let cannot_read = || format!("cannot read {label}");

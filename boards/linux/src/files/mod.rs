@@ -48,8 +48,8 @@ pub(crate) fn last_part(source: &Path) -> &OsStr {
 /// exist yet.
 pub(crate) fn collide(target: &Path, other: &Path, other_is_read: bool) -> bool {
     let metadata = |path: &Path, is_read| match (is_dash(path), is_read) {
-        (true, true) => os::as_file(io::stdin())?.metadata(),
-        (true, false) => os::as_file(io::stdout())?.metadata(),
+        (true, true) => os::stdin()?.metadata(),
+        (true, false) => os::stdout()?.metadata(),
         (false, _) => path.metadata(),
     };
     let future_path = |path: &Path| -> Option<PathBuf> {

@@ -20,6 +20,16 @@ pub(super) struct Inode {
     pub(super) is_character_device: bool,
 }
 
+/// Standard input, without its buffer and its lock.
+pub(super) fn stdin() -> io::Result<File> {
+    ensure_inherited(0).and_then(|()| as_file(io::stdin()))
+}
+
+/// Standard output, likewise.
+pub(super) fn stdout() -> io::Result<File> {
+    ensure_inherited(1).and_then(|()| as_file(io::stdout()))
+}
+
 std::cfg_select! {
     unix => {
         use std::os::fd::AsFd;
@@ -39,8 +49,7 @@ std::cfg_select! {
             }
         }
 
-        /// A standard stream, without its buffer and its lock.
-        pub(super) fn as_file(stream: impl AsFd) -> io::Result<File> {
+        fn as_file(stream: impl AsFd) -> io::Result<File> {
             stream.as_fd().try_clone_to_owned().map(File::from)
         }
 
@@ -79,7 +88,7 @@ std::cfg_select! {
             Inode::default()
         }
 
-        pub(super) fn as_file(stream: impl std::os::windows::io::AsHandle) -> io::Result<File> {
+        fn as_file(stream: impl std::os::windows::io::AsHandle) -> io::Result<File> {
             stream.as_handle().try_clone_to_owned().map(File::from)
         }
 
@@ -95,7 +104,31 @@ std::cfg_select! {
 
 std::cfg_select! {
     target_os = "linux" => {
+        use std::sync::OnceLock;
+
         use rustix::fs::{Advice, XattrFlags, fadvise, fsetxattr, fstatfs, getxattr};
+
+        static WERE_CLOSED: OnceLock<[bool; 2]> = OnceLock::new();
+
+        /// Runs before Rust's start-up puts `/dev/null` in the place of a closed stream, where a
+        /// copy would vanish with success.
+        #[used]
+        #[unsafe(link_section = ".init_array")]
+        static NOTE_CLOSED: extern "C" fn() = {
+            extern "C" fn note() {
+                // SAFETY: `F_GETFD` takes no pointer, changes nothing, and accepts any number.
+                let is_closed = |descriptor| unsafe { libc::fcntl(descriptor, libc::F_GETFD) } < 0;
+                WERE_CLOSED.get_or_init(|| [0, 1].map(is_closed));
+            }
+            note
+        };
+
+        fn ensure_inherited(descriptor: usize) -> io::Result<()> {
+            match WERE_CLOSED.get().is_some_and(|closed| closed[descriptor]) {
+                true => Err(io::Error::other("it is closed")),
+                false => Ok(()),
+            }
+        }
 
         /// With a list, the group's bits are only its mask, and would grant too much alone.
         fn copy_access_list(file: &File, path: &Path) -> io::Result<()> {
@@ -121,6 +154,10 @@ std::cfg_select! {
         }
     }
     _ => {
+        fn ensure_inherited(_: usize) -> io::Result<()> {
+            Ok(())
+        }
+
         #[cfg(unix)]
         fn copy_access_list(_: &File, _: &Path) -> io::Result<()> {
             Ok(())

@@ -36,10 +36,7 @@ type Opened = io::Result<(File, Option<Place>)>;
 
 impl Staged {
     pub(super) fn stdout() -> io::Result<Self> {
-        Self::new(
-            "standard output",
-            os::as_file(io::stdout()).map(|file| (file, None)),
-        )
+        Self::new("standard output", os::stdout().map(|file| (file, None)))
     }
 
     /// Output for a path that the user named: it replaces what is there, through links.

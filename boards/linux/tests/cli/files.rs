@@ -277,6 +277,25 @@ fn the_copy_is_made_though_nobody_reads_the_report() {
     assert_failed(lost, "cannot write standard output: Broken pipe");
 }
 
+#[test]
+fn a_closed_stream_is_not_taken_for_dev_null() {
+    let dir = tempdir().unwrap();
+    for (arguments, cause) in [
+        (
+            "--size 5 --out - >&-",
+            "cannot write standard output: it is closed",
+        ),
+        (
+            "- --out out <&-",
+            "cannot read standard input: it is closed",
+        ),
+    ] {
+        assert_failed(demo(&dir, arguments).output().unwrap(), cause);
+    }
+    succeeds(&mut demo(&dir, "--size 5 --out out >&-"));
+    assert_eq!(read(&dir, "out").len(), 5);
+}
+
 /// Waits until a thread of the child is in the system call `number` on two looks.
 fn await_call(child: &Child, number: libc::c_long) {
     let is_blocked = || {

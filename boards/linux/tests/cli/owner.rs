@@ -95,3 +95,61 @@ fn bad_input_is_refused_with_its_cause() {
         );
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn what_cannot_work_is_refused_before_a_card_is_looked_for() {
+    for (arguments, cause) in [
+        ("ping -l --pkey 0x8000", "other than 0 and 0x8000"),
+        (
+            "ping -l --pkey 8001 --mtu 9000",
+            "--pkey is for InfiniBand, and --mtu for Ethernet",
+        ),
+        (
+            "recv --subnet-manager --link roce2",
+            "--subnet-manager is for InfiniBand",
+        ),
+        (
+            "recv --subnet-manager --no-subnet-manager",
+            "cannot be used with",
+        ),
+        ("perf write-bw -l --link ib --pfc 3,4", "--pfc for Ethernet"),
+        ("ping -l --pfc 3,8", "8 is not in 0..=7"),
+        ("ping -l --dscp 64", "64 is not in 0..=63"),
+        ("ping -l --priority 3", "no effect without --vlan"),
+        ("ping -l --mtu 100", "100 is not in 576"),
+        ("ping -l --port 0", "from 1 to 65535"),
+        (
+            "ping -l --ip 10.0.0.1/24 --gateway fd00::1",
+            "needs an --ip of its version",
+        ),
+        (
+            "ping -l --ip 10.0.0.1/24 --gateway 10.0.0.9 --link roce1",
+            "crosses no router",
+        ),
+        ("ping 10.0.0.2", "with --ip"),
+        ("perf send-lat [fd00::2]:9 --ip 10.0.0.1/24", "with --ip"),
+        ("ping 224.0.0.1 --ip 10.0.0.1/24", "no other host's address"),
+        ("send - fe80::1 --mode 4755", "up to 777"),
+        ("send - fe80::1 --name a/b", "path separator"),
+        ("send missing fe80::1", "cannot read missing"),
+        ("recv --dir /dev/null", "cannot write in /dev/null"),
+        ("recv --out /proc/none/file", "cannot write /proc/none/file"),
+        // These pass.
+        (
+            "ping fe80::1 --pkey 0x8001 --dscp 26 --subnet-manager",
+            "no PCI device",
+        ),
+        (
+            "recv --out - --ip 10.0.0.1/24 --vlan 7 --priority 3 --pfc 3 --mtu 9000",
+            "no PCI device",
+        ),
+    ] {
+        let words: Vec<_> = arguments.split(' ').chain(["-d", "fffe:ff:1f.7"]).collect();
+        let (succeeded, _, errors) = bareverbs(&words);
+        assert!(
+            !succeeded && errors.contains(cause),
+            "{arguments}: {errors}"
+        );
+    }
+}

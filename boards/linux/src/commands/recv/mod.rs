@@ -7,15 +7,14 @@ mod tests;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bareverbs_apps::copy;
 use bareverbs_hal::vfio::Vfio;
 
 use self::inbox::{Delivery, Inbox};
 use crate::files::{self, Destination};
-use crate::options::PortOptions;
+use crate::interrupt;
+use crate::options::CopyOptions;
 use crate::output::note;
 use crate::session::{Pace, Session, any_address};
-use crate::{interrupt, parse};
 
 /// Wait for one file from `bareverbs send`; it appears only once it is whole and verified
 #[derive(clap::Args)]
@@ -32,19 +31,16 @@ pub(crate) struct Args {
     #[arg(long, value_name = "PATH", conflicts_with = "dir")]
     out: Option<PathBuf>,
 
-    /// The port number to listen on
-    #[arg(long, short, default_value_t = copy::DEFAULT_PORT, value_parser = parse::port)]
-    port: u16,
-
-    /// Print the summary as JSON
-    #[arg(long)]
-    json: bool,
-
     #[command(flatten)]
-    card: PortOptions,
+    copy: CopyOptions,
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
+    let CopyOptions {
+        port,
+        json,
+        ref card,
+    } = args.copy;
     let (out, path, replace) = (args.out, args.dir, args.force);
     let destination = interrupt::abandonable(move || {
         let destination = match out {
@@ -54,19 +50,19 @@ pub(crate) fn run(args: Args) -> Result<()> {
         destination.check()?;
         Ok(destination)
     })?;
-    let [by_ip, by_gid] = any_address(args.port);
+    let [by_ip, by_gid] = any_address(port);
     Session::serve(
-        &args.card,
+        card,
         |node| Ok(vec![node.listen(by_ip)?, node.listen(by_gid)?]),
         |session, listeners| {
-            note!("listening on {}", session.address(args.port)?);
-            let inbox = Inbox::new(listeners, args.card.connection(), destination);
+            note!("listening on {}", session.address(port)?);
+            let inbox = Inbox::new(listeners, card.connection(), destination);
             let Delivery {
                 path,
                 summary,
                 time,
             } = receive(session, inbox)?;
-            files::report("received", &path, summary, time, args.json);
+            files::report("received", &path, summary, time, json);
             Ok(())
         },
     )
