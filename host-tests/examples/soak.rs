@@ -7,8 +7,8 @@ use anyhow::{Result, bail, ensure};
 use bareverbs_host_tests::soak::{self, Failure, Link, Mishap, Tally};
 use clap::Parser;
 
-/// Among so many seeds, every kind of fault must take effect.
-const ENOUGH_FOR_EVERY_FAULT: u64 = 100;
+/// Among so many seeds, every kind of work and of fault must come about.
+const ENOUGH_FOR_EVERY_KIND: u64 = 100;
 /// Of the seeds that pass, one in so many is run twice.
 const REPLAY_EVERY: u64 = 50;
 /// A seed, or all the turns of one mishap, take seconds at most, unless a call never returns.
@@ -85,8 +85,8 @@ fn run_seeds(seeds: u64, from: u64) -> Result<()> {
     println!("{total}");
     let missing = total.missing();
     ensure!(
-        missing.is_empty() || seeds < ENOUGH_FOR_EVERY_FAULT,
-        "these faults never took effect: {missing:?}"
+        missing.is_empty() || seeds < ENOUGH_FOR_EVERY_KIND,
+        "these never came about: {missing:?}"
     );
     println!("{seeds} seeds passed");
     Ok(())

@@ -27,6 +27,11 @@ impl Dice {
         choices[self.below(choices.len())]
     }
 
+    /// Up to `longest`, and mostly far less.
+    pub(super) fn length(&mut self, longest: usize) -> usize {
+        self.below(longest + 1) >> self.below(11)
+    }
+
     /// Up to `longest`, with each of twelve orders of two as likely as the next.
     pub(super) fn time(&mut self, longest: Duration) -> Duration {
         let micros = self.below(longest.as_micros() as usize) >> self.below(12);

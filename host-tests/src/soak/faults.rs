@@ -2,17 +2,15 @@
 
 use std::time::Duration;
 
-use bareverbs::{Gid, Instant};
-use bareverbs_sim::wire::{
-    Frame, LocalRoute, Opcode, Operation, Position, Route, Service, Transport,
-};
+use bareverbs::{Instant, Platform};
 use bareverbs_sim::{Cable, Card, Direction, Fault, Faults, SimCard, Status};
 
-use super::Bite;
-use super::hoard::{Goods, Hoard};
-use super::ledger::Exit;
+use super::ledger::Manner;
+use super::program::endpoint::{self, STRANGER};
+use super::program::{Goods, Hoard};
 use super::tally::Journal;
 use super::world::World;
+use super::{Bite, frames};
 
 const LONGEST_ABSENCE: Duration = Duration::from_secs(6);
 /// Enough for a card to answer again after a reset.
@@ -32,6 +30,7 @@ enum Blow {
     Stall,
     FailedCommand,
     HungCommand,
+    Overrun,
     Crash,
     Vanishing,
     BusReset,
@@ -40,10 +39,12 @@ enum Blow {
     FullMemory,
     FailedAllocation,
     DroppedConnection,
+    DroppedPool,
+    ReleaseInMidMessage,
+    Stranger,
     Repair,
 }
 
-/// A hung command is rare because the run then lasts a minute longer.
 const BLOWS: &[(Blow, usize)] = &[
     (Blow::BadCable, 6),
     (Blow::CablePull, 2),
@@ -55,6 +56,7 @@ const BLOWS: &[(Blow, usize)] = &[
     (Blow::Stall, 1),
     (Blow::FailedCommand, 5),
     (Blow::HungCommand, 1),
+    (Blow::Overrun, 3),
     (Blow::Crash, 2),
     (Blow::Vanishing, 2),
     (Blow::BusReset, 1),
@@ -63,7 +65,10 @@ const BLOWS: &[(Blow, usize)] = &[
     (Blow::FullMemory, 1),
     (Blow::FailedAllocation, 3),
     (Blow::DroppedConnection, 2),
-    (Blow::Repair, 4),
+    (Blow::DroppedPool, 1),
+    (Blow::ReleaseInMidMessage, 2),
+    (Blow::Stranger, 2),
+    (Blow::Repair, 5),
 ];
 
 /// A station's card and cable, and the harm that is being done to them.
@@ -73,8 +78,8 @@ pub(super) struct Hardware {
     /// While the cable is out, how many frames it had lost before.
     lost_before_pull: Option<u64>,
     lost_to_pulls: u64,
-    /// A command is to fail, rather than to hang.
-    awaits_failure: bool,
+    /// A fault that waits for a command or a completion.
+    armed: Option<Fault>,
     /// When a card that is off the bus will be back.
     pub(super) returns: Instant,
 }
@@ -86,7 +91,7 @@ impl Hardware {
             cable,
             lost_before_pull: None,
             lost_to_pulls: 0,
-            awaits_failure: false,
+            armed: None,
             returns: Instant::NEVER,
         }
     }
@@ -95,19 +100,22 @@ impl Hardware {
         self.card.inject(fault);
     }
 
-    /// Replaces the command fault that has not struck yet, if there is one.
-    fn arm(&mut self, fault: Fault, journal: &mut Journal) {
+    /// Replaces the fault that has not struck yet, if there is one.
+    fn arm(&mut self, fault: Fault) {
         if self.returns == Instant::NEVER {
-            self.clear_card_faults(journal);
-            self.awaits_failure = matches!(fault, Fault::CommandFails { .. });
+            self.clear_card_faults();
+            self.armed = Some(fault);
             self.inject(fault);
         }
     }
 
-    pub(super) fn clear_card_faults(&mut self, journal: &mut Journal) {
-        let has_struck = !self.card.has_pending_fault();
-        journal.bite_if(self.awaits_failure && has_struck, Bite::FailedCommand);
-        (self.awaits_failure, self.returns) = (false, Instant::NEVER);
+    /// The armed fault, if it has struck since the last call.
+    pub(super) fn take_struck(&mut self) -> Option<Fault> {
+        self.armed.take_if(|_| !self.card.has_pending_fault())
+    }
+
+    pub(super) fn clear_card_faults(&mut self) {
+        (self.armed, self.returns) = (None, Instant::NEVER);
         self.card.with(Card::clear_faults);
     }
 
@@ -116,18 +124,18 @@ impl Hardware {
         lanes[0].lost + lanes[1].lost
     }
 
-    fn unplug(&mut self) {
+    pub(super) fn unplug(&mut self) {
         self.lost_before_pull = self.lost_before_pull.or(Some(self.lost()));
         self.cable.unplug();
     }
 
-    fn repair(&mut self, journal: &mut Journal) {
+    fn repair(&mut self) {
         self.cable.set_faults(Faults::none());
         if let Some(before) = self.lost_before_pull.take() {
             self.lost_to_pulls += self.lost() - before;
             self.cable.plug_in();
         }
-        self.clear_card_faults(journal);
+        self.clear_card_faults();
         self.card.clear_faults();
     }
 
@@ -142,7 +150,7 @@ impl Hardware {
     }
 }
 
-impl World {
+impl<P: Platform + 'static> World<P> {
     /// Does one random thing to one station, often in the middle of a handshake or a transfer.
     pub(super) fn strike(&mut self) {
         let dice = &mut self.scene.dice;
@@ -154,7 +162,7 @@ impl World {
         }
         self.stir(victim);
         let steps = self.scene.dice.below(200) >> self.scene.dice.below(5);
-        (0..steps).for_each(|_| self.step(self.sim.now() + Duration::from_micros(20)));
+        (0..steps).for_each(|_| self.step(self.scene.sim.now() + Duration::from_micros(20)));
         let journal = &mut self.scene.journal;
         journal.tell(format_args!("** {blow:?} strikes node {victim}"));
         self.deal(blow, victim);
@@ -165,8 +173,13 @@ impl World {
     /// Has every station move now, and perhaps `victim` replace a connection.
     fn stir(&mut self, victim: usize) {
         let (station, dice) = (&mut self.stations[victim], &mut self.scene.dice);
-        if !station.ends.is_empty() && dice.one_in(3) {
-            station.hang_up(dice.below(station.ends.len()));
+        let count = station.program.ends.len();
+        if count > 0 && dice.one_in(3) {
+            station.close(
+                dice.below(count),
+                dice.pick(&Manner::OF_ONE),
+                &mut self.scene,
+            );
             self.run(Duration::from_micros(300), |_| false);
         }
         for station in &mut self.stations {
@@ -214,17 +227,15 @@ impl World {
             }
             Blow::Shutdown => {
                 journal.bite_if(is_connected, Bite::Shutdown);
-                station.shut_down();
+                station.close_all(Manner::Shutdown, scene);
             }
             Blow::Exit if station.node.is_none() => {}
             Blow::Exit => {
                 journal.bite_if(is_connected, Bite::Shutdown);
                 // A card that is not there cannot be stopped, and so keeps its memory.
-                hardware.clear_card_faults(journal);
-                self.sim.run_for(RESET_TIME);
+                hardware.clear_card_faults();
+                scene.sim.run_for(RESET_TIME);
                 station.exit(scene);
-                scene.journal.now = self.sim.now();
-                station.wakes = self.sim.now() + RESET_TIME;
             }
             Blow::Stall => {
                 journal.bite_if(is_connected, Bite::Stall);
@@ -237,9 +248,17 @@ impl World {
                     after,
                     status,
                 };
-                hardware.arm(fault, journal);
+                hardware.arm(fault);
             }
-            Blow::HungCommand => hardware.arm(Fault::CommandHangs { opcode, after }, journal),
+            Blow::HungCommand => hardware.arm(Fault::CommandHangs { opcode, after }),
+            Blow::Overrun => {
+                // With none named, it may be a queue of the node's own.
+                let ids = station.program.connections().into_iter();
+                let qps = ids.map(|(_, id)| Some(id.qp().number().get()));
+                let qp = dice.pick(&qps.chain([None]).collect::<Vec<_>>());
+                let after = after / 8;
+                hardware.arm(Fault::CqOverrun { qp, after });
+            }
             Blow::Crash => hardware.inject(Fault::FatalError),
             Blow::Vanishing => {
                 hardware.inject(Fault::Vanish);
@@ -250,9 +269,23 @@ impl World {
             Blow::FullTable => station.grab(dice.pick(&Goods::TABLES)),
             Blow::FullMemory => station.grab(Goods::DmaMemory),
             Blow::FailedAllocation => station.setup.card.fail_allocation(after + 1),
-            Blow::DroppedConnection if station.ends.is_empty() => {}
+            Blow::DroppedConnection if station.program.ends.is_empty() => {}
             Blow::DroppedConnection => {
-                station.leave(dice.below(station.ends.len()), Exit::Dropped, scene);
+                station.close(dice.below(station.program.ends.len()), Manner::Drop, scene);
+            }
+            Blow::DroppedPool => station.program.drop_pool(scene),
+            Blow::ReleaseInMidMessage => {
+                if let Some(number) = self.cut_message(victim)
+                    && let Some((_, index)) = self.find(number)
+                {
+                    self.stations[victim].close(index, Manner::Drop, &mut self.scene);
+                }
+            }
+            Blow::Stranger => {
+                // More than the endpoint has receives.
+                for call in [(); 6].map(|()| endpoint::call(STRANGER, dice)) {
+                    self.send_from_nowhere(victim, &call);
+                }
             }
             Blow::Repair => self.repair(),
         }
@@ -264,7 +297,7 @@ impl World {
         for (station, hardware) in self.stations.iter().zip(&self.hardware) {
             if let Some(port) = station.active_port().filter(|port| port.lid.is_unicast()) {
                 let lid = lids.swap_remove(self.scene.dice.below(lids.len()));
-                let frame = set_lid(port.sm_lid.get(), port.lid.get(), lid);
+                let frame = frames::set_lid(port.sm_lid.get(), port.lid.get(), lid);
                 hardware.cable.inject(Direction::Backward, frame);
             }
         }
@@ -272,38 +305,8 @@ impl World {
 
     pub(super) fn repair(&mut self) {
         for (station, hardware) in self.stations.iter_mut().zip(&mut self.hardware) {
-            hardware.repair(&mut self.scene.journal);
-            station.hoard = Hoard::default();
+            hardware.repair();
+            station.program.hoard = Hoard::default();
         }
     }
-}
-
-/// A subnet manager's Set of PortInfo that changes the LID and leaves the state alone.
-fn set_lid(manager: u16, old: u16, new: u16) -> Frame {
-    const SET_BY_LID: [u8; 4] = [1, 1, 1, 2];
-    const PORT_INFO: u16 = 0x15;
-    const MANAGEMENT_LANE: u8 = 15;
-    /// By this, bareverbs managers know their own kind, and go on managing afterwards.
-    const SUBNET_TIMEOUT: u8 = 14;
-    let mut mad = [0; 256];
-    mad[..4].copy_from_slice(&SET_BY_LID);
-    mad[16..18].copy_from_slice(&PORT_INFO.to_be_bytes());
-    let info = &mut mad[64..128];
-    info[8..16].copy_from_slice(&Gid::DEFAULT_PREFIX.to_be_bytes());
-    info[16..18].copy_from_slice(&new.to_be_bytes());
-    info[18..20].copy_from_slice(&manager.to_be_bytes());
-    info[51] = SUBNET_TIMEOUT;
-    let route = LocalRoute {
-        lane: MANAGEMENT_LANE,
-        service_level: 0,
-        destination: old,
-        source: manager,
-    };
-    let mut transport = Transport::default();
-    transport.partition_key = u16::MAX;
-    transport.opcode = Opcode {
-        service: Service::UnreliableDatagram,
-        operation: Operation::Send(Position::Only),
-    };
-    Frame::build(&Route::InfiniBand(route, None), &transport, &mad)
 }

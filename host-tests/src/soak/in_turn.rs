@@ -1,13 +1,13 @@
 //! One fault to a run: each firmware command and each allocation of a node's life in turn.
 //!
-//! That life is bring-up, IP set-up, a subnet sweep, connecting, accepting, exposing memory and
-//! disconnecting. Until its fault strikes, each run is the same as one that has none.
+//! That life is bring-up, IP set-up, a subnet sweep, connecting, accepting, exposing memory, making
+//! a shared receive queue and an endpoint, and disconnecting. Until its fault strikes, each run is the same as one that has none.
 
 use bareverbs::RoceVersion;
 use bareverbs_sim::{Fault, SimCard, Status};
 
-use super::rack::Fabric;
-use super::{Dice, Failure, World, play};
+use super::rack::{Fabric, Mix};
+use super::{Failure, World, play};
 
 const SEED: u64 = 0;
 
@@ -60,7 +60,12 @@ pub fn fail_in_turn(link: Link, mishap: Mishap) -> Result<u64, (u64, Failure)> {
         Link::InfiniBand => Fabric::IpOverInfiniBand,
         Link::Ethernet => Fabric::Roce(RoceVersion::V2),
     };
-    let world = || World::on(SEED, fabric, 2, Dice::new(SEED));
+    let world = || {
+        let rack = (fabric, 2, Mix::from_fn(|| true));
+        let mut world = World::on(SEED, rack, SimCard::platform);
+        world.scene.ledger.disturb();
+        world
+    };
     let (mut chances, mut at_rest) = (0, Vec::new());
     let unharmed = play(world(), |world| {
         world.warm_up();

@@ -3,14 +3,16 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use bareverbs::driver::{self, Profile};
-use bareverbs::{Address, Config, IpAddress, PortNumber, RoceVersion, ServiceId};
-use bareverbs_sim::{Cable, CardType, Host, LinkLayer, Model, Simulation};
+use bareverbs::{
+    Address, Config, IpAddress, Options, PortNumber, RoceVersion, ServiceId, Transport,
+};
+use bareverbs_sim::{Cable, CardType, Host, LinkLayer, Model, SimCard, Simulation};
 
 use super::Dice;
-use super::station::{CONNECTIONS, Setup};
 
-const SERVICE: ServiceId = ServiceId::new(1);
-const IP_PORT: u16 = 7471;
+/// Few enough that the table fills up at times.
+pub(super) const CONNECTIONS: u32 = 6;
+const FIRST_PORT: u16 = 7471;
 /// DMA memory for connections and their buffers.
 const ROOM: usize = 2 << 20;
 
@@ -21,13 +23,77 @@ pub(super) enum Fabric {
     Roce(RoceVersion),
 }
 
+/// What the stations do beside verbs on connections of their own. Most runs leave some out, so
+/// that the rest meet more faults.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Mix {
+    pub(super) channels: bool,
+    pub(super) shared_receives: bool,
+    pub(super) datagrams: bool,
+}
+
+impl Mix {
+    pub(super) fn from_fn(mut is_in: impl FnMut() -> bool) -> Self {
+        Self {
+            channels: is_in(),
+            shared_receives: is_in(),
+            datagrams: is_in(),
+        }
+    }
+}
+
+/// What a station listens for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Service {
+    Verbs,
+    Channel,
+    Datagrams,
+}
+
+impl Service {
+    pub(super) const ALL: [Self; 3] = [Self::Verbs, Self::Channel, Self::Datagrams];
+
+    pub(super) fn transport(self) -> Transport {
+        match self {
+            Self::Datagrams => Transport::Ud,
+            _ => Transport::Rc,
+        }
+    }
+}
+
+/// What a station's program is told.
+pub(super) struct Plan {
+    pub(super) index: usize,
+    pub(super) mix: Mix,
+    /// The defaults, unless a test breaks a promise with them.
+    pub(super) options: Options,
+    /// Where each station has each service.
+    pub(super) directory: Vec<[Address; 3]>,
+}
+
+impl Plan {
+    pub(super) fn next(&self) -> usize {
+        (self.index + 1) % self.directory.len()
+    }
+
+    pub(super) fn address(&self, station: usize, service: Service) -> Address {
+        self.directory[station][service as usize]
+    }
+}
+
+/// A station's card, and what its node is started with.
+pub(super) struct Setup {
+    pub(super) card: SimCard,
+    pub(super) config: Config,
+    pub(super) ip: Option<IpAddress>,
+}
+
 /// Cables `count` stations to a switch, each from its card.
 pub(super) fn build(
     sim: &Simulation,
-    fabric: Fabric,
-    count: u8,
+    (fabric, count, mix): (Fabric, u8, Mix),
     dice: &mut Dice,
-) -> Vec<(Setup, Cable)> {
+) -> Vec<(Setup, Plan, Cable)> {
     let (layer, driver_layer) = match fabric {
         Fabric::Roce(_) => (LinkLayer::Ethernet, driver::LinkLayer::Ethernet),
         _ => (LinkLayer::InfiniBand, driver::LinkLayer::InfiniBand),
@@ -55,24 +121,22 @@ pub(super) fn build(
         let host = choose_host(dice).with_dma_budget(config.dma_bytes() + ROOM);
         let card = sim.add_card_with(model, host);
         let ip = (fabric != Fabric::InfiniBand).then(|| ip_address(index + 1, is_ipv6));
-        directory.push(match ip {
-            Some(ip) => Address::ip(SocketAddr::new(ip.ip(), IP_PORT)),
-            None => Address::service(card.gid(1).into(), SERVICE),
-        });
+        directory.push([0, 1, 2].map(|service| match ip {
+            Some(ip) => Address::ip(SocketAddr::new(ip.ip(), FIRST_PORT + service)),
+            None => Address::service(card.gid(1).into(), ServiceId::new(1 + u64::from(service))),
+        }));
         let cable = sim.connect(&card, switch.port(index + 1));
-        let setup = Setup {
-            index: index.into(),
-            card,
-            config,
-            ip,
-            directory: Vec::new(),
-        };
-        rack.push((setup, cable));
+        rack.push((Setup { card, config, ip }, cable));
     }
-    for (setup, _) in &mut rack {
-        setup.directory.clone_from(&directory);
-    }
-    rack
+    let plan = |index| Plan {
+        index,
+        mix,
+        options: Options::new(),
+        directory: directory.clone(),
+    };
+    let rack = rack.into_iter().enumerate();
+    rack.map(|(index, (setup, cable))| (setup, plan(index), cable))
+        .collect()
 }
 
 fn choose_model(sim: &Simulation, fabric: Fabric, dice: &mut Dice) -> Model {
@@ -89,6 +153,7 @@ fn choose_model(sim: &Simulation, fabric: Fabric, dice: &mut Dice) -> Model {
         &mut unknowns.idle_port_signals,
         &mut unknowns.checks_packet_source,
         &mut unknowns.groups_collide,
+        &mut unknowns.long_datagram_fails_qp,
     ] {
         *guess ^= dice.one_in(3);
     }

@@ -7,21 +7,41 @@ use std::time::Duration;
 
 use bareverbs::Instant;
 
-macro_rules! bites {
-    ($($name:ident = $text:literal,)*) => {
-        /// A kind of fault, counted only if it hit something live or its effect was seen.
+macro_rules! kinds {
+    ($(#[$doc:meta])* $kind:ident: $($name:ident = $text:literal,)*) => {
+        $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum Bite {
+        pub enum $kind {
             $(#[doc = $text] $name,)*
         }
 
-        impl Bite {
+        impl $kind {
             const ALL: &[(Self, &str)] = &[$((Self::$name, $text)),*];
         }
     };
 }
 
-bites! {
+kinds! {
+    /// A kind of work, or of ending, that puts a promise to the test.
+    Feature:
+    Atomic = "atomics",
+    ChannelMessage = "messages on channels",
+    ChannelEnd = "channels read to their end",
+    Datagram = "datagrams echoed",
+    SharedReceive = "messages in shared receives",
+    NonCoherentHosts = "runs on hosts with non-coherent caches",
+    Disconnect = "disconnections that delivered a backlog",
+    Drop = "drops and releases that delivered a backlog",
+    Shutdown = "connections whose backlog a shutdown delivered",
+    LingerExpired = "closings that gave up on a peer with no receives, and said so",
+    Abort = "aborts that did not wait for such a peer",
+    DeadPeer = "connections that the keep-alive ended",
+    SilentPeer = "connections that outlasted a peer which was not polled for over 30 s",
+}
+
+kinds! {
+    /// A kind of fault, counted only if it hit something live or its effect was seen.
+    Bite:
     Loss = "frames lost on a plugged cable",
     Duplication = "frames doubled",
     Reordering = "frames held back",
@@ -33,8 +53,12 @@ bites! {
     ServerReboot = "power cuts under a connection's server",
     Shutdown = "shutdowns and exits under a connection",
     Stall = "programs that stopped polling under a connection",
+    ReleaseInMidMessage = "connections released with a shared receive half filled",
+    LongDatagram = "datagrams that were too long for their receive",
+    Stranger = "datagrams from a stranger",
     FailedCommand = "firmware commands that failed",
     HungCommand = "firmware commands that timed out",
+    Overrun = "completion queues that overran",
     Crash = "fatal firmware errors",
     Vanishing = "cards that read as all ones",
     Reset = "resets that the driver had not asked for",
@@ -53,6 +77,8 @@ pub struct Tally {
     pub completions: u64,
     /// Those of them that failed or were flushed.
     pub failures: u64,
+    /// How often each kind of work was done.
+    pub features: BTreeMap<Feature, u64>,
     /// How often each kind of fault took effect.
     pub bites: BTreeMap<Bite, u64>,
     /// The longest that traffic took to resume on every node after the faults, in virtual time.
@@ -67,6 +93,9 @@ impl Tally {
         self.connections += run.connections;
         self.completions += run.completions;
         self.failures += run.failures;
+        for (&feature, &count) in &run.features {
+            *self.features.entry(feature).or_default() += count;
+        }
         for (&bite, &count) in &run.bites {
             self.count(bite, count);
         }
@@ -74,10 +103,21 @@ impl Tally {
         self.mix(run.digest);
     }
 
-    /// The kinds of fault that never took effect.
-    pub fn missing(&self) -> Vec<Bite> {
-        let all = Bite::ALL.iter().map(|&(bite, _)| bite);
-        all.filter(|bite| !self.bites.contains_key(bite)).collect()
+    /// The kinds of work and of fault that never came about.
+    pub fn missing(&self) -> Vec<&'static str> {
+        let missing = self.rows().filter(|&(count, _)| count == 0);
+        missing.map(|(_, text)| text).collect()
+    }
+
+    fn rows(&self) -> impl Iterator<Item = (u64, &'static str)> {
+        let row = |count: Option<&u64>, text| (count.copied().unwrap_or(0), text);
+        let (features, bites) = (Feature::ALL.iter(), Bite::ALL.iter());
+        let features = features.map(move |(kind, text)| row(self.features.get(kind), *text));
+        features.chain(bites.map(move |(kind, text)| row(self.bites.get(kind), *text)))
+    }
+
+    pub(super) fn note(&mut self, feature: Feature) {
+        *self.features.entry(feature).or_default() += 1;
     }
 
     pub(super) fn count(&mut self, bite: Bite, times: u64) {
@@ -98,8 +138,8 @@ impl fmt::Display for Tally {
         writeln!(f, "{:>9} connection ends came up", self.connections)?;
         writeln!(f, "{:>9} completions", self.completions)?;
         writeln!(f, "{:>9} of them failed or flushed", self.failures)?;
-        for (bite, text) in Bite::ALL {
-            writeln!(f, "{:>9} {text}", self.bites.get(bite).unwrap_or(&0))?;
+        for (count, text) in self.rows() {
+            writeln!(f, "{count:>9} {text}")?;
         }
         let recovery = self.slowest_recovery.as_secs_f64();
         writeln!(f, "{recovery:>7.1} s the slowest recovery, in virtual time")?;
@@ -132,6 +172,12 @@ impl Journal {
 
     pub(super) fn bite_if(&mut self, happened: bool, bite: Bite) {
         self.tally.count(bite, happened.into());
+    }
+
+    pub(super) fn note_if(&mut self, happened: bool, feature: Feature) {
+        if happened {
+            self.tally.note(feature);
+        }
     }
 
     pub(super) fn completion(&mut self, end: usize, id: u64, succeeded: bool) {

@@ -2,67 +2,67 @@
 
 use std::time::Duration;
 
-use bareverbs::{Instant, RoceVersion};
-use bareverbs_sim::Simulation;
+use bareverbs::{Instant, Platform, RoceVersion};
+use bareverbs_sim::{Fault, SimCard, Simulation};
 
 use super::faults::Hardware;
-use super::ledger::Ledger;
-use super::rack::{self, Fabric};
-use super::station::{Holdings, Mode, Station};
+use super::ledger::{Ledger, Manner};
+use super::program::Mode;
+use super::rack::{self, Fabric, Mix};
+use super::station::{Holdings, Station};
 use super::tally::Journal;
-use super::{Dice, Scene};
+use super::{Bite, Dice, Scene};
 
 const FAULTS: usize = 12;
 const LONGEST_LULL: Duration = Duration::from_secs(6);
 /// A fault that has struck unnoticed shows within this time.
 const HEALTH_CHECK: Duration = Duration::from_millis(1100);
-/// What takes longer hangs. A firmware command has a minute, and so has a peer that has promised
-/// an answer.
+/// What takes longer hangs. A command of a bring-up has a minute, and so has a peer that has
+/// promised an answer.
 const PATIENCE: Duration = Duration::from_secs(150);
 
-pub(super) struct World {
-    pub(super) stations: Vec<Station>,
+pub(super) struct World<P: Platform> {
+    pub(super) stations: Vec<Station<P>>,
     pub(super) hardware: Vec<Hardware>,
-    pub(super) scene: Scene,
     /// What each station holds before its first connection.
     pub(super) at_rest: Vec<Holdings>,
-    pub(super) sim: Simulation,
+    pub(super) scene: Scene,
 }
 
-impl World {
-    pub(super) fn new(seed: u64) -> Self {
-        let mut dice = Dice::new(seed);
+impl<P: Platform + 'static> World<P> {
+    pub(super) fn new(seed: u64, platform: fn(&SimCard) -> P) -> Self {
+        let mut dice = Dice::new(!seed);
         let fabric = match dice.below(8) {
             0 => Fabric::Roce(RoceVersion::V1),
             1 => Fabric::Roce(RoceVersion::V2),
             2 | 3 => Fabric::IpOverInfiniBand,
             _ => Fabric::InfiniBand,
         };
-        Self::on(seed, fabric, dice.pick(&[2, 3, 3, 4]), dice)
+        let mix = Mix::from_fn(|| dice.one_in(2));
+        Self::on(seed, (fabric, dice.pick(&[2, 3, 3, 4]), mix), platform)
     }
 
-    pub(super) fn on(seed: u64, fabric: Fabric, stations: u8, mut dice: Dice) -> Self {
-        let (sim, mut journal) = (Simulation::new(seed), Journal::new());
-        journal.tell(format_args!("{stations} nodes on {fabric:?}"));
-        let rack = rack::build(&sim, fabric, stations, &mut dice).into_iter();
+    pub(super) fn on(seed: u64, rack: (Fabric, u8, Mix), platform: fn(&SimCard) -> P) -> Self {
+        let mut scene = Scene {
+            dice: Dice::new(seed),
+            ledger: Ledger::default(),
+            journal: Journal::new(),
+            sim: Simulation::new(seed),
+        };
+        let (fabric, count, mix) = rack;
+        (scene.journal).tell(format_args!("{count} nodes on {fabric:?}, {mix:?}"));
+        let rack = rack::build(&scene.sim, rack, &mut scene.dice).into_iter();
         let (hardware, stations) = rack
-            .map(|(setup, cable)| {
-                (
-                    Hardware::new(setup.card.clone(), cable),
-                    Station::new(setup),
-                )
+            .map(|(setup, plan, cable)| {
+                let hardware = Hardware::new(setup.card.clone(), cable);
+                (hardware, Station::new(setup, plan, platform))
             })
             .unzip();
         Self {
             stations,
             hardware,
-            scene: Scene {
-                dice,
-                ledger: Ledger::default(),
-                journal,
-            },
             at_rest: Vec::new(),
-            sim,
+            scene,
         }
     }
 
@@ -75,6 +75,7 @@ impl World {
     }
 
     pub(super) fn suffer(&mut self) {
+        self.scene.ledger.disturb();
         for _ in 0..FAULTS {
             self.strike();
             let lull = self.scene.dice.time(LONGEST_LULL);
@@ -86,19 +87,26 @@ impl World {
 
     /// Checks that the stations find each other again with no help, and have lost nothing.
     pub(super) fn recover(&mut self) {
-        let repaired = self.sim.now();
+        let repaired = self.scene.sim.now();
         self.run(HEALTH_CHECK, |_| false);
         self.expect_traffic("messages after the faults");
-        self.scene.journal.tally.slowest_recovery = self.sim.now().since(repaired);
+        self.scene.journal.tally.slowest_recovery = self.scene.sim.now().since(repaired);
         self.expect_rest();
         self.expect_new_connections();
     }
 
-    /// Shuts every station down under traffic, and closes the books.
+    /// Shuts one station down under traffic and then the rest, and closes the books.
     pub(super) fn finish(&mut self) {
         for station in &mut self.stations {
-            station.mode = Mode::Retiring;
-            station.shut_down();
+            station.program.mode = Mode::Retiring;
+        }
+        let first = self.scene.dice.below(self.stations.len());
+        self.stations[first].close_all(Manner::Shutdown, &mut self.scene);
+        self.expect("the first shutdown", |station| {
+            station.index() != first || station.has_stopped()
+        });
+        for station in &mut self.stations {
+            station.close_all(Manner::Shutdown, &mut self.scene);
         }
         self.expect("the shutdown", Station::has_stopped);
         for (station, hardware) in self.stations.iter_mut().zip(&self.hardware) {
@@ -106,6 +114,7 @@ impl World {
             hardware.count_damage(&mut self.scene.journal);
         }
         self.scene.ledger.settle();
+        (self.scene.ledger).count_endings(&mut self.scene.journal.tally);
         let violations = self.violations();
         assert!(
             violations.is_empty(),
@@ -114,30 +123,30 @@ impl World {
     }
 
     pub(super) fn violations(&self) -> String {
-        let all = self.sim.take_violations();
+        let all = self.scene.sim.take_violations();
         all.iter().map(|one| format!("\n  {one}")).collect()
     }
 
-    fn expect_traffic(&mut self, what: &str) {
+    pub(super) fn expect_traffic(&mut self, what: &str) {
         for station in &mut self.stations {
-            (station.mode, station.heard) = (Mode::Working, false);
+            station.program.resume();
             station.stir(self.scene.journal.now);
         }
-        self.expect(what, |station| station.heard);
+        self.expect(what, |station| station.program.has_resumed());
     }
 
     /// Ends every connection, and checks that each station holds what it held before the first.
     pub(super) fn expect_rest(&mut self) {
         for station in &mut self.stations {
-            station.mode = Mode::Resting;
-            (0..station.ends.len()).for_each(|index| station.hang_up(index));
+            station.program.mode = Mode::Resting;
+            station.close_all(Manner::Disconnect, &mut self.scene);
         }
         self.expect("every buffer to come back", |station| {
             station.holdings_at_rest().is_some()
         });
         let before = self.at_rest.clone();
-        let is_as_before = |station: &Station| {
-            station.holdings_at_rest().as_ref() == Some(&before[station.setup.index])
+        let is_as_before = |station: &Station<P>| {
+            station.holdings_at_rest().as_ref() == Some(&before[station.index()])
         };
         if !self.run(PATIENCE, is_as_before) {
             let after: Vec<_> = self
@@ -157,10 +166,11 @@ impl World {
                 panic!("node {index} has lost room for connections: {error}");
             }
         }
+        self.scene.ledger.calm_down();
         self.expect_traffic("messages on new connections");
     }
 
-    fn expect(&mut self, what: &str, done: impl Fn(&Station) -> bool) {
+    pub(super) fn expect(&mut self, what: &str, done: impl Fn(&Station<P>) -> bool) {
         self.scene
             .journal
             .tell(format_args!("** waiting for {what}"));
@@ -172,8 +182,8 @@ impl World {
     }
 
     /// Says whether `done` came true of every station in time.
-    pub(super) fn run(&mut self, limit: Duration, done: impl Fn(&Station) -> bool) -> bool {
-        let deadline = self.sim.now() + limit;
+    pub(super) fn run(&mut self, limit: Duration, done: impl Fn(&Station<P>) -> bool) -> bool {
+        let deadline = self.scene.sim.now() + limit;
         while !self.stations.iter().all(&done) {
             if self.scene.journal.now >= deadline {
                 return false;
@@ -187,13 +197,22 @@ impl World {
     pub(super) fn step(&mut self, mut until: Instant) {
         for (station, hardware) in self.stations.iter_mut().zip(&mut self.hardware) {
             if hardware.returns <= self.scene.journal.now {
-                hardware.clear_card_faults(&mut self.scene.journal);
+                hardware.clear_card_faults();
             }
             until = until
                 .min(station.poll(&mut self.scene))
                 .min(hardware.returns);
         }
-        self.sim.step(until);
-        self.scene.journal.now = self.sim.now();
+        self.scene.sim.step(until);
+        self.scene.now();
+        for (station, hardware) in self.stations.iter().zip(&mut self.hardware) {
+            match hardware.take_struck() {
+                Some(Fault::CommandFails { .. }) => {
+                    self.scene.journal.tally.count(Bite::FailedCommand, 1)
+                }
+                Some(Fault::CqOverrun { .. }) => station.note_overrun(&mut self.scene),
+                _ => {}
+            }
+        }
     }
 }

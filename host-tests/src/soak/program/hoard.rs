@@ -3,11 +3,10 @@
 use std::any::Any;
 
 use bareverbs::driver::queue::SetOptions;
-use bareverbs::{Error, Node, Options};
-use bareverbs_sim::SimPlatform;
+use bareverbs::{Error, Node, Options, Platform};
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Goods {
+pub(in crate::soak) enum Goods {
     Connections,
     CompletionQueues,
     QueuePairs,
@@ -18,7 +17,7 @@ pub(super) enum Goods {
 }
 
 impl Goods {
-    pub(super) const TABLES: [Self; 6] = [
+    pub(in crate::soak) const TABLES: [Self; 6] = [
         Self::Connections,
         Self::CompletionQueues,
         Self::QueuePairs,
@@ -30,11 +29,15 @@ impl Goods {
 
 /// Dropping it gives everything back.
 #[derive(Default)]
-pub(super) struct Hoard(Vec<Box<dyn Any>>);
+pub(in crate::soak) struct Hoard(Vec<Box<dyn Any>>);
 
 impl Hoard {
     /// Takes `goods` until the node refuses.
-    pub(super) fn grab(&mut self, node: &mut Node<SimPlatform>, goods: Goods) -> Result<(), Error> {
+    pub(in crate::soak) fn grab<P: Platform + 'static>(
+        &mut self,
+        node: &mut Node<P>,
+        goods: Goods,
+    ) -> Result<(), Error> {
         let options = Options::new().send_depth(1).receive_depth(1);
         let qp = options.queue_pair();
         let device = node.device_mut();
