@@ -11,13 +11,16 @@ use bareverbs::driver::queue::{Completion, Destination, GRH_LEN, Request};
 use bareverbs::driver::{PortNumber, QKey, Qpn};
 use bareverbs::hal::PciAddress;
 use bareverbs::hal::vfio::Vfio;
-use bareverbs::{Address, Closed, Config, Connection, IpAddress, Node, Options, Transport};
+use bareverbs::{
+    Address, Closed, Config, Connection, ConnectionState, IpAddress, Node, Options, Transport,
+};
 use clap::Parser;
 use smoltcp::iface::{Interface, SocketSet, SocketStorage};
 use smoltcp::socket::tcp;
 
 const UCMATOSE_PORT: u16 = 7471;
 const UDADDY_PORT: u16 = 7174;
+const IDLE_PORT: u16 = 7471;
 const ECHO_PORT: u16 = 7;
 /// The key of every endpoint in `RDMA_PS_UDP`.
 const UDP_QKEY: QKey = QKey::new(0x0123_4567);
@@ -61,7 +64,8 @@ fn main() -> Result<()> {
         let task = peer
             .0
             .wait_for(Duration::MAX, "a task", |_| Ok(tasks.try_recv().ok()))??;
-        let ready = || println!("ready {number}.");
+        let reach = |stage: &str| println!("{stage} {number}.");
+        let ready = || reach("ready");
         match task.split(' ').collect::<Vec<_>>()[..] {
             ["wait-for-ip"] => peer.0.wait_for(PATIENCE, "IP", |node| {
                 Ok((node.ip_ready(PortNumber::One) == Ok(true)).then_some(()))
@@ -73,10 +77,11 @@ fn main() -> Result<()> {
             ["mckey", group] => peer.mckey(group.parse()?, ready)?,
             ["mckey-sender", group] => peer.mckey_sender(group.parse()?)?,
             ["tcp-echo"] => peer.tcp_echo(*addresses.first().context("no address")?, ready)?,
+            ["idle", server] => peer.idle(server.parse()?, reach)?,
             ["quit"] => break,
             _ => bail!("no such task: {task}"),
         }
-        println!("done {number}.");
+        reach("done");
     }
     Ok(peer.0.shutdown()?)
 }
@@ -163,6 +168,58 @@ impl Peer {
         // The server leaves only once it has had every reply.
         let ending = self.0.wait_closed(&connection, PATIENCE)?;
         ensure!(ending == Closed::ByPeer, "{ending}");
+        Ok(())
+    }
+
+    /// The other half of two `idle_peer`s, a server and a client, whose host dies at the end.
+    fn idle(&mut self, server: IpAddr, reach: impl Fn(&str)) -> Result<()> {
+        let listener = self.0.listen(anywhere(IDLE_PORT))?;
+        let mut connections = [self.0.open(&Options::new())?, self.0.open(&Options::new())?];
+        for connection in &mut connections {
+            connection.receive(self.0.buffer(MESSAGE_BYTES)?)?;
+        }
+        let [made, accepted] = &connections;
+        self.0
+            .connect(made, SocketAddr::new(server, IDLE_PORT).into(), b"")?;
+        self.0.wait_connected(made, PATIENCE)?;
+        reach("ready");
+        let request = self.0.wait_request(listener, PATIENCE)?;
+        self.0.accept(&request, accepted, b"")?;
+        self.0.wait_connected(accepted, PATIENCE)?;
+        reach("connected");
+
+        // Any completion but the peer's message fails these.
+        let mut messages = [None, None];
+        self.0.wait_for(PATIENCE, "the peers' messages", |_| {
+            for (message, connection) in messages.iter_mut().zip(&mut connections) {
+                *message = message.take().or_else(|| connection.poll());
+            }
+            Ok(messages.iter().all(Option::is_some).then_some(()))
+        })?;
+        for (message, connection) in messages.into_iter().flatten().zip(&mut connections) {
+            ensure!(
+                message.is_receive() && message.len() == MESSAGE_BYTES,
+                "{message:?}"
+            );
+            connection.send(message.into_buffer().context("no buffer came back")?)?;
+            self.complete(connection, [1, 0], 0)?;
+        }
+        reach("echoed");
+
+        let stray = self.0.wait_for(PATIENCE, "the peers' death", |node| {
+            let stray = connections.iter_mut().find_map(Connection::poll);
+            let [made, accepted] = &connections;
+            let states = [
+                node.connection_state(made)?,
+                node.connection_state(accepted)?,
+            ];
+            Ok((stray.is_some() || !states.contains(&ConnectionState::Connected)).then_some(stray))
+        })?;
+        ensure!(stray.is_none(), "nothing was posted, yet {stray:?} came");
+        for connection in &connections {
+            let ending = self.0.wait_closed(connection, PATIENCE)?;
+            ensure!(ending == Closed::PeerDead, "{ending}");
+        }
         Ok(())
     }
 

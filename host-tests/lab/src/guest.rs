@@ -50,6 +50,7 @@ pub struct Guest {
 struct System {
     qemu: Process,
     jobs: Cell<u32>,
+    powered: Cell<bool>,
     expected_warnings: RefCell<Vec<String>>,
 }
 
@@ -120,6 +121,7 @@ impl GuestBuilder {
         let system = Rc::new(System {
             qemu,
             jobs: Cell::new(0),
+            powered: Cell::new(true),
             expected_warnings: RefCell::new(SLOW_HOST_WARNINGS.map(String::from).into()),
         });
         self.lab.watch(system.clone());
@@ -161,6 +163,12 @@ impl Guest {
         self.system.expected_warnings.borrow_mut().push(text.into());
     }
 
+    /// Stops the machine dead, with no word to its peers.
+    pub fn cut_power(&self) {
+        self.system.powered.set(false);
+        self.system.qemu.kill();
+    }
+
     /// What the kernel has printed since the boot.
     pub fn kernel_log(&self) -> String {
         self.system.console()
@@ -180,6 +188,9 @@ impl Watched for System {
         let expected = self.expected_warnings.borrow();
         if let Some(warning) = kernel_log::first_warning(&console, &expected) {
             bail!("the kernel of guest {name} warns: {warning}\n{}", ending());
+        }
+        if !self.powered.get() {
+            return Ok(());
         }
         self.qemu.ensure_running().with_context(ending)
     }

@@ -23,6 +23,9 @@ pub(crate) trait Watched {
     fn stop(&self, lab: &Lab) -> Result<()>;
 }
 
+/// A part of a scenario, and the argument that selects it.
+pub type Part = (&'static str, fn(&Lab) -> Result<()>);
+
 /// What a scenario works with. Clones refer to the same run.
 #[derive(Clone)]
 pub struct Lab(Rc<Run>);
@@ -86,6 +89,31 @@ impl Lab {
     /// The words that followed the scenario's name on the command line.
     pub fn arguments(&self) -> &[String] {
         &self.0.arguments
+    }
+
+    /// Runs the parts that the arguments name, or all if there are none.
+    pub fn run_parts(&self, parts: &[Part]) -> Result<()> {
+        let names: Vec<_> = parts.iter().map(|(name, _)| *name).collect();
+        let named = |name: &str| self.arguments().iter().any(|word| word == name);
+        if let Some(word) = self
+            .arguments()
+            .iter()
+            .find(|it| !names.contains(&it.as_str()))
+        {
+            bail!("`{word}` is none of the parts {names:?}");
+        }
+        let mut chosen = parts
+            .iter()
+            .filter(|(name, _)| self.arguments().is_empty() || named(name));
+        chosen.try_for_each(|(name, part)| part(self).with_context(|| format!("part `{name}`")))
+    }
+
+    /// Lets `time` pass, and fails as [`Lab::wait_until`] does on trouble meanwhile.
+    pub fn pause(&self, time: Duration) -> Result<()> {
+        let started = Instant::now();
+        self.wait_until("a pause to end", SCENARIO_LIMIT, || {
+            Ok((started.elapsed() >= time).then_some(()))
+        })
     }
 
     /// Prints a line of progress.

@@ -5,6 +5,7 @@
 //! warning, a simulator violation or a process that dies fails the scenario without its asking.
 
 mod build;
+mod capture;
 mod firmware;
 mod guest;
 mod hex;
@@ -20,9 +21,10 @@ mod scenarios;
 mod sim;
 
 pub use build::Build;
+pub use capture::Capture;
 pub use guest::{Guest, GuestBuilder};
 pub use job::{Job, Outcome};
-pub use lab::Lab;
+pub use lab::{Lab, Part};
 pub use machine::{Arch, Machine, MachineBuilder};
 pub use process::output_of;
 pub use runner::main;

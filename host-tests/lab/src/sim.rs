@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
 use std::process::Command;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::Lab;
 use crate::lab::Watched;
 use crate::process::{Process, read_log};
+use crate::{Capture, Lab};
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 
@@ -172,9 +171,27 @@ impl Sim {
         }
     }
 
-    /// The cable's capture. It is complete after [`Lab::shut_down`].
-    pub fn pcap(&self) -> PathBuf {
-        self.server.process.stderr.with_extension("pcap")
+    /// The whole capture.
+    pub fn capture(&self) -> Capture {
+        Capture {
+            file: self.server.process.stderr.with_extension("pcap"),
+            period: None,
+        }
+    }
+
+    /// Runs `work`, and returns that stretch of the capture.
+    pub fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Capture> {
+        let now = || {
+            self.counters()?
+                .named("microseconds")
+                .map(Duration::from_micros)
+        };
+        let start = now()?;
+        work()?;
+        Ok(Capture {
+            period: Some(start..now()?),
+            ..self.capture()
+        })
     }
 
     /// The firmware commands that the cards have run so far, a JSON object a line.
@@ -228,8 +245,11 @@ impl Sim {
 impl Counters {
     /// One counter of one card. A name that the simulator does not know is an error.
     pub fn get(&self, card: usize, name: &str) -> Result<u64> {
-        let key = format!("card{card}.{name}");
-        let value = self.0.get(&key).copied();
+        self.named(&format!("card{card}.{name}"))
+    }
+
+    fn named(&self, key: &str) -> Result<u64> {
+        let value = self.0.get(key).copied();
         value.with_context(|| format!("the simulator has no counter {key}"))
     }
 

@@ -130,3 +130,18 @@ fn bad_options_name_the_cause_and_leave_files_as_they_were() {
         b"precious"
     );
 }
+
+#[test]
+fn a_fabric_that_cannot_be_built_is_refused_with_the_cause() {
+    for (options, cause) in [
+        ("--end-ports 5", "--switch"),
+        ("--switch --end-ports 5 --link roce1", "InfiniBand ports"),
+        ("--switch --pcap p --pcap-card 1", "names no card"),
+    ] {
+        let dir = tempfile::tempdir().unwrap();
+        let sim = start(dir.path(), &format!("--socket a {options}"));
+        let output = sim.wait_with_output().unwrap();
+        assert!(!output.status.success());
+        assert!(errors(&output).contains(cause), "{}", errors(&output));
+    }
+}

@@ -1,4 +1,4 @@
-//! Our stack against rdma-core's programs by IP, each way. `interop` and `roce` share these.
+//! Our stack against rdma-core's programs by IP, each way. Several scenarios share these.
 
 use std::cell::Cell;
 
@@ -23,6 +23,8 @@ pub(super) struct Pair<'a> {
     sim: &'a Sim,
     ours: &'a Guest,
     pub(super) linux: &'a Guest,
+    /// Where `rping` serves.
+    pub(super) linux_addresses: [&'static str; 2],
     /// Two if Linux's side is a simulated card too, whose payload is counted.
     cards: usize,
 }
@@ -31,6 +33,15 @@ pub(super) struct Pair<'a> {
 pub(super) fn install(lab: &Lab) -> Result<()> {
     lab.install_example("bareverbs-host-tests", "ip_peer", Build::Quick)
         .map(drop)
+}
+
+/// The start of our command and of Linux's.
+fn pings(options: &str, version: usize) -> [String; 2] {
+    let (address, prefix) = (OURS[version], [24, 64][version]);
+    [
+        format!("bareverbs ping {options} --ip {address}/{prefix}"),
+        format!("rping -V -C {ROUNDS} -S {PING_BYTES}"),
+    ]
 }
 
 impl<'a> Pair<'a> {
@@ -50,6 +61,7 @@ impl<'a> Pair<'a> {
             sim,
             ours,
             linux,
+            linux_addresses: LINUX,
             cards,
         })
     }
@@ -71,10 +83,13 @@ impl<'a> Pair<'a> {
 
     /// `rping -V` against `bareverbs ping` with `options`, each way. `version` picks IPv4 or IPv6.
     pub(super) fn rping(&self, options: &str, version: usize) -> Result<()> {
-        let (ours, linux) = (OURS[version], LINUX[version]);
-        let ping = format!("bareverbs ping {options} --ip {ours}/{}", [24, 64][version]);
-        let rping = format!("rping -V -C {ROUNDS} -S {PING_BYTES}");
-        self.lab.step(format!("rping -V to {ours} and from it"));
+        self.rping_to_us(options, version)?;
+        self.rping_from_us(options, version)
+    }
+
+    pub(super) fn rping_to_us(&self, options: &str, version: usize) -> Result<()> {
+        let (ours, [ping, rping]) = (OURS[version], pings(options, version));
+        self.lab.step(format!("rping -V to {ours}"));
         self.moving([ROUNDS * PING_BYTES; 2], || {
             let server = self.ours.spawn(format!("{ping} --listen --clients 1"))?;
             self.linux
@@ -82,8 +97,13 @@ impl<'a> Pair<'a> {
                     "until_true ping -c 1 -W 1 {ours}; {rping} -c -a {ours}"
                 ))?
                 .finish_beside(&server)?;
-            server.finish()
-        })?;
+            server.finish().map(drop)
+        })
+    }
+
+    pub(super) fn rping_from_us(&self, options: &str, version: usize) -> Result<()> {
+        let (linux, [ping, rping]) = (self.linux_addresses[version], pings(options, version));
+        self.lab.step(format!("bareverbs ping to {linux}"));
         self.moving([ROUNDS * PING_BYTES; 2], || {
             let server = serve(
                 self.linux,
@@ -123,7 +143,7 @@ pub(super) struct Peer<'a> {
 }
 
 impl Peer<'_> {
-    fn begin(&self, task: &str) -> Result<()> {
+    pub(super) fn begin(&self, task: &str) -> Result<()> {
         self.tasks.set(self.tasks.get() + 1);
         self.pair
             .ours
@@ -131,7 +151,7 @@ impl Peer<'_> {
             .map(drop)
     }
 
-    fn reach(&self, stage: &str) -> Result<()> {
+    pub(super) fn reach(&self, stage: &str) -> Result<()> {
         self.job
             .wait_for(&format!("{stage} {}.", self.tasks.get()))
             .map(drop)
@@ -173,9 +193,13 @@ impl Peer<'_> {
     /// Waits until Linux can ping both of our addresses.
     pub(super) fn ping(&self) -> Result<()> {
         self.pair.lab.step("ping, over IPv4 and IPv6");
+        self.ping_each(&OURS)
+    }
+
+    pub(super) fn ping_each(&self, addresses: &[&str]) -> Result<()> {
         self.begin("wait-for-ip")?;
         self.reach("done")?;
-        OURS.iter().try_for_each(|address| {
+        addresses.iter().try_for_each(|address| {
             let command = format!(
                 "until_true ping -c 1 -W 1 {address}; ping -c 3 -i 0.2 -w 60 -s 1400 {address}"
             );

@@ -7,8 +7,10 @@ mod channel;
 mod demo;
 mod device_memory;
 mod doctor;
+mod fabric;
 mod footprint;
 mod fuzz;
+mod idle;
 mod interop;
 mod interop_ip;
 mod ip_peer;
@@ -45,6 +47,8 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("switch", "opensm and Linux across the simulated InfiniBand switch", switch::run),
     Scenario::new("same-commands", "our firmware commands beside Linux's, field by field", same_commands::run).with_arguments(),
     Scenario::new("interop", "our stack against Linux's programs, as client and as server", interop::run).with_arguments(),
+    Scenario::new("fabric", "other people's fabrics: [managers|partitions|lossless|router]...", fabric::run).with_arguments(),
+    Scenario::new("idle", "keep-alive against a Linux peer that idles and then dies: [mlx4|soft]...", idle::run).with_arguments(),
     Scenario::new("xrc", "XRC with a Linux process, in both directions", xrc::run),
     Scenario::new("private-data", "private data for each way of addressing", private_data::run),
     Scenario::new("captures", "captures of real cards against our parsers and tshark", captures::run).with_arguments().when(When::Unless(captures::missing)),

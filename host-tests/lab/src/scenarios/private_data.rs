@@ -1,12 +1,10 @@
 //! What becomes of private data, for each way of addressing, with Linux and between our nodes.
 
-use std::process::Command;
-
 use anyhow::{Result, ensure};
 
 use super::linux::{expect_text, labelled};
 use super::ours::{By, Host, Program, Starting, beside_linux};
-use crate::{Card, Lab, Sim, hex, output_of};
+use crate::{Card, Lab, Sim, hex};
 
 const PROBE: Program = Program {
     linux: "cm_probe",
@@ -208,14 +206,13 @@ fn later_messages_on_the_cable(sim: &Sim) -> Result<()> {
     ] {
         let filter =
             format!("infiniband.mad.mgmtclass == 7 && infiniband.mad.attributeid == {attribute}");
-        let options = ["-n", "-Y", &filter, "-T", "fields", "-e", field, "-r"];
-        let values = output_of(Command::new("tshark").args(options).arg(sim.pcap()))?;
+        let values = sim.capture().fields(&[&filter], &[field])?;
         let found = values
-            .lines()
+            .iter()
             .any(|value| value.ends_with(&hex::encode(&data)));
         ensure!(
             found,
-            "tshark found no {field} with the bytes that were sent, only:\n{values}"
+            "tshark found no {field} with the bytes that were sent, only {values:#?}"
         );
     }
     Ok(())

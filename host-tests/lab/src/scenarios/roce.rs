@@ -1,32 +1,53 @@
 //! RoCE against Linux's mlx4 drivers on a second card, and against Soft-RoCE, whose transport
 //! shares nothing with the simulator's.
 
-use std::process::Command;
-
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use super::ip_peer::{LINUX, Pair, install};
-use crate::{Card, Lab, output_of};
+use crate::{Card, Guest, Lab, Sim};
 
 const VLAN: u16 = 7;
+pub(super) const LOAD_SOFT_ROCE: &str = "modprobe -a virtio_net rdma_rxe rdma_ucm";
 
 pub(super) fn run(lab: &Lab) -> Result<()> {
-    const PARTS: [&str; 4] = ["v1", "v2", "soft", "lossy"];
-    let chosen: Vec<_> = lab.arguments().iter().map(String::as_str).collect();
-    for &part in if chosen.is_empty() {
-        &PARTS[..]
-    } else {
-        &chosen
-    } {
-        match part {
-            "v1" => against_mlx4(lab, Card::Cx3, 1)?,
-            "v2" => against_mlx4(lab, Card::Cx3pro, 2)?,
-            "soft" => against_soft_roce(lab, false)?,
-            "lossy" => against_soft_roce(lab, true)?,
-            _ => bail!("`roce` has the parts {PARTS:?}"),
-        }
+    lab.run_parts(&[
+        ("v1", |lab| against_mlx4(lab, Card::Cx3, 1)),
+        ("v2", |lab| against_mlx4(lab, Card::Cx3pro, 2)),
+        ("soft", |lab| against_soft_roce(lab, false)),
+        ("lossy", |lab| against_soft_roce(lab, true)),
+    ])
+}
+
+/// Our guest and one for Linux, on two cabled Ethernet cards.
+pub(super) fn beside_mlx4_en(lab: &Lab, card: Card, link: &str) -> Result<(Sim, [Guest; 2])> {
+    let sim = lab.sim(card).args([link]).start()?;
+    let guests = lab.guests(&sim, ["ours", "linux"])?;
+    // mlx4_en reports these at the level of a warning on any card.
+    for text in ["TX rings", "RX rings", "Initializing port"] {
+        guests[1].expect_warning(text);
     }
-    Ok(())
+    Ok((sim, guests))
+}
+
+/// Our guest on a RoCE v2 card, cabled to the virtio NIC of one for Linux.
+pub(super) fn beside_virtio(lab: &Lab, loss: f64) -> Result<(Sim, [Guest; 2])> {
+    let socket = lab.unique_name("netdev") + ".sock";
+    let options = [
+        "--link=roce2".into(),
+        format!("--netdev={socket}"),
+        format!("--loss={loss}"),
+    ];
+    let sim = lab.sim(Card::Cx3pro).cards(1).args(options).start()?;
+    let ours = lab.guest("ours").card(sim.card(0)).boot()?;
+    let backend = format!("stream,id=cable,server=off,addr.type=unix,addr.path={socket}");
+    let nic = [
+        "-netdev",
+        &backend,
+        "-device",
+        "virtio-net-pci,netdev=cable,romfile=",
+    ];
+    let linux = lab.guest("linux").args(nic).boot()?;
+    Ok((sim, [ours, linux]))
 }
 
 fn addresses_up(interface: &str) -> String {
@@ -40,13 +61,8 @@ fn against_mlx4(lab: &Lab, card: Card, version: u8) -> Result<()> {
     ));
     let link = format!("--link=roce{version}");
     install(lab)?;
-    let sim = lab.sim(card).args([&link]).start()?;
-    let guests = lab.guests(&sim, ["ours", "linux"])?;
+    let (sim, guests) = beside_mlx4_en(lab, card, &link)?;
     let linux = &guests[1];
-    // mlx4_en reports these at the level of a warning on any card.
-    ["TX rings", "RX rings", "Initializing port"]
-        .into_iter()
-        .for_each(|text| linux.expect_warning(text));
     let pair = Pair::new(
         lab,
         &sim,
@@ -77,18 +93,8 @@ fn against_mlx4(lab: &Lab, card: Card, version: u8) -> Result<()> {
     peer.quit()?;
     lab.shut_down()?;
 
-    let packets = |filter| {
-        output_of(
-            Command::new("tshark")
-                .args(["-Y", filter, "-r"])
-                .arg(sim.pcap()),
-        )
-    };
-    let by_version = [
-        packets("infiniband && !udp")?,
-        packets("infiniband && udp")?,
-    ]
-    .map(|list| list.lines().count());
+    let count = |filter| sim.capture().count(&["infiniband", filter]);
+    let by_version = [count("!udp")?, count("udp")?];
     let only_this = by_version.map(|count| count > 0) == [version == 1, version == 2];
     ensure!(
         only_this,
@@ -103,27 +109,9 @@ fn against_soft_roce(lab: &Lab, lossy: bool) -> Result<()> {
     } else {
         "against Soft-RoCE"
     });
-    let socket = lab.unique_name("netdev") + ".sock";
-    let options = [
-        "--link=roce2".into(),
-        format!("--netdev={socket}"),
-        format!("--loss={}", if lossy { 0.01 } else { 0.0 }),
-    ];
-    let sim = lab.sim(Card::Cx3pro).cards(1).args(options).start()?;
-    let ours = lab.guest("ours").card(sim.card(0)).boot()?;
-    let backend = format!("stream,id=cable,server=off,addr.type=unix,addr.path={socket}");
-    let linux = lab
-        .guest("linux")
-        .args([
-            "-netdev",
-            &backend,
-            "-device",
-            "virtio-net-pci,netdev=cable,romfile=",
-        ])
-        .boot()?;
-    let guests = [ours, linux];
+    let (sim, guests) = beside_virtio(lab, if lossy { 0.01 } else { 0.0 })?;
     let set_up = format!(
-        "modprobe -a virtio_net rdma_rxe rdma_ucm; {}; rdma link add rxe0 type rxe netdev eth0",
+        "{LOAD_SOFT_ROCE}; {}; rdma link add rxe0 type rxe netdev eth0",
         addresses_up("eth0")
     );
     let pair = Pair::new(lab, &sim, &guests, 1, &set_up)?;
