@@ -61,7 +61,7 @@ impl<P: Platform> Session<P> {
         listen: impl FnOnce(&mut Node<P>) -> Result<L>,
         work: impl FnOnce(&mut Self, L) -> Result<T>,
     ) -> Result<T> {
-        let mut node = Node::start(platform, &options.config()).map_err(Error::from)?;
+        let mut node = Node::start(platform, &options.config())?;
         let listeners = listen(&mut node)?;
         let mut session = Self {
             node,

@@ -21,8 +21,6 @@ pub(super) struct FreeList {
 
 // SAFETY: the list is the only way to its holes.
 unsafe impl Send for FreeList {}
-// SAFETY: only `&mut self` reaches them.
-unsafe impl Sync for FreeList {}
 
 impl FreeList {
     /// # Safety

@@ -86,7 +86,7 @@ fn a_node_that_cannot_start_gives_its_platform_back() {
     let mut platform = card.platform();
     for nth in 1.. {
         card.fail_allocation(nth);
-        match Node::start(platform, &Config::minimal()) {
+        match Node::try_start(platform, &Config::minimal()) {
             Ok(_) => return assert!(nth > 10),
             Err(refused) => {
                 assert!(matches!(refused.error, Error::Device(_)));

@@ -90,10 +90,8 @@ fn dropping_the_node_delivers_and_tells_the_peer() {
         sim,
         ..
     } = pair;
-    let (_, reason) = sim.run_both(
-        || drop((client, node)),
-        || peer.wait_closed(server.id(), LINGER),
-    );
+    let id = server.id();
+    let (_, reason) = sim.run_both(|| drop((client, node)), || peer.wait_closed(id, LINGER));
     assert_eq!(
         (reason, outcomes(&mut server)),
         (Ok(Closed::ByPeer), (COUNT, 0))

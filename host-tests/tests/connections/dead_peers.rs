@@ -36,7 +36,7 @@ impl Pair {
         let count = Arc::new(Mutex::new(0));
         let seen = count.clone();
         self.cable.drop_when(move |_, frame| {
-            let operation = frame.packet().map(|packet| packet.transport.operation);
+            let operation = frame.packet().map(|packet| packet.transport.opcode.operation);
             *seen.lock().unwrap() += usize::from(matches!(
                 operation,
                 Ok(Operation::Write(_) | Operation::Read)

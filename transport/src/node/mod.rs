@@ -117,10 +117,14 @@ pub(crate) fn table_bytes(config: &Config) -> usize {
 
 impl<P: Platform> Node<P> {
     /// Sets up the node's tables. The card is reset and started by the polls that follow.
-    ///
-    /// A refusal hands the platform back, for another try with a smaller configuration.
+    pub fn start(platform: P, config: &Config) -> Result<Self, Error> {
+        Self::try_start(platform, config).map_err(|refused| refused.error)
+    }
+
+    /// Like [`start`](Self::start), but a refusal hands the platform back, for another try with a
+    /// smaller configuration.
     #[inline(never)]
-    pub fn start(platform: P, config: &Config) -> Result<Self, Refused<P, Error>> {
+    pub fn try_start(platform: P, config: &Config) -> Result<Self, Refused<P, Error>> {
         let started = Device::start(platform, &config.profile);
         let mut card = Card::new(started.map_err(|Refused { error, value }| Refused {
             error: error.into(),

@@ -12,7 +12,6 @@ use crate::wire::{method, view_mut};
 
 const GROUP: Gid = Gid::from_parts(0xff12_401b_ffff_0000, Guid::new(1));
 const MAX_GROUPS: usize = 12;
-const PATHS: usize = 4;
 const START: Instant = Instant::ZERO;
 const PORT: LocalPort = LocalPort {
     number: PortNumber::One,
