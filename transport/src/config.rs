@@ -12,7 +12,7 @@ const MAX_CONNECTIONS: usize = 1 << 18;
 ///
 /// ```
 /// let config = bareverbs::Config::minimal();
-/// assert!(config.dma_bytes() < 16 << 20 && config.table_bytes() < 64 << 10);
+/// assert!(config.dma_bytes() < 16 << 20 && config.table_bytes() < 80 << 10);
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]

@@ -30,6 +30,7 @@ impl<T> List<T> {
         Table::<Option<T>>::bytes_for(capacity)
     }
 
+    #[cfg(feature = "ip")]
     pub(crate) fn len(&self) -> usize {
         self.len
     }

@@ -224,9 +224,13 @@ mod tests {
         .map_err(|error| format!("{error:#}"))
     }
 
-    fn cabled(sim: &Simulation, layer: LinkLayer) -> [SimCard; 2] {
+    fn cards(sim: &Simulation, layer: LinkLayer) -> [SimCard; 2] {
         let model = || sim.next_model(CardType::ConnectX3Pro).with_link(layer);
-        let cards = [(); 2].map(|()| sim.add_card_with(model(), bareverbs_sim::Host::default()));
+        [(); 2].map(|()| sim.add_card_with(model(), bareverbs_sim::Host::default()))
+    }
+
+    fn cabled(sim: &Simulation, layer: LinkLayer) -> [SimCard; 2] {
+        let cards = cards(sim, layer);
         sim.connect(&cards[0], &cards[1]);
         cards
     }
@@ -251,9 +255,16 @@ mod tests {
     fn an_address_that_another_host_has_is_refused() {
         for layer in [LinkLayer::InfiniBand, LinkLayer::Ethernet] {
             let sim = Simulation::new(1);
-            let [first, second] = cabled(&sim, layer);
+            // On a cable the owner would lose its link, and claim the address anew.
+            let ([first, second], switch) = (cards(&sim, layer), sim.add_switch(layer, 2));
+            sim.connect(&first, switch.port(1));
+            sim.connect(&second, switch.port(2));
+            let manager = match layer {
+                LinkLayer::InfiniBand => " --subnet-manager",
+                LinkLayer::Ethernet => "",
+            };
             let (owner, late) = sim.run_both(
-                || run(&first, "--ip 10.0.0.1/24", 15),
+                || run(&first, &format!("--ip 10.0.0.1/24{manager}"), 20),
                 || {
                     run(&second, "--ip 10.0.0.2/24", 2).unwrap();
                     run(&second, "--ip 10.0.0.1/24", 0)

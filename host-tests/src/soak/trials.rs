@@ -6,7 +6,7 @@ use bareverbs::Platform;
 
 use super::Feature;
 use super::ledger::{KEEP_ALIVE, Manner};
-use super::program::{End, Mode};
+use super::program::{DEPTH, End, Mode};
 use super::world::World;
 
 const CLOSINGS: usize = 2;
@@ -59,6 +59,12 @@ impl<P: Platform + 'static> World<P> {
             .collect()
     }
 
+    fn set_deaf(&mut self, end: usize, is_deaf: bool) {
+        if let Some((station, index)) = self.find(end) {
+            self.stations[station].program.ends[index].is_deaf = is_deaf;
+        }
+    }
+
     /// Ends a connection with requests under way, which may find no receive.
     pub(super) fn close_under_load(&mut self, manner: Manner, is_peer_deaf: bool) {
         let pairs = self.pairs();
@@ -66,14 +72,21 @@ impl<P: Platform + 'static> World<P> {
             return;
         }
         let (end, peer) = self.scene.dice.pick(&pairs);
-        if let Some((station, index)) = self.find(peer).filter(|_| is_peer_deaf) {
-            self.stations[station].program.ends[index].is_deaf = true;
-            self.scene.ledger.deafen(peer);
+        // The first round uses up the peer's receives, and the second has to wait for more.
+        self.set_deaf(peer, true);
+        for _ in 0..2 {
+            if let Some((station, index)) = self.find(end) {
+                (self.stations[station].program).post(index, DEPTH, Some(100), &mut self.scene);
+            }
+            self.run(Duration::from_millis(1), |_| false);
         }
-        let (station, index) = self.find(end).unwrap();
-        let station = &mut self.stations[station];
-        station.program.post(index, 3, Some(100), &mut self.scene);
-        station.close(index, manner, &mut self.scene);
+        match is_peer_deaf {
+            true => self.scene.ledger.deafen(peer),
+            false => self.set_deaf(peer, false),
+        }
+        if let Some((station, index)) = self.find(end) {
+            self.stations[station].close(index, manner, &mut self.scene);
+        }
         self.expect("both ends to close", |station| {
             let mut ends = station.program.ends.iter();
             ends.all(|one| one.number != end && one.number != peer)

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bareverbs::{Closed, Config, ConnectionState, Error, Node, Options, RejectReason, Transport};
 use bareverbs_sim::{CardType, Simulation};
 
-use crate::pair::{Connection, Pair, closed};
+use crate::pair::{Connection, Pair};
 
 /// Opens and connects `count` connections without a poll in between.
 fn connect_all(pair: &mut Pair, count: usize) -> Vec<Connection> {
@@ -61,10 +61,12 @@ fn only_a_server_whose_every_place_is_in_use_rejects() {
     pair.activate();
     let clients = connect_all(&mut pair, 3);
     let _servers = serve(&mut pair, &clients);
-    let ended = clients
-        .iter()
-        .filter_map(|client| closed(&pair.client, client.id()));
-    assert!(ended.eq([Closed::Rejected(RejectReason::NO_RESOURCES)]));
+    let full = Closed::Rejected(RejectReason::NO_RESOURCES);
+    assert_eq!(pair.client_closed(&clients[2]), full);
+    assert_eq!(
+        states(&pair, &clients[..2]),
+        [ConnectionState::Connected; 2]
+    );
 }
 
 #[test]

@@ -238,3 +238,22 @@ fn a_shutdown_reaches_thousands_of_peers_with_slow_firmware() {
     crowd.connect();
     assert_eq!(crowd.shut_down(), 5_000);
 }
+
+#[test]
+fn unsignalled_sends_come_back_however_the_connection_ends() {
+    for is_ended_here in [true, false] {
+        let mut pair = Pair::new();
+        let (mut client, mut server) = pair.connected(&Options::new());
+        server.receive(pair.server.buffer(8).unwrap()).unwrap();
+        let request = bareverbs::Request::send(pair.client.buffer(8).unwrap());
+        client.post(request.unsignalled()).unwrap();
+        pair.returned(&mut server);
+        pair.run_for(Duration::from_millis(1));
+        match is_ended_here {
+            true => pair.client.abort(&client).unwrap(),
+            false => pair.server.abort(&server).unwrap(),
+        }
+        pair.client_closed(&client);
+        assert!(client.poll().unwrap().into_buffer().is_some());
+    }
+}

@@ -25,7 +25,7 @@ impl Pair {
     /// Runs only the server, as if the client's program had stopped polling.
     fn run_server(&mut self, time: Duration) {
         let server = &mut self.server;
-        self.sim.run_until(time, |now| {
+        _ = self.sim.run_until(time, |now| {
             while server.poll(now) <= now {}
             None::<()>
         });
@@ -36,7 +36,9 @@ impl Pair {
         let count = Arc::new(Mutex::new(0));
         let seen = count.clone();
         self.cable.drop_when(move |_, frame| {
-            let operation = frame.packet().map(|packet| packet.transport.opcode.operation);
+            let operation = frame
+                .packet()
+                .map(|packet| packet.transport.opcode.operation);
             *seen.lock().unwrap() += usize::from(matches!(
                 operation,
                 Ok(Operation::Write(_) | Operation::Read)
@@ -114,7 +116,8 @@ fn it_is_noticed_whatever_the_connection_has_done_although_nobody_polls_it() {
             let slow = Options::new().rnr_delay(Duration::from_millis(100));
             let (mut client, mut server) = pair.connected(&slow);
             past(&mut pair, &mut client, &mut server);
-            pair.run_for(quiet);
+            // Long enough for the last acknowledgement.
+            pair.run_for(quiet + Duration::from_millis(1));
             events(&mut pair.server);
             pair.cable.unplug();
             assert_eq!(pair.server_ends_within(PROMISE, &server), Some(reason));

@@ -29,13 +29,13 @@ fn assert_all_returned(pair: &mut Pair, connection: &mut Connection) {
 }
 
 #[test]
-fn a_disconnection_flushes_both_ends() {
+fn an_abort_flushes_both_ends() {
     let mut pair = Pair::new();
     let (mut client, mut server) = pair.connected(&Options::new());
     pair.cable.drop_when(|_, frame| management(frame).is_none());
     load(&mut pair.client, &mut client);
     load(&mut pair.server, &mut server);
-    pair.server.disconnect(&server, b"").unwrap();
+    pair.server.abort(&server).unwrap();
     assert_eq!(pair.client_closed(&client), Closed::ByPeer);
     assert_eq!(pair.server_closed(&server), Closed::Here);
     assert_all_returned(&mut pair, &mut client);
@@ -212,7 +212,7 @@ fn a_connection_outlives_its_node() {
 }
 
 #[test]
-fn a_full_backlog_and_a_stopped_listener_reject() {
+fn a_stopped_listener_rejects_its_backlog_and_those_that_ask_again() {
     let mut pair = Pair::new();
     let address = Address::gid(pair.server_gid(), 1);
     let listener = pair
@@ -225,15 +225,13 @@ fn a_full_backlog_and_a_stopped_listener_reject() {
         pair.run_for(Duration::from_millis(100));
         client
     });
-    assert_eq!(
-        pair.client_closed(&second),
-        Closed::Rejected(RejectReason::NO_RESOURCES)
-    );
     pair.server.stop_listening(listener).unwrap();
-    assert_eq!(
-        pair.client_closed(&first),
-        Closed::Rejected(RejectReason::NO_LISTENER)
-    );
+    for client in [first, second] {
+        assert_eq!(
+            pair.client_closed(&client),
+            Closed::Rejected(RejectReason::NO_LISTENER)
+        );
+    }
 }
 
 #[test]
@@ -301,7 +299,7 @@ fn a_connection_that_the_card_refuses_to_flush_gives_its_buffers_back() {
         after: 0,
         status: Status::INTERNAL_ERROR,
     });
-    pair.client.disconnect(&client, b"").unwrap();
+    pair.client.abort(&client).unwrap();
     assert_eq!(pair.client_closed(&client), Closed::Here);
     assert!(!pair.client_card.has_pending_fault());
     assert_all_returned(&mut pair, &mut client);

@@ -50,7 +50,7 @@ fn a_flood_takes_no_memory_and_one_poll_answers_only_so_much_of_it() {
     };
     let before = memory(&pair);
 
-    // These fill the backlog and the table, and are then refused.
+    // These fill the backlog and the table, and are then ignored.
     for burst in 0..6 {
         (0..100)
             .for_each(|number| nuisance(&model, 1000 + 100 * burst + number, true).inject(&pair));
@@ -94,9 +94,9 @@ fn data_disconnections_and_new_connections_get_through_a_flood() {
         });
         assert!(happened);
     };
-    let refusals = || tap.all(TO_CLIENT, class::CONNECTION, attribute::REJ);
-    let is_full = |letter: &Letter| letter.mad.body[8..12] == [0, 0, 0, 3];
-    amid_flood(&mut pair, &mut |_| refusals().iter().any(is_full));
+    // Many times what fills the table.
+    let mut rounds = 0..100;
+    amid_flood(&mut pair, &mut |_| rounds.next().is_none());
 
     server.receive(pair.server.buffer(10_000).unwrap()).unwrap();
     client

@@ -11,6 +11,8 @@ fn a_connection_on_a_shared_set_takes_three_commands_and_gives_its_memory_back()
     crowd.connect();
     assert_eq!(card.counters().commands - commands, 3 * COUNT);
     crowd.exchange();
+    // The first poll may find a keep-alive check due.
+    crowd.rest(std::time::Duration::from_millis(1));
     let reads = card.counters().register_reads;
     crowd.idle(100);
     assert!(card.counters().register_reads - reads <= 1);

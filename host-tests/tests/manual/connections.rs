@@ -1,7 +1,8 @@
+use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use bareverbs::driver::queue::SetOptions;
-use bareverbs::{Completion, Config, Error, Listener, Options};
+use bareverbs::{Completion, Config, Error, Listener, Node, Options, Request};
 use bareverbs_manual::block;
 use bareverbs_sim::Simulation;
 
@@ -60,6 +61,44 @@ fn the_server_loop_serves_several_clients() -> Outcome {
     sent.and(server)?;
     assert_eq!(served, MESSAGES);
     Ok(())
+}
+
+#[test]
+fn the_server_loop_serves_a_thousand_that_connect_at_once() -> Outcome {
+    const COUNT: u32 = 1000;
+    let (sim, config) = (Simulation::new(1), Config::for_connections(COUNT));
+    let [near, far] = cabled(&sim);
+    let mut served = BTreeSet::new();
+    let send = || -> Outcome<_> {
+        let mut node = client(near.platform(), &config)?;
+        let options = Options::new().send_depth(2).receive_depth(2);
+        let set = SetOptions::for_qps(COUNT, &options.queue_pair());
+        let pending = node.device_mut().create_queue_set(&set)?;
+        let mut queues = node.wait(pending)?;
+        let ids = (0..COUNT).map(|_| node.open_on(&mut queues, &options));
+        let ids = ids.collect::<Result<Vec<_>, _>>()?;
+        for &id in &ids {
+            node.connect(id, service(far.gid(1)), b"")?;
+        }
+        for (number, id) in (0..COUNT).zip(ids) {
+            node.wait_connected(id, TIMEOUT)?;
+            queues
+                .post(id.qp(), Request::send(&number.to_be_bytes()))
+                .unwrap();
+        }
+        Ok((queues, node))
+    };
+    let serve = || -> Outcome<_> {
+        let mut node = Node::start(far.platform(), &config.subnet_manager(true))?;
+        let listener = node.listen("service:7471".parse()?)?;
+        server_loop(&mut node, listener, |done| {
+            served.extend(done.map(|done| done.buffer().unwrap().to_vec()));
+            served.len() == COUNT as usize
+        })?;
+        Ok(node)
+    };
+    let (sent, server) = sim.run_both(send, serve);
+    sent.and(server).map(drop)
 }
 
 #[test]

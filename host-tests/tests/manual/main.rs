@@ -5,6 +5,7 @@
 
 mod channel;
 mod connections;
+mod fabrics;
 mod memory;
 mod porting;
 mod readme;

@@ -89,6 +89,7 @@ impl<P: Platform> Node<P> {
         };
         let (qp, cm_id) = (slot.id.qp(), slot.cm_id);
         let answers_itself = slot.terms.manual_replies && matches!(reason, Closed::ByPeer);
+        let is_first_step = matches!(slot.qp_phase, QpPhase::Created | QpPhase::Ready);
         let stopping;
         (slot.qp_phase, stopping) = match slot.qp_phase {
             QpPhase::Destroyed => (QpPhase::Destroyed, None),
@@ -96,16 +97,24 @@ impl<P: Platform> Node<P> {
             _ if slot.is_released => (QpPhase::Destroyed, self.device.destroy_qp(qp).ok()),
             QpPhase::Created | QpPhase::Ready => (QpPhase::Flushing, self.device.flush_qp(qp).ok()),
             QpPhase::Unflushed => (QpPhase::Stopped, self.device.reset_qp(qp).ok()),
+            // The card flushes no unsignalled send that it has carried out. The set does, after a reset.
+            QpPhase::Flushing if self.device.close_sends(qp) == Ok(false) => {
+                (QpPhase::Stopped, self.device.reset_qp(qp).ok())
+            }
             QpPhase::Flushing | QpPhase::Stopped => (QpPhase::Stopped, None),
         };
         if slot.has_lost_sends() && !matches!(slot.state, ConnectionState::Closed(_)) {
             self.undelivered.get_or_insert(reason);
         }
+        if let Some(cm_id) = cm_id.filter(|_| is_first_step) {
+            self.distrust_path(cm_id, reason);
+        }
         // None is refused here unless the queue pair or the card is gone, which flushes it too.
         if let Some(stopping) = stopping {
             return self.await_command(index, stopping);
         }
-        if let Some(cm_id) = slot.cm_id.take_if(|_| slot.is_released) {
+        let slot = self.slots.at(index);
+        if let Some(cm_id) = slot.and_then(|slot| slot.cm_id.take_if(|_| slot.is_released)) {
             self.cm.release(self.now, cm_id);
         } else if let Some(cm_id) = cm_id.filter(|_| !answers_itself) {
             self.cm.end(self.now, cm_id);

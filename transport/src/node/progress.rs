@@ -246,6 +246,7 @@ impl<P: Platform> Node<P> {
                 if !is_datagram {
                     return Err(reason.into());
                 }
+                self.distrust_path(cm_id, reason);
                 self.slots
                     .announce(index, ConnectionState::LookupFailed(reason));
             }

@@ -169,7 +169,6 @@ impl<P: Platform> Node<P> {
     }
 
     /// Forgets how a peer was found, if `reason` suggests that it is no longer there.
-    #[expect(dead_code)]
     pub(super) fn distrust_path(&mut self, cm_id: cm::ConnectionId, reason: Closed) {
         let is_elsewhere = match reason {
             Closed::Here | Closed::ByPeer | Closed::Device(_) => false,

@@ -93,9 +93,11 @@ impl Slot {
         self.has_lingered && self.ending.is_none()
     }
 
-    /// Whether it ended with sends that were accepted and that the peer did not turn down by leaving.
+    /// Whether it lost accepted sends in a way that the program has yet to hear of. The peer may
+    /// turn them down by leaving, and a failure is known only from the program's own poll.
     pub(super) fn has_lost_sends(&self) -> bool {
-        self.has_lingered && !matches!(self.ending, None | Some(Closed::Here | Closed::ByPeer))
+        use Closed::{ByPeer, Failed, Here};
+        self.has_lingered && !matches!(self.ending, None | Some(Here | ByPeer | Failed(_)))
     }
 
     /// The time between keep-alive checks, if it is to have them now.
@@ -267,7 +269,7 @@ impl Slots {
     pub(super) fn orphan(&mut self, index: usize) -> Option<cm::ConnectionId> {
         let slot = self.at(index)?;
         let (reason, cm_id) = (slot.ending?, slot.cm_id.take());
-        (slot.qp_phase, slot.pd) = (QpPhase::Destroyed, None);
+        (slot.qp_phase, slot.pd, slot.handshake) = (QpPhase::Destroyed, None, None);
         self.announce(index, ConnectionState::Closed(reason));
         self.vacant.add(index);
         cm_id

@@ -22,6 +22,7 @@ pub(super) use end::{End, Traffic};
 use endpoint::Endpoint;
 pub(super) use hoard::{Goods, Hoard};
 use pool::Pool;
+pub(super) use verbs::DEPTH;
 #[cfg(test)]
 pub(super) use verbs::Verbs;
 

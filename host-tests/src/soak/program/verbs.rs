@@ -12,7 +12,7 @@ use super::spare::{Spare, unpack};
 use crate::soak::ledger::{LONGEST, WINDOW, Work};
 use crate::soak::{Feature, Scene};
 
-pub(super) const DEPTH: usize = 4;
+pub(in crate::soak) const DEPTH: usize = 4;
 
 pub(in crate::soak) struct Verbs<P: Platform> {
     pub(super) id: ConnectionId,

@@ -22,6 +22,8 @@ fn talk(pair: &mut Pair, host: &str) -> (Connection, Connection) {
 #[test]
 fn an_address_is_probed_for_and_announced_within_a_third_of_a_second() {
     let mut pair = with_addresses(ROCE_V2, |address| address);
+    // The last announcement has yet to leave.
+    pair.run_for(Duration::from_millis(1));
     let (tap, start) = (Wiretap::new(&pair), pair.sim.now());
     pair.client.add_address(addresses(3)[0]).unwrap();
     wait_for_ip(&mut pair);

@@ -208,6 +208,7 @@ fn ip_in_more_partitions_than_there_is_room_for_is_refused() {
         site.talk(&within(0x8004), at("10.0.0.2"), listener),
         Err(Closed::Ip(too_many).into())
     );
+    site.pair.client.remove_address(addresses(1)[1]).unwrap();
     let mut add = |key| {
         site.pair
             .client
@@ -305,21 +306,21 @@ fn a_group_is_joined_in_the_endpoints_partition() {
 #[test]
 fn a_configuration_states_the_memory_that_further_partitions_take() {
     let config = Config::minimal();
-    let used = [&[0xffff][..], &[0xffff, 0x8001, 0x8002]].map(|table| {
+    let [one, three] = [&[0xffff][..], &[0xffff, 0x8001, 0x8002]].map(|table| {
         let mut site = Site::with(config, [table; 2], 0);
-        let card = site.pair.client_card.clone();
-        eprintln!(
-            "MEM before {:?} {}",
-            card.memory_in_use(),
-            card.peak_dma_bytes()
-        );
         site.add_addresses([None; 2]);
-        eprintln!(
-            "MEM after {:?} {}",
-            card.memory_in_use(),
-            card.peak_dma_bytes()
-        );
+        let card = &site.pair.client_card;
         [card.memory_in_use().table_bytes, card.peak_dma_bytes()]
     });
-    panic!("{used:?} {} {}", config.table_bytes(), config.dma_bytes());
+    for (kind, stated) in [config.table_bytes(), config.dma_bytes()]
+        .into_iter()
+        .enumerate()
+    {
+        // The second port could have three more.
+        let each = (three[kind] - one[kind]) / 2;
+        assert!(
+            each > 0 && three[kind] + 3 * each <= stated,
+            "{one:?} {three:?} {stated}"
+        );
+    }
 }

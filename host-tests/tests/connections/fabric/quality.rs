@@ -164,6 +164,7 @@ fn congestion_notifications_upset_nothing() {
         let (mut client, mut server) =
             talk_with(&mut pair, "10.0.0.2", &[(); 2].map(|()| Options::new()));
         events(&mut pair.client);
+        tap.take(FROM_CLIENT);
         let frames = tap.take(FROM_SERVER);
         let packets = frames.iter().flat_map(Frame::packet).collect::<Vec<_>>();
         assert!(packets.len() >= 2, "a reply and an acknowledgement");

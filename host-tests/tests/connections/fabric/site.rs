@@ -31,7 +31,7 @@ const MTU_2048: u8 = 4;
 pub(super) struct Site {
     pub(super) pair: Pair,
     tap: Wiretap,
-    /// All but queries, for tests to read.
+    /// All but queries and their answers, for tests to read.
     pub(super) frames: Vec<(Direction, Frame)>,
     /// Each query, and who made it.
     pub(super) queries: Vec<(usize, Mad)>,
@@ -141,6 +141,7 @@ impl Site {
             for (direction, frame) in frames {
                 match is_query(&frame) {
                     true => self.serve(direction, &frame),
+                    false if is_answer(&frame) => {}
                     false => self.frames.push((direction, frame)),
                 }
             }
@@ -343,10 +344,19 @@ impl Site {
     }
 }
 
+fn local_route(frame: &Frame) -> Option<LocalRoute> {
+    match frame.packet().ok()?.route {
+        Route::InfiniBand(local, _) => Some(local),
+        _ => None,
+    }
+}
+
 fn is_query(frame: &Frame) -> bool {
-    frame.packet().is_ok_and(
-        |packet| matches!(packet.route, Route::InfiniBand(local, _) if local.destination == MANAGER_LID),
-    )
+    local_route(frame).is_some_and(|local| local.destination == MANAGER_LID)
+}
+
+fn is_answer(frame: &Frame) -> bool {
+    local_route(frame).is_some_and(|local| local.source == MANAGER_LID)
 }
 
 pub(super) fn not_in(partition: u16) -> Closed {

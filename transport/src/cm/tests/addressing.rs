@@ -198,16 +198,13 @@ fn listeners_share_a_port_only_at_different_addresses() {
 }
 
 #[test]
-fn a_full_backlog_rejects_and_the_rest_are_served_in_order() {
+fn a_full_backlog_is_silent_and_the_rest_are_served_in_order() {
     let mut pair = Pair::listening(&SERVICE, Transport::Rc, 2, 8);
     for qpn in 1..=3 {
         pair.start(&SERVICE, &offer(qpn), &[]);
     }
     pair.client_sends(&[REQ; 3]);
-    assert_eq!(
-        rejection(&pair.server_sends(&[REJ])),
-        RejectReason::NO_RESOURCES
-    );
+    pair.server_sends(&[]);
     for qpn in 1..=2 {
         let id = pair.server.take_request(pair.listener).unwrap();
         assert_eq!(pair.server.request(id).unwrap().terms.remote_qpn.get(), qpn);

@@ -229,8 +229,8 @@ fn a_slot_is_not_reused_before_its_last_message_has_gone() {
         assert!(pair.server.open(&SERVICE, &offer(2), &[]).is_err());
         pair.start(&SERVICE, &offer(2), &[]);
         pair.client_sends(&[REQ]);
-        let sent = pair.server_loses(&[REJ, last]);
-        assert_eq!(rejection(&sent[..1]), RejectReason::NO_RESOURCES);
+        // The request gets no answer, so it comes again.
+        pair.server_loses(&[last]);
         assert!(!pair.server.is_held_up());
         pair.server.open(&SERVICE, &offer(2), &[]).unwrap();
     }

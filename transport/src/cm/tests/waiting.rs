@@ -186,8 +186,8 @@ fn peers_are_served_in_turn_and_the_one_with_most_waiting_gives_way() {
     for (backlog, connections) in [(5, 16), (16, 5)] {
         let [refused, served] = queue_up(backlog, connections, &[7, 7, 7, 7, 7, 7, 8, 8, 8, 9]);
         // Two against three is as fair as five can be.
-        assert_eq!(refused, [7, 7, 7, 8, 7]);
         assert_eq!(served, [8, 9, 7, 8, 7]);
+        assert!(refused.is_empty(), "the rest are left to ask again");
     }
 }
 

@@ -38,7 +38,7 @@ const SEND_PAUSE: Duration = Duration::from_micros(100);
 const SEND_PATIENCE: Duration = Duration::from_millis(20);
 
 // What a link takes, with frames of the usual size. A test holds these against a node.
-const LINK_TABLE_BYTES: usize = 6 << 10;
+const LINK_TABLE_BYTES: usize = 4 << 10;
 const LINK_DMA_BYTES: usize = 72 << 10;
 
 pub(super) fn dma_bytes(_: &Config) -> usize {
