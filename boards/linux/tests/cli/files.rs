@@ -332,10 +332,8 @@ fn the_first_ctrl_c_ends_a_copy_that_is_blocked_and_leaves_nothing() {
         let _silent = child.stdin.take();
         await_call(&child, call);
         // SAFETY: it takes no pointer, and the child has not been waited for.
-        assert_eq!(
-            unsafe { libc::kill(child.id().cast_signed(), libc::SIGINT) },
-            0
-        );
+        let status = unsafe { libc::kill(child.id().cast_signed(), libc::SIGINT) };
+        assert_eq!(status, 0);
         assert_eq!(
             child.wait().unwrap().code(),
             Some(INTERRUPTED),

@@ -4,7 +4,7 @@ use bareverbs_hal::Bus;
 
 use crate::memory::Buffer;
 use crate::queue::ring::{Ledger, ReceiveRing, SharedRing};
-use crate::queue::{Completion, GRH_LEN};
+use crate::queue::{Completion, GRH_LEN, WITH_SRQ};
 
 const IPV4_HEADER_LEN: usize = 20;
 
@@ -72,7 +72,7 @@ impl<'a> Receive<'a> {
         }
         match self {
             Self::Oldest(ring) => ring.pass(is_last.into()),
-            Self::Shared(ring, position) if is_last => ring.free(position, bus),
+            Self::Shared(ring, position) if WITH_SRQ && is_last => ring.free(position, bus),
             Self::Shared(..) => {}
         }
     }
