@@ -2,7 +2,6 @@
 
 use core::fmt;
 
-use crate::error::described;
 use crate::{Error, Guid, PortNumber};
 
 described! {

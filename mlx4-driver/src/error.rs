@@ -189,34 +189,6 @@ impl Error {
     }
 }
 
-/// Defines a fieldless public enum whose `Display` is the text given with each variant.
-macro_rules! described {
-    ($(#[$doc:meta])* $name:ident { $($(#[$own:meta])* $variant:ident = $text:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[cfg_attr(feature = "defmt", derive(defmt::Format))]
-        #[non_exhaustive]
-        pub enum $name {
-            $(#[doc = concat!("Shown as \"", $text, "\".")] $(#[$own])* $variant,)*
-        }
-
-        impl $name {
-            /// Every value.
-            #[doc(hidden)]
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
-        }
-
-        impl core::fmt::Display for $name {
-            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-                f.write_str(match self {
-                    $(Self::$variant => $text,)*
-                })
-            }
-        }
-    };
-}
-pub(crate) use described;
-
 described! {
     /// What the driver was doing when a command failed.
     Stage {

@@ -10,6 +10,9 @@
 #[cfg(test)]
 extern crate std;
 
+#[macro_use]
+mod macros;
+
 mod capabilities;
 mod command;
 mod device;

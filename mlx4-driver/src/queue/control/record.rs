@@ -10,7 +10,6 @@ use super::context::{Identity, Numbered, PathContext, QpContext, Requester, Size
 use super::drain::Drain;
 use super::supervise::Position;
 use crate::device::Owned;
-use crate::error::described;
 use crate::memory::Access;
 use crate::queue::options::{QpPlan, Service};
 use crate::queue::ring::Shape;
