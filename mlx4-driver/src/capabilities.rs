@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use crate::{Error, Guid, PortNumber};
+use crate::{Error, Feature, Guid, PortNumber};
 
 described! {
     /// A generation of card.
@@ -34,41 +34,6 @@ impl Model {
     }
 }
 
-described! {
-    /// Something that not every card can do.
-    Feature {
-        ReliableConnection = "reliable connections",
-        UnreliableConnection = "unreliable connections",
-        Datagram = "datagrams",
-        Xrc = "XRC",
-        SharedReceiveQueue = "shared receive queues",
-        Atomics = "atomics",
-        Multicast = "multicast",
-        MemoryWindow = "type 1 memory windows",
-        MemoryWindowType2 = "type 2 memory windows",
-        #[doc(hidden)]
-        MemoryWindowType2B = "type 2B memory windows",
-        LocalInvalidate = "local invalidation",
-        RemoteInvalidate = "remote invalidation",
-        FastRegistration = "fast registration",
-        ReservedLocalKey = "the reserved local key",
-        BlueFlame = "BlueFlame",
-        RoceV1 = "RoCE v1",
-        RoceV2 = "RoCE v2",
-        MixedPorts = "InfiniBand and Ethernet at once",
-        #[doc(hidden)]
-        Counters = "per-queue counters",
-        #[doc(hidden)]
-        IpoibChecksum = "IPoIB checksums",
-        #[doc(hidden)]
-        PortManagementEvents = "port management events",
-        #[doc(hidden)]
-        CableEvents = "cable events",
-        #[doc(hidden)]
-        AddressSteering = "steering by Ethernet address",
-    }
-}
-
 /// A firmware version, shown as `ibstat` shows it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
@@ -94,7 +59,6 @@ pub struct Capabilities {
     /// The generation.
     pub model: Model,
     /// The PCI device ID.
-    #[doc(hidden)]
     pub device_id: u16,
     /// The version of the firmware in the card's flash.
     pub firmware: FirmwareVersion,
@@ -113,10 +77,8 @@ pub struct Capabilities {
     /// Entries in a completion ring, the spare one included.
     pub max_cq_entries: u32,
     /// Bytes in one entry of a send ring.
-    #[doc(hidden)]
     pub max_send_entry_bytes: u16,
     /// Bytes in one entry of a receive ring.
-    #[doc(hidden)]
     pub max_receive_entry_bytes: u16,
     /// Segments in one send request.
     pub max_send_segments: u8,
@@ -127,10 +89,8 @@ pub struct Capabilities {
     /// RDMA reads and atomics that a queue pair can serve at once, given the profile.
     pub max_responder_depth: u8,
     /// The card acknowledges a packet within 4.096 µs times two to this power.
-    #[doc(hidden)]
     pub ack_delay: u8,
     /// The smallest page that a region can be made of, in bytes.
-    #[doc(hidden)]
     pub min_page_bytes: u32,
     /// The size of a BlueFlame register in bytes, half of which one request can use; 0 if none.
     pub blue_flame_bytes: u32,
@@ -178,7 +138,6 @@ impl Capabilities {
     }
 
     /// [`Error::Unsupported`] unless the card has `feature`.
-    #[doc(hidden)]
     pub const fn require(&self, feature: Feature) -> Result<(), Error> {
         match self.has(feature) {
             true => Ok(()),

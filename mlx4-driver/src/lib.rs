@@ -1,9 +1,38 @@
 //! A no_std, register-level driver for Mellanox ConnectX-2 and ConnectX-3 cards.
 //!
 //! Programs reach it as `bareverbs::driver`. A [`Device`] runs firmware commands, registers memory
-//! and makes [`queue`]s; a `bareverbs::Node` owns one, and brings its ports up.
+//! and makes [`queue`]s. A `bareverbs::Node` owns one and brings its ports up; without a node:
 //!
-//! Items that the documentation hides serve the sibling crates, and may change in any release.
+//! ```
+//! use bareverbs_hal::Platform;
+//! use bareverbs_mlx4::{Device, Error, PortNumber, Profile};
+//!
+//! fn link_up<P: Platform>(platform: P) -> Result<Device<P>, Error> {
+//!     let mut device = Device::open(platform, &Profile::new())?;
+//!     let opening = device.open_port(PortNumber::One)?;
+//!     device.wait(opening)?;
+//!     Ok(device)
+//! }
+//! ```
+//!
+//! An InfiniBand port then needs its subnet manager answered: see [`Device::open_management`].
+//!
+//! # Layers
+//!
+//! Each module uses only those in the rows below it.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `device` | The public calls: check the arguments, queue operations, return a [`Pending`] |
+//! | `control` | The one task that talks to the firmware: reset, bring-up, queued operations, tear-down |
+//! | `hca` | A card's state: its tables, the operation queue, and the registry of its queues |
+//! | `event` | The EQ |
+//! | `queue` | CQs, QPs and SRQs: contexts, rings, post and poll |
+//! | `memory`, `port` | Buffers, regions and windows; a port's state and management layouts |
+//! | `owned` | Handles that may be dropped on any core |
+//! | `firmware`, `icm`, `mcg` | Bring-up layouts; context memory, MTTs and numbers; the multicast table |
+//! | `cmd`, `profile`, `capabilities` | The command register; what is asked of a card, and what it offers |
+//! | `error`, `hw`, `id` | Causes; the card's codes and registers; typed numbers and addresses |
 
 #![no_std]
 
@@ -14,40 +43,44 @@ extern crate std;
 mod macros;
 
 mod capabilities;
-mod command;
+mod cmd;
+mod control;
 mod device;
 mod error;
 mod event;
 mod firmware;
+mod hca;
+mod hw;
 mod icm;
 mod id;
+mod mcg;
 mod memory;
-mod multicast;
+mod owned;
 mod port;
 mod profile;
 pub mod queue;
-mod registers;
 #[cfg(test)]
 mod testing;
 
-pub use capabilities::{Capabilities, Feature, FirmwareVersion, Model};
-pub use command::{Opcode, Pending, Provisional, Status};
+pub use capabilities::{Capabilities, FirmwareVersion, Model};
 pub use device::{CardMemory, Device, State, Usage};
-pub use error::{Error, ResourceKind, Stage};
-pub use event::{Event, PortEvent, QpEvent};
+#[cfg(feature = "roce")]
+pub use device::{FIRST_VLAN_INDEX, MAX_GIDS};
+pub use error::{Error, MemoryError, Refused, ResourceKind, Stage};
+pub use event::Event;
+pub use hca::{Pending, Provisional};
+pub use hw::{Access, Feature, Opcode, Status};
 pub use id::{
-    CqNumber, Gid, Guid, Lid, LocalKey, MacAddress, Mtu, PKey, ParseIdError, PortNumber, Psn, QKey,
-    Qpn, RemoteKey, SrqNumber,
+    CqNumber, Gid, Guid, Lid, LinkLayer, LocalKey, MacAddress, Mtu, PKey, ParseIdError, PortNumber,
+    Psn, QKey, Qpn, RemoteKey, RoceVersion, SrqNumber,
 };
 pub use memory::{
-    Access, Buffer, Chunks, Exposed, FastRegion, MemoryError, PageList, Pd, ReadOnly, Refused,
-    Region, RemoteSlice, Window, WindowKind,
+    Buffer, Chunks, Exposed, FastRegion, PageList, Pd, ReadOnly, Region, RemoteSlice, Window,
+    WindowKind,
 };
-pub use port::RoceVersion;
-#[cfg(feature = "roce")]
-pub use port::{FIRST_VLAN_INDEX, MAX_GIDS};
 pub use port::{
-    LinkLayer, MAD_BYTES, MadOrigin, PortCapabilities, PortErrors, PortState, PortStatus,
+    MAD_BYTES, MadOrigin, PortCapabilities, PortErrors, PortEvent, PortState, PortStatus,
     PortTraffic,
 };
 pub use profile::Profile;
+pub use queue::QpEvent;

@@ -18,18 +18,17 @@ macro_rules! log {
 
 /// Defines a fieldless public enum whose `Display` is the text given with each variant.
 macro_rules! described {
-    ($(#[$doc:meta])* $name:ident { $($(#[$own:meta])* $variant:ident = $text:literal,)* }) => {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident = $text:literal,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[cfg_attr(feature = "defmt", derive(defmt::Format))]
         #[non_exhaustive]
         pub enum $name {
-            $(#[doc = concat!("Shown as \"", $text, "\".")] $(#[$own])* $variant,)*
+            $(#[doc = concat!("Shown as \"", $text, "\".")] $variant,)*
         }
 
         impl $name {
             /// Every value.
-            #[doc(hidden)]
             pub const ALL: &[Self] = &[$(Self::$variant),*];
         }
 

@@ -1,25 +1,17 @@
 //! How large the card's tables are, and what that costs in memory.
 
-use crate::icm::{CardTables, IcmLayout, PAGE};
-use crate::{Error, LinkLayer, Mtu, PortNumber};
+use crate::hw::{EQE_BYTES, PAGE};
+use crate::{LinkLayer, Mtu, PortNumber};
 
-/// The firmware area of every card on record.
-const FIRMWARE_PAGES: usize = 1542;
-/// Cards on record want a 512th of the context address space, and up to 136 KiB more.
-const AUXILIARY_RATIO: u64 = 512;
-const AUXILIARY_EXTRA: u64 = 192 << 10;
 /// Slack in the event ring for entries that were read but not yet acknowledged.
 const SPARE_EVENTS: usize = 128;
 const PORT_EVENTS: usize = 32;
-/// No count may exceed this, which keeps every size within a 32-bit address space.
-const MAX_OBJECTS: u32 = 1 << 18;
-const MAX_TRANSLATION_ENTRIES: u32 = 1 << 24;
-/// One page of them.
+/// The most that the firmware of any card on record keeps for itself.
+pub(crate) const MOST_RESERVED_MTTS: u32 = 64;
+/// A page of MTT entries.
 const MIN_TRANSLATION_ENTRIES: u32 = 1 << 9;
 /// Opening the management queues of two ports takes this many at once.
 const MIN_COMMAND_QUEUE: u32 = 13;
-const MAX_COMMAND_QUEUE: u32 = 1 << 12;
-const MAX_READ_DEPTH: u32 = 128;
 
 /// The sizes of the card's tables, and the choices that are fixed when it starts.
 ///
@@ -170,63 +162,8 @@ impl Profile {
     }
 
     /// The most multicast groups that the card can be in.
-    #[doc(hidden)]
     pub const fn groups(&self) -> usize {
         self.multicast_attachments as usize
-    }
-
-    /// The most DMA memory that starting the card takes, going by the largest demands on record.
-    ///
-    /// About 14.2 MiB of it is the firmware's own. Rings and buffers come on top. A profile
-    /// that no card can have gives `usize::MAX`, and starting with it names the count at fault.
-    #[must_use]
-    pub fn dma_bytes(&self) -> usize {
-        if self.validate().is_err() {
-            return usize::MAX;
-        }
-        let Ok(layout) = IcmLayout::new(self, &CardTables::LARGEST_KNOWN) else {
-            return usize::MAX;
-        };
-        let auxiliary = (layout.span() / AUXILIARY_RATIO + AUXILIARY_EXTRA) as usize;
-        FIRMWARE_PAGES * PAGE
-            + auxiliary.next_multiple_of(PAGE)
-            + layout.host_bytes()
-            + crate::device::control_bytes(self)
-    }
-
-    /// The table memory that starting the card takes. Queues and regions come on top.
-    #[must_use]
-    pub fn table_bytes(&self) -> usize {
-        match self.validate() {
-            Ok(()) => crate::device::table_bytes(self),
-            Err(_) => usize::MAX,
-        }
-    }
-
-    /// Refuses sizes that no card can have, before anything is computed from them.
-    pub(crate) fn validate(&self) -> Result<(), Error> {
-        let entries = self.translation_entries;
-        let attachments = self.multicast_attachments;
-        [
-            ("queue pairs", self.queue_pairs, MAX_OBJECTS),
-            ("completion queues", self.completion_queues, MAX_OBJECTS),
-            ("SRQs", self.shared_receive_queues, MAX_OBJECTS),
-            ("memory keys", self.memory_keys, 4 * MAX_OBJECTS),
-            ("protection domains", self.protection_domains, MAX_OBJECTS),
-            ("XRC domains", self.xrc_domains, MAX_OBJECTS),
-            ("translation entries", entries, MAX_TRANSLATION_ENTRIES),
-            ("multicast attachments", attachments, MAX_COMMAND_QUEUE),
-            ("reads at once", self.responder_depth, MAX_READ_DEPTH),
-            ("queued commands", self.command_slots, MAX_COMMAND_QUEUE),
-        ]
-        .iter()
-        .try_for_each(|&(what, requested, limit)| Error::check_limit(what, requested, limit))?;
-        match IcmLayout::new(self, &CardTables::LARGEST_KNOWN) {
-            Ok(_) => Ok(()),
-            Err(_) => Err(Error::Invalid(
-                "the profile needs over 2 GiB of context memory: lower `queue_pairs` or `responder_depth`",
-            )),
-        }
     }
 
     /// An event for each queue and two for each queue pair, which raises both when it fails.
@@ -240,9 +177,8 @@ impl Profile {
     }
 
     pub(crate) fn translation_table_len(&self) -> u32 {
-        let event_pages = (self.event_entries() * crate::event::ENTRY_BYTES / PAGE) as u32;
-        let needed =
-            self.translation_entries + CardTables::LARGEST_KNOWN.reserved_mtts + event_pages;
+        let event_pages = (self.event_entries() * EQE_BYTES / PAGE) as u32;
+        let needed = self.translation_entries + MOST_RESERVED_MTTS + event_pages;
         needed.max(MIN_TRANSLATION_ENTRIES).next_power_of_two()
     }
 

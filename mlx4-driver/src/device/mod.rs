@@ -1,47 +1,36 @@
-//! The control plane: one card from reset to shutdown.
+//! The driver's public calls. Each checks its arguments, queues operations, and returns at once.
 
-mod home;
-mod reset;
-mod retire;
-mod run;
-mod services;
-mod start;
-mod stop;
-mod tables;
+mod buffers;
+mod create_qp;
+mod diagnose;
+#[cfg(feature = "roce")]
+mod ethernet;
+mod mad;
+mod modify_qp;
+mod mpt;
+mod multicast;
+mod ports;
+mod query_qp;
+mod regions;
+mod sets;
+#[cfg(feature = "srq")]
+mod srq;
+mod supervise;
+mod usage;
+mod windows;
 
-use core::mem::ManuallyDrop;
 use core::task::Poll;
 use core::{fmt, time::Duration};
 
-use bareverbs_hal::{BusAddress, Coherent, DmaBlock, Instant, Platform};
+use bareverbs_hal::{Instant, Platform};
 
-pub(crate) use self::home::Home;
-use self::reset::{Pci, ResetStep};
-use self::retire::RetireList;
-pub(crate) use self::retire::{Owned, Resource, Retiree};
-use self::run::InFlight;
-pub use self::start::CardMemory;
-use self::start::{BringUp, StartStep};
-use self::stop::StopStep;
-use self::tables::Tables;
-pub use self::tables::Usage;
-pub(crate) use self::tables::table_bytes;
-use crate::command::{Hcr, MAILBOX_BYTES};
-use crate::event::{self, EventRing};
-use crate::port::Port;
-use crate::queue::OVERFLOW_BYTES;
-use crate::registers::{Page, REGISTER_BAR};
+#[cfg(feature = "roce")]
+pub use self::ethernet::{FIRST_VLAN_INDEX, MAX_GIDS};
+pub use self::usage::{CardMemory, Usage};
+use crate::control::{self, Task};
+use crate::hca::{Hca, Phase};
+use crate::owned::{DmaMemory, FreeMemory};
 use crate::{Capabilities, Error, Event, Pending, Profile, Refused};
-
-/// The page of BAR0 with the command register and the ownership word.
-const COMMAND_PAGE: u64 = 0x8_0000;
-/// Bounds the work of one poll.
-const STEPS_PER_POLL: usize = 64;
-
-/// The two mailboxes, the event ring, and where the card puts the rest of a long datagram.
-pub(crate) fn control_bytes(profile: &Profile) -> usize {
-    2 * MAILBOX_BYTES + profile.event_entries() * event::ENTRY_BYTES + OVERFLOW_BYTES
-}
 
 /// Where a [`Device`] stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,27 +49,6 @@ pub enum State {
     Failed(Error),
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Phase {
-    /// `then_start` is false for the reset that stops a failed card.
-    Resetting {
-        step: ResetStep,
-        then_start: bool,
-    },
-    Starting(StartStep),
-    Running,
-    /// Finishing the commands that were queued before shutdown.
-    Draining,
-    Stopping(StopStep),
-    Stopped,
-}
-
-/// What a step asks for: to be called again at once, or at a later time.
-enum Next {
-    Now,
-    At(Instant),
-}
-
 /// One card.
 ///
 /// Nothing here blocks unless its name or its documentation says so. [`poll`](Self::poll) does all
@@ -90,94 +58,25 @@ enum Next {
 /// Dropping a device shuts the card down, and waits for that. Queue sets and memory that outlive
 /// it stay valid for the CPU, and are freed as they are dropped. The platform goes with the last.
 pub struct Device<P: Platform> {
-    /// Taken only by `into_platform`, which sets `platform_taken`.
-    pub(crate) platform: ManuallyDrop<P>,
-    platform_taken: bool,
-    pub(crate) profile: Profile,
-    capabilities: Capabilities,
-    phase: Phase,
-    fault: Option<Error>,
-    /// Whether the card may still reach memory that it has been told of.
-    card_is_live: bool,
+    hca: Hca<P>,
+    task: Task<P>,
     restarts: u32,
-    pci: Pci<P>,
-    hcr: Hcr<P>,
-    in_flight: InFlight,
-    ring: EventRing<P>,
-    pub(crate) overflow_address: BusAddress,
-    /// The mailboxes, the ring and the overflow area; freed only with the device.
-    control: Option<DmaBlock>,
-    bring_up: BringUp<P>,
-    next_health_check: Instant,
-    home: Home,
-    /// How many resources have not been destroyed.
-    resources: usize,
-    pub(crate) tables: Tables,
-    /// Dropped resources that wait for room in the command queue.
-    retiring: RetireList,
-    /// Dropped resources that the card would not give up; a reset frees them.
-    stuck: RetireList,
-    pub(crate) ports: [Port; 2],
 }
 
 impl<P: Platform> Device<P> {
     /// Checks that `platform` leads to a supported card and sets up the driver's tables. The card
     /// is not touched until the first [`poll`](Self::poll).
-    #[doc(hidden)]
-    #[inline(never)]
-    pub fn start(mut platform: P, profile: &Profile) -> Result<Self, Refused<P>> {
-        let parts = (|| {
-            profile.validate()?;
-            let (pci, capabilities) = Pci::identify(&mut platform)?;
-            let page = Page::map(&mut platform, REGISTER_BAR, COMMAND_PAGE)?;
-            let home = Home::new(&mut platform, profile)?;
-            let tables = Tables::new(&mut platform, profile, &home)?;
-            let control = services::allocate_pages(&mut platform, control_bytes(profile))?;
-            Ok((pci, capabilities, page, home, tables, control))
-        })();
-        let (pci, capabilities, page, home, tables, control) = match parts {
-            Ok(parts) => parts,
-            Err(error) => {
-                return Err(Refused {
-                    error,
-                    value: platform,
-                });
-            }
-        };
-        // SAFETY: the block is coherent, and is freed only when the views are used no more.
-        let view = unsafe { Coherent::new(&control, platform.bus()) };
-        let ring_offset = 2 * MAILBOX_BYTES;
-        let overflow_offset = control_bytes(profile) - OVERFLOW_BYTES;
-        let ring = view.slice(ring_offset, overflow_offset - ring_offset);
+    pub fn start(platform: P, profile: &Profile) -> Result<Self, Refused<P>> {
+        let (hca, task) = Hca::new(platform, profile, |platform| Ok(control::spawn(platform)?))?;
         Ok(Self {
-            platform: ManuallyDrop::new(platform),
-            platform_taken: false,
-            profile: *profile,
-            capabilities,
-            phase: Phase::FIRST,
-            fault: None,
-            card_is_live: false,
+            hca,
+            task,
             restarts: 0,
-            pci,
-            hcr: Hcr::new(page, view.slice(0, ring_offset), control.bus()),
-            in_flight: InFlight::Queued,
-            ring: EventRing::new(ring, control.bus().offset(ring_offset), profile.interrupts),
-            overflow_address: control.bus().offset(overflow_offset),
-            control: Some(control),
-            bring_up: BringUp::default(),
-            next_health_check: Instant::ZERO,
-            home,
-            resources: 0,
-            tables,
-            retiring: RetireList::default(),
-            stuck: RetireList::default(),
-            ports: [Port::default(); 2],
         })
     }
 
     /// [`start`](Self::start), then waits until the card is running. On failure the card is
     /// stopped and the platform dropped.
-    #[doc(hidden)]
     pub fn open(platform: P, profile: &Profile) -> Result<Self, Error> {
         let mut device = Self::start(platform, profile)?;
         device.wait_until_running()?;
@@ -189,59 +88,38 @@ impl<P: Platform> Device<P> {
     /// Call sooner after starting an operation or dropping a resource. Without interrupts, events
     /// are noticed only here.
     pub fn poll(&mut self, now: Instant) -> Instant {
-        for _ in 0..STEPS_PER_POLL {
-            let next = match self.phase {
-                Phase::Resetting { step, then_start } => self.reset(step, then_start, now),
-                Phase::Starting(step) => self.bring_up(step, now),
-                Phase::Running | Phase::Draining => self.run(now),
-                Phase::Stopping(step) => self.tear_down(step, now),
-                Phase::Stopped => Ok(self.release_while_stopped()),
-            };
-            match next {
-                Ok(Next::Now) => {}
-                Ok(Next::At(later)) => return later,
-                Err(error) => self.fail(error),
-            }
-        }
-        now
+        self.task.poll(&mut self.hca, now)
     }
 
     /// Where the card stands.
     pub fn state(&self) -> State {
-        match (self.phase, self.fault) {
-            (
-                Phase::Resetting {
-                    then_start: true, ..
-                }
-                | Phase::Starting(_),
-                _,
-            ) => State::Starting,
-            (Phase::Running, _) => State::Running,
-            (Phase::Stopped, None) => State::Stopped,
-            (Phase::Stopped, Some(fault)) => State::Failed(fault),
-            _ => State::Stopping,
+        match self.hca.phase() {
+            Phase::Starting => State::Starting,
+            Phase::Running => State::Running,
+            Phase::Draining | Phase::Stopping | Phase::Aborting => State::Stopping,
+            Phase::Stopped => self.hca.fault.map_or(State::Stopped, State::Failed),
         }
     }
 
     /// What made the card fail, from the moment it did until it is restarted.
     pub fn fault(&self) -> Option<Error> {
-        self.fault
+        self.hca.fault
     }
 
     /// The card's identity and limits.
     pub fn capabilities(&self) -> &Capabilities {
-        &self.capabilities
+        &self.hca.capabilities
     }
 
     /// The oldest event that [`poll`](Self::poll) has found and nobody has collected.
     pub fn next_event(&mut self) -> Option<Event> {
-        let tables = &mut self.tables;
+        let tables = &mut self.hca.tables;
         tables.backlog.pop().or_else(|| tables.queues.next_event())
     }
 
     /// The outcome of an operation, if [`poll`](Self::poll) has brought it to an end.
     pub fn check<T>(&mut self, pending: &mut Pending<T>) -> Poll<Result<T, Error>> {
-        pending.check(&mut self.tables.commands)
+        pending.check(&mut self.hca.tables.operations)
     }
 
     /// Polls until an operation ends. Each command gets ten seconds before the card is reset.
@@ -250,7 +128,6 @@ impl<P: Platform> Device<P> {
     }
 
     /// Polls until the card is running, or has been stopped again after a failure.
-    #[doc(hidden)]
     pub fn wait_until_running(&mut self) -> Result<(), Error> {
         self.poll_until(|device| match device.state() {
             State::Starting | State::Stopping => Poll::Pending,
@@ -266,7 +143,7 @@ impl<P: Platform> Device<P> {
             let now = self.now();
             let next = self.poll(now);
             match self.next_event() {
-                None if self.phase == Phase::Stopped => {
+                None if self.hca.phase() == Phase::Stopped => {
                     return self.ensure_running().map(|()| None);
                 }
                 None if now < deadline => self.sleep(next.min(deadline))?,
@@ -278,10 +155,10 @@ impl<P: Platform> Device<P> {
     /// Gives the CPU away until `until` at the latest. With [`Profile::interrupts`] it sleeps
     /// until the card raises an event; without, it returns within about a millisecond.
     pub fn sleep(&mut self, until: Instant) -> Result<(), Error> {
-        if self.profile.interrupts && self.phase == Phase::Running {
-            self.platform.wait_for_interrupt(until)?;
+        if self.hca.profile.interrupts && self.hca.phase() == Phase::Running {
+            self.hca.platform.wait_for_interrupt(until)?;
         } else {
-            self.platform.pause(until);
+            self.hca.platform.pause(until);
         }
         Ok(())
     }
@@ -292,7 +169,7 @@ impl<P: Platform> Device<P> {
             if let Poll::Ready(value) = done(self) {
                 return value;
             }
-            self.platform.pause(next);
+            self.hca.platform.pause(next);
         }
     }
 
@@ -301,26 +178,22 @@ impl<P: Platform> Device<P> {
     ///
     /// If the card has failed and could not be reset, this tries again, to get its memory back.
     pub fn begin_shutdown(&mut self) {
-        match self.phase {
+        match self.hca.phase() {
             Phase::Running => {
-                self.tables.groups.orphan(None);
-                self.phase = Phase::Draining;
+                self.hca.tables.groups.orphan(None);
+                self.hca.enter(Phase::Draining);
             }
-            Phase::Resetting { step, .. } => {
-                let then_start = false;
-                self.phase = Phase::Resetting { step, then_start };
-            }
-            Phase::Starting(_) => self.phase = Phase::ABORT,
-            Phase::Stopped if self.card_is_live => self.phase = Phase::RECLAIM,
-            Phase::Draining | Phase::Stopping(_) | Phase::Stopped => {}
+            Phase::Starting => self.hca.enter(Phase::Aborting),
+            Phase::Stopped if self.hca.card_is_live => self.hca.enter(Phase::Aborting),
+            _ => {}
         }
     }
 
     /// Shuts the card down and waits for that. The error is the fault, if the card had one.
     pub fn shutdown(&mut self) -> Result<(), Error> {
         self.begin_shutdown();
-        self.poll_until(|device| match device.phase {
-            Phase::Stopped => Poll::Ready(device.fault.map_or(Ok(()), Err)),
+        self.poll_until(|device| match device.hca.phase() {
+            Phase::Stopped => Poll::Ready(device.hca.fault.map_or(Ok(()), Err)),
             _ => Poll::Pending,
         })
     }
@@ -331,18 +204,17 @@ impl<P: Platform> Device<P> {
     /// in its tables; plain buffers and protection domains stay good. A [`Pending`] from before that
     /// has not been checked ends in [`Error::Stale`].
     pub fn restart(&mut self) -> Result<(), Error> {
-        if self.phase != Phase::Stopped {
+        if self.hca.phase() != Phase::Stopped {
             return Err(Error::Invalid("only a stopped card can be restarted"));
         }
-        self.tables.commands.discard_outcomes();
-        self.fault = None;
-        self.phase = Phase::FIRST;
+        self.hca.tables.operations.discard_outcomes();
+        self.hca.fault = None;
+        self.hca.enter(Phase::Starting);
         self.restarts = self.restarts.wrapping_add(1);
         Ok(())
     }
 
     /// How often it has been restarted.
-    #[doc(hidden)]
     pub fn restarts(&self) -> u32 {
         self.restarts
     }
@@ -352,49 +224,67 @@ impl<P: Platform> Device<P> {
     /// Drop buffers and queue sets first: with the platform gone, they have nowhere to return
     /// their DMA memory to.
     pub fn into_platform(mut self) -> P {
-        self.dismantle();
-        self.platform_taken = true;
-        // SAFETY: the flag keeps `drop`, which is all that follows, away from the platform.
-        unsafe { ManuallyDrop::take(&mut self.platform) }
+        self.dismantle()
+            .expect("only this and `drop` take the platform")
+    }
+
+    /// Stops the card, frees all that can be freed, and gives the platform up.
+    fn dismantle(&mut self) -> Option<P> {
+        self.hca.platform.0.as_ref()?;
+        // The fault is not lost: whoever cares has called `shutdown` or `fault`.
+        let _ = self.shutdown();
+        let hca = &mut self.hca;
+        while hca.free_one_dropped() {}
+        if let Some(block) = hca.control_block.take_if(|_| !hca.card_is_live) {
+            _ = hca.platform.free_memory(DmaMemory::Allocated(block));
+        }
+        hca.platform.0.take()
+    }
+
+    /// The card's fault, or [`Error::NotRunning`], unless it is running.
+    pub fn ensure_running(&self) -> Result<(), Error> {
+        self.hca.ensure_running()
+    }
+
+    /// Succeeds if `count` firmware commands can be queued now, which lets a caller start a
+    /// series of operations only if none of them will meet [`Error::Busy`].
+    pub fn reserve_commands(&mut self, count: usize) -> Result<(), Error> {
+        self.hca.batch(count).map(drop)
+    }
+
+    /// Whether a command is queued, so that polling will make room.
+    pub fn has_commands(&mut self) -> bool {
+        self.hca.tables.operations.head().is_some()
     }
 
     /// The platform.
     pub fn platform(&self) -> &P {
-        &self.platform
+        &self.hca.platform
     }
 
     /// The platform's memory for tables.
-    #[doc(hidden)]
     pub fn table_memory(&mut self) -> &mut dyn bareverbs_hal::TableMemory {
-        &mut *self.platform
+        &mut *self.hca.platform
     }
 
     /// Fills `bytes` from the platform's source of entropy.
-    #[doc(hidden)]
     pub fn fill_entropy(&mut self, bytes: &mut [u8]) -> Result<(), Error> {
-        Ok(self.platform.fill_entropy(bytes)?)
+        Ok(self.hca.platform.fill_entropy(bytes)?)
     }
 
     /// The platform's clock.
     pub fn now(&self) -> Instant {
-        self.platform.now()
+        self.hca.platform.now()
     }
 }
 
 impl<P: Platform> Drop for Device<P> {
     fn drop(&mut self) {
-        if !self.platform_taken {
-            self.dismantle();
-            // SAFETY: it has not been taken, and nothing uses it after this.
-            let platform = unsafe { ManuallyDrop::take(&mut self.platform) };
-            if !self.card_is_live && self.resources > 0 {
-                // SAFETY: it is this device's, and the home is closed below.
-                unsafe { self.home.bequeath(platform) }
-            }
-        }
-        if !self.card_is_live {
-            // SAFETY: the card has stopped, and this is its device's last act.
-            unsafe { self.home.close() }
+        let platform = self.dismantle();
+        if !self.hca.card_is_live {
+            self.hca
+                .home
+                .close(platform.filter(|_| self.hca.resources > 0));
         }
     }
 }
@@ -402,7 +292,7 @@ impl<P: Platform> Drop for Device<P> {
 impl<P: Platform> fmt::Debug for Device<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Device")
-            .field("model", &self.capabilities.model)
+            .field("model", &self.hca.capabilities.model)
             .field("state", &self.state())
             .finish_non_exhaustive()
     }

@@ -3,10 +3,10 @@
 mod ring;
 
 use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
-pub(crate) use ring::{ENTRY_BYTES, EventRing, Report, event_mask};
+pub(crate) use ring::{EventRing, Report, event_mask};
 
-use crate::queue::{Failure, Qp};
-use crate::{CqNumber, PortNumber, PortState, SrqNumber};
+use crate::queue::Qp;
+use crate::{CqNumber, PortEvent, PortNumber, QpEvent, SrqNumber};
 
 /// Something that happened, from [`Device::next_event`](crate::Device::next_event).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,65 +65,6 @@ pub enum Event {
     },
 }
 
-/// What happened to a queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "defmt", derive(defmt::Format))]
-#[non_exhaustive]
-pub enum QpEvent {
-    /// The first packet arrived while it was only ready to receive.
-    CommunicationEstablished,
-    /// Its send queue has drained.
-    SendQueueDrained,
-    /// It has failed and will take no more requests from its shared receive queue.
-    LastReceiveTaken,
-    /// It moved to its alternate path.
-    #[doc(hidden)]
-    PathMigrated,
-    /// It could not move to its alternate path.
-    #[doc(hidden)]
-    PathMigrationFailed,
-    /// It failed in a way that no completion can report.
-    Fatal,
-    /// It failed because the peer sent an invalid request.
-    InvalidRequest,
-    /// It failed because the peer asked for memory that it has no right to.
-    AccessViolation,
-    /// Its set has been polled for the first request that failed, other than by being flushed.
-    Failed(Failure),
-    /// Its peer has not acknowledged a keep-alive [probe](crate::queue::Probe).
-    PeerDead,
-    /// It is [supervised](crate::queue::QpOptions::supervised), and its set has been dropped.
-    SetDropped {
-        /// It has sends outstanding, so it stays until it is destroyed.
-        lingers: bool,
-    },
-    /// It is gone: its set has been dropped, or polled empty since it was destroyed.
-    Destroyed,
-}
-
-/// What happened to a port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "defmt", derive(defmt::Format))]
-#[non_exhaustive]
-pub enum PortEvent {
-    /// It is now in this state.
-    State(PortState),
-    /// Its LID changed.
-    Lid,
-    /// Its subnet manager's address changed.
-    SubnetManager,
-    /// One of its GIDs changed.
-    Gid,
-    /// Its table of partition keys changed.
-    Partitions,
-    /// Its table of service levels and virtual lanes changed.
-    ServiceLevels,
-    /// The subnet manager has forgotten its groups and services, which must be registered again.
-    Reregister,
-    /// Its cable is faulty or of an unsupported kind.
-    BadCable,
-}
-
 /// Events that wait to be collected. When it is full the oldest give way, and are counted.
 pub(crate) struct Backlog {
     events: Table<Event>,
@@ -150,6 +91,9 @@ impl Backlog {
     }
 
     pub(crate) fn push(&mut self, event: Event) {
+        if !matches!(event, Event::Completion(_)) {
+            log!(debug, "event: {:?}", event);
+        }
         let capacity = self.events.len();
         self.events[(self.oldest + self.len) % capacity] = event;
         if self.len == capacity {

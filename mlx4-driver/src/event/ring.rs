@@ -4,14 +4,15 @@ use bareverbs_hal::{Bus, BusAddress, Coherent, Platform};
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::{Event, PortEvent, QpEvent};
+use super::Event;
 use crate::firmware::EVENT_QUEUES_PER_PAGE;
-use crate::icm::{MttRange, PAGE};
-use crate::registers::{DOORBELL_BAR, Page};
-use crate::{Capabilities, CqNumber, Error, Feature, PortNumber, Qpn, SrqNumber};
+use crate::hw::{DOORBELL_BAR, EQE_BYTES, PAGE, Page};
+use crate::icm::MttRange;
+use crate::{
+    Capabilities, CqNumber, Error, Feature, PortEvent, PortNumber, QpEvent, Qpn, SrqNumber,
+};
 
-pub(crate) const ENTRY_BYTES: usize = 32;
-const OWNER_WORD: usize = ENTRY_BYTES - size_of::<u32>();
+const OWNER_WORD: usize = EQE_BYTES - size_of::<u32>();
 /// Equals the parity of the pass over the ring when the entry is the driver's.
 const OWNER_BIT: u32 = 0x80;
 
@@ -193,7 +194,7 @@ impl<P: Platform> EventRing<P> {
     }
 
     fn entries(&self) -> u32 {
-        (self.ring.len() / ENTRY_BYTES) as u32
+        (self.ring.len() / EQE_BYTES) as u32
     }
 
     pub(crate) fn pages(&self) -> impl ExactSizeIterator<Item = BusAddress> + use<P> {
@@ -221,14 +222,14 @@ impl<P: Platform> EventRing<P> {
     /// Gives every entry to the card. SW2HW_EQ scribbles on the ring, so this follows it too.
     pub(crate) fn clear(&mut self) {
         self.consumed = 0;
-        for entry in (0..self.ring.len()).step_by(ENTRY_BYTES) {
+        for entry in (0..self.ring.len()).step_by(EQE_BYTES) {
             self.ring.store32(entry + OWNER_WORD, OWNER_BIT);
         }
     }
 
     pub(crate) fn next(&mut self) -> Option<Report> {
         let entries = self.entries();
-        let offset = (self.consumed & (entries - 1)) as usize * ENTRY_BYTES;
+        let offset = (self.consumed & (entries - 1)) as usize * EQE_BYTES;
         let owner = self.ring.load32(offset + OWNER_WORD) & OWNER_BIT != 0;
         if owner != (self.consumed & entries != 0) {
             return None;

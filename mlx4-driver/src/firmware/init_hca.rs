@@ -4,8 +4,9 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use super::Limits;
-use crate::icm::{IcmLayout, PAGE, TableId};
-use crate::{Capabilities, Feature, multicast};
+use crate::hw::PAGE;
+use crate::icm::{IcmLayout, TableId};
+use crate::{Capabilities, Feature, mcg};
 
 /// Stands for the log of the EQ count on a card whose functions share a pool of them.
 const SYSTEM_EQS: u8 = 0x1f;
@@ -105,8 +106,8 @@ impl InitHca {
             system_eqs: limits.system_eqs.into(),
             read_responses: sized(TableId::ReadResponses, log_read_depth),
             multicast: base(TableId::Multicast).into(),
-            log_multicast_entry_bytes: multicast::ENTRY_BYTES.ilog2() as u8,
-            log_multicast_buckets: multicast::BUCKETS.ilog2() as u8,
+            log_multicast_entry_bytes: mcg::ENTRY_BYTES.ilog2() as u8,
+            log_multicast_buckets: mcg::BUCKETS.ilog2() as u8,
             steering: when(Feature::AddressSteering, Self::STEER_BY_ADDRESS.into()) as u8,
             log_multicast_entries: log(TableId::Multicast),
             mpts: base(TableId::Mpt).into(),

@@ -11,9 +11,10 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, IntoBytes};
 
 pub(crate) use self::init_hca::InitHca;
-use crate::command::{Opcode, Reply, parse};
-use crate::icm::{CardTables, MttRange, PAGE};
-use crate::{Capabilities, Error, Feature, FirmwareVersion, multicast};
+use crate::cmd::{Reply, parse};
+use crate::hw::{Opcode, PAGE};
+use crate::icm::{CardTables, MttRange};
+use crate::{Capabilities, Error, Feature, FirmwareVersion, mcg};
 
 /// The revision with QUERY_PORT, which every ConnectX-2 and later has.
 const COMMAND_INTERFACE: u16 = 3;
@@ -219,7 +220,7 @@ pub(crate) fn parse_capabilities(reply: &Reply, card: &mut Capabilities) -> Resu
         raw.eq_bytes,
         raw.mpt_bytes,
         raw.mtt_bytes,
-        multicast::ENTRY_BYTES.into(),
+        mcg::ENTRY_BYTES.into(),
     ]
     .map(U16::get);
     let cmpt_entry_bytes = raw.cmpt_bytes.get();

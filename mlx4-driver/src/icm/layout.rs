@@ -3,9 +3,8 @@
 //! The space starts with four sparse cMPT tables 1 GiB apart. The other tables follow, largest
 //! first, so that each is aligned to its size with no gaps. All of it is mapped once, at start.
 
-use super::PAGE;
-use crate::command::Opcode;
-use crate::{Error, Profile, multicast};
+use crate::hw::{Opcode, PAGE};
+use crate::{Error, Profile, mcg};
 
 /// The stretches of context addresses that have memory: the packed tables, then each cMPT.
 pub(crate) const REGIONS: usize = 5;
@@ -48,13 +47,13 @@ pub(crate) struct CardTables {
 impl CardTables {
     /// The largest of each value in the logs of real cards.
     pub(crate) const LARGEST_KNOWN: Self = Self {
-        entry_bytes: [256, 32, 64, 1, 128, 128, 128, 64, 8, multicast::ENTRY_BYTES],
+        entry_bytes: [256, 32, 64, 1, 128, 128, 128, 64, 8, mcg::ENTRY_BYTES],
         cmpt_entry_bytes: 64,
         reserved_qps: 64,
         reserved_srqs: 64,
         reserved_cqs: 128,
         reserved_mpts: 256,
-        reserved_mtts: 64,
+        reserved_mtts: crate::profile::MOST_RESERVED_MTTS,
         event_queues: 1024,
     };
 
@@ -87,7 +86,7 @@ impl IcmLayout {
             card.event_queues,
             card.reserved_mpts + profile.memory_keys,
             profile.translation_table_len(),
-            multicast::TABLE_ENTRIES.into(),
+            mcg::TABLE_ENTRIES.into(),
         ];
         let mut log_entries = [0; TABLES];
         for (log, count) in log_entries.iter_mut().zip(&entries) {

@@ -3,8 +3,7 @@
 use zerocopy::big_endian::U64;
 use zerocopy::{Immutable, IntoBytes};
 
-use super::PAGE;
-use crate::command::MAILBOX_BYTES;
+use crate::hw::{MAILBOX_BYTES, PAGE};
 
 pub(crate) const PIECES_PER_COMMAND: usize = MAILBOX_BYTES / size_of::<Piece>();
 

@@ -9,6 +9,3 @@ pub(crate) use layout::{CardTables, IcmLayout, REGIONS, SPECIAL_QPS, TableId};
 pub(crate) use mapping::{Mapping, PIECES_PER_COMMAND};
 pub(crate) use mtt::{MttAllocator, MttRange};
 pub(crate) use numbers::Numbers;
-
-/// The card's page size, whatever the host's.
-pub(crate) const PAGE: usize = 4096;

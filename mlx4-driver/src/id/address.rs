@@ -103,7 +103,6 @@ impl Gid {
 
     /// [`new`](Self::new) for a field of a packet. Unaligned, that is long on some CPUs, so there
     /// is one copy of it.
-    #[doc(hidden)]
     #[inline(never)]
     pub const fn read(field: &[u8; 16]) -> Self {
         // Or the optimiser moves the loads back out into each caller.
@@ -123,7 +122,6 @@ impl Gid {
     }
 
     /// The reverse of [`read`](Self::read).
-    #[doc(hidden)]
     #[inline(never)]
     pub fn write(self, field: &mut [u8; 16]) {
         *field = self.octets();
@@ -229,7 +227,6 @@ impl MacAddress {
 
     /// The modified EUI-64 that is the GUID of a RoCE port with this address.
     #[must_use]
-    #[doc(hidden)]
     pub const fn to_guid(self) -> Guid {
         const UNIVERSAL: u8 = 2;
         let [a, b, c, d, e, f] = self.0;

@@ -1,9 +1,11 @@
 //! Numbers, keys and addresses, each with a type of its own.
 
 mod address;
+mod link;
 mod number;
 
 pub use address::{Gid, Guid, MacAddress};
+pub use link::{LinkLayer, RoceVersion};
 pub use number::{
     CqNumber, Lid, LocalKey, Mtu, PKey, PortNumber, Psn, QKey, Qpn, RemoteKey, SrqNumber,
 };

@@ -93,7 +93,6 @@ number! {
 }
 number! {
     /// A partition key.
-    #[doc(hidden)]
     PKey(u16), 16, "{:#06x}", "a partition key"
 }
 number! {
@@ -113,10 +112,8 @@ impl Qpn {
     /// Marks the number of an XRC target, as in Linux. Its receives belong to shared queues.
     pub(crate) const XRC_TARGET: u32 = 1 << 23;
     /// QP0, as the wire numbers it: subnet management.
-    #[doc(hidden)]
     pub const SUBNET_MANAGEMENT: Self = Self(0);
     /// QP1, as the wire numbers it: all other management, connection set-up included.
-    #[doc(hidden)]
     pub const GENERAL_SERVICES: Self = Self(1);
     /// The destination of every multicast datagram.
     pub const MULTICAST: Self = Self(Self::MASK);
@@ -124,10 +121,8 @@ impl Qpn {
 
 impl Lid {
     /// A port's LID until a subnet manager gives it one.
-    #[doc(hidden)]
     pub const UNASSIGNED: Self = Self(0);
     /// The LID that any port accepts in a directed-route packet.
-    #[doc(hidden)]
     pub const PERMISSIVE: Self = Self(0xffff);
     /// The lowest multicast LID.
     pub const FIRST_MULTICAST: Self = Self(0xc000);
@@ -173,7 +168,6 @@ impl PKey {
 
 impl QKey {
     /// The key of every QP1.
-    #[doc(hidden)]
     pub const GENERAL_SERVICES: Self = Self(0x8001_0000);
 }
 
@@ -211,7 +205,6 @@ impl PortNumber {
 
     /// 0 or 1, for indexing a table of ports.
     #[must_use]
-    #[doc(hidden)]
     pub const fn index(self) -> usize {
         self as usize - 1
     }
@@ -263,7 +256,6 @@ impl Mtu {
 
     /// The MTU that InfiniBand encodes as `code` (1 to 5).
     #[must_use]
-    #[doc(hidden)]
     pub fn from_code(code: u8) -> Option<Self> {
         Self::ALL.get(usize::from(code).checked_sub(1)?).copied()
     }
@@ -277,7 +269,6 @@ impl Mtu {
 
     /// InfiniBand's encoding, 1 to 5.
     #[must_use]
-    #[doc(hidden)]
     pub const fn code(self) -> u8 {
         self as u8
     }

@@ -4,11 +4,10 @@ use core::fmt;
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
+use super::ReadOnly;
 use super::registration::Registration;
-use super::{Home, MemoryError, ReadOnly};
-use crate::LocalKey;
-use crate::command::Provisional;
-use crate::device::Owned;
+use crate::owned::{Home, Owned};
+use crate::{LocalKey, MemoryError};
 
 /// Registered memory for this node's own sends, receives, reads and writes.
 ///
@@ -23,7 +22,7 @@ pub struct Buffer {
     len: usize,
     /// Zero only inside the driver: in a [`ReadOnly`], or to keep a registration alive.
     capacity: usize,
-    pub(super) backing: Owned<Registration>,
+    pub(crate) backing: Owned<Registration>,
 }
 
 // SAFETY: a buffer owns its bytes, as a `Box<[u8]>` does.
@@ -31,15 +30,12 @@ unsafe impl Send for Buffer {}
 // SAFETY: as above.
 unsafe impl Sync for Buffer {}
 
-/// Before its registration has run, a request with it only fails.
-impl Provisional for Buffer {}
-
 impl Buffer {
     /// # Safety
     ///
     /// `memory` is initialised, not empty, exclusive to this buffer, and kept alive and described
     /// by `backing`. Unless it is writable, the buffer is [frozen](Self::freeze) at once.
-    pub(super) unsafe fn new(memory: NonNull<[u8]>, backing: Owned<Registration>) -> Self {
+    pub(crate) unsafe fn new(memory: NonNull<[u8]>, backing: Owned<Registration>) -> Self {
         Self {
             cpu: memory.cast(),
             len: memory.len(),
@@ -95,9 +91,9 @@ impl Buffer {
     }
 
     /// Splits the capacity into buffers of `size` bytes; the last may be smaller.
-    pub fn into_chunks(mut self, size: usize) -> Result<Chunks, super::Refused<Self, MemoryError>> {
+    pub fn into_chunks(mut self, size: usize) -> Result<Chunks, crate::Refused<Self, MemoryError>> {
         if let Err(error) = self.check_split(size) {
-            return Err(super::Refused { error, value: self });
+            return Err(crate::Refused { error, value: self });
         }
         self.reset_len();
         Ok(Chunks {
@@ -161,7 +157,7 @@ impl Buffer {
         self.capacity == 0
     }
 
-    pub(super) fn keep_alive(backing: Owned<Registration>) -> Self {
+    pub(crate) fn keep_alive(backing: Owned<Registration>) -> Self {
         Self {
             cpu: NonNull::dangling(),
             len: 0,

@@ -2,29 +2,18 @@
 
 use core::fmt;
 
-use bareverbs_hal::Platform;
-
-use super::Home;
-use crate::device::{Owned, Resource};
-use crate::{Device, Error, ResourceKind};
-
-struct DomainNumber(u32);
-
-impl<P: Platform> Resource<P> for DomainNumber {
-    fn release(self, device: &mut Device<P>) {
-        device.free_number(ResourceKind::ProtectionDomain, self.0);
-    }
-}
+use crate::Error;
+use crate::owned::{Home, Number, Owned};
 
 /// A protection domain. A key opens its memory only through queue pairs of the same domain.
 ///
 /// Clones name the same domain, which lasts as long as any of them or anything made in it.
 #[derive(Clone)]
-pub struct Pd(Owned<DomainNumber>);
+pub struct Pd(pub(crate) Owned<Number>);
 
 impl Pd {
     pub(crate) fn number(&self) -> u32 {
-        self.0.0
+        self.0.1
     }
 
     /// Refuses a domain of another card, whose number would mean something else here.
@@ -48,13 +37,5 @@ impl Eq for Pd {}
 impl fmt::Debug for Pd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Pd").field(&self.number()).finish()
-    }
-}
-
-impl<P: Platform> Device<P> {
-    /// Makes a protection domain, which takes no firmware command.
-    pub fn create_pd(&mut self) -> Result<Pd, Error> {
-        let number = self.allocate_number(ResourceKind::ProtectionDomain)?;
-        Ok(self.own(DomainNumber(number)).map(Pd)?)
     }
 }

@@ -4,7 +4,7 @@ use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::Access;
+use crate::Access;
 
 /// Valid once the firmware has taken the entry.
 const STATUS_SOFTWARE: u8 = 0xf;
@@ -58,7 +58,7 @@ struct Domain {
 
 /// What an entry describes.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Shape {
+pub(crate) enum Shape {
     /// I/O addresses are bus addresses.
     Physical {
         start: u64,
@@ -80,7 +80,7 @@ pub(super) enum Shape {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct ProtectionEntry {
+pub(crate) struct MptEntry {
     flags: Flags,
     binding: QpBinding,
     tagged_index: U32,
@@ -94,9 +94,9 @@ pub(super) struct ProtectionEntry {
     first_byte_offset: U32,
 }
 
-impl ProtectionEntry {
+impl MptEntry {
     /// `translation_offset` counts bytes into the translation table, for the shapes that use it.
-    pub(super) fn new(tagged_index: u32, pd: u32, shape: Shape, translation_offset: u64) -> Self {
+    pub(crate) fn new(tagged_index: u32, pd: u32, shape: Shape, translation_offset: u64) -> Self {
         let mut entry = Self::new_zeroed();
         entry.tagged_index.set(tagged_index);
         entry.translation_offset.set(translation_offset);
@@ -152,7 +152,7 @@ impl ProtectionEntry {
 }
 
 /// The key that requests carry for the entry with this tagged index.
-pub(super) const fn key_of(tagged_index: u32) -> u32 {
+pub(crate) const fn key_of(tagged_index: u32) -> u32 {
     tagged_index.rotate_left(8)
 }
 
@@ -161,7 +161,7 @@ mod tests {
     use super::*;
 
     fn words(shape: Shape, translation_offset: u64) -> [u32; 16] {
-        let entry = ProtectionEntry::new(0x0a00_0100, 7, shape, translation_offset);
+        let entry = MptEntry::new(0x0a00_0100, 7, shape, translation_offset);
         let words: [U32; 16] = zerocopy::transmute!(entry);
         words.map(U32::get)
     }

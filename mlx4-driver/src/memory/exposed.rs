@@ -6,10 +6,9 @@ use core::sync::atomic::{AtomicBool, Ordering};
 
 use bareverbs_hal::{Bus, Platform, Shared};
 
-use super::error::refuse;
-use super::{Access, Buffer, MemoryError, Pd, Refused, Region, RemoteSlice};
-use crate::command::{Command, Opcode, Provisional, Purpose};
-use crate::{Device, Error, Pending};
+use super::{Buffer, Region, RemoteSlice};
+use crate::error::refuse;
+use crate::{Access, MemoryError, Refused};
 
 /// A buffer that peers can read or write, from [`Device::expose`].
 ///
@@ -21,17 +20,14 @@ use crate::{Device, Error, Pending};
 /// Where caches are not coherent, a [`write`](Self::write) can undo what a peer writes to the same
 /// cache line at the same time.
 pub struct Exposed<P: Platform> {
-    pub(super) region: Region,
+    pub(crate) region: Region,
     /// Never dereferenced while the region is on the card.
-    pub(super) buffer: Buffer,
-    pub(super) access: Access,
+    pub(crate) buffer: Buffer,
+    pub(crate) access: Access,
     /// Set once the card has given up the key.
-    revoked: Option<Shared<AtomicBool>>,
-    bus: P::Bus,
+    pub(crate) revoked: Option<Shared<AtomicBool>>,
+    pub(crate) bus: P::Bus,
 }
-
-/// It is reached only by copy, whether or not the card has its key yet.
-impl<P: Platform> Provisional for Exposed<P> {}
 
 impl<P: Platform> Exposed<P> {
     /// The address, size and key: what a peer needs.
@@ -135,73 +131,5 @@ impl<P: Platform> fmt::Debug for Exposed<P> {
             .field("remote", &self.remote())
             .field("access", &self.access)
             .finish_non_exhaustive()
-    }
-}
-
-impl<P: Platform> Device<P> {
-    /// Opens the bytes of `buffer`, up to its length, to the peers of `pd`.
-    ///
-    /// To keep the buffer should the card refuse, take it with [`Pending::into_parts`].
-    pub fn expose(
-        &mut self,
-        pd: &Pd,
-        buffer: Buffer,
-        access: Access,
-    ) -> Result<Pending<Exposed<P>>, Refused<Buffer>> {
-        let (pending, region) = match self.cover(&buffer, pd, access, None) {
-            Ok(parts) => parts,
-            Err(error) => return refuse(error, buffer),
-        };
-        let bus = self.platform.bus();
-        // SAFETY: the buffer keeps it mapped.
-        unsafe { bus.sync_for_device(buffer.whole()) };
-        Ok(pending.with(Exposed {
-            region,
-            buffer,
-            access,
-            revoked: None,
-            bus,
-        }))
-    }
-
-    /// Gives exposed memory other rights or another domain, or opens it again after a revocation
-    /// or a reset of the card. Its key stays the same, and opens nothing if the card refuses.
-    /// Its windows and fast regions are withdrawn.
-    pub fn reregister(
-        &mut self,
-        exposed: &mut Exposed<P>,
-        pd: &Pd,
-        access: Access,
-    ) -> Result<Pending<()>, Error> {
-        let (pending, region) =
-            self.cover(&exposed.buffer, pd, access, Some(&mut exposed.region))?;
-        exposed.region.let_go_of_memory();
-        exposed.region = region;
-        exposed.access = access;
-        exposed.revoked = None;
-        Ok(pending)
-    }
-
-    /// Takes the key from the card, and those of its windows and fast regions, so that no peer
-    /// reaches the memory any more.
-    ///
-    /// Once the card has stopped, or been reset after a fault, this succeeds at once.
-    pub fn revoke(&mut self, exposed: &mut Exposed<P>) -> Result<Pending<()>, Error> {
-        if !exposed.buffer.belongs_to(self.home()) {
-            return Err(Error::WrongDevice);
-        }
-        let stopped = self.card_holds_nothing();
-        let revoked = Shared::new(&mut *self.platform, || AtomicBool::new(stopped))?;
-        let pending = match &exposed.region.backing.entry {
-            Some(entry) if !stopped => {
-                let command = Command::take_back(Opcode::Hw2SwMpt, entry.slot);
-                let pending = self.submit(&command, Purpose::Signal(revoked.clone()))?;
-                self.withdraw_key(entry.slot);
-                pending
-            }
-            _ => Pending::ready(()),
-        };
-        exposed.revoked = Some(revoked);
-        Ok(pending)
     }
 }

@@ -4,33 +4,25 @@
 //! [`Exposed`] memory is open to a peer, so it is reached by copy. A [`Region`] is a bare key over
 //! memory that Rust's ownership does not cover.
 
-mod access;
 mod buffer;
 mod domain;
-mod entry;
-mod error;
+pub(crate) mod entry;
 mod exposed;
-mod fast;
-mod grant;
-mod keys;
-mod local;
-mod owner;
-mod paging;
+pub(crate) mod fast;
+pub(crate) mod grant;
+pub(crate) mod paging;
 mod read_only;
 mod region;
-mod registration;
+pub(crate) mod registration;
+mod remote;
 mod window;
 
-pub use access::{Access, RemoteSlice};
 pub use buffer::{Buffer, Chunks};
 pub use domain::Pd;
-pub use error::{MemoryError, Refused};
 pub use exposed::Exposed;
 pub use fast::FastRegion;
 pub use paging::PageList;
 pub use read_only::ReadOnly;
 pub use region::Region;
+pub use remote::RemoteSlice;
 pub use window::{Window, WindowKind};
-
-pub(crate) use self::keys::KeyStates;
-pub(crate) use crate::device::Home;

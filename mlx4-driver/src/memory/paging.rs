@@ -2,7 +2,7 @@
 
 use bareverbs_hal::BusAddress;
 
-use super::MemoryError;
+use crate::MemoryError;
 
 /// Linux gives the card no smaller page, although the card reports that it would take one.
 pub(super) const MIN_PAGE_SHIFT: u8 = 12;
@@ -10,20 +10,20 @@ const MAX_PAGE_SHIFT: u8 = 31;
 
 /// Bytes that are contiguous on the bus.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Run {
-    pub(super) bus: u64,
-    pub(super) len: u64,
+pub(crate) struct Run {
+    pub(crate) bus: u64,
+    pub(crate) len: u64,
 }
 
 /// Yields the run that starts at a byte offset of a range. It may reach past the range's end.
-pub(super) type Runs<'a> = &'a dyn Fn(u64) -> Run;
+pub(crate) type Runs<'a> = &'a dyn Fn(u64) -> Run;
 
 /// A range of I/O addresses, cut into equal pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Paging {
-    pub(super) io_address: u64,
-    pub(super) len: u64,
-    pub(super) shift: u8,
+pub(crate) struct Paging {
+    pub(crate) io_address: u64,
+    pub(crate) len: u64,
+    pub(crate) shift: u8,
 }
 
 impl Paging {
@@ -31,7 +31,7 @@ impl Paging {
     ///
     /// A page size fits if I/O and bus addresses agree within a page, and runs meet only at page
     /// boundaries. The range is not empty and does not wrap, and 4 KiB pages fit.
-    pub(super) fn largest(io_address: u64, len: u64, runs: Runs<'_>) -> Self {
+    pub(crate) fn largest(io_address: u64, len: u64, runs: Runs<'_>) -> Self {
         let mut misaligned = 0;
         let mut offset = 0;
         let mut previous_end = None;
@@ -54,14 +54,14 @@ impl Paging {
         }
     }
 
-    pub(super) fn entries(self) -> u64 {
+    pub(crate) fn entries(self) -> u64 {
         let last = self.io_address + (self.len - 1);
         (last >> self.shift) - (self.io_address >> self.shift) + 1
     }
 
     /// The bus address of page `entry`. The first may begin before the range does: the card
     /// checks an access against the range, not against the pages.
-    pub(super) fn page(self, entry: u64, runs: Runs<'_>) -> BusAddress {
+    pub(crate) fn page(self, entry: u64, runs: Runs<'_>) -> BusAddress {
         let in_page = (1 << self.shift) - 1;
         let offset = (entry << self.shift).saturating_sub(self.io_address & in_page);
         BusAddress(runs(offset).bus & !in_page)
@@ -74,7 +74,7 @@ pub struct PageList<'a> {
     pages: &'a [BusAddress],
     page_size: u64,
     first_byte_offset: u64,
-    pub(super) len: u64,
+    pub(crate) len: u64,
     io_address: Option<u64>,
 }
 
@@ -106,7 +106,7 @@ impl<'a> PageList<'a> {
     }
 
     /// The paging of this list, or why it cannot describe its range.
-    pub(super) fn paging(&self) -> Result<Paging, MemoryError> {
+    pub(crate) fn paging(&self) -> Result<Paging, MemoryError> {
         let &Self {
             pages,
             page_size,
@@ -141,7 +141,7 @@ impl<'a> PageList<'a> {
         Ok(Paging::largest(io_address, len, &|offset| self.run(offset)))
     }
 
-    pub(super) fn run(&self, offset: u64) -> Run {
+    pub(crate) fn run(&self, offset: u64) -> Run {
         let position = self.first_byte_offset + offset;
         let in_page = position & (self.page_size - 1);
         let page = self.pages[(position >> self.page_size.ilog2()) as usize];
@@ -153,7 +153,7 @@ impl<'a> PageList<'a> {
 }
 
 /// The address of the last of `len` bytes from `start`.
-pub(super) fn last_byte(start: u64, len: u64) -> Result<u64, MemoryError> {
+pub(crate) fn last_byte(start: u64, len: u64) -> Result<u64, MemoryError> {
     let span = len.checked_sub(1).ok_or(MemoryError::Empty)?;
     start
         .checked_add(span)

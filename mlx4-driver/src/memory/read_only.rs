@@ -4,13 +4,13 @@ use core::fmt;
 use core::ops::Deref;
 use core::ptr::NonNull;
 
-use super::{Buffer, MemoryError};
-use crate::LocalKey;
+use super::Buffer;
+use crate::{LocalKey, MemoryError};
 
 /// Registered bytes that never change, so any number of requests can send them at once.
 ///
 /// A request takes a clone and drops it on completion.
-pub struct ReadOnly(pub(super) Buffer);
+pub struct ReadOnly(pub(crate) Buffer);
 
 impl ReadOnly {
     /// `len` of its bytes, from `offset`.

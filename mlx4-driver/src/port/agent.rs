@@ -2,19 +2,15 @@
 
 use core::mem::offset_of;
 
-use bareverbs_hal::Platform;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 
-use super::{LinkLayer, Port, PortCapabilities, PortState};
-use crate::command::{Command, Opcode, Purpose, Reply, Request, parse};
-use crate::{
-    Capabilities, Device, Error, Feature, Gid, Guid, Lid, Mtu, PKey, Pending, PortEvent,
-    PortNumber, Qpn,
-};
+use super::{Port, PortCapabilities, PortState};
+use crate::cmd::{Command, Reply, Request, parse};
+use crate::hw::Opcode;
+use crate::{Capabilities, Error, Feature, Gid, Guid, Lid, Mtu, PKey, PortEvent, PortNumber, Qpn};
 
 /// The size of a management datagram.
-#[doc(hidden)]
 pub const MAD_BYTES: usize = 256;
 
 const VERSION: u8 = 1;
@@ -44,7 +40,7 @@ struct Mad<T> {
 
 #[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
-struct Header {
+pub(crate) struct Header {
     base_version: u8,
     class: u8,
     class_version: u8,
@@ -101,6 +97,10 @@ impl Query {
         Self::subnet(GUID_INFO, 0)
     }
 
+    pub(crate) fn pkeys(block: u16) -> Self {
+        Self::subnet(PKEY_TABLE, block.into())
+    }
+
     pub(crate) fn lanes() -> Self {
         Self::subnet(SL_TO_VL_TABLE, 0)
     }
@@ -111,8 +111,15 @@ impl Query {
 
     pub(crate) fn command(&self, port: PortNumber) -> Command<'_> {
         let command = Command::new(Opcode::MadIfc, port.get().into());
-        command.variant(IGNORE_KEYS).input(&self.0).with_reply()
+        command
+            .op_modifier(IGNORE_KEYS)
+            .inbox(&self.0)
+            .with_outbox()
     }
+}
+
+pub(crate) fn read_pkeys(reply: &Reply) -> Result<[PKey; 32], Error> {
+    attribute::<[U16; 32]>(reply).map(|keys| keys.map(|key| PKey::new(key.get())))
 }
 
 #[derive(FromBytes, IntoBytes, Unaligned)]
@@ -242,7 +249,7 @@ pub(crate) fn snoop(ports: &mut [Port; 2], card: &Capabilities, request: &Reques
         return;
     }
     let silent = !card.has(Feature::PortManagementEvents);
-    let mut port = PortNumber::new(request.subject as u8);
+    let mut port = PortNumber::new(request.in_modifier as u8);
     let event = match mad.header.attribute.get() {
         PORT_INFO => {
             port = PortNumber::new(mad.header.modifier.get() as u8).or(port);
@@ -264,7 +271,6 @@ pub(crate) fn snoop(ports: &mut [Port; 2], card: &Capabilities, request: &Reques
 /// The firmware needs this to check the sender's keys and to report violations.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(hidden)]
 pub struct MadOrigin {
     /// The sender's LID.
     pub lid: Lid,
@@ -291,60 +297,39 @@ struct MadWithOrigin {
     pkey_index: U16,
 }
 
-impl<P: Platform> Device<P> {
-    /// Has the firmware's agent answer a subnet or performance management request for `port`.
-    ///
-    /// Without an `origin` the request counts as the host's own, and no key is checked. The reply
-    /// is as the firmware made it: setting the direction bit of a directed route is up to the
-    /// caller. A request that it discards fails with [`Status::BAD_PACKET`](crate::Status).
-    #[doc(hidden)]
-    pub fn process_mad(
-        &mut self,
-        port: PortNumber,
-        mad: &[u8; MAD_BYTES],
-        origin: Option<&MadOrigin>,
-    ) -> Result<Pending<[u8; MAD_BYTES]>, Error> {
-        const HAS_GRH: u8 = 1 << 7;
-        self.port(port)?;
+/// A datagram for the firmware's agent to answer.
+pub(crate) struct Relay {
+    input: MadWithOrigin,
+    in_modifier: u32,
+    op_modifier: u8,
+}
+
+impl Relay {
+    const HAS_GRH: u8 = 1 << 7;
+
+    pub(crate) fn new(port: PortNumber, mad: &[u8; MAD_BYTES], origin: Option<&MadOrigin>) -> Self {
         let mut input = MadWithOrigin::new_zeroed();
         input.mad = *mad;
-        let (mut subject, mut variant) = (u32::from(port.get()), IGNORE_KEYS);
+        let (mut in_modifier, mut op_modifier) = (u32::from(port.get()), IGNORE_KEYS);
         if let Some(origin) = origin {
             let is_subnet = matches!(mad[offset_of!(Header, class)], LID_ROUTED | DIRECTED_ROUTE);
             input.local_qpn = u32::from(!is_subnet).into();
             input.remote_qpn = origin.qpn.get().into();
             input.service_level = origin.service_level << 4;
-            input.grh_and_path_bits = origin.path_bits & !HAS_GRH;
+            input.grh_and_path_bits = origin.path_bits & !Self::HAS_GRH;
             input.pkey_index = origin.pkey_index.into();
-            subject |= u32::from(origin.lid.get()) << SOURCE_LID_SHIFT;
-            variant = WITH_ORIGIN;
+            in_modifier |= u32::from(origin.lid.get()) << SOURCE_LID_SHIFT;
+            op_modifier = WITH_ORIGIN;
         }
-        let command = Command::new(Opcode::MadIfc, subject).variant(variant);
-        let pending = self.submit(&command.input(&input).with_reply(), Purpose::Plain)?;
-        Ok(pending.decode(|reply| Ok(*reply)))
+        Self {
+            input,
+            in_modifier,
+            op_modifier,
+        }
     }
 
-    /// Reads entries `32 * block` and up of an InfiniBand port's table of partition keys.
-    #[doc(hidden)]
-    pub fn query_pkeys(
-        &mut self,
-        port: PortNumber,
-        block: u16,
-    ) -> Result<Pending<[PKey; 32]>, Error> {
-        let pending = self.ask_agent(port, &Query::subnet(PKEY_TABLE, block.into()))?;
-        Ok(pending.decode(|reply| {
-            check_status(reply)?;
-            let keys: &[U16; 32] = &parse::<Mad<_>>(reply).data;
-            Ok(core::array::from_fn(|index| PKey::new(keys[index].get())))
-        }))
-    }
-
-    pub(super) fn ask_agent(
-        &mut self,
-        port: PortNumber,
-        query: &Query,
-    ) -> Result<Pending<()>, Error> {
-        self.require_link_layer(port, LinkLayer::InfiniBand)?;
-        self.submit(&query.command(port), Purpose::Plain)
+    pub(crate) fn command(&self) -> Command<'_> {
+        let command = Command::new(Opcode::MadIfc, self.in_modifier).op_modifier(self.op_modifier);
+        command.inbox(&self.input).with_outbox()
     }
 }

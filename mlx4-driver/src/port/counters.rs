@@ -1,12 +1,11 @@
 //! An InfiniBand port's counters, from the firmware's performance agent.
 
-use bareverbs_hal::Platform;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, IntoBytes, Unaligned};
 
 use super::agent::{Query, attribute};
-use crate::command::Reply;
-use crate::{Device, Error, Pending, PortNumber};
+use crate::cmd::Reply;
+use crate::{Error, PortNumber};
 
 const PERFORMANCE: u8 = 0x04;
 const PORT_COUNTERS: u16 = 0x12;
@@ -81,7 +80,7 @@ struct ExtendedCounters {
     received_packets: U64,
 }
 
-fn read_errors(reply: &Reply) -> Result<PortErrors, Error> {
+pub(crate) fn read_errors(reply: &Reply) -> Result<PortErrors, Error> {
     let raw: Counters = attribute(reply)?;
     Ok(PortErrors {
         symbol_errors: raw.symbol_errors.get(),
@@ -96,7 +95,7 @@ fn read_errors(reply: &Reply) -> Result<PortErrors, Error> {
     })
 }
 
-fn read_traffic(reply: &Reply) -> Result<PortTraffic, Error> {
+pub(crate) fn read_traffic(reply: &Reply) -> Result<PortTraffic, Error> {
     let raw: ExtendedCounters = attribute(reply)?;
     Ok(PortTraffic {
         sent_bytes: raw.sent_data.get().saturating_mul(BYTES_PER_COUNT),
@@ -106,23 +105,17 @@ fn read_traffic(reply: &Reply) -> Result<PortTraffic, Error> {
     })
 }
 
-impl<P: Platform> Device<P> {
-    /// Reads an InfiniBand port's error counters.
-    pub fn port_errors(&mut self, port: PortNumber) -> Result<Pending<PortErrors>, Error> {
-        Ok(self
-            .query_counters(port, PORT_COUNTERS)?
-            .decode(read_errors))
+impl Query {
+    pub(crate) fn errors(port: PortNumber) -> Self {
+        Self::new(PERFORMANCE, PORT_COUNTERS, 0, [0, port.get(), 0, 0])
     }
 
-    /// Reads an InfiniBand port's 64-bit traffic counters.
-    pub fn port_traffic(&mut self, port: PortNumber) -> Result<Pending<PortTraffic>, Error> {
-        Ok(self
-            .query_counters(port, PORT_COUNTERS_EXTENDED)?
-            .decode(read_traffic))
-    }
-
-    fn query_counters(&mut self, port: PortNumber, attribute: u16) -> Result<Pending<()>, Error> {
-        let selection = [0, port.get(), 0, 0];
-        self.ask_agent(port, &Query::new(PERFORMANCE, attribute, 0, selection))
+    pub(crate) fn traffic(port: PortNumber) -> Self {
+        Self::new(
+            PERFORMANCE,
+            PORT_COUNTERS_EXTENDED,
+            0,
+            [0, port.get(), 0, 0],
+        )
     }
 }

@@ -1,14 +1,14 @@
-//! Ports: opening them, and following their state.
+//! Ports: their state, and the layouts that read and change it.
 
-mod agent;
-mod counters;
+pub(crate) mod agent;
+pub(crate) mod counters;
 #[cfg(feature = "roce")]
-mod ethernet;
+pub(crate) mod ethernet;
 mod status;
 
 use core::time::Duration;
 
-use bareverbs_hal::{Instant, Platform};
+use bareverbs_hal::Instant;
 use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, IntoBytes};
@@ -16,12 +16,9 @@ use zerocopy::{FromBytes, IntoBytes};
 pub use self::agent::{MAD_BYTES, MadOrigin};
 pub(crate) use self::agent::{Query, read_node_info, snoop};
 pub use self::counters::{PortErrors, PortTraffic};
-#[cfg(feature = "roce")]
-pub use self::ethernet::{FIRST_VLAN_INDEX, MAX_GIDS};
-pub use self::status::{LinkLayer, PortCapabilities, PortState, PortStatus, RoceVersion};
-use crate::command::{Command, Opcode, Purpose, Reply, parse};
-use crate::event::Backlog;
-use crate::{Device, Error, Event, Gid, MacAddress, Mtu, Pending, PortEvent, PortNumber};
+pub use self::status::{PortCapabilities, PortEvent, PortState, PortStatus};
+use crate::cmd::{Reply, parse};
+use crate::{Error, Gid, LinkLayer, MacAddress, Mtu, PortNumber, Profile};
 
 /// Some firmware raises no event when a link comes up, and polling flat out starves the other port.
 const LINK_POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -94,7 +91,7 @@ pub(crate) struct Port {
     /// Whether the next query starts with the table of virtual lanes.
     pub(crate) lanes_are_stale: bool,
     /// The capability mask as last sent, which may be ahead of `status`.
-    offered: PortCapabilities,
+    pub(crate) offered: PortCapabilities,
     /// One bit for each of `DEFERRED`.
     deferred: u8,
 }
@@ -112,21 +109,65 @@ impl Default for Port {
 }
 
 impl Port {
+    /// Takes in QUERY_PORT's reply at bring-up, and settles what the port will speak.
+    pub(crate) fn describe(
+        port: PortNumber,
+        reply: &Reply,
+        profile: &Profile,
+    ) -> Result<Self, Error> {
+        let raw: QueryPort = parse(reply);
+        let can = |link_layer| match link_layer {
+            LinkLayer::InfiniBand => raw.flags & QueryPort::INFINIBAND != 0,
+            LinkLayer::Ethernet => raw.flags & QueryPort::ETHERNET != 0,
+        };
+        // The preference means nothing on a port that can do only one.
+        let prefers_ethernet =
+            cfg!(feature = "roce") && raw.flags & QueryPort::PREFERS_ETHERNET != 0;
+        let usual =
+            match can(LinkLayer::Ethernet) && (prefers_ethernet || !can(LinkLayer::InfiniBand)) {
+                true => LinkLayer::Ethernet,
+                false => LinkLayer::InfiniBand,
+            };
+        let needed = profile.link_layers[port.index()].unwrap_or(usual);
+        if !can(needed) {
+            return Err(Error::WrongLinkLayer { port, needed });
+        }
+        let mac = MacAddress::new(raw.mac);
+        let max_mtu = Mtu::from_code(raw.mtu & 0xf).unwrap_or(Mtu::Bytes2048);
+        let mut status = PortStatus {
+            link_layer: needed,
+            mac,
+            max_mtu: max_mtu.min(profile.max_mtu),
+            gid_table_len: 1 << (raw.log_gids_and_pkeys >> 4),
+            pkey_table_len: 1 << (raw.log_gids_and_pkeys & 0xf),
+            ..PortStatus::UNKNOWN
+        };
+        if needed == LinkLayer::Ethernet {
+            status.gid = Gid::from_parts(Gid::DEFAULT_PREFIX, mac.to_guid());
+            status.pkey_table_len = 1;
+            #[cfg(feature = "roce")]
+            ethernet::choose_mtu(&mut status, profile, raw.ethernet_mtu.get())?;
+        }
+        Ok(Self {
+            status,
+            ..Self::default()
+        })
+    }
+
     pub(crate) fn is_open(&self) -> bool {
         self.status.state != PortState::Closed
     }
 
-    pub(crate) fn set_open(&mut self, port: PortNumber, open: bool, backlog: &mut Backlog) {
+    pub(crate) fn set_open(&mut self, open: bool) -> Option<PortEvent> {
         if open == self.is_open() {
-            return;
+            return None;
         }
         (self.status.state, self.next_query) = match open {
             true => (PortState::NoLink, Instant::ZERO),
             false => (PortState::Closed, Instant::NEVER),
         };
         self.status.rate_mbps = 0;
-        let event = PortEvent::State(self.status.state);
-        backlog.push(Event::Port { port, event });
+        Some(PortEvent::State(self.status.state))
     }
 
     /// Has the port queried at once, and `event` announced after that.
@@ -143,10 +184,9 @@ impl Port {
     /// Takes in the reply to a query, if it succeeded, and announces what has changed.
     pub(crate) fn update(
         &mut self,
-        port: PortNumber,
         reply: Option<&Reply>,
         now: Instant,
-        backlog: &mut Backlog,
+        mut news: impl FnMut(PortEvent),
     ) {
         let old = self.status;
         let answered = reply.is_some_and(|reply| match old.link_layer {
@@ -175,7 +215,7 @@ impl Port {
         let manager = |status: &PortStatus| (status.sm_lid, status.sm_service_level);
         let mut announce = |happened, event| {
             if happened {
-                backlog.push(Event::Port { port, event });
+                news(event);
             }
         };
         announce((new.lid, new.lmc) != (old.lid, old.lmc), PortEvent::Lid);
@@ -184,6 +224,11 @@ impl Port {
         for (bit, &event) in DEFERRED.iter().enumerate() {
             announce(deferred >> bit & 1 != 0, event);
         }
+    }
+
+    /// SET_PORT's input that changes the capability mask, and nothing else.
+    pub(crate) fn offering(mask: PortCapabilities) -> [U32; 2] {
+        [Changes::new().into_bits(), mask.bits()].map(U32::new)
     }
 
     /// SET_PORT's input for an InfiniBand port that is about to be opened.
@@ -197,112 +242,8 @@ impl Port {
     }
 }
 
-impl<P: Platform> Device<P> {
-    /// A port as the driver last saw it. This reads no register.
-    ///
-    /// An open port is queried when the card reports a change, and twice a second until it is
-    /// active; [`Event::Port`] announces each difference.
-    pub fn port(&self, port: PortNumber) -> Result<&PortStatus, Error> {
-        match self.capabilities().port_count {
-            0 => Err(self.fault().unwrap_or(Error::NotRunning)),
-            count if port.get() > count => Err(Error::NoSuchPort(port)),
-            _ => Ok(&self.ports[port.index()].status),
-        }
-    }
-
-    /// Lets a port train its link. On InfiniBand its QP0 should exist by now, since the subnet
-    /// manager's first packets go there.
-    #[doc(hidden)]
-    pub fn open_port(&mut self, port: PortNumber) -> Result<Pending<()>, Error> {
-        let open = Command::new(Opcode::InitPort, port.get().into());
-        match self.port(port)?.link_layer {
-            LinkLayer::InfiniBand => self.submit(&open, Purpose::Open(port, true)),
-            #[cfg(feature = "roce")]
-            LinkLayer::Ethernet => self.open_ethernet(port, open),
-            #[cfg(not(feature = "roce"))]
-            LinkLayer::Ethernet => Err(Error::Invalid("Ethernet ports need the `roce` feature")),
-        }
-    }
-
-    /// Takes a port's link down.
-    #[doc(hidden)]
-    pub fn close_port(&mut self, port: PortNumber) -> Result<Pending<()>, Error> {
-        self.port(port)?;
-        let close = Command::new(Opcode::ClosePort, port.get().into());
-        self.submit(&close, Purpose::Open(port, false))
-    }
-
-    /// Sets or clears `bits` in an InfiniBand port's capability mask.
-    #[doc(hidden)]
-    pub fn set_port_capabilities(
-        &mut self,
-        port: PortNumber,
-        bits: PortCapabilities,
-        offered: bool,
-    ) -> Result<Pending<()>, Error> {
-        self.require_link_layer(port, LinkLayer::InfiniBand)?;
-        let mut mask = self.ports[port.index()].offered;
-        mask.set(bits, offered);
-        let input = [Changes::new().into_bits(), mask.bits()].map(U32::new);
-        let set = Command::new(Opcode::SetPort, port.get().into()).input(&input);
-        let pending = self.submit(&set, Purpose::ChangePort(port))?;
-        self.ports[port.index()].offered = mask;
-        Ok(pending)
-    }
-
-    fn require_link_layer(&self, port: PortNumber, needed: LinkLayer) -> Result<(), Error> {
-        match self.port(port)?.link_layer == needed {
-            true => Ok(()),
-            false => Err(Error::WrongLinkLayer { port, needed }),
-        }
-    }
-
-    /// Takes in QUERY_PORT's reply at bring-up, and settles what the port will speak.
-    pub(crate) fn describe_port(&mut self, port: PortNumber, reply: &Reply) -> Result<(), Error> {
-        let raw: QueryPort = parse(reply);
-        let can = |link_layer| match link_layer {
-            LinkLayer::InfiniBand => raw.flags & QueryPort::INFINIBAND != 0,
-            LinkLayer::Ethernet => raw.flags & QueryPort::ETHERNET != 0,
-        };
-        // The preference means nothing on a port that can do only one.
-        let prefers_ethernet =
-            cfg!(feature = "roce") && raw.flags & QueryPort::PREFERS_ETHERNET != 0;
-        let usual =
-            match can(LinkLayer::Ethernet) && (prefers_ethernet || !can(LinkLayer::InfiniBand)) {
-                true => LinkLayer::Ethernet,
-                false => LinkLayer::InfiniBand,
-            };
-        let needed = self.profile.link_layers[port.index()].unwrap_or(usual);
-        if !can(needed) {
-            return Err(Error::WrongLinkLayer { port, needed });
-        }
-        let mac = MacAddress::new(raw.mac);
-        let max_mtu = Mtu::from_code(raw.mtu & 0xf).unwrap_or(Mtu::Bytes2048);
-        let mut status = PortStatus {
-            link_layer: needed,
-            mac,
-            max_mtu: max_mtu.min(self.profile.max_mtu),
-            gid_table_len: 1 << (raw.log_gids_and_pkeys >> 4),
-            pkey_table_len: 1 << (raw.log_gids_and_pkeys & 0xf),
-            ..PortStatus::UNKNOWN
-        };
-        if needed == LinkLayer::Ethernet {
-            status.gid = Gid::from_parts(Gid::DEFAULT_PREFIX, mac.to_guid());
-            status.pkey_table_len = 1;
-            #[cfg(feature = "roce")]
-            ethernet::choose_mtu(&mut status, &self.profile, raw.ethernet_mtu.get())?;
-        }
-        self.ports[port.index()] = Port {
-            status,
-            ..Port::default()
-        };
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use bareverbs_hal::Heap;
     use proptest::prelude::*;
 
     use super::*;
@@ -317,15 +258,15 @@ mod tests {
             refused: bool,
         ) {
             reply[4..6].fill(refused.into());
-            let mut backlog = Backlog::new(&mut Heap, 8).unwrap();
+            let mut events = 0;
             let mut port = Port::default();
             port.status.link_layer = if ethernet { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
             port.status.state = PortState::NoLink;
             let now = Instant::from_nanos(1);
-            port.update(PortNumber::One, Some(&reply), now, &mut backlog);
+            port.update(Some(&reply), now, |_| events += 1);
             let active = port.status.state == PortState::Active;
             prop_assert_eq!(port.next_query, if active { Instant::NEVER } else { now + LINK_POLL_INTERVAL });
-            prop_assert!(port.is_open() && (ethernet || !refused || backlog.pop().is_none()));
+            prop_assert!(port.is_open() && (ethernet || !refused || events == 0));
         }
     }
 }

@@ -1,37 +1,6 @@
 //! What is known of a port.
 
-use core::fmt;
-
-use crate::{Gid, Lid, MacAddress, Mtu};
-
-/// What a port speaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "defmt", derive(defmt::Format))]
-pub enum LinkLayer {
-    /// InfiniBand.
-    InfiniBand,
-    /// Ethernet, and RoCE on top of it.
-    Ethernet,
-}
-
-impl fmt::Display for LinkLayer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::InfiniBand => "InfiniBand",
-            Self::Ethernet => "Ethernet",
-        })
-    }
-}
-
-/// How RDMA packets are framed on Ethernet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "defmt", derive(defmt::Format))]
-pub enum RoceVersion {
-    /// With an InfiniBand route header, which routers do not forward.
-    V1,
-    /// In UDP over IPv4 or IPv6. Only a ConnectX-3 Pro has it.
-    V2,
-}
+use crate::{Gid, Lid, LinkLayer, MacAddress, Mtu};
 
 described! {
     /// How far a port is from carrying data.
@@ -47,7 +16,6 @@ described! {
 /// Bits of an InfiniBand port's capability mask, which tell the fabric what the node offers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
-#[doc(hidden)]
 pub struct PortCapabilities(u32);
 
 bitflags::bitflags! {
@@ -83,13 +51,10 @@ pub struct PortStatus {
     /// Where the subnet manager is.
     pub sm_lid: Lid,
     /// The service level that leads there.
-    #[doc(hidden)]
     pub sm_service_level: u8,
     /// A packet crosses the subnet within 4.096 µs times two to this power.
-    #[doc(hidden)]
     pub subnet_timeout: u8,
     /// The virtual lane that each service level leaves on; 15 if its packets are dropped.
-    #[doc(hidden)]
     pub virtual_lanes: [u8; 16],
     /// The MTU of its link.
     pub mtu: Mtu,
@@ -100,13 +65,10 @@ pub struct PortStatus {
     /// The signalling rate of its link in Mbit/s, as `ibstat` counts it; 0 with no link.
     pub rate_mbps: u32,
     /// What it tells the fabric that the node offers.
-    #[doc(hidden)]
     pub capabilities: PortCapabilities,
     /// Entries in its GID table.
-    #[doc(hidden)]
     pub gid_table_len: u16,
     /// Entries in its table of partition keys.
-    #[doc(hidden)]
     pub pkey_table_len: u16,
 }
 
@@ -135,4 +97,27 @@ impl PortStatus {
         gid_table_len: 0,
         pkey_table_len: 0,
     };
+}
+
+/// What happened to a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum PortEvent {
+    /// It is now in this state.
+    State(PortState),
+    /// Its LID changed.
+    Lid,
+    /// Its subnet manager's address changed.
+    SubnetManager,
+    /// One of its GIDs changed.
+    Gid,
+    /// Its table of partition keys changed.
+    Partitions,
+    /// Its table of service levels and virtual lanes changed.
+    ServiceLevels,
+    /// The subnet manager has forgotten its groups and services, which must be registered again.
+    Reregister,
+    /// Its cable is faulty or of an unsupported kind.
+    BadCable,
 }

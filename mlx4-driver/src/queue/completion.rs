@@ -21,7 +21,7 @@ pub(super) struct QueueWord {
     #[bits(5)]
     __: u8,
     #[bits(24)]
-    pub(super) number: u32,
+    pub(crate) number: u32,
 }
 
 impl QueueWord {
@@ -34,18 +34,18 @@ impl QueueWord {
 
 #[bitfield(u32, order = Msb)]
 pub(super) struct SourceWord {
-    pub(super) global: bool,
+    pub(crate) global: bool,
     #[bits(7)]
     path_bits: u8,
     /// The sender's queue pair, or with XRC our shared receive queue.
     #[bits(24)]
-    pub(super) number: u32,
+    pub(crate) number: u32,
 }
 
 bitflags::bitflags! {
     /// What the driver knows about a completion beyond the card's entry.
     #[derive(Clone, Copy, Debug)]
-    pub(super) struct Notes: u8 {
+    pub(crate) struct Notes: u8 {
         /// The origin is a shared receive queue.
         const SHARED = 1;
         const MORE = 2;
@@ -61,12 +61,12 @@ bitflags::bitflags! {
 /// Every request has one, in the order posted to its queue; a list has one for each buffer.
 #[derive(Debug)]
 pub struct Completion {
-    pub(super) id: u64,
-    pub(super) buffer: Option<Buffer>,
-    pub(super) origin: Handle,
-    pub(super) len: u32,
-    pub(super) status: Result<(), Failure>,
-    pub(super) marks: Marks,
+    pub(crate) id: u64,
+    pub(crate) buffer: Option<Buffer>,
+    pub(crate) origin: Handle,
+    pub(crate) len: u32,
+    pub(crate) status: Result<(), Failure>,
+    pub(crate) marks: Marks,
     pub(super) notes: Notes,
     /// In the card's byte order.
     pub(super) queue_word: u32,

@@ -5,8 +5,9 @@ use core::time::Duration;
 
 use bareverbs_hal::{Instant, Platform};
 
-use super::{Failure, Path, Qp, QpState, QueueSet};
-use crate::{Device, Error, LinkLayer, PortNumber, PortState, QpEvent, Qpn};
+use super::{Failure, Path, Qp, QueueSet};
+use crate::hw::QpState;
+use crate::{LinkLayer, PortNumber, PortState, QpEvent, Qpn};
 
 /// The requests of a queue pair that have had no completion yet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -114,7 +115,7 @@ pub struct Diagnosis {
     pub peer: Option<(Path, Qpn)>,
     /// Its requests.
     pub outstanding: Outstanding,
-    findings: heapless::Vec<Finding, 12, u8>,
+    pub(crate) findings: heapless::Vec<Finding, 12, u8>,
 }
 
 impl Diagnosis {
@@ -150,50 +151,5 @@ impl fmt::Display for Diagnosis {
         self.findings
             .iter()
             .try_for_each(|finding| write!(f, "\n- {finding}"))
-    }
-}
-
-impl<P: Platform> Device<P> {
-    /// Says what can be seen of a queue pair that seems stuck. It asks the card nothing, so
-    /// [`poll`](Self::poll) first for the latest events; if the card has failed, the error says how.
-    pub fn diagnose(&self, set: &QueueSet<P>, qp: Qp) -> Result<Diagnosis, Error> {
-        self.check_set(set)?;
-        let (record, pair) = (
-            self.record(qp)?,
-            set.queues.pairs.get(qp.0).ok_or(Error::Stale)?,
-        );
-        let (state, outstanding) = (record.state(), set.outstanding(qp));
-        let Outstanding { sends, receives } = outstanding;
-        let port_state = self.port(record.port)?.state;
-        let has_port = record.peer.is_some() || !record.service.is_connected();
-        let is_target = record.service.is_xrc_target();
-        let can_receive = !record.service.is_xrc();
-        let is_ready =
-            state == QpState::ReadyToSend || (is_target && state == QpState::ReadyToReceive);
-        let is_waiting = set.completions.peek(&set.bus).is_some();
-        let unsignalled = set.unsignalled(qp);
-        let findings = [
-            (has_port && port_state != PortState::Active)
-                .then_some(Finding::PortDown(record.port, port_state)),
-            record.signal().fault.get().map(Finding::Broken),
-            record.fatal_event.map(Finding::ErrorEvent),
-            pair.failure.map(Finding::Failed),
-            (!is_ready).then_some(Finding::NotSending(state)),
-            is_waiting.then_some(Finding::NotPolled),
-            (sends + receives == 0 && !is_target).then_some(Finding::NothingPosted),
-            (sends > unsignalled && !is_waiting).then_some(Finding::AwaitingPeer(sends)),
-            (unsignalled != 0).then_some(Finding::Unsignalled(unsignalled)),
-            (receives == 0 && sends != 0 && can_receive).then_some(Finding::NoReceives),
-            (pair.too_long != 0).then_some(Finding::TooLong(pair.too_long)),
-            (set.strays != 0).then_some(Finding::Strays(set.strays)),
-        ];
-        let findings = findings.into_iter().flatten().collect();
-        Ok(Diagnosis {
-            number: qp.number(),
-            state,
-            peer: record.peer,
-            outstanding,
-            findings,
-        })
     }
 }

@@ -6,11 +6,11 @@ use super::hint::QUICK_PATHS;
 use super::ring::Spot;
 use super::ring::wqe::CHUNK;
 
-pub(super) const PAGE: usize = 4096;
+pub(crate) const PAGE: usize = 4096;
 const SEND: usize = 0x14;
 const ARM: usize = 0x20;
 
-pub(super) struct Doorbells<B> {
+pub(crate) struct Doorbells<B> {
     page: B,
     /// Without BlueFlame, the doorbell page again; nothing is then short enough to be copied.
     register: B,
@@ -24,7 +24,7 @@ impl<B: Bar> Doorbells<B> {
     ///
     /// Each window is a [`PAGE`]. A register of `usize` bytes, a power of two, starts the second,
     /// and nothing else uses it. Only one core arms through the first, unless that is one store.
-    pub(super) unsafe fn new(page: B, blue_flame: Option<(B, usize)>) -> Self {
+    pub(crate) unsafe fn new(page: B, blue_flame: Option<(B, usize)>) -> Self {
         let (register, size) = blue_flame.unwrap_or_else(|| (page.clone(), 0));
         Self {
             page,
@@ -36,7 +36,7 @@ impl<B: Bar> Doorbells<B> {
 
     /// The longest entry worth copying to the card. Through an uncached window each word is a bus
     /// transaction of its own, so beyond one chunk the card is quicker fetching the entry itself.
-    pub(super) fn burst_limit(&self) -> u32 {
+    pub(crate) fn burst_limit(&self) -> u32 {
         let limit = if self.register.combines_writes() {
             self.half_size
         } else {
@@ -49,7 +49,7 @@ impl<B: Bar> Doorbells<B> {
     ///
     /// The queue pair's published entries are sound, and ordered before this.
     #[inline(always)]
-    pub(super) unsafe fn send(&self, doorbell: u32) {
+    pub(crate) unsafe fn send(&self, doorbell: u32) {
         // SAFETY: inside the page; the caller vouches for the DMA.
         unsafe { self.page.write(SEND, doorbell.to_ne_bytes()) }
     }
@@ -72,7 +72,7 @@ impl<B: Bar> Doorbells<B> {
         }
     }
 
-    pub(super) fn arm(&mut self, doorbell: [u8; 8]) {
+    pub(crate) fn arm(&mut self, doorbell: [u8; 8]) {
         // SAFETY: inside the page, as `new` was promised; it only asks for an event.
         unsafe { self.page.write_wide(ARM, doorbell) }
     }

@@ -2,14 +2,15 @@
 
 use bareverbs_hal::{Shared, Table};
 
-use super::control::{CqHardware, Number, QpHardware, QpRecord, RingMemory};
+use super::hardware::{CqHardware, QpHardware, RingMemory};
 use super::options::DEEPEST;
+use super::record::QpRecord;
 use super::ring::{CompletionRing, Ledger};
 use super::set::{Pair, SharedQueue};
 use super::signal::{SetSignals, Worklist};
 use super::slab::Slab;
 use super::{QpOptions, SetOptions};
-use crate::device::Owned;
+use crate::owned::{Number, Owned};
 
 /// Beyond what any card or profile allows, and small enough for the sums not to overflow.
 const MOST_QUEUES: u32 = 1 << 19;

@@ -11,18 +11,18 @@ use crate::{Qpn, SrqNumber};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[repr(C)]
-pub(super) struct Handle {
+pub(crate) struct Handle {
     /// Where its slot is in the slab, in bytes, which saves each post a multiplication.
-    pub(super) offset: u32,
+    pub(crate) offset: u32,
     /// Unique in the program, so a handle is also useless on another set or card.
-    pub(super) serial: NonZeroU32,
-    pub(super) number: u32,
-    pub(super) tag: u32,
+    pub(crate) serial: NonZeroU32,
+    pub(crate) number: u32,
+    pub(crate) tag: u32,
 }
 
 impl Handle {
     /// That of no queue: serials are odd.
-    pub(super) const NONE: Self = Self {
+    pub(crate) const NONE: Self = Self {
         offset: 0,
         serial: NonZeroU32::new(2).unwrap(),
         number: 0,
@@ -40,7 +40,7 @@ impl Handle {
     }
 }
 
-pub(super) fn next_serial() -> NonZeroU32 {
+pub(crate) fn next_serial() -> NonZeroU32 {
     static ISSUED: AtomicU32 = AtomicU32::new(0);
     // Odd numbers only, so that the count never wraps to zero.
     NonZeroU32::MIN | ISSUED.fetch_add(2, Ordering::Relaxed)
@@ -51,10 +51,10 @@ pub(super) fn next_serial() -> NonZeroU32 {
 /// Using it after the queue pair is destroyed, or with another set or card, is an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
-pub struct Qp(pub(super) Handle);
+pub struct Qp(pub(crate) Handle);
 
 impl Qp {
-    pub(super) const fn place(self) -> u32 {
+    pub(crate) const fn place(self) -> u32 {
         Slab::<Pair>::place_of(self.0)
     }
 
@@ -76,10 +76,10 @@ impl Qp {
 /// A shared receive queue in a [`QueueSet`](super::QueueSet); checked like a [`Qp`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
-pub struct Srq(pub(super) Handle);
+pub struct Srq(pub(crate) Handle);
 
 impl Srq {
-    pub(super) const fn place(self) -> u32 {
+    pub(crate) const fn place(self) -> u32 {
         Slab::<SharedQueue>::place_of(self.0)
     }
 

@@ -73,41 +73,47 @@
 //! ```
 
 mod completion;
-mod control;
+pub(crate) mod context;
 mod diagnosis;
-mod doorbell;
-mod error;
+pub(crate) mod doorbell;
+mod event;
 mod footprint;
-mod handle;
+pub(crate) mod handle;
+pub(crate) mod hardware;
 mod hint;
-mod mad;
+mod keys;
+pub(crate) mod mad;
 pub mod operation;
-mod options;
+pub(crate) mod options;
 mod path;
 mod payload;
 mod piece;
 mod poll;
 mod post;
 mod probe;
+pub(crate) mod record;
 mod request;
-mod ring;
+pub(crate) mod ring;
 mod route;
-mod set;
-mod signal;
-mod slab;
+pub(crate) mod set;
+pub(crate) mod signal;
+pub(crate) mod slab;
 #[cfg(feature = "srq")]
 mod srq_options;
+pub(crate) mod status;
+pub(crate) mod supervise;
 
 /// Whether there can be shared receive queues and XRC. If not, their branches compile to nothing.
-const WITH_SRQ: bool = cfg!(feature = "srq");
+pub(crate) const WITH_SRQ: bool = cfg!(feature = "srq");
 
+pub use crate::error::{Failure, PostError, Verb};
+pub use crate::hw::QpState;
 pub use completion::{Completion, GRH_LEN, Sender};
-pub(crate) use control::{Notice, Registry};
-pub use control::{QpState, QpStatus, SendReport, Sends, XrcDomain};
 pub use diagnosis::{Diagnosis, Finding, Outstanding};
-pub use error::{Failure, PostError, Verb};
+pub use event::QpEvent;
 pub use footprint::Footprint;
 pub use handle::{Qp, Srq};
+pub use hardware::XrcDomain;
 pub use mad::{MadQp, MadQueues, ReceivedMad};
 pub use options::{QpOptions, SetOptions};
 #[cfg(feature = "roce")]
@@ -122,3 +128,5 @@ pub use route::Route;
 pub use set::{QueueSet, Wake};
 #[cfg(feature = "srq")]
 pub use srq_options::SrqOptions;
+pub use status::QpStatus;
+pub use supervise::{SendReport, Sends};

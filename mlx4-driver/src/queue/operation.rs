@@ -15,12 +15,11 @@ const CONTROL: usize = size_of::<Control>();
 const AFTER_REMOTE: usize = CONTROL + size_of::<RemoteSegment>();
 const ATOMIC_BYTES: u32 = 8;
 
-pub(super) use private::Kind;
+pub(crate) use private::Kind;
 
 mod private {
     use super::*;
 
-    #[doc(hidden)]
     pub trait Kind {
         /// Whether BlueFlame is worth it even without inline data.
         const READS: bool = false;
@@ -167,7 +166,6 @@ impl Kind for Datagram {
 /// A raw Ethernet frame.
 #[cfg(feature = "roce")]
 #[derive(Debug)]
-#[doc(hidden)]
 pub struct Frame(pub(super) ());
 
 #[cfg(feature = "roce")]
@@ -309,12 +307,9 @@ macro_rules! one_segment {
 
 one_segment! {
     /// Binding a memory window.
-    #[doc(hidden)]
     Bind(BindSegment);
     /// A fast registration.
-    #[doc(hidden)]
     FastRegister(FastSegment);
     /// Invalidating a key of this card.
-    #[doc(hidden)]
     Invalidate(InvalidateSegment);
 }

@@ -1,11 +1,10 @@
 //! The sizes and settings of new queues.
 
-use super::error::Verbs;
 use super::ring::wqe::{self, CHUNK, Control, DatagramSegment, RemoteSegment, UNIT};
 use super::ring::{ReceiveRing, SendRing, Shape};
 use super::{Srq, Verb, WITH_SRQ, XrcDomain, mad};
-use crate::memory::Access;
-use crate::{Capabilities, Error, Feature, Mtu, PortNumber, QKey};
+use crate::error::Verbs;
+use crate::{Access, Capabilities, Error, Feature, Mtu, PortNumber, QKey};
 
 /// No ring can be deeper, whatever a card claims: completions count entries in 16 bits.
 pub(super) const DEEPEST: u32 = 1 << 15;
@@ -14,9 +13,9 @@ pub(super) const DEEPEST: u32 = 1 << 15;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct SetOptions {
-    pub(super) qps: u32,
-    pub(super) srqs: u32,
-    pub(super) requests: u32,
+    pub(crate) qps: u32,
+    pub(crate) srqs: u32,
+    pub(crate) requests: u32,
 }
 
 impl SetOptions {
@@ -63,7 +62,7 @@ impl Default for SetOptions {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Service {
+pub(crate) enum Service {
     Reliable,
     Unreliable,
     Datagram,
@@ -81,20 +80,20 @@ pub(super) enum Service {
 }
 
 impl Service {
-    pub(super) fn is_connected(self) -> bool {
+    pub(crate) fn is_connected(self) -> bool {
         self.is_reliable() || self == Self::Unreliable
     }
 
-    pub(super) fn is_reliable(self) -> bool {
+    pub(crate) fn is_reliable(self) -> bool {
         self == Self::Reliable || self.is_xrc()
     }
 
     /// An XRC target cannot send, and an initiator's probe would have to name one of its peer's queues.
-    pub(super) fn can_probe(self) -> bool {
+    pub(crate) fn can_probe(self) -> bool {
         self == Self::Reliable
     }
 
-    pub(super) fn is_xrc(self) -> bool {
+    pub(crate) fn is_xrc(self) -> bool {
         self.is_xrc_initiator() || self.is_xrc_target()
     }
 
@@ -105,21 +104,21 @@ impl Service {
         false
     }
 
-    pub(super) fn is_xrc_target(self) -> bool {
+    pub(crate) fn is_xrc_target(self) -> bool {
         #[cfg(feature = "srq")]
         return self == Self::XrcTarget;
         #[cfg(not(feature = "srq"))]
         false
     }
 
-    pub(super) fn is_raw(self) -> bool {
+    pub(crate) fn is_raw(self) -> bool {
         #[cfg(feature = "roce")]
         return self == Self::Ethernet;
         #[cfg(not(feature = "roce"))]
         false
     }
 
-    pub(super) fn is_management(self) -> bool {
+    pub(crate) fn is_management(self) -> bool {
         !self.is_connected() && self != Self::Datagram && !self.is_raw()
     }
 
@@ -144,7 +143,7 @@ impl Service {
             }
     }
 
-    pub(super) fn verbs(self, card: &Capabilities) -> Verbs {
+    pub(crate) fn verbs(self, card: &Capabilities) -> Verbs {
         let target = if self.is_xrc_initiator() {
             Verb::Targeted
         } else {
@@ -175,7 +174,7 @@ impl Service {
         }
     }
 
-    pub(super) fn longest_message(self, card: &Capabilities) -> u32 {
+    pub(crate) fn longest_message(self, card: &Capabilities) -> u32 {
         match self {
             Self::Datagram => Mtu::Bytes4096.bytes() as u32,
             _ => card.max_message_bytes.min(wqe::LONGEST_SEGMENT as u32),
@@ -187,26 +186,26 @@ impl Service {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct QpOptions {
-    pub(super) service: Service,
-    pub(super) port: PortNumber,
-    pub(super) qkey: QKey,
-    pub(super) pkey_index: u8,
-    pub(super) mac_index: u8,
-    pub(super) access: Access,
-    pub(super) tag: u32,
+    pub(crate) service: Service,
+    pub(crate) port: PortNumber,
+    pub(crate) qkey: QKey,
+    pub(crate) pkey_index: u8,
+    pub(crate) mac_index: u8,
+    pub(crate) access: Access,
+    pub(crate) tag: u32,
     srq: Option<Srq>,
-    pub(super) domain: Option<XrcDomain>,
+    pub(crate) domain: Option<XrcDomain>,
     send_depth: u32,
     receive_depth: u32,
-    pub(super) segments: u32,
+    pub(crate) segments: u32,
     pub(super) inline: u32,
-    pub(super) supervised: bool,
+    pub(crate) supervised: bool,
 }
 
 impl QpOptions {
     const DEPTH: u32 = 64;
 
-    pub(super) const fn new(service: Service, port: PortNumber, qkey: QKey) -> Self {
+    pub(crate) const fn new(service: Service, port: PortNumber, qkey: QKey) -> Self {
         Self {
             service,
             port,
@@ -264,7 +263,6 @@ impl QpOptions {
     /// Raw Ethernet frames on `port`. It is ready at once, and receives for the addresses that it
     /// is attached to.
     #[cfg(feature = "roce")]
-    #[doc(hidden)]
     pub const fn ethernet(port: PortNumber) -> Self {
         Self::new(Service::Ethernet, port, QKey::new(0))
     }
@@ -308,7 +306,7 @@ impl QpOptions {
     }
 
     /// Whether it needs room for a probe, in its ring and in its set.
-    pub(super) fn has_probes(&self) -> bool {
+    pub(crate) fn has_probes(&self) -> bool {
         self.supervised && self.service.can_probe()
     }
 
@@ -333,7 +331,6 @@ impl QpOptions {
 
     /// Sets the entry of the port's MAC table that RoCE datagrams come from; 0 unless set.
     #[cfg(feature = "roce")]
-    #[doc(hidden)]
     pub const fn mac_index(mut self, index: u8) -> Self {
         self.mac_index = index;
         self
@@ -346,7 +343,7 @@ impl QpOptions {
         (send.saturating_add(receive)).saturating_add(self.has_probes().into())
     }
 
-    pub(super) fn shared_queue(&self) -> Option<Srq> {
+    pub(crate) fn shared_queue(&self) -> Option<Srq> {
         self.srq.filter(|_| WITH_SRQ)
     }
 
@@ -368,7 +365,7 @@ impl QpOptions {
     }
 
     /// Sizes the rings, unless the card cannot have them.
-    pub(super) fn plan(&self, card: &Capabilities) -> Result<QpPlan, Error> {
+    pub(crate) fn plan(&self, card: &Capabilities) -> Result<QpPlan, Error> {
         self.service
             .feature()
             .map_or(Ok(()), |feature| card.require(feature))?;
@@ -423,7 +420,7 @@ impl QpOptions {
     }
 
     /// The rings for sizes that have been checked.
-    pub(super) fn layout(&self) -> QpPlan {
+    pub(crate) fn layout(&self) -> QpPlan {
         let ((send_depth, receive_depth), segments) = (self.depths(), self.segments.max(1));
         QpPlan {
             send: SendRing::shape(
@@ -443,17 +440,17 @@ impl QpOptions {
 
 /// The rings of a queue pair. They share one block, the one with the longer entries first.
 #[derive(Clone, Copy)]
-pub(super) struct QpPlan {
-    pub(super) send: Shape,
-    pub(super) receive: Shape,
-    pub(super) send_depth: u32,
-    pub(super) receive_depth: u32,
-    pub(super) segments: u32,
+pub(crate) struct QpPlan {
+    pub(crate) send: Shape,
+    pub(crate) receive: Shape,
+    pub(crate) send_depth: u32,
+    pub(crate) receive_depth: u32,
+    pub(crate) segments: u32,
 }
 
 impl QpPlan {
     /// Where the send ring and the receive ring start.
-    pub(super) fn offsets(&self) -> (usize, usize) {
+    pub(crate) fn offsets(&self) -> (usize, usize) {
         if self.receive.stride > self.send.stride {
             (self.receive.bytes(), 0)
         } else {

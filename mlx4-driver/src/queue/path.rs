@@ -15,22 +15,16 @@ use crate::{MacAddress, RoceVersion};
 #[must_use]
 pub struct Global {
     /// Where the port's GID table holds `source`.
-    #[doc(hidden)]
     pub source_index: u8,
     /// Our address.
-    #[doc(hidden)]
     pub source: Gid,
     /// The peer's address.
-    #[doc(hidden)]
     pub destination: Gid,
     /// How many routers the packet may pass.
-    #[doc(hidden)]
     pub hop_limit: u8,
     /// The traffic class, or type of service.
-    #[doc(hidden)]
     pub traffic_class: u8,
     /// The flow label, in the low 20 bits.
-    #[doc(hidden)]
     pub flow_label: u32,
 }
 
@@ -77,10 +71,10 @@ impl Global {
 pub(super) struct ClassAndFlow {
     /// The IP version in a header; the service level in a datagram segment.
     #[bits(4)]
-    pub(super) lead: u8,
+    pub(crate) lead: u8,
     pub(super) class: u8,
     #[bits(20)]
-    pub(super) flow: u32,
+    pub(crate) flow: u32,
 }
 
 /// The Ethernet header of a RoCE packet.
@@ -89,7 +83,6 @@ pub(super) struct ClassAndFlow {
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[non_exhaustive]
 #[must_use]
-#[doc(hidden)]
 pub struct Ethernet {
     /// Where the port's MAC table holds `source`.
     pub source_index: u8,
@@ -147,29 +140,21 @@ pub(super) struct VlanTag {
 #[must_use]
 pub struct Path {
     /// Our port.
-    #[doc(hidden)]
     pub port: PortNumber,
     /// The peer's LID; unassigned on Ethernet.
-    #[doc(hidden)]
     pub lid: Lid,
     /// The low 7 bits of our LID, where the port has several.
-    #[doc(hidden)]
     pub source_bits: u8,
     /// The service level in 4 bits, or on Ethernet the priority in 3.
-    #[doc(hidden)]
     pub service_level: u8,
     /// The entry of the port's P_Key table that a connection uses.
-    #[doc(hidden)]
     pub pkey_index: u8,
     /// A limit on the rate, in a path record's encoding; 0 for none.
-    #[doc(hidden)]
     pub rate: u8,
     /// The global route header, if any.
-    #[doc(hidden)]
     pub global: Option<Global>,
     /// The Ethernet header, on RoCE.
     #[cfg(feature = "roce")]
-    #[doc(hidden)]
     pub ethernet: Option<Ethernet>,
 }
 
@@ -191,7 +176,6 @@ impl Path {
 
     /// A RoCE path.
     #[cfg(feature = "roce")]
-    #[doc(hidden)]
     pub const fn ethernet(port: PortNumber, global: Global, ethernet: Ethernet) -> Self {
         Self {
             global: Some(global),
@@ -252,7 +236,7 @@ impl Path {
         }
     }
 
-    pub(super) fn source(&self) -> Source {
+    pub(crate) fn source(&self) -> Source {
         Source::new()
             .with_global(self.global.is_some())
             .with_bits(self.source_bits % 128)
@@ -282,11 +266,11 @@ impl Path {
 }
 
 #[bitfield(u8, order = Msb)]
-pub(super) struct Source {
-    pub(super) global: bool,
+pub(crate) struct Source {
+    pub(crate) global: bool,
     /// The low bits of our LID, or an index into the MAC table.
     #[bits(7)]
-    pub(super) bits: u8,
+    pub(crate) bits: u8,
 }
 
 /// Where a datagram goes: an address handle with the peer's queue pair and key.
@@ -294,9 +278,9 @@ pub(super) struct Source {
 /// It is plain data, made without the card, and works on the datagram queue pairs of one domain.
 #[derive(Clone, Copy, Debug)]
 pub struct Destination {
-    pub(super) segment: DatagramSegment,
-    pub(super) port_and_domain: (u8, u32),
-    pub(super) longest: u32,
+    pub(crate) segment: DatagramSegment,
+    pub(crate) port_and_domain: (u8, u32),
+    pub(crate) longest: u32,
 }
 
 impl Destination {

@@ -10,14 +10,14 @@ use super::piece::Pieces;
 use super::ring::Pocket;
 use super::ring::wqe::{self, Entry, LONGEST_SEGMENT};
 use crate::LocalKey;
-use crate::device::Home;
 use crate::memory::{Buffer, ReadOnly};
+use crate::owned::Home;
 
 /// Memory named as the card names it, for the raw posts.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C, align(8))]
 pub struct Segment {
-    pub(super) address: u64,
+    pub(crate) address: u64,
     /// Side by side, so that a post moves them as one.
     len_and_key: [u32; 2],
 }
@@ -45,12 +45,12 @@ impl Segment {
     }
 
     #[inline(always)]
-    pub(super) const fn len(self) -> u32 {
+    pub(crate) const fn len(self) -> u32 {
         self.key_and_len() as u32
     }
 
     #[inline(always)]
-    pub(super) const fn key(self) -> u32 {
+    pub(crate) const fn key(self) -> u32 {
         (self.key_and_len() >> u32::BITS) as u32
     }
 }
@@ -118,13 +118,12 @@ impl<T: Sealed, const N: usize> Sealed for [T; N] {}
 /// What a queue can take.
 pub struct Bounds<'a> {
     /// Where in an entry the payload starts.
-    pub(super) offset: usize,
-    pub(super) stride: usize,
-    pub(super) segments: usize,
-    pub(super) home: &'a Home,
+    pub(crate) offset: usize,
+    pub(crate) stride: usize,
+    pub(crate) segments: usize,
+    pub(crate) home: &'a Home,
 }
 
-#[doc(hidden)]
 pub trait Data: Sized {
     /// Whether lengths are to be checked; raw segments are taken on trust.
     const CHECKED: bool = true;

@@ -185,7 +185,6 @@ unsafe fn offer<T: Piece, B: Bus>(piece: &T, entry: Entry<'_, B>, offset: usize,
 }
 
 /// Any number of [`Piece`]s.
-#[doc(hidden)]
 pub trait Pieces: Sized {
     type Piece: Piece;
     const SEVERAL: bool;

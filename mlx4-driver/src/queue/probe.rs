@@ -28,7 +28,7 @@ pub enum Probe {
 }
 
 impl Probe {
-    pub(super) fn opcode(self) -> Opcode {
+    pub(crate) fn opcode(self) -> Opcode {
         match self {
             Self::Write => Opcode::Write,
             Self::Read => Opcode::Read,
@@ -59,13 +59,13 @@ impl Posting {
     }
 
     #[inline(always)]
-    pub(super) fn end(&self) {
+    pub(crate) fn end(&self) {
         self.0.store(0, Release);
     }
 
     /// Whether the set may be posting to `queue`, or writing the WQE at `wqe`. Ask before reading
     /// that one's owner bit.
-    pub(super) fn covers(&self, queue: Handle, wqe: Option<usize>) -> bool {
+    pub(crate) fn covers(&self, queue: Handle, wqe: Option<usize>) -> bool {
         let place = self.0.load(Acquire);
         Some(place) == wqe || place == Self::anywhere_in(queue)
     }
@@ -73,10 +73,10 @@ impl Posting {
 
 /// Who may post to one send ring, and how many probes the set has yet to skip.
 #[derive(Default)]
-pub(super) struct Loan(AtomicU32);
+pub(crate) struct Loan(AtomicU32);
 
 /// What the set finds as it takes its ring back.
-pub(super) struct Returned {
+pub(crate) struct Returned {
     pub(super) probes: u32,
     /// The device has not finished writing the last of them.
     pub(super) is_writing: bool,
@@ -92,12 +92,12 @@ impl Loan {
     const COUNT: u32 = (1 << 28) - 1;
 
     /// For a ring that nothing has been posted to.
-    pub(super) fn renew(&self) {
+    pub(crate) fn renew(&self) {
         self.0.store(Self::BORROWED | Self::QUIET, Release);
     }
 
     /// Says whether the set had the ring, and so must be told.
-    pub(super) fn borrow(&self) -> bool {
+    pub(crate) fn borrow(&self) -> bool {
         self.0.fetch_or(Self::BORROWED, AcqRel) & Self::BORROWED == 0
     }
 
@@ -106,7 +106,7 @@ impl Loan {
     }
 
     /// Whether the last thing posted is a probe.
-    pub(super) fn has_probed(&self) -> bool {
+    pub(crate) fn has_probed(&self) -> bool {
         self.0.load(Acquire) & Self::COUNT != 0
     }
 
@@ -115,12 +115,12 @@ impl Loan {
         self.0.fetch_or(Self::QUIET, Release);
     }
 
-    pub(super) fn is_quiet(&self) -> bool {
+    pub(crate) fn is_quiet(&self) -> bool {
         self.0.load(Acquire) & Self::QUIET != 0
     }
 
     /// Counts a probe, unless the set has taken the ring back. [`written`](Self::written) follows.
-    pub(super) fn claim(&self) -> bool {
+    pub(crate) fn claim(&self) -> bool {
         let counted = |word: u32| {
             let flags = word & !Self::COUNT | Self::WRITING;
             (word & Self::BORROWED != 0).then_some(flags | word.wrapping_add(1) & Self::COUNT)
@@ -128,11 +128,11 @@ impl Loan {
         self.0.fetch_update(AcqRel, Acquire, counted).is_ok()
     }
 
-    pub(super) fn written(&self) {
+    pub(crate) fn written(&self) {
         self.0.fetch_and(!Self::WRITING, Release);
     }
 
-    pub(super) fn take_back(&self) -> Returned {
+    pub(crate) fn take_back(&self) -> Returned {
         // Most runs start with nothing to take, and are spared the atomic write.
         let word = match self.0.load(Acquire) {
             0 => 0,

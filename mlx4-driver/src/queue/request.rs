@@ -2,9 +2,6 @@
 
 use bareverbs_hal::BusAddress;
 
-use super::error::Verbs;
-#[cfg(feature = "roce")]
-use super::operation::Frame;
 use super::operation::{
     Atomic, Bind, Datagram, FastRegister, Invalidate, Message, Read, Remote, Write,
 };
@@ -15,17 +12,21 @@ use super::ring::wqe::{
     SizeWord,
 };
 use super::{Destination, Payload, Sink, Verb};
-use crate::memory::{Access, Buffer, RemoteSlice};
-use crate::{RemoteKey, SrqNumber};
+use crate::error::Verbs;
+use crate::memory::{Buffer, RemoteSlice};
+use crate::{Access, RemoteKey, SrqNumber};
+
+#[cfg(feature = "roce")]
+use super::operation::Frame;
 
 /// The control segment as far as the request decides it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Header {
-    pub(super) opcode: Opcode,
+pub(crate) struct Header {
+    pub(crate) opcode: Opcode,
     /// A [`SizeWord`] without the size.
-    pub(super) size: u32,
+    pub(crate) size: u32,
     /// [`Flags`].
-    pub(super) flags: u32,
+    pub(crate) flags: u32,
     pub(super) immediate: u32,
 }
 
@@ -35,16 +36,16 @@ pub(super) struct Header {
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is posted"]
 pub struct Request<O, D> {
-    pub(super) operation: O,
-    pub(super) data: D,
-    pub(super) id: u64,
-    pub(super) header: Header,
-    pub(super) verbs: Verbs,
+    pub(crate) operation: O,
+    pub(crate) data: D,
+    pub(crate) id: u64,
+    pub(crate) header: Header,
+    pub(crate) verbs: Verbs,
 }
 
 impl<O, D> Request<O, D> {
     #[inline(always)]
-    pub(super) fn new(opcode: Opcode, verb: Verb, operation: O, data: D) -> Self {
+    pub(crate) fn new(opcode: Opcode, verb: Verb, operation: O, data: D) -> Self {
         let header = Header {
             opcode,
             size: 0,
@@ -180,7 +181,6 @@ impl<D: Payload> Request<Message, D> {
 impl Request<Frame, Buffer> {
     /// Sends a whole Ethernet frame, less its check sequence, on a raw queue pair.
     #[inline]
-    #[doc(hidden)]
     pub fn frame(frame: Buffer) -> Self {
         let destination = crate::MacAddress::new(frame.first_chunk().copied().unwrap_or_default());
         let mut request = Self::new(Opcode::Send, Verb::Frame, Frame(()), frame).with_solicited();

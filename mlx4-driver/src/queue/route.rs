@@ -16,13 +16,13 @@ const MOST_RETRIES: u8 = 7;
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[must_use]
 pub struct Route {
-    pub(super) path: Path,
-    pub(super) peer: Qpn,
-    pub(super) mtu: Mtu,
+    pub(crate) path: Path,
+    pub(crate) peer: Qpn,
+    pub(crate) mtu: Mtu,
     pub(super) send_psn: Psn,
     pub(super) receive_psn: Psn,
-    pub(super) initiator_depth: u8,
-    pub(super) responder_depth: u8,
+    pub(crate) initiator_depth: u8,
+    pub(crate) responder_depth: u8,
     pub(super) ack_timeout: u8,
     pub(super) retries: u8,
     pub(super) rnr_retries: u8,
@@ -96,7 +96,6 @@ impl Route {
     }
 
     /// The first half of [`rnr_delay`](Self::rnr_delay), for those who keep the code.
-    #[doc(hidden)]
     pub fn code_for_rnr_delay(delay: Duration) -> u8 {
         (1..TIMER_CODES)
             .find(|&code| rnr_delay(code) >= delay)
@@ -104,7 +103,6 @@ impl Route {
     }
 
     /// The second half.
-    #[doc(hidden)]
     pub const fn rnr_code(self, rnr_code: u8) -> Self {
         Self { rnr_code, ..self }
     }
@@ -117,7 +115,7 @@ impl Route {
         (self.ack_timeout != 0).then(|| timeout * 4 * (u32::from(self.retries) + 1))
     }
 
-    pub(super) fn check(&self, most_initiated: u8, most_served: u8) -> Result<(), Error> {
+    pub(crate) fn check(&self, most_initiated: u8, most_served: u8) -> Result<(), Error> {
         [
             ("retries", self.retries, MOST_RETRIES),
             ("RNR retries", self.rnr_retries, MOST_RETRIES),

@@ -5,56 +5,56 @@ use core::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
 use bareverbs_hal::{Bus, Instant, Platform, Shared};
 
-use super::control::{CqHardware, QpHardware, RingMemory, SrqHardware};
 use super::doorbell::Doorbells;
-use super::error::Verbs;
 use super::handle::Handle;
+use super::hardware::{CqHardware, QpHardware, RingMemory, SrqHardware};
 use super::options::Service;
 use super::ring::{CompletionRing, ReceiveRing, SendRing, SharedRing};
 use super::signal::{Phase, QueueSignal, SetSignals, Worklist};
 use super::slab::{Slab, Stored};
 use super::{Failure, PostError, Qp, Srq, Verb, WITH_SRQ};
-use crate::device::{Home, Owned};
+use crate::error::Verbs;
+use crate::owned::{Home, Owned};
 use crate::{CqNumber, Mtu};
 
 /// The data path's half of a queue pair.
-pub(super) struct Pair {
-    pub(super) send: SendRing,
-    pub(super) receive: ReceiveRing,
-    pub(super) handle: Handle,
+pub(crate) struct Pair {
+    pub(crate) send: SendRing,
+    pub(crate) receive: ReceiveRing,
+    pub(crate) handle: Handle,
     /// The set's, here too so that a batch needs only the pair.
-    pub(super) home: Home,
+    pub(crate) home: Home,
     /// What it can never do, and what its route rules out.
-    pub(super) forbidden: Verbs,
+    pub(crate) forbidden: Verbs,
     /// What it can never do.
-    pub(super) unsupported: Verbs,
+    pub(crate) unsupported: Verbs,
     /// Its send doorbell, in the card's byte order.
-    pub(super) doorbell: u32,
+    pub(crate) doorbell: u32,
     /// The longest entry to send by BlueFlame.
-    pub(super) burst_limit: u32,
-    pub(super) longest_message: u32,
-    pub(super) shared: Option<Handle>,
-    pub(super) service: Service,
+    pub(crate) burst_limit: u32,
+    pub(crate) longest_message: u32,
+    pub(crate) shared: Option<Handle>,
+    pub(crate) service: Service,
     /// What the destinations of its datagrams must name.
-    pub(super) port_and_domain: (u8, u32),
+    pub(crate) port_and_domain: (u8, u32),
     /// Datagrams dropped because they did not fit their receive.
-    pub(super) too_long: u32,
-    pub(super) phase: Phase,
-    pub(super) failure: Option<Failure>,
+    pub(crate) too_long: u32,
+    pub(crate) phase: Phase,
+    pub(crate) failure: Option<Failure>,
     /// The set has completed all that a reset left behind.
-    pub(super) drained: bool,
-    pub(super) supervised: bool,
+    pub(crate) drained: bool,
+    pub(crate) supervised: bool,
     /// The send queue's tail when progress was last looked for, and since when it has been there.
-    pub(super) watch: Option<(u32, Instant)>,
+    pub(crate) watch: Option<(u32, Instant)>,
     /// Its place in the device's registry.
-    pub(super) position: u32,
+    pub(crate) position: u32,
     /// Gone only while the set is being dropped.
-    pub(super) hardware: Option<Owned<QpHardware>>,
+    pub(crate) hardware: Option<Owned<QpHardware>>,
 }
 
 impl Pair {
     /// Why nothing can be posted, other than a full queue.
-    pub(super) fn refusal(&self, stopped: bool) -> Option<PostError> {
+    pub(crate) fn refusal(&self, stopped: bool) -> Option<PostError> {
         match self.phase {
             _ if stopped => Some(PostError::CardStopped),
             Phase::Sending if self.failure.is_none() => None,
@@ -64,7 +64,7 @@ impl Pair {
     }
 
     /// Readies the rings for a card that does not hold them yet.
-    pub(super) fn restart(&mut self, bus: &impl Bus) {
+    pub(crate) fn restart(&mut self, bus: &impl Bus) {
         self.send.restart(bus);
         self.receive.restart(bus);
         self.receive.set_open(true);
@@ -103,15 +103,15 @@ impl Pair {
 }
 
 /// The data path's half of a shared receive queue.
-pub(super) struct SharedQueue {
-    pub(super) ring: SharedRing,
-    pub(super) handle: Handle,
-    pub(super) phase: Phase,
+pub(crate) struct SharedQueue {
+    pub(crate) ring: SharedRing,
+    pub(crate) handle: Handle,
+    pub(crate) phase: Phase,
     /// The queue pairs that take receives from it.
-    pub(super) users: u32,
+    pub(crate) users: u32,
     #[cfg_attr(not(feature = "srq"), expect(dead_code))]
-    pub(super) destroyed: bool,
-    pub(super) hardware: Option<Owned<SrqHardware>>,
+    pub(crate) destroyed: bool,
+    pub(crate) hardware: Option<Owned<SrqHardware>>,
 }
 
 impl Stored for Pair {}
@@ -121,23 +121,23 @@ impl Stored for SharedQueue {
 }
 
 #[derive(Default)]
-pub(super) struct Queues {
-    pub(super) pairs: Slab<Pair>,
-    pub(super) shared: Slab<SharedQueue>,
+pub(crate) struct Queues {
+    pub(crate) pairs: Slab<Pair>,
+    pub(crate) shared: Slab<SharedQueue>,
     /// The completion ring after a resize, and the one that a resize under way will bring.
-    pub(super) ring: Option<Owned<RingMemory>>,
-    pub(super) next_ring: Option<Owned<RingMemory>>,
+    pub(crate) ring: Option<Owned<RingMemory>>,
+    pub(crate) next_ring: Option<Owned<RingMemory>>,
 }
 
 /// The queue pair of the last completion, if the next can be handled as simply.
-pub(super) struct Recent {
+pub(crate) struct Recent {
     /// The first word of its entries, widened so that no entry matches [`NONE`](Self::NONE).
-    pub(super) word: u64,
-    pub(super) offset: u32,
+    pub(crate) word: u64,
+    pub(crate) offset: u32,
 }
 
 impl Recent {
-    pub(super) const NONE: Self = Self {
+    pub(crate) const NONE: Self = Self {
         word: u64::MAX,
         offset: 0,
     };
@@ -151,26 +151,26 @@ impl Recent {
 /// once the card has let go of them.
 #[repr(C)]
 pub struct QueueSet<P: Platform> {
-    pub(super) queues: Queues,
+    pub(crate) queues: Queues,
     // What posts and polls write lies between two cache lines' worth that they do not, so that sets
     // side by side share no written line.
-    pub(super) completions: CompletionRing,
-    pub(super) recent: Recent,
-    pub(super) doorbells: Doorbells<P::Bar>,
+    pub(crate) completions: CompletionRing,
+    pub(crate) recent: Recent,
+    pub(crate) doorbells: Doorbells<P::Bar>,
     /// The abandoned queue whose requests are being completed.
-    pub(super) draining: Option<u32>,
-    pub(super) strays: u32,
-    pub(super) stopped: bool,
-    pub(super) bus: P::Bus,
-    pub(super) home: Home,
-    pub(super) signals: Shared<SetSignals>,
+    pub(crate) draining: Option<u32>,
+    pub(crate) strays: u32,
+    pub(crate) stopped: bool,
+    pub(crate) bus: P::Bus,
+    pub(crate) home: Home,
+    pub(crate) signals: Shared<SetSignals>,
     /// Queues that the card has let go of, by their index in `signals`.
-    pub(super) abandoned: Worklist,
+    pub(crate) abandoned: Worklist,
     /// The sum of the depths of its queues.
-    pub(super) reserved: u32,
-    pub(super) news: Shared<Worklist>,
-    pub(super) number: CqNumber,
-    pub(super) hardware: Owned<CqHardware>,
+    pub(crate) reserved: u32,
+    pub(crate) news: Shared<Worklist>,
+    pub(crate) number: CqNumber,
+    pub(crate) hardware: Owned<CqHardware>,
 }
 
 /// What [`QueueSet::arm`] waits for.
@@ -220,7 +220,7 @@ impl<P: Platform> QueueSet<P> {
 
     /// Takes in whatever the device has announced.
     #[cfg_attr(not(optimize_for_size), inline(always))]
-    pub(super) fn listen(&mut self) {
+    pub(crate) fn listen(&mut self) {
         if !self.signals.changed.is_empty() {
             self.take_announcements();
         }
@@ -268,11 +268,11 @@ impl<P: Platform> QueueSet<P> {
     }
 
     /// Where the signals have `srq`.
-    pub(super) fn index_of(&self, srq: Srq) -> u32 {
+    pub(crate) fn index_of(&self, srq: Srq) -> u32 {
         self.queues.pairs.places() + srq.place()
     }
 
-    pub(super) fn adopt(&mut self, pair: Pair) {
+    pub(crate) fn adopt(&mut self, pair: Pair) {
         self.reserved += pair.requests();
         if let Some(queue) = pair.shared.and_then(|srq| self.queues.shared.get_mut(srq)) {
             queue.users += 1;
@@ -305,7 +305,7 @@ impl<P: Platform> QueueSet<P> {
         }
     }
 
-    pub(super) fn is_drained(&mut self, qp: Qp) -> bool {
+    pub(crate) fn is_drained(&mut self, qp: Qp) -> bool {
         self.tidy();
         self.queues.pairs.get(qp.0).is_some_and(|pair| pair.drained)
     }

@@ -9,24 +9,24 @@ use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
 use bareverbs_hal::{OutOfTableMemory, Shared, Table, TableMemory};
 
-use super::control::Number;
+use super::Failure;
 use super::handle::Handle;
 use super::probe::{Loan, Posting};
 use super::set::Queues;
 use super::slab::NOWHERE;
-use super::{Failure, QpState};
-use crate::device::Owned;
+use crate::hw::QpState;
+use crate::owned::{Number, Owned};
 
 const UNLISTED: u32 = NOWHERE - 1;
 
 /// A lock-free set of indices that any core adds to and one owner takes from.
-pub(super) struct Worklist {
+pub(crate) struct Worklist {
     first: AtomicU32,
     links: Table<AtomicU32>,
 }
 
 impl Worklist {
-    pub(super) fn new(
+    pub(crate) fn new(
         memory: &mut dyn TableMemory,
         indices: usize,
     ) -> Result<Self, OutOfTableMemory> {
@@ -36,17 +36,17 @@ impl Worklist {
         })
     }
 
-    pub(super) const fn bytes_for(indices: usize) -> usize {
+    pub(crate) const fn bytes_for(indices: usize) -> usize {
         Table::<AtomicU32>::bytes_for(indices)
     }
 
     #[inline(always)]
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.first.load(Relaxed) == NOWHERE
     }
 
     /// Whoever takes `index` next sees all that the caller did before.
-    pub(super) fn add(&self, index: u32) {
+    pub(crate) fn add(&self, index: u32) {
         let link = &self.links[index as usize];
         // A link is rewritten even when it is listed, so that `take` synchronises with this call.
         let claim = |next| Some(if next == UNLISTED { NOWHERE } else { next });
@@ -61,7 +61,7 @@ impl Worklist {
     }
 
     /// Only the owner takes, so the first index cannot leave and return in between.
-    pub(super) fn take(&self) -> Option<u32> {
+    pub(crate) fn take(&self) -> Option<u32> {
         let pop = |first| Some(self.links.get(first as usize)?.load(Relaxed));
         let index = self.first.fetch_update(AcqRel, Acquire, pop).ok()?;
         self.links[index as usize].swap(UNLISTED, AcqRel);
@@ -72,7 +72,7 @@ impl Worklist {
 /// What the device lets a set do with one queue. Until it is restarted, a queue only moves on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(u8)]
-pub(super) enum Phase {
+pub(crate) enum Phase {
     Receiving,
     Sending,
     /// No more sends; the card finishes those that it has, and still receives.
@@ -89,7 +89,7 @@ pub(super) enum Phase {
 
 /// Why the card can complete nothing more of a queue.
 #[derive(Clone, Copy)]
-pub(super) enum Fault {
+pub(crate) enum Fault {
     CqOverrun = 1,
     CqAccess,
     Srq,
@@ -97,16 +97,16 @@ pub(super) enum Fault {
 
 /// The first [`Fault`], if there has been one.
 #[derive(Default)]
-pub(super) struct FirstFault(AtomicU8);
+pub(crate) struct FirstFault(AtomicU8);
 
 impl FirstFault {
     /// Says whether it is the first.
-    pub(super) fn set(&self, fault: Fault) -> bool {
+    pub(crate) fn set(&self, fault: Fault) -> bool {
         let exchanged = self.0.compare_exchange(0, fault as u8, Release, Relaxed);
         exchanged.is_ok()
     }
 
-    pub(super) fn get(&self) -> Option<Failure> {
+    pub(crate) fn get(&self) -> Option<Failure> {
         use Failure::*;
         [None, Some(CqOverrun), Some(CqAccess), Some(SrqFault)][usize::from(self.0.load(Acquire))]
     }
@@ -114,7 +114,7 @@ impl FirstFault {
 
 /// What is known about one queue on both sides.
 #[derive(Default)]
-pub(super) struct QueueSignal {
+pub(crate) struct QueueSignal {
     /// That of the queue now in this place: news of an earlier one must not reach it.
     serial: AtomicU32,
     phase: AtomicU8,
@@ -122,41 +122,41 @@ pub(super) struct QueueSignal {
     planned: AtomicU8,
     confirmed: AtomicU8,
     /// From the set: the syndrome of the first failure, or zero.
-    pub(super) syndrome: AtomicU8,
+    pub(crate) syndrome: AtomicU8,
     /// From the set: only the send queue has failed, which can be undone.
     pub(super) send_only: AtomicBool,
     /// From the device, while draining: every send has succeeded.
-    pub(super) delivered: AtomicBool,
+    pub(crate) delivered: AtomicBool,
     /// From the set: it has been dropped, and left sends outstanding here.
-    pub(super) lingers: AtomicBool,
-    pub(super) loan: Loan,
-    pub(super) fault: FirstFault,
+    pub(crate) lingers: AtomicBool,
+    pub(crate) loan: Loan,
+    pub(crate) fault: FirstFault,
     /// Its route allows no outstanding read or atomic.
-    pub(super) lacks_read_depth: AtomicBool,
+    pub(crate) lacks_read_depth: AtomicBool,
     /// For a datagram queue pair, the code of its port's MTU.
-    pub(super) mtu: AtomicU8,
+    pub(crate) mtu: AtomicU8,
 }
 
 impl QueueSignal {
-    pub(super) fn phase(&self) -> Phase {
+    pub(crate) fn phase(&self) -> Phase {
         use Phase::*;
         let phases = [Receiving, Sending, Draining, Closed, Botched, Reset, Gone];
         phases[usize::from(self.phase.load(Acquire))]
     }
 
-    pub(super) fn planned(&self) -> QpState {
+    pub(crate) fn planned(&self) -> QpState {
         QpState::from_code(self.planned.load(Relaxed))
     }
 
-    pub(super) fn plan(&self, state: QpState) {
+    pub(crate) fn plan(&self, state: QpState) {
         self.planned.store(state as u8, Relaxed);
     }
 
-    pub(super) fn confirmed(&self) -> QpState {
+    pub(crate) fn confirmed(&self) -> QpState {
         QpState::from_code(self.confirmed.load(Relaxed))
     }
 
-    pub(super) fn settle(&self, state: QpState, succeeded: bool) {
+    pub(crate) fn settle(&self, state: QpState, succeeded: bool) {
         // These two can follow any state, so they stand although a command before them has failed.
         let is_closing = matches!(self.planned(), QpState::Error | QpState::Reset);
         if succeeded {
@@ -166,7 +166,7 @@ impl QueueSignal {
         }
     }
 
-    pub(super) fn serial(&self) -> u32 {
+    pub(crate) fn serial(&self) -> u32 {
         self.serial.load(Relaxed)
     }
 
@@ -176,7 +176,7 @@ impl QueueSignal {
     }
 
     /// Starts afresh for the queue of `handle`.
-    pub(super) fn renew(&self, handle: Handle) {
+    pub(crate) fn renew(&self, handle: Handle) {
         self.serial.store(handle.serial.get(), Relaxed);
         self.lacks_read_depth.store(false, Relaxed);
         let states = [&self.phase, &self.planned, &self.confirmed];
@@ -190,27 +190,27 @@ impl QueueSignal {
 
 /// What one set shares with its device.
 #[repr(C)]
-pub(super) struct SetSignals {
+pub(crate) struct SetSignals {
     /// Indices into `queues` whose phase has changed; one past them means that the card stopped.
-    pub(super) changed: Worklist,
+    pub(crate) changed: Worklist,
     /// Queue pairs by place, then shared receive queues.
-    pub(super) queues: Table<QueueSignal>,
+    pub(crate) queues: Table<QueueSignal>,
     /// Completion events so far, which the card wants to hear when the set is armed again.
-    pub(super) events: AtomicU8,
+    pub(crate) events: AtomicU8,
     /// How many requests the completion queue has room for.
-    pub(super) room: AtomicU32,
+    pub(crate) room: AtomicU32,
     /// The device has not yet seen how the last resize ended.
-    pub(super) resizing: AtomicBool,
-    pub(super) resize_failed: AtomicBool,
+    pub(crate) resizing: AtomicBool,
+    pub(crate) resize_failed: AtomicBool,
     /// The card has taken the completion queue.
-    pub(super) opened: AtomicBool,
+    pub(crate) opened: AtomicBool,
     /// The set was armed before that, so it is owed an event.
-    pub(super) armed_early: AtomicBool,
+    pub(crate) armed_early: AtomicBool,
     /// That of its completion queue.
-    pub(super) fault: FirstFault,
+    pub(crate) fault: FirstFault,
     /// The set is gone, so its queues take no more commands.
-    pub(super) dropped: AtomicBool,
-    pub(super) doorbell_page: Owned<Number>,
+    pub(crate) dropped: AtomicBool,
+    pub(crate) doorbell_page: Owned<Number>,
     /// Every post writes this, so it lies a cache line from either end.
     pub(super) posting: Posting,
     /// The queues of a dropped set: their buffers live until the device lets go of this too.
@@ -221,7 +221,7 @@ pub(super) struct SetSignals {
 unsafe impl Sync for SetSignals {}
 
 impl SetSignals {
-    pub(super) fn new(
+    pub(crate) fn new(
         memory: &mut dyn TableMemory,
         queues: usize,
         room: u32,
@@ -244,20 +244,20 @@ impl SetSignals {
         })
     }
 
-    pub(super) const fn bytes_for(queues: usize) -> usize {
+    pub(crate) const fn bytes_for(queues: usize) -> usize {
         Shared::<Self>::BYTES
             + Worklist::bytes_for(queues + 1)
             + Table::<QueueSignal>::bytes_for(queues)
     }
 
     /// The signal at `index`, while the set has the queue of `handle` there, or has left it lingering.
-    pub(super) fn of(&self, index: u32, handle: Handle) -> Option<&QueueSignal> {
+    pub(crate) fn of(&self, index: u32, handle: Handle) -> Option<&QueueSignal> {
         let signal = &self.queues[index as usize];
         let is_kept = !self.dropped.load(Acquire) || signal.lingers.load(Acquire);
         (signal.serial() == handle.serial.get() && is_kept).then_some(signal)
     }
 
-    pub(super) fn announce(&self, index: u32, phase: Phase) {
+    pub(crate) fn announce(&self, index: u32, phase: Phase) {
         self.queues[index as usize]
             .phase
             .fetch_max(phase as u8, Release);
@@ -268,7 +268,7 @@ impl SetSignals {
         self.queues[index as usize].delivered.load(Acquire)
     }
 
-    pub(super) fn announce_stop(&self) {
+    pub(crate) fn announce_stop(&self) {
         self.changed.add(self.queues.len() as u32);
     }
 

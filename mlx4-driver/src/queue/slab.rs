@@ -102,7 +102,7 @@ impl Directory {
 }
 
 /// What a slab holds.
-pub(super) trait Stored {
+pub(crate) trait Stored {
     /// Whether this build can make one. If not, every look-up is known to fail.
     const EXISTS: bool = true;
 }
@@ -148,7 +148,7 @@ impl<T: Stored> Drop for Slot<T> {
     }
 }
 
-pub(super) struct Slab<T: Stored> {
+pub(crate) struct Slab<T: Stored> {
     slots: Table<Slot<T>>,
     /// The offset after the last slot.
     end: u32,
@@ -156,7 +156,7 @@ pub(super) struct Slab<T: Stored> {
 }
 
 impl<T: Stored> Slab<T> {
-    pub(super) fn new(
+    pub(crate) fn new(
         memory: &mut dyn TableMemory,
         places: usize,
     ) -> Result<Self, OutOfTableMemory> {
@@ -173,16 +173,16 @@ impl<T: Stored> Slab<T> {
         })
     }
 
-    pub(super) const fn bytes_for(places: usize) -> usize {
+    pub(crate) const fn bytes_for(places: usize) -> usize {
         Table::<Slot<T>>::bytes_for(places) + Table::<Link>::bytes_for(Directory::buckets(places))
     }
 
-    pub(super) fn places(&self) -> u32 {
+    pub(crate) fn places(&self) -> u32 {
         self.slots.len() as u32
     }
 
     /// Where the next value will go; `what` names the values if there is no room.
-    pub(super) fn vacancy(&self, what: &'static str) -> Result<u32, crate::Error> {
+    pub(crate) fn vacancy(&self, what: &'static str) -> Result<u32, crate::Error> {
         match self.directory.vacant {
             NOWHERE => Err(crate::Error::SetFull {
                 what,
@@ -194,7 +194,7 @@ impl<T: Stored> Slab<T> {
     }
 
     /// Fills the [`vacancy`](Self::vacancy), which is the handle's place.
-    pub(super) fn insert(&mut self, handle: Handle, value: T) {
+    pub(crate) fn insert(&mut self, handle: Handle, value: T) {
         let place = self.directory.take(handle.number);
         let slot = &mut self.slots[place];
         slot.value.write(value);
@@ -213,7 +213,7 @@ impl<T: Stored> Slab<T> {
     }
 
     #[inline(always)]
-    pub(super) fn find(&self, number: u32) -> Option<u32> {
+    pub(crate) fn find(&self, number: u32) -> Option<u32> {
         self.directory.find(number)
     }
 
@@ -225,7 +225,7 @@ impl<T: Stored> Slab<T> {
     }
 
     #[inline]
-    pub(super) fn at(&self, place: u32) -> Option<&T> {
+    pub(crate) fn at(&self, place: u32) -> Option<&T> {
         self.slots.get(place as usize)?.get()
     }
 
@@ -235,7 +235,7 @@ impl<T: Stored> Slab<T> {
     }
 
     #[inline(always)]
-    pub(super) const fn offset_of(place: u32) -> u32 {
+    pub(crate) const fn offset_of(place: u32) -> u32 {
         place * size_of::<Slot<T>>() as u32
     }
 
@@ -268,14 +268,14 @@ impl<T: Stored> Slab<T> {
         unsafe { self.slot(offset).value.assume_init_mut() }
     }
 
-    pub(super) fn get(&self, handle: Handle) -> Option<&T> {
+    pub(crate) fn get(&self, handle: Handle) -> Option<&T> {
         let slot = self.slots.get(Self::place_of(handle) as usize)?;
         slot.get().filter(|_| slot.serial == handle.serial.get())
     }
 
     /// `handle` may be stale or of another slab, but is for values of this type.
     #[cfg_attr(not(optimize_for_size), inline(always))]
-    pub(super) fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
+    pub(crate) fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
         // SAFETY: a handle's offset is a whole number of slots, and a slot with a serial has a value.
         unsafe {
             let slot =

@@ -2,22 +2,22 @@
 
 use bareverbs_hal::Table;
 
-use super::control::SrqHardware;
 use super::footprint::MOST_SEGMENTS;
+use super::hardware::SrqHardware;
 use super::options::DEEPEST;
 use super::ring::{Ledger, Shape, SharedRing};
 use super::{Footprint, XrcDomain};
-use crate::device::Owned;
+use crate::owned::Owned;
 use crate::{Capabilities, Error, Feature};
 
 /// The sizes of a shared receive queue.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct SrqOptions {
-    pub(super) depth: u32,
-    pub(super) segments: u32,
-    pub(super) tag: u32,
-    pub(super) domain: Option<XrcDomain>,
+    pub(crate) depth: u32,
+    pub(crate) segments: u32,
+    pub(crate) tag: u32,
+    pub(crate) domain: Option<XrcDomain>,
 }
 
 impl SrqOptions {
@@ -52,7 +52,7 @@ impl SrqOptions {
         }
     }
 
-    pub(super) fn plan(&self, card: &Capabilities) -> Result<Shape, Error> {
+    pub(crate) fn plan(&self, card: &Capabilities) -> Result<Shape, Error> {
         card.require(Feature::SharedReceiveQueue)?;
         // One entry stays spare, and each has a link and an overflow segment.
         Error::check_limit(

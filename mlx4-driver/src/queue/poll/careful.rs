@@ -209,7 +209,7 @@ impl<P: Platform> QueueSet<P> {
     }
 
     /// Retires abandoned queues for as long as that loses no completion.
-    pub(in crate::queue) fn tidy(&mut self) {
+    pub(crate) fn tidy(&mut self) {
         self.listen();
         if self.completions.peek(&self.bus).is_none() {
             self.next_to_drain();

@@ -81,7 +81,6 @@ impl<P: Platform> QueueSet<P> {
     /// How many entries the card has written that have not been polled. Unsignalled requests have
     /// none, so there may be more completions than this.
     #[must_use]
-    #[doc(hidden)]
     pub fn entries_waiting(&self) -> u32 {
         self.completions.waiting(&self.bus)
     }

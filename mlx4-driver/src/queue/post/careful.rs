@@ -5,7 +5,7 @@ use core::mem::ManuallyDrop;
 use bareverbs_hal::{Bus, Platform};
 
 use super::{Posted, Telling, refuse};
-use crate::queue::error::Verbs;
+use crate::error::Verbs;
 use crate::queue::handle::Handle;
 use crate::queue::operation::Operation;
 use crate::queue::payload::Data;

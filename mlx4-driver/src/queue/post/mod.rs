@@ -8,7 +8,6 @@ use core::hint::cold_path;
 
 use bareverbs_hal::{Bar, Bus, Platform};
 
-pub use self::batch::Batch;
 use super::doorbell::Doorbells;
 use super::handle::Handle;
 use super::hint::{QUICK_PATHS, usually};
@@ -18,7 +17,9 @@ use super::ring::Written;
 use super::ring::wqe::{Control, UNIT};
 use super::set::{Pair, Recent};
 use super::{Payload, PostError, Qp, QueueSet, Request, Safe};
-use crate::memory::Refused;
+use crate::Refused;
+
+pub use self::batch::Batch;
 
 /// Nothing, or the reason with the payload that was not posted. A refusal changes nothing.
 pub type Posted<D> = Result<(), Refused<D, PostError>>;

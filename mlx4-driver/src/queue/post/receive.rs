@@ -3,7 +3,7 @@
 use bareverbs_hal::Platform;
 
 use super::{Posted, refuse};
-use crate::device::Home;
+use crate::owned::Home;
 use crate::queue::hint::{QUICK_PATHS, usually};
 use crate::queue::options::Service;
 use crate::queue::payload::{Bounds, Data};

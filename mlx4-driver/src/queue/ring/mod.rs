@@ -7,15 +7,15 @@ mod list;
 mod receive;
 mod send;
 mod shared;
-pub(super) mod wqe;
+pub(crate) mod wqe;
 
-pub(super) use borrowed::BorrowedRing;
-pub(super) use completion::{CompletionRing, Cqe, Details, Marks};
-pub(super) use ledger::{Ledger, Pocket};
+pub(crate) use borrowed::BorrowedRing;
+pub(crate) use completion::{CompletionRing, Cqe, Details, Marks};
+pub(crate) use ledger::{Ledger, Pocket};
 pub(crate) use list::OVERFLOW_BYTES;
-pub(super) use receive::ReceiveRing;
-pub(super) use send::{Place, SendRing, Written, fill};
-pub(super) use shared::SharedRing;
+pub(crate) use receive::ReceiveRing;
+pub(crate) use send::{Place, SendRing, Written, fill};
+pub(crate) use shared::SharedRing;
 
 use core::ptr::NonNull;
 
@@ -23,21 +23,21 @@ use super::hint::in_one_register;
 
 /// The shape of a ring of work queue entries. Both figures are powers of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     /// Zero for a ring that the queue does not have.
-    pub(super) entries: u32,
-    pub(super) stride: u32,
+    pub(crate) entries: u32,
+    pub(crate) stride: u32,
 }
 
 impl Shape {
-    pub(super) const fn bytes(self) -> usize {
+    pub(crate) const fn bytes(self) -> usize {
         self.entries as usize * self.stride as usize
     }
 }
 
 /// A position in coherent memory that the device keeps allocated for as long as the set uses it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Spot(pub(super) NonNull<u8>);
+pub(crate) struct Spot(pub(crate) NonNull<u8>);
 
 // SAFETY: coherent memory belongs to no thread, and only the owning set stores through a spot.
 unsafe impl Send for Spot {}
@@ -47,7 +47,7 @@ impl Spot {
     ///
     /// The result lies in the same block.
     #[inline(always)]
-    pub(super) unsafe fn add(self, bytes: usize) -> Self {
+    pub(crate) unsafe fn add(self, bytes: usize) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { self.0.add(bytes) })
     }

@@ -1,0 +1,277 @@
+//! From a card fresh from reset to a running one.
+
+use bareverbs_hal::{DmaBlock, Platform};
+
+use super::Cx;
+use crate::cmd::{Command, Reply};
+use crate::event::event_mask;
+use crate::firmware::{self, Firmware, InitHca};
+use crate::hca::{Hca, IcmMemory, Phase, allocate_pages};
+use crate::hw::{DOORBELL_BAR, MAILBOX_BYTES, Opcode, PAGE, Page, Status};
+use crate::icm::{IcmLayout, Mapping, PIECES_PER_COMMAND, REGIONS};
+use crate::port::{self, Port, Query};
+use crate::{Error, Feature, LinkLayer, PortNumber, Stage};
+
+/// Queries sometimes fail just after the firmware starts, and work when repeated.
+const QUERY_ATTEMPTS: u8 = 5;
+/// SET_PORT offers this many virtual lanes, and half as many each time that is too much.
+const MOST_VIRTUAL_LANES: u8 = 8;
+/// The firmware writes its own MTT entries, so ours start on another cache line.
+const MTT_ENTRIES_PER_LINE: u32 = 32;
+/// No card on record asks for a tenth of this.
+const MAX_AUXILIARY_PAGES: u64 = 1 << 18;
+
+pub(super) async fn bring_up<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
+    let enter = |stage| cx.with(|hca| hca.stage = stage);
+    cx.with(|hca| {
+        hca.card_is_live = true;
+        hca.pci.allow_dma(&mut hca.platform, true)
+    })?;
+
+    enter(Stage::Firmware);
+    start_firmware(cx).await?;
+
+    enter(Stage::Capabilities);
+    query_patiently(cx, query(Opcode::QueryDevCap, 0), take_in_capabilities).await?;
+    let ports = cx.with(|hca| hca.capabilities.port_count);
+    let ports = || PortNumber::ALL.into_iter().take(ports.into());
+    for port in ports() {
+        let describe = |hca: &mut Hca<P>, reply: &Reply| {
+            hca.ports[port.index()] = Port::describe(port, reply, &hca.profile)?;
+            Ok(())
+        };
+        query_patiently(cx, query(Opcode::QueryPort, port.get().into()), describe).await?;
+    }
+
+    enter(Stage::ContextMemory);
+    map_icm(cx).await?;
+
+    enter(Stage::Initialisation);
+    init_hca(cx).await?;
+    create_eq(cx).await?;
+    let base = cx.with(|hca| hca.icm.limits.tables.special_qp_base());
+    cx.command(Command::new(Opcode::ConfSpecialQp, base))
+        .await?;
+
+    enter(Stage::Ports);
+    cx.command(Query::node_info().command(PortNumber::One))
+        .await?;
+    cx.with(|hca| port::read_node_info(&hca.hcr.reply(), &mut hca.capabilities))?;
+    for port in ports() {
+        if cx.with(|hca| hca.ports[port.index()].status.link_layer) == LinkLayer::InfiniBand {
+            set_up_infiniband_port(cx, port).await?;
+        }
+    }
+
+    enter(Stage::Running);
+    cx.with(|hca| hca.enter(Phase::Running));
+    Ok(())
+}
+
+fn query(opcode: Opcode, in_modifier: u32) -> Command<'static> {
+    Command::new(opcode, in_modifier).with_outbox()
+}
+
+/// Repeats `command` if the firmware refuses it, or `take_in` its reply.
+async fn query_patiently<P: Platform>(
+    cx: &Cx<P>,
+    command: Command<'_>,
+    take_in: impl Fn(&mut Hca<P>, &Reply) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut outcome = Ok(());
+    for _ in 0..QUERY_ATTEMPTS {
+        let verdict = cx.attempt(command).await?;
+        outcome = verdict.and_then(|()| cx.with(|hca| take_in(hca, &hca.hcr.reply())));
+        if outcome.is_ok() {
+            break;
+        }
+    }
+    outcome
+}
+
+async fn start_firmware<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
+    cx.command(query(Opcode::QueryFw, 0)).await?;
+    let area = cx.with(|hca| -> Result<_, Error> {
+        let firmware = Firmware::parse(&hca.hcr.reply())?;
+        log!(info, "firmware {}", firmware.version);
+        hca.capabilities.firmware = firmware.version;
+        let (bar, offset) = firmware.error_buffer;
+        hca.error_buffer = Some((Page::map(&mut *hca.platform, bar, offset)?, offset as usize));
+        let block = allocate_pages(&mut *hca.platform, firmware.area_bytes)?;
+        Ok(whole(hca.icm.firmware_area.insert(block)))
+    })?;
+    map(cx, Opcode::MapFa, area).await?;
+    cx.command(Command::new(Opcode::RunFw, 0)).await?;
+    // Linux carries on without it too.
+    _ = (cx.attempt(Command::new(Opcode::ModStatCfg, 0).inbox(&firmware::USE_4K_PAGES))).await?;
+    Ok(())
+}
+
+fn take_in_capabilities<P: Platform>(hca: &mut Hca<P>, reply: &Reply) -> Result<(), Error> {
+    let limits = firmware::parse_capabilities(reply, &mut hca.capabilities)?;
+    if hca.icm.eq_mtt.is_some() && limits != hca.icm.limits {
+        return Err(bad_capability("change of limits since the last start"));
+    }
+    (hca.eq.number, hca.icm.limits) = (limits.first_eq, limits);
+    Ok(())
+}
+
+/// All of it is mapped at once, so that creating an object never maps anything.
+async fn map_icm<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
+    let span = cx.with(lay_out_icm)?;
+    cx.command(Command::new(Opcode::SetIcmSize, 0).in_param(span))
+        .await?;
+    let (contexts, auxiliary) = cx.with(|hca| {
+        let pages = hca.hcr.out_param();
+        if !(1..=MAX_AUXILIARY_PAGES).contains(&pages) {
+            let (command, field) = (Opcode::SetIcmSize, "page count");
+            return Err(Error::BadReply { command, field });
+        }
+        let block = allocate_pages(&mut *hca.platform, hca.icm.layout.host_bytes())?;
+        let contexts = hca.icm.contexts.insert(block).bus();
+        let block = allocate_pages(&mut *hca.platform, pages as usize * PAGE)?;
+        Ok((contexts, whole(hca.icm.auxiliary.insert(block))))
+    })?;
+    map(cx, Opcode::MapIcmAux, auxiliary).await?;
+    for region in 0..REGIONS {
+        let mapping = cx.with(|hca| {
+            let (address, len) = hca.icm.layout.region(region);
+            Mapping {
+                context_address: Some(address),
+                bus_address: contexts.offset(hca.icm.layout.host_offset(region)).0,
+                len,
+            }
+        });
+        map(cx, Opcode::MapIcm, mapping).await?;
+    }
+    Ok(())
+}
+
+/// Lays the tables out, now that everything that they depend on is known, and gives their span.
+fn lay_out_icm<P: Platform>(hca: &mut Hca<P>) -> Result<u64, Error> {
+    let (card, limits) = (&mut hca.capabilities, &hca.icm.limits);
+    let [first, second] = &hca.ports;
+    if card.port_count > 1 && first.status.link_layer != second.status.link_layer {
+        card.require(Feature::MixedPorts)?;
+    }
+    let bar_bytes = hca.platform.bar_size(DOORBELL_BAR)?;
+    if bar_bytes < card.doorbell_area_bytes.into() {
+        return Err(bad_capability("doorbell area"));
+    }
+    if bar_bytes < 2 * u64::from(card.doorbell_area_bytes) {
+        card.features &= !(1 << Feature::BlueFlame as u32);
+        card.blue_flame_bytes = 0;
+    }
+    let depth = hca.profile.responder_depth.next_power_of_two() as u8;
+    card.max_responder_depth = card.max_responder_depth.min(depth);
+
+    let layout = IcmLayout::new(&hca.profile, &limits.tables)?;
+    if layout.span() > limits.max_context_bytes {
+        return Err(bad_capability("context memory size for this profile"));
+    }
+    hca.icm.layout = layout;
+    if hca.icm.eq_mtt.is_none() {
+        hca.tables.place(limits, &layout, card);
+        // The lowest range comes first, and is never freed.
+        let mtt = &mut hca.tables.mtt;
+        let reserved = mtt.allocate(limits.tables.reserved_mtts.max(MTT_ENTRIES_PER_LINE))?;
+        let eq = mtt.allocate(hca.eq.pages().len() as u32);
+        hca.icm.eq_mtt = Some(eq.inspect_err(|_| mtt.free(reserved))?);
+    }
+    Ok(layout.span())
+}
+
+/// Memory that has no ICM address.
+fn whole(block: &DmaBlock) -> Mapping {
+    Mapping {
+        context_address: None,
+        bus_address: block.bus().0,
+        len: block.len(),
+    }
+}
+
+/// Gives the card memory, a mailbox of pieces at a time.
+async fn map<P: Platform>(cx: &Cx<P>, opcode: Opcode, mut mapping: Mapping) -> Result<(), Error> {
+    while mapping.len > 0 {
+        let count = cx.with(|hca| {
+            let inbox = hca.hcr.inbox(MAILBOX_BYTES);
+            let pieces = mapping.by_ref().take(PIECES_PER_COMMAND).enumerate();
+            pieces
+                .map(|(index, piece)| inbox.write(index * size_of_val(&piece), &piece))
+                .count()
+        });
+        cx.command(Command::new(opcode, count as u32).inbox(&()))
+            .await?;
+    }
+    Ok(())
+}
+
+async fn init_hca<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
+    cx.with(|hca| {
+        let IcmMemory { limits, layout, .. } = &hca.icm;
+        let parameters = InitHca::new(&hca.capabilities, limits, layout);
+        hca.hcr
+            .inbox(size_of_val(&parameters))
+            .write(0, &parameters);
+    });
+    cx.command(Command::new(Opcode::InitHca, 0).inbox(&()))
+        .await?;
+    if cx.with(|hca| hca.icm.limits.system_eqs > 0) {
+        cx.command(query(Opcode::QueryFunc, 0)).await?;
+        let first_eq =
+            cx.with(|hca| firmware::parse_first_eq(&hca.hcr.reply(), &hca.icm.limits))?;
+        cx.with(|hca| hca.eq.number = first_eq);
+    }
+    cx.command(query(Opcode::QueryAdapter, 0)).await?;
+    cx.with(|hca| hca.capabilities.board_id = firmware::parse_board_id(&hca.hcr.reply()));
+    Ok(())
+}
+
+/// One EQ takes all events, and exists before any port opens.
+async fn create_eq<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
+    let context = cx.with(|hca| -> Result<_, Error> {
+        let mtt = hca.icm.eq_mtt.as_ref().ok_or(Error::NotRunning)?;
+        hca.write_mtt(mtt, hca.eq.pages())?;
+        let context = hca.eq.prepare(&mut hca.platform, mtt)?;
+        if hca.profile.interrupts {
+            hca.platform.enable_interrupts()?;
+        }
+        Ok(context)
+    })?;
+    let (eqn, events) = cx.with(|hca| (hca.eq.number, event_mask(&hca.capabilities)));
+    cx.command(Command::new(Opcode::Sw2HwEq, eqn).inbox(&context))
+        .await?;
+    cx.with(|hca| hca.eq.clear());
+    cx.command(Command::new(Opcode::MapEq, eqn).in_param(events))
+        .await?;
+    cx.with(|hca| hca.eq.acknowledge());
+    Ok(())
+}
+
+async fn set_up_infiniband_port<P: Platform>(cx: &Cx<P>, port: PortNumber) -> Result<(), Error> {
+    let index = port.index();
+    cx.command(Query::guids().command(port)).await?;
+    cx.with(|hca| hca.ports[index].read_guid(&hca.hcr.reply()))?;
+    let take_in = |hca: &mut Hca<P>, reply: &Reply| hca.ports[index].read_first_port_info(reply);
+    query_patiently(cx, Query::port_info(port).command(port), take_in).await?;
+
+    let mut lanes = MOST_VIRTUAL_LANES;
+    loop {
+        let settings = cx.with(|hca| hca.ports[index].settings(hca.profile.max_mtu, lanes));
+        let set = Command::new(Opcode::SetPort, port.get().into()).inbox(&settings);
+        match cx.attempt(set).await? {
+            Err(Error::Command {
+                status: Status::EXCEEDS_LIMIT | Status::BAD_SIZE,
+                ..
+            }) if lanes > 1 => lanes /= 2,
+            verdict => return verdict,
+        }
+    }
+}
+
+fn bad_capability(field: &'static str) -> Error {
+    Error::BadReply {
+        command: Opcode::QueryDevCap,
+        field,
+    }
+}

@@ -1,0 +1,201 @@
+//! Giving memory an MPT entry, and MTT entries for its pages.
+
+use core::mem;
+use core::ptr::NonNull;
+
+use bareverbs_hal::Platform;
+
+use crate::cmd::Command;
+use crate::hca::{Operation, Then};
+use crate::hw::Opcode;
+use crate::icm::MttRange;
+use crate::memory::entry::{MptEntry, Shape, key_of};
+use crate::memory::paging::{Paging, Run, Runs, last_byte};
+use crate::memory::registration::{Entry, Registration, Storage, unshared};
+use crate::owned::{Holdings, Number, Owned};
+use crate::{
+    Access, Buffer, Device, Error, MemoryError, PageList, Pd, Pending, Region, ResourceKind,
+};
+
+impl<P: Platform> Device<P> {
+    /// A region over the bytes of `buffer`, which keeps them alive.
+    pub(super) fn cover(
+        &mut self,
+        buffer: &Buffer,
+        pd: &Pd,
+        access: Access,
+        predecessor: Option<&mut Region>,
+    ) -> Result<(Pending<()>, Region), Error> {
+        if !buffer.belongs_to(&self.hca.home) {
+            return Err(Error::WrongDevice);
+        }
+        let storage = Storage::Within(buffer.backing.clone());
+        let mut backing = self.hca.own(Registration {
+            storage,
+            ..Registration::default()
+        })?;
+        match self.enter_storage(&mut backing, buffer.memory(), pd, access, predecessor) {
+            Ok((pending, paging)) => Ok((pending, Region::paged(backing, paging))),
+            Err(error) => {
+                self.release_now(backing);
+                Err(error)
+            }
+        }
+    }
+
+    /// Gives `backing` an entry for `memory`, which lies in its storage. The I/O address is the
+    /// bus address of the first byte, which allows the largest pages and gives away no pointer.
+    pub(super) fn enter_storage(
+        &mut self,
+        backing: &mut Owned<Registration>,
+        memory: NonNull<[u8]>,
+        pd: &Pd,
+        access: Access,
+        predecessor: Option<&mut Region>,
+    ) -> Result<(Pending<()>, Paging), Error> {
+        if memory.is_empty() {
+            return Err(MemoryError::Empty.into());
+        }
+        let runs = |platform: &P, offset: u64| {
+            backing
+                .storage
+                .run(platform, memory.addr().get() + offset as usize)
+        };
+        let (start, len) = (runs(&self.hca.platform, 0).bus, memory.len() as u64);
+        last_byte(start, len)?;
+        let paging = Paging::largest(start, len, &|offset| runs(&self.hca.platform, offset));
+        let translation = self.translate(paging, runs)?;
+        let pending = self.enter_paged(backing, translation, paging, pd, access, predecessor)?;
+        Ok((pending, paging))
+    }
+
+    pub(super) fn enter_pages(
+        &mut self,
+        pd: &Pd,
+        pages: &PageList<'_>,
+        access: Access,
+        predecessor: Option<&mut Region>,
+    ) -> Result<(Pending<()>, Region), Error> {
+        let paging = pages.paging()?;
+        let mut backing = self.hca.own(Registration::default())?;
+        let translation = self.translate(paging, |_, offset| pages.run(offset))?;
+        let pending =
+            self.enter_paged(&mut backing, translation, paging, pd, access, predecessor)?;
+        Ok((pending, Region::paged(backing, paging)))
+    }
+
+    fn enter_paged(
+        &mut self,
+        backing: &mut Owned<Registration>,
+        translation: MttRange,
+        paging: Paging,
+        pd: &Pd,
+        access: Access,
+        predecessor: Option<&mut Region>,
+    ) -> Result<Pending<()>, Error> {
+        unshared(backing)?.translation = Some(translation);
+        let Paging {
+            io_address: start,
+            len,
+            shift: page_shift,
+        } = paging;
+        let shape = Shape::Paged {
+            start,
+            len,
+            access,
+            page_shift,
+        };
+        self.enter(
+            backing,
+            pd,
+            (shape, None),
+            predecessor.map(|region| &mut region.backing),
+        )
+    }
+
+    /// Allocates and fills the translation entries for `paging`.
+    pub(super) fn translate(
+        &mut self,
+        paging: Paging,
+        runs: impl Fn(&P, u64) -> Run,
+    ) -> Result<MttRange, Error> {
+        let range = self
+            .hca
+            .allocate_mtt(paging.entries().try_into().unwrap_or(u32::MAX))?;
+        let runs: Runs<'_> = &|offset| runs(&self.hca.platform, offset);
+        let pages = (0..paging.entries()).map(|entry| paging.page(entry, runs));
+        match self.hca.write_mtt(&range, pages) {
+            Ok(()) => Ok(range),
+            Err(error) => {
+                self.hca.tables.mtt.free(range);
+                Err(error)
+            }
+        }
+    }
+
+    /// Unwinds a new registration that the card has not heard of. The caller's memory goes back
+    /// with the error, so it cannot wait for a poll to be unpinned.
+    pub(super) fn release_now(&mut self, mut handle: Owned<Registration>) {
+        if let Some(registration) = handle.get_mut() {
+            // Should it stay pinned, the card was never told where it is.
+            let _ = self.hca.free(Holdings::of(mem::take(registration)));
+        }
+    }
+
+    /// Gives `handle`, which is new, an entry of `shape` and queues it for the card.
+    ///
+    /// With `parent` it opens memory of that region, and goes when that does.
+    /// With `predecessor` it takes over that one's key, which the card gives up first. On failure
+    /// the card has heard of nothing, and the predecessor is unchanged.
+    pub(super) fn enter(
+        &mut self,
+        handle: &mut Owned<Registration>,
+        pd: &Pd,
+        (shape, parent): (Shape, Option<&Entry>),
+        predecessor: Option<&mut Owned<Registration>>,
+    ) -> Result<Pending<()>, Error> {
+        pd.check_home(&self.hca.home)?;
+        self.reserve_commands(1 + usize::from(predecessor.is_some()))?;
+        let registration = unshared(handle)?;
+        let has_predecessor = predecessor.is_some();
+        let number = match predecessor {
+            Some(predecessor) if predecessor.home() != &self.hca.home => {
+                return Err(Error::WrongDevice);
+            }
+            Some(predecessor) => {
+                let entry = unshared(predecessor)?.entry.take().ok_or(Error::Stale)?;
+                self.hca.withdraw_key(entry.number);
+                entry.number
+            }
+            None => self.hca.allocate_number(ResourceKind::MemoryKey)?,
+        };
+        registration.key_be = key_of(number).to_be();
+        registration.entry = Some(Entry {
+            number,
+            position: self
+                .hca
+                .open_key(number, parent.map(|parent| parent.number)),
+            pd: pd.clone(),
+        });
+        let mtt = registration
+            .translation
+            .as_ref()
+            .map_or(0, MttRange::address);
+        let mpt = MptEntry::new(number, pd.number(), shape, mtt);
+        let index = self
+            .hca
+            .tables
+            .numbers(ResourceKind::MemoryKey)
+            .untagged(number);
+        let batch = &mut self.hca.tables.operations;
+        if has_predecessor {
+            let key = Number(ResourceKind::MemoryKey, number);
+            batch.push(Operation::TakeBack(key), Then::Nothing);
+        }
+        batch.append(
+            &Command::new(Opcode::Sw2HwMpt, index).inbox(&mpt),
+            Then::Nothing,
+        );
+        Ok(batch.end_batch())
+    }
+}

@@ -1,0 +1,249 @@
+//! The state of one card (an HCA, in InfiniBand's words), and the bookkeeping on it.
+//!
+//! Nothing here waits. The device's calls queue operations, and the control task carries them out.
+
+mod faults;
+mod icm;
+mod keys;
+mod notice;
+mod operations;
+mod pci;
+mod pending;
+mod registry;
+mod resources;
+mod sizes;
+mod tables;
+mod watch;
+
+use core::ops::{Deref, DerefMut};
+
+use bareverbs_hal::{BarUse, BusAddress, Coherent, DmaBlock, Instant, Platform};
+
+pub(crate) use self::faults::SrqRecord;
+pub(crate) use self::icm::{IcmMemory, allocate_pages};
+pub(crate) use self::notice::{Notice, Step};
+pub(crate) use self::operations::{Operation, OperationQueue, Then};
+use self::pci::Pci;
+pub use self::pending::{Pending, Provisional};
+use self::tables::Tables;
+use crate::cmd::{Command, Hcr};
+use crate::event::EventRing;
+use crate::hw::{DOORBELL_BAR, MAILBOX_BYTES, PAGE, Page, REGISTER_BAR};
+use crate::owned::{DroppedList, Home};
+use crate::port::Port;
+use crate::queue::OVERFLOW_BYTES;
+use crate::{Capabilities, Error, Event, Feature, PortNumber, PortStatus, Profile, Refused, Stage};
+
+/// The page of BAR0 with the command register and the ownership word.
+const COMMAND_PAGE: u64 = 0x8_0000;
+
+/// What the control task is doing, or has been asked to do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub(crate) enum Phase {
+    Starting,
+    Running,
+    /// Finishing the operations that were queued before shutdown.
+    Draining,
+    /// Undoing bring-up.
+    Stopping,
+    /// Stopping the card by a reset.
+    Aborting,
+    Stopped,
+}
+
+/// A platform that its device can give away although it has a destructor.
+pub(crate) struct Held<P>(pub(crate) Option<P>);
+
+const GIVEN_AWAY: &str = "the platform is given away only as the device ends";
+
+impl<P> Deref for Held<P> {
+    type Target = P;
+
+    fn deref(&self) -> &P {
+        self.0.as_ref().expect(GIVEN_AWAY)
+    }
+}
+
+impl<P> DerefMut for Held<P> {
+    fn deref_mut(&mut self) -> &mut P {
+        self.0.as_mut().expect(GIVEN_AWAY)
+    }
+}
+
+pub(crate) struct Hca<P: Platform> {
+    pub(crate) platform: Held<P>,
+    pub(crate) profile: Profile,
+    pub(crate) capabilities: Capabilities,
+    phase: Phase,
+    /// What a failed command is said to have been part of.
+    pub(crate) stage: Stage,
+    pub(crate) fault: Option<Error>,
+    /// Whether the card may still reach memory that it has been told of.
+    pub(crate) card_is_live: bool,
+    /// The time of the poll that is under way.
+    pub(crate) now: Instant,
+    pub(crate) pci: Pci<P>,
+    pub(crate) hcr: Hcr<P>,
+    pub(crate) eq: EventRing<P>,
+    /// Where the card puts the rest of a long datagram.
+    pub(crate) overflow_address: BusAddress,
+    /// The mailboxes, the EQ and the overflow area; freed only with the device.
+    pub(crate) control_block: Option<DmaBlock>,
+    pub(crate) icm: IcmMemory,
+    /// The first word of the catastrophic-error buffer.
+    pub(crate) error_buffer: Option<(Page<P::Bar>, usize)>,
+    pub(crate) next_health_check: Instant,
+    pub(crate) tables: Tables,
+    pub(crate) ports: [Port; 2],
+    pub(crate) home: Home,
+    /// How many resources have not been destroyed.
+    pub(crate) resources: usize,
+    /// Dropped resources that wait for room in the operation queue.
+    dropped: DroppedList,
+    /// Dropped resources that the card would not give up; a reset frees them.
+    stuck: DroppedList,
+}
+
+impl<P: Platform> Hca<P> {
+    /// Takes the platform only if it succeeds. `with` is made from table memory too.
+    pub(crate) fn new<T>(
+        mut platform: P,
+        profile: &Profile,
+        with: impl FnOnce(&mut P) -> Result<T, Error>,
+    ) -> Result<(Self, T), Refused<P>> {
+        let parts = (|| {
+            profile.validate()?;
+            let (pci, capabilities) = Pci::identify(&mut platform)?;
+            let page = Page::map(&mut platform, REGISTER_BAR, COMMAND_PAGE)?;
+            let home = Home::new(&mut platform, profile)?;
+            let tables = Tables::new(&mut platform, profile, &home)?;
+            let extra = with(&mut platform)?;
+            let block = allocate_pages(&mut platform, profile.control_block_bytes())?;
+            Ok((pci, capabilities, page, home, tables, extra, block))
+        })();
+        let (pci, capabilities, page, home, tables, extra, block) = match parts {
+            Ok(parts) => parts,
+            Err(error) => {
+                let value = platform;
+                return Err(Refused { error, value });
+            }
+        };
+        // SAFETY: the block is coherent, and is freed only when the views are used no more.
+        let view = unsafe { Coherent::new(&block, platform.bus()) };
+        let (eq_offset, overflow_offset) = (2 * MAILBOX_BYTES, block.len() - OVERFLOW_BYTES);
+        let eq = view.slice(eq_offset, overflow_offset - eq_offset);
+        let hca = Self {
+            platform: Held(Some(platform)),
+            profile: *profile,
+            capabilities,
+            phase: Phase::Starting,
+            stage: Stage::Firmware,
+            fault: None,
+            card_is_live: false,
+            now: Instant::ZERO,
+            pci,
+            hcr: Hcr::new(page, view.slice(0, eq_offset), block.bus()),
+            eq: EventRing::new(eq, block.bus().offset(eq_offset), profile.interrupts),
+            overflow_address: block.bus().offset(overflow_offset),
+            control_block: Some(block),
+            icm: IcmMemory::default(),
+            error_buffer: None,
+            next_health_check: Instant::ZERO,
+            tables,
+            ports: [Port::default(); 2],
+            home,
+            resources: 0,
+            dropped: DroppedList::default(),
+            stuck: DroppedList::default(),
+        };
+        Ok((hca, extra))
+    }
+
+    pub(crate) fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    pub(crate) fn enter(&mut self, phase: Phase) {
+        log!(info, "card: {:?}", phase);
+        self.phase = phase;
+    }
+
+    pub(crate) fn ensure_running(&self) -> Result<(), Error> {
+        match self.phase {
+            Phase::Running => Ok(()),
+            _ => Err(self.fault.unwrap_or(Error::NotRunning)),
+        }
+    }
+
+    pub(crate) fn port(&self, port: PortNumber) -> Result<&PortStatus, Error> {
+        match self.capabilities.port_count {
+            0 => Err(self.fault.unwrap_or(Error::NotRunning)),
+            count if port.get() > count => Err(Error::NoSuchPort(port)),
+            _ => Ok(&self.ports[port.index()].status),
+        }
+    }
+
+    /// The operation queue, with room for a batch of `count`.
+    pub(crate) fn batch(&mut self, count: usize) -> Result<&mut OperationQueue, Error> {
+        self.ensure_running()?;
+        self.tables.operations.reserve(count)?;
+        Ok(&mut self.tables.operations)
+    }
+
+    /// Queues one command.
+    pub(crate) fn submit(
+        &mut self,
+        command: &Command<'_>,
+        then: Then,
+    ) -> Result<Pending<()>, Error> {
+        let batch = self.batch(1)?;
+        batch.append(command, then);
+        Ok(batch.end_batch())
+    }
+
+    /// Queues one operation.
+    pub(crate) fn queue(&mut self, operation: Operation, then: Then) -> Result<Pending<()>, Error> {
+        let batch = self.batch(1)?;
+        batch.push(operation, then);
+        Ok(batch.end_batch())
+    }
+
+    /// Ends the operation whose turn it is, whether it ran, was skipped or is being abandoned.
+    pub(crate) fn end_operation(&mut self, mut outcome: Result<(), Error>) {
+        let Some(slot) = self.tables.operations.head() else {
+            return;
+        };
+        match core::mem::take(&mut slot.then) {
+            Then::Free(dropped) if outcome.is_ok() => outcome = self.free_dropped(dropped),
+            Then::Free(dropped) => self.stuck.push(dropped),
+            Then::Flag(flag) => flag.store(outcome.is_ok(), core::sync::atomic::Ordering::Release),
+            Then::Notify(notice) => {
+                if let Some(cq) = notice.deliver(outcome.is_ok()) {
+                    self.tables.backlog.push(Event::Completion(cq));
+                }
+            }
+            Then::PortIs(port, open) if outcome.is_ok() => self.set_port_open(port, open),
+            Then::QueryPort(port) => self.ports[port.index()].suspect_change(None),
+            Then::Nothing | Then::PortIs(..) => {}
+        }
+        self.tables.operations.pop(outcome);
+    }
+
+    pub(crate) fn set_port_open(&mut self, port: PortNumber, open: bool) {
+        if let Some(event) = self.ports[port.index()].set_open(open) {
+            self.tables.backlog.push(Event::Port { port, event });
+        }
+    }
+
+    /// Maps the UAR `number`, and its BlueFlame page if the card has them.
+    pub(crate) fn map_uar(&mut self, number: u32) -> Result<(P::Bar, Option<P::Bar>), Error> {
+        let offset = u64::from(number) * PAGE as u64;
+        let mut map = |offset, purpose| self.platform.map_bar(DOORBELL_BAR, offset, PAGE, purpose);
+        let doorbells = map(offset, BarUse::Registers)?;
+        let blue_flame = offset + u64::from(self.capabilities.doorbell_area_bytes);
+        let has_blue_flame = self.capabilities.has(Feature::BlueFlame);
+        let blue_flame = has_blue_flame.then(|| map(blue_flame, BarUse::Bursts));
+        Ok((doorbells, blue_flame.transpose()?))
+    }
+}

@@ -1,0 +1,95 @@
+//! What is looked after while the card runs, whatever command it is busy with.
+
+use core::time::Duration;
+
+use bareverbs_hal::Platform;
+
+use super::{Hca, Phase, Then};
+use crate::event::Report;
+use crate::hw::ALL_ONES;
+use crate::{Error, Event, PortNumber};
+
+/// A crashed firmware keeps its link up and says nothing, so its error buffer is polled. So is
+/// the command register, since a reset leaves that buffer empty.
+const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
+/// Within the EQ's slack for entries that are read but not acknowledged.
+const EVENTS_AT_ONCE: usize = 64;
+
+impl<P: Platform> Hca<P> {
+    /// Takes in events, checks the card's health, and queues what has become due. Says whether the
+    /// EQ may hold more.
+    pub(crate) fn watch(&mut self) -> Result<bool, Error> {
+        if self.collect_events() == EVENTS_AT_ONCE {
+            return Ok(true);
+        }
+        if self.now >= self.next_health_check {
+            self.next_health_check = self.now + HEALTH_INTERVAL;
+            self.check_health()?;
+        }
+        self.queue_dropped();
+        self.follow_queues();
+        Ok(false)
+    }
+
+    fn collect_events(&mut self) -> usize {
+        let mut count = 0;
+        while count < EVENTS_AT_ONCE
+            && let Some(report) = self.eq.next()
+        {
+            count += 1;
+            match report {
+                Report::Event(event) => {
+                    self.note_queue_event(event);
+                    self.tables.backlog.push(event);
+                }
+                Report::Qp(number, event) => self.note_qp_event(number, event),
+                Report::Port(port, event) => self.ports[port.index()].suspect_change(event),
+            }
+        }
+        if count > 0 {
+            self.eq.acknowledge();
+        }
+        count
+    }
+
+    fn check_health(&self) -> Result<(), Error> {
+        let buffer = self.error_buffer.as_ref();
+        match buffer.map_or(0, |(page, offset)| page.read(*offset)) {
+            0 => self.hcr.check(),
+            ALL_ONES => Err(Error::Vanished),
+            code => Err(Error::FirmwareCrashed { code }),
+        }
+    }
+
+    /// Fails everything that is under way, before the card is reset.
+    pub(crate) fn fail(&mut self, error: Error) {
+        log!(warn, "card: {}", error);
+        let fault = *self.fault.get_or_insert(error);
+        if matches!(self.phase, Phase::Running | Phase::Draining) {
+            self.tables.backlog.push(Event::Fatal);
+        }
+        while let Some(slot) = self.tables.operations.head() {
+            // A command that timed out may have taken effect, so a set must not hear that it
+            // failed and give buffers back. It hears from `card_has_stopped` instead.
+            if let Then::Notify(_) = slot.then {
+                slot.then = Then::Nothing;
+            }
+            self.end_operation(Err(fault));
+        }
+        self.tables.queues.card_failed();
+        self.close_ports();
+        self.enter(Phase::Aborting);
+    }
+
+    pub(super) fn close_ports(&mut self) {
+        for port in PortNumber::ALL {
+            self.set_port_open(port, false);
+        }
+    }
+
+    pub(crate) fn disable_interrupts(&mut self) {
+        if self.profile.interrupts {
+            self.platform.disable_interrupts();
+        }
+    }
+}

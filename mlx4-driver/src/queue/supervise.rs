@@ -1,0 +1,76 @@
+//! How far a send queue has come, as the card reports it.
+
+use bareverbs_hal::Bus;
+
+use super::context::QpContext;
+use super::record::QpRecord;
+use super::ring::BorrowedRing;
+use crate::cmd::{Reply, parse};
+use crate::hw::QpState;
+use crate::{Error, Psn, Qpn};
+
+/// How far a send queue has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Position {
+    pub(crate) wqe_counter: u16,
+    pub(crate) next_psn: Psn,
+}
+
+/// What the card has said of a send queue, for [`Device::review_sends`].
+#[derive(Debug)]
+pub struct SendReport {
+    pub(crate) qpn: Qpn,
+    pub(crate) state: QpState,
+    /// None while a packet is unacknowledged. A card that waits to try again may have moved its
+    /// PSN back, so this alone proves nothing.
+    pub(crate) idle_at: Option<Position>,
+}
+
+/// Where the sends of a [supervised](crate::queue::QpOptions::supervised) queue pair stand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum Sends {
+    /// The card has finished them all.
+    Done,
+    /// It seems to have. A second report settles that.
+    Settling,
+    /// Some are under way.
+    Outstanding,
+    /// The queue pair has failed. Polling its set gives the cause.
+    Failed,
+    /// It has failed, and the last thing posted was a probe.
+    PeerDead,
+}
+
+pub(crate) fn decode(reply: &Reply) -> Result<SendReport, Error> {
+    let context: QpContext = parse(reply);
+    let position = Position {
+        wqe_counter: context.sq_wqe_counter.get(),
+        next_psn: Psn::new(context.send_psn.get()),
+    };
+    let unacknowledged = Psn::new(context.last_acked_psn.get().wrapping_add(1));
+    Ok(SendReport {
+        qpn: Qpn::new(context.number.get()),
+        state: QpState::from_code(context.identity.state()),
+        idle_at: (unacknowledged == position.next_psn).then_some(position),
+    })
+}
+
+impl QpRecord {
+    pub(crate) fn ring(&self) -> Result<BorrowedRing, Error> {
+        let unsupervised = Error::Invalid("the queue pair is not supervised");
+        let ring = &self.hold.as_ref().ok_or(unsupervised)?.work_queue.ring;
+        let start = ring.spot(self.plan.offsets().0);
+        // SAFETY: the plan sized the ring, and the record holds it.
+        Ok(unsafe { BorrowedRing::new(start, self.plan.send, self.plan.send_depth) })
+    }
+
+    /// Whether the set has posted nothing from WQE `counter` on, and is not about to.
+    pub(crate) fn ends_at(&self, ring: &BorrowedRing, counter: u16, bus: &impl Bus) -> bool {
+        let (loan, posting) = (&self.signal().loan, &self.signals.posting);
+        // After a probe the set's next post takes the ring back first, so a WQE's mark is an old one.
+        let wqe = (!loan.has_probed() && !loan.is_quiet()).then(|| ring.address(counter));
+        !posting.covers(self.qp.0, wqe) && ring.ends_at(counter, bus) && loan.is_borrowed()
+    }
+}
