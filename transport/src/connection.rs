@@ -102,10 +102,13 @@ impl<P: Platform> Connection<P> {
     ///
     /// The buffers of requests that fail are freed. The error comes after every success, and is why
     /// the connection ended. If only unsignalled sends are outstanding the wait is refused, since
-    /// they complete only with a later request.
+    /// they complete only with a later request. With nothing posted it waits for the connection's end.
     pub fn wait(&mut self, node: &mut Node<P>, timeout: Duration) -> Result<Completion, Error> {
         let waited = node.wait_for(timeout, "a completion", |node| {
             let completion = self.check(node)?;
+            if completion.is_none() {
+                node.ensure_begun(self.id)?;
+            }
             if completion.is_none()
                 && self.has_only_unsignalled_sends()
                 && self.queues.outstanding(self.id.0).receives == 0
@@ -116,7 +119,11 @@ impl<P: Platform> Connection<P> {
             }
             Ok(completion)
         });
+        let outstanding = self.queues.outstanding(self.id.0);
         match waited {
+            Err(Error::TimedOut(_)) if outstanding.sends == 0 && outstanding.receives == 0 => {
+                Err(Error::TimedOut("a completion, with nothing posted"))
+            }
             Err(Error::TimedOut(_)) if self.has_only_unsignalled_sends() => Err(Error::TimedOut(
                 "a message; the sends are unsignalled, and complete only with a later signalled one",
             )),

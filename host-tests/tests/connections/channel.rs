@@ -219,3 +219,22 @@ fn a_peer_that_breaks_the_protocol_is_an_error_after_its_good_messages() {
         );
     }
 }
+
+#[test]
+fn the_first_error_of_a_polled_channel_is_why_its_connection_ended() {
+    for cause in [Closed::ByPeer, Closed::PeerDead] {
+        let mut pair = Pair::new();
+        let [mut client, mut server] = channels(&mut pair, [&ChannelOptions::new(); 2]);
+        server.send(b"last").unwrap();
+        pair.run_for(Duration::from_millis(10));
+        match cause {
+            Closed::ByPeer => pair.server.abort(&server).unwrap(),
+            _ => pair.cable.drop_when(|_, _| true),
+        }
+        pair.run_for(Duration::from_millis(10));
+        let first = client.receive();
+        assert!(matches!(first, Ok(Some(Received::Message(b"last")))));
+        assert_eq!(pair.until(|_| client.receive().err()), cause.into());
+        assert_eq!(client.send(b"late"), Err(cause.into()));
+    }
+}

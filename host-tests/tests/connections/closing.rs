@@ -9,7 +9,7 @@ use bareverbs::{
 use bareverbs_host_tests::crowd::Crowd;
 use bareverbs_sim::Faults;
 
-use crate::pair::{Connection, Pair, closed, events, filled, pattern};
+use crate::pair::{Connection, DREQ, Pair, closed, events, filled, is_cm, pattern};
 
 const COUNT: usize = 32;
 const LEN: usize = 64 << 10;
@@ -203,6 +203,34 @@ fn a_shutdown_that_loses_sends_stops_the_card_and_fails() {
     drop(client);
     assert_eq!(pair.client.shutdown(), Err(Closed::Undelivered.into()));
     assert_eq!(pair.client.state(), NodeState::Stopped);
+}
+
+#[test]
+fn a_shutdown_reports_an_earlier_loss_once_unless_its_event_was_collected() {
+    for collected in 0..=2 {
+        let mut pair = Pair::new();
+        let ends = [(); 2].map(|()| stalled(&mut pair, Options::new()));
+        let _servers = ends.map(|(_client, server)| server);
+        pair.run_for(LINGER + Duration::from_secs(2));
+        let news = std::iter::from_fn(|| pair.client.next_event());
+        let losses = news.filter(|event| matches!(event, Event::Closed(_, Closed::Undelivered)));
+        assert_eq!(losses.take(collected).count(), collected);
+        let unheard = (collected < 2).then_some(Closed::Undelivered.into());
+        assert_eq!(pair.client.shutdown().err(), unheard);
+        assert_eq!(pair.client.shutdown(), Ok(()));
+    }
+}
+
+#[test]
+fn a_silent_peer_is_asked_to_disconnect_for_as_long_as_the_manual_says() {
+    let mut pair = Pair::new();
+    let (client, _server) = pair.connected(&Options::new());
+    pair.cable.drop_when(|_, frame| is_cm(frame, DREQ));
+    let start = pair.sim.now();
+    pair.client.disconnect(&client, b"").unwrap();
+    assert_eq!(pair.client_closed(&client), Closed::Here);
+    let taken = pair.sim.now().since(start);
+    assert!((5_300..5_400).contains(&taken.as_millis()), "{taken:?}");
 }
 
 #[test]

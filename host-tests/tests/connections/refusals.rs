@@ -459,3 +459,49 @@ fn a_channel_refuses_what_its_peer_could_never_take_even_while_its_window_is_ful
         ));
     }
 }
+
+#[test]
+fn a_wait_on_a_connection_that_was_only_opened_is_refused_at_once() {
+    let mut pair = Pair::new();
+    let (start, node) = (pair.sim.now(), &mut pair.client);
+    let mut unused = node.open(&Options::new()).unwrap();
+    unused.receive(node.buffer(8).unwrap()).unwrap();
+    for refusal in [
+        node.wait_connected(&unused, LIMIT).unwrap_err(),
+        node.wait_closed(&unused, LIMIT).unwrap_err(),
+        unused.wait(node, LIMIT).unwrap_err(),
+    ] {
+        assert!(refusal.to_string().contains("connect or accept"));
+    }
+    assert!(pair.sim.now().since(start) < Duration::from_millis(50));
+}
+
+#[test]
+fn a_wait_with_nothing_posted_says_so_or_ends_with_the_connection() {
+    let mut pair = Pair::new();
+    let (mut client, server) = pair.connected(&Options::new());
+    let timeout = client.wait(&mut pair.client, Duration::from_millis(10));
+    assert!(timeout.unwrap_err().to_string().contains("nothing posted"));
+    pair.server.abort(&server).unwrap();
+    pair.run_for(Duration::from_millis(10));
+    let ended = client.wait(&mut pair.client, LIMIT);
+    assert_eq!(ended.err(), Some(Closed::ByPeer.into()));
+}
+
+#[test]
+fn what_no_port_of_the_card_can_have_is_refused_when_it_is_given() {
+    let mut pair = Pair::new();
+    for (options, cause) in [
+        (Options::new().port(PortNumber::Two), "port 2"),
+        (Options::new().priority(3), "a priority is for Ethernet"),
+    ] {
+        let refusal = pair.client.open(&options).unwrap_err().to_string();
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+    let mut add = |prefix| {
+        let address = bareverbs::IpAddress::new([10, 0, 0, 255].into(), prefix);
+        pair.client.add_address(address)
+    };
+    assert!(add(24).unwrap_err().to_string().contains("broadcast"));
+    assert_eq!([23, 31, 32].map(add), [Ok(()); 3]);
+}

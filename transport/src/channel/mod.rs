@@ -115,6 +115,8 @@ pub struct Channel<P: Platform> {
     /// The first error. After one of the peer's own, nothing more is taken in.
     broken: Option<Error>,
     is_deaf: bool,
+    /// The card has flushed a request. The node knows the cause, or will.
+    was_flushed: bool,
 }
 
 impl<P: Platform> Channel<P> {
@@ -150,6 +152,7 @@ impl<P: Platform> Channel<P> {
             head: Head::Unread(0),
             broken: None,
             is_deaf: false,
+            was_flushed: false,
         })
     }
 
@@ -312,6 +315,8 @@ impl<P: Platform> Channel<P> {
     }
 
     /// Takes in what has arrived and returns credits. Every other call does so too.
+    ///
+    /// The error of a connection that has ended is why it did, once the node has been polled.
     pub fn poll(&mut self) -> Result<(), Error> {
         if matches!(self.head, Head::Spent) {
             self.consume();
@@ -326,10 +331,18 @@ impl<P: Platform> Channel<P> {
                 break;
             };
             // Messages can lie behind a failed send.
-            if let Err(error) = self.complete(completion) {
-                self.is_deaf = matches!(error, Error::Channel(_));
-                self.broken.get_or_insert(error);
+            match self.complete(completion) {
+                Ok(()) => {}
+                Err(Error::Request(Failure::Flushed)) => self.was_flushed = true,
+                Err(error) => {
+                    self.is_deaf = matches!(error, Error::Channel(_));
+                    self.broken.get_or_insert(error);
+                }
             }
+        }
+        if self.was_flushed && self.handshake.has_ended() {
+            let cause = self.handshake.ending().map(Error::Closed);
+            (self.broken).get_or_insert(cause.unwrap_or(Failure::Flushed.into()));
         }
         self.return_credits();
         self.broken.map_or(Ok(()), Err)
@@ -389,6 +402,9 @@ impl<P: Platform> Channel<P> {
                 Error::Request(Failure::Flushed | Failure::CardStopped)
                 | Error::Post(PostError::Closed | PostError::CardStopped),
             ) => node.ensure_open(self.connection.id()).map(|()| None),
+            Err(Error::Closed(_)) if self.handshake.has_ended() => {
+                node.ensure_open(self.connection.id()).map(|()| None)
+            }
             outcome => outcome,
         }
     }
@@ -434,10 +450,15 @@ impl<P: Platform> Channel<P> {
         if self.credits.end_sent() {
             return Err(ChannelError::Finished.into());
         }
+        if let Some(reason) = self.handshake.ending() {
+            return Err(reason.into());
+        }
         if !self.has_begun.get() {
             return Err(PostError::NotReady.into());
         }
-        Ok(self.credits.header(kind).ok_or(PostError::Full)?)
+        // After a flush it is busy until the node has the cause.
+        let header = self.credits.header(kind).filter(|_| !self.was_flushed);
+        Ok(header.ok_or(PostError::Full)?)
     }
 
     fn post<D: Payload + Safe>(

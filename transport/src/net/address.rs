@@ -143,6 +143,8 @@ impl IpAddress {
             Err("it is unspecified, loopback, multicast or IPv4 written as IPv6")
         } else if self.prefix_length > bits(&self.address).1 {
             Err("the prefix is longer than the address")
+        } else if self.has_broadcast(self.address) {
+            Err("it is its subnet's broadcast address")
         } else if !self.gateway.is_none_or(is_neighbour) {
             Err("the gateway is not another address in its subnet")
         } else if self

@@ -74,7 +74,10 @@ impl<P: Platform> Node<P> {
         timeout: Duration,
     ) -> Result<(), Error> {
         let id = connection.into();
-        self.wait_for(timeout, "the connection", |node| node.connected(id))
+        self.wait_for(timeout, "the connection", |node| {
+            node.ensure_begun(id)?;
+            node.connected(id)
+        })
     }
 
     /// Polls until a connection is over, and says why it is.
@@ -84,7 +87,10 @@ impl<P: Platform> Node<P> {
         timeout: Duration,
     ) -> Result<Closed, Error> {
         let id = connection.into();
-        self.wait_for(timeout, "the connection to close", |node| node.closed(id))
+        self.wait_for(timeout, "the connection to close", |node| {
+            node.ensure_begun(id)?;
+            node.closed(id)
+        })
     }
 
     /// Polls until an operation of the [device](Self::device_mut) ends, as it does within the
@@ -98,14 +104,14 @@ impl<P: Platform> Node<P> {
     /// [`begin_shutdown`](Self::begin_shutdown), then polls until the card has stopped.
     ///
     /// If a connection could not deliver its last requests, the card stops all the same, and the
-    /// error is why that connection ended.
+    /// error is why that connection ended. That includes one that was dropped or released earlier,
+    /// unless its [event](crate::Event::Closed) has been collected.
     pub fn shutdown(&mut self) -> Result<(), Error> {
         self.begin_shutdown();
         let stopped = |node: &mut Self| Ok((node.state() == NodeState::Stopped).then_some(()));
         self.wait_for(Duration::MAX, "the card to stop", stopped)?;
-        self.undelivered
-            .take()
-            .map_or(Ok(()), |why| Err(why.into()))
+        let loss = self.undelivered.take().or(self.slots.take_loss());
+        loss.map_or(Ok(()), |why| Err(why.into()))
     }
 
     /// Not generic, so that an image holds the loop once.
@@ -127,6 +133,17 @@ impl<P: Platform> Node<P> {
             self.device
                 .sleep(next.min(deadline).min(now + LONGEST_SLEEP))?;
         }
+    }
+
+    /// Fails for a connection that waits for a call which the program, being blocked, cannot make.
+    pub(crate) fn ensure_begun(&self, id: ConnectionId) -> Result<(), Error> {
+        let slot = self.slots.get(id)?;
+        // While the card is still making it, a refusal would be the better error.
+        if slot.state == ConnectionState::Idle && !slot.is_datagram() && slot.commands == 0 {
+            let why = "the connection has not been told to connect or accept";
+            return Err(DeviceError::Invalid(why).into());
+        }
+        Ok(())
     }
 
     /// Fails if more polling can change nothing.

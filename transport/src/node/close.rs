@@ -57,6 +57,9 @@ impl<P: Platform> Node<P> {
     /// [Disconnects](Self::disconnect) a connection made by [`open_on`](Self::open_on), and then
     /// destroys it. Its set gives back its buffers, and its [index](ConnectionId::index) is free
     /// once it has.
+    ///
+    /// A [`Connection`](crate::Connection) needs only to be dropped. Releasing it does the same to
+    /// its queue pair, and leaves the handle stale.
     pub fn release(&mut self, id: ConnectionId) -> Result<(), Error> {
         self.slots.get_mut(id)?.is_released = true;
         self.close(id.index());

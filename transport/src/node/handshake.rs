@@ -1,4 +1,4 @@
-//! What a channel learns from its node as the connection comes up, wherever the channel is by then.
+//! What a channel learns from its node as the connection comes up and ends, wherever the channel is by then.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU8};
@@ -6,21 +6,51 @@ use core::sync::atomic::{AtomicBool, AtomicU8};
 use bareverbs_hal::{Platform, Shared};
 
 use super::Node;
-use crate::{ConnectionId, Error, Stage};
+use crate::{Closed, ConnectionId, Error, Stage};
 
 /// How much of the peer's private data is kept.
 const GREETING_LEN: usize = 12;
+/// The endings that fit an atomic byte. The others come before the connection is up, or with an
+/// error of the queue's own.
+const ENDINGS: [Closed; 9] = [
+    Closed::Here,
+    Closed::Undelivered,
+    Closed::PeerDead,
+    Closed::ByPeer,
+    Closed::PeerRestarted,
+    Closed::Broken,
+    Closed::AccessViolation,
+    Closed::InvalidRequest,
+    Closed::QueueFault,
+];
 
 #[derive(Default)]
 pub(crate) struct Handshake {
     greeting: [AtomicU8; GREETING_LEN],
     serves_reads: AtomicBool,
     is_complete: AtomicBool,
+    /// Zero until the connection ends; then one more than the reason's place in [`ENDINGS`].
+    ending: AtomicU8,
 }
 
 impl Handshake {
     pub(super) fn complete(&self) {
         self.is_complete.store(true, Release);
+    }
+
+    pub(super) fn end(&self, reason: Closed) {
+        let place = ENDINGS.iter().take_while(|&&known| known != reason).count();
+        self.ending.store(place as u8 + 1, Relaxed);
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.ending.load(Relaxed) != 0
+    }
+
+    /// Why the connection has ended, if it has and that is one of the [`ENDINGS`].
+    pub(crate) fn ending(&self) -> Option<Closed> {
+        let place = self.ending.load(Relaxed).checked_sub(1)?;
+        ENDINGS.get(usize::from(place)).copied()
     }
 
     /// Once the connection is up: the start of the peer's private data.

@@ -21,6 +21,8 @@ const BLOCKS: usize = 128 / BLOCK;
 const MOVING_COMMANDS: usize = 3;
 const HIGHEST_DSCP: u8 = 63;
 const HIGHEST_PRIORITY: u8 = 7;
+const NO_PRIORITIES: &str =
+    "a priority is for Ethernet: on InfiniBand the subnet manager sets the service level";
 
 pub(super) struct Partitions {
     blocks: [[PKey; BLOCK]; BLOCKS],
@@ -156,9 +158,7 @@ impl<P: Platform> Node<P> {
     /// Refuses options that `port` cannot serve.
     pub(super) fn check_policy(&self, policy: &Policy, port: PortNumber) -> Result<(), Error> {
         let why = match (self.port(port)?.link_layer, policy.partition) {
-            (LinkLayer::InfiniBand, _) if policy.priority.is_some() => {
-                "a priority is for Ethernet: on InfiniBand the subnet manager sets the service level"
-            }
+            (LinkLayer::InfiniBand, _) if policy.priority.is_some() => NO_PRIORITIES,
             (LinkLayer::Ethernet, Some(partition)) if partition != PKey::DEFAULT => {
                 "an Ethernet port has VLANs, and no partition but the default one"
             }
@@ -170,6 +170,9 @@ impl<P: Platform> Node<P> {
 
     /// Checks a new connection's options, and chooses the entry that its queue pair starts at.
     pub(super) fn first_entry(&mut self, terms: &mut Terms) -> Result<u8, Error> {
+        self.port(terms.port)?;
+        let mut ports = (PortNumber::ALL.into_iter()).filter_map(|port| self.port(port).ok());
+        let has_ethernet = ports.any(|status| status.link_layer == LinkLayer::Ethernet);
         let policy = &mut terms.policy;
         let invalid = |why| Err(DeviceError::Invalid(why).into());
         if policy.partition.is_some_and(|key| key.partition() == 0) {
@@ -178,6 +181,8 @@ impl<P: Platform> Node<P> {
             return invalid("a DSCP is 0 to 63");
         } else if policy.priority > Some(HIGHEST_PRIORITY) {
             return invalid("a priority is 0 to 7");
+        } else if policy.priority.is_some() && !has_ethernet {
+            return invalid(NO_PRIORITIES);
         } else if terms.offer.transport != Transport::Ud {
             // Which port it will use is known only when it connects or accepts.
             return Ok(0);

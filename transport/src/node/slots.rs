@@ -117,6 +117,8 @@ struct Unreported {
     connected: bool,
     /// Why the last look-up failed, until that gives way to why the endpoint closed.
     closed: Option<Closed>,
+    /// It is counted among the [`Slots::losses`].
+    is_loss: bool,
 }
 
 /// Indices in the order they were added, each at most once.
@@ -197,6 +199,9 @@ pub(super) struct Slots {
     news: Worklist,
     /// The slot of each of the connection manager's connections.
     by_cm_index: Table<u32>,
+    /// How many released connections have lost sends without their event being collected, and why
+    /// the last of them ended.
+    losses: Option<(usize, Closed)>,
 }
 
 impl Slots {
@@ -210,6 +215,7 @@ impl Slots {
             due: Worklist::new(memory, count)?,
             news: Worklist::new(memory, count)?,
             by_cm_index: Table::from_fn(memory, count, |_| 0)?,
+            losses: None,
         };
         (0..count).for_each(|index| _ = slots.vacant.add(index));
         Ok(slots)
@@ -297,6 +303,9 @@ impl Slots {
             && slot.ending.is_none()
         {
             (slot.ending, slot.state) = (Some(reason), ConnectionState::Closing);
+            if let Some(handshake) = &slot.handshake {
+                handshake.end(reason);
+            }
             self.due.add(index);
         }
     }
@@ -316,12 +325,24 @@ impl Slots {
                 slot.handshake.as_deref().map(Handshake::complete);
                 (slot.unreported.connected, slot.was_connected) = (true, true)
             }
+            ConnectionState::Closed(reason) if slot.is_released && slot.has_lost_sends() => {
+                (slot.unreported.closed, slot.unreported.is_loss) = (Some(reason), true);
+                self.losses = Some((self.losses.map_or(1, |(count, _)| count + 1), reason));
+            }
             ConnectionState::LookupFailed(reason) | ConnectionState::Closed(reason) => {
                 slot.unreported.closed = Some(reason)
             }
             _ => {}
         }
         self.news.add(index);
+    }
+
+    /// Why a released connection lost sends, if the program has not heard of that.
+    pub(super) fn take_loss(&mut self) -> Option<Closed> {
+        for slot in self.slots.iter_mut().flatten() {
+            slot.unreported.is_loss = false;
+        }
+        self.losses.take().map(|(_, reason)| reason)
     }
 
     pub(super) fn next_event(&mut self) -> Option<Event> {
@@ -331,13 +352,17 @@ impl Slots {
                 unreported,
                 state,
                 ..
-            }) = self.at(self.news.first()?)
+            }) = &mut self.slots[self.news.first()?]
             {
                 if mem::take(&mut unreported.replied) {
                     return Some(Event::Replied(*id));
                 } else if mem::take(&mut unreported.connected) {
                     return Some(Event::Connected(*id));
                 } else if let Some(reason) = unreported.closed.take() {
+                    if mem::take(&mut unreported.is_loss) {
+                        let others = self.losses.filter(|&(count, _)| count > 1);
+                        self.losses = others.map(|(count, last)| (count - 1, last));
+                    }
                     return Some(match state {
                         ConnectionState::Closed(_) => Event::Closed(*id, reason),
                         _ => Event::LookupFailed(*id, reason),
