@@ -257,6 +257,7 @@ impl<P: Platform + 'static> World<P> {
                 let qps = ids.map(|(_, id)| Some(id.qp().number().get()));
                 let qp = dice.pick(&qps.chain([None]).collect::<Vec<_>>());
                 let after = after / 8;
+                station.may_overrun = true;
                 hardware.arm(Fault::CqOverrun { qp, after });
             }
             Blow::Crash => hardware.inject(Fault::FatalError),

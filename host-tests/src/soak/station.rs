@@ -23,6 +23,9 @@ const LONGEST_RUSH: u32 = 10_000;
 /// A poll that comes later than this after its time has been missed.
 const PUNCTUAL: Duration = Duration::from_millis(1);
 
+/// How `open_on` refuses a set that has overrun.
+const BROKEN_SET: &str = "completion queue has failed";
+
 /// How much of the host's memory and of each of the card's tables is in use.
 pub(super) type Holdings = (MemoryUse, Vec<(ResourceKind, u32)>);
 
@@ -43,6 +46,8 @@ pub(super) struct Station<P: Platform> {
     state: Option<NodeState>,
     active_lid: Option<u16>,
     rush: u32,
+    /// An overrun has been arranged since it last had no queue set.
+    pub(super) may_overrun: bool,
 }
 
 impl<P: Platform + 'static> Station<P> {
@@ -61,6 +66,7 @@ impl<P: Platform + 'static> Station<P> {
             state: None,
             active_lid: None,
             rush: 0,
+            may_overrun: false,
         }
     }
 
@@ -95,7 +101,8 @@ impl<P: Platform + 'static> Station<P> {
         let now = scene.now();
         self.program.prepare(node, self.attended, scene);
         let next = node.poll(now);
-        let has_dropped = self.program.poll(node, scene);
+        self.program.poll(node, scene);
+        let has_dropped = self.drop_finished(scene);
         self.follow_node(scene);
         let has_answered = self.answer_request(scene);
         let next = if has_answered || has_dropped {
@@ -106,6 +113,15 @@ impl<P: Platform + 'static> Station<P> {
         self.note_deadline(next, now);
         self.due = next.min(self.next_move).max(now);
         self.due
+    }
+
+    /// A card that has failed still serves its peers until it is reset, so the books stay open.
+    fn drop_finished(&mut self, scene: &mut Scene) -> bool {
+        let has_failed = (self.node.as_ref()).is_some_and(|node| {
+            matches!(node.state(), NodeState::Recovering(_)) || node.device().fault().is_some()
+        });
+        let awaits_reset = has_failed && self.setup.card.with(|card| card.holds_host_memory());
+        !awaits_reset && self.program.drop_finished(scene)
     }
 
     pub(super) fn note_deadline(&mut self, next: Instant, now: Instant) {
@@ -200,6 +216,7 @@ impl<P: Platform + 'static> Station<P> {
             Error::Device(
                 Platform(hal::Error::Bar(_)) | Command { .. } | ResetFailed | Busy | NotRunning,
             ) => return,
+            Error::Device(Invalid(why)) if self.may_overrun && why.contains(BROKEN_SET) => return,
             _ => panic!("no fault explains this on node {index}: {error}"),
         };
         scene.journal.tally.count(bite, 1);
@@ -290,6 +307,7 @@ impl<P: Platform + 'static> Station<P> {
                 .iter_mut()
                 .for_each(|end| end.is_deaf = false);
             self.program.poll(node, scene);
+            self.drop_finished(scene);
         }
         self.drop_everything(Exit::PowerCut, scene);
         // SAFETY: the node, its connections and their buffers have just been dropped.

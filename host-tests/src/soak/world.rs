@@ -162,6 +162,7 @@ impl<P: Platform + 'static> World<P> {
 
     pub(super) fn expect_new_connections(&mut self) {
         for (index, station) in self.stations.iter_mut().enumerate() {
+            station.may_overrun = false;
             if let Err(error) = station.check_capacity() {
                 panic!("node {index} has lost room for connections: {error}");
             }

@@ -163,11 +163,6 @@ impl Ledger {
             && peer.is_some_and(|peer| peer.closing.is_none() && !peer.was_deaf)
     }
 
-    /// Whether a peer that has to get all its messages may still use its memory.
-    pub(in crate::soak) fn is_delivering(&self, end: usize) -> bool {
-        self.must_deliver(end) && self.peer(end).is_some_and(|peer| !self.is_ending(peer))
-    }
-
     /// `end` is over, and has read all that it will.
     pub(super) fn check_delivery_to(&mut self, end: usize, window: &[u8]) {
         let Some(sender) = self.peer(end) else {

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use bareverbs::{ConnectionId, Error, Exposed, Node, Platform};
+use bareverbs::{ConnectionId, ConnectionState, Error, Exposed, Node, Platform};
 
 use super::spare::Spare;
 use super::{End, Program, Traffic};
@@ -12,8 +12,8 @@ use crate::soak::ledger::{Exit, Manner};
 /// The memory of something that is gone, watched until the next move.
 pub(super) struct Remains<P: Platform> {
     spare: Vec<Spare>,
-    /// With its end's number. Taking a key away would fail a peer that has yet to hear of the end.
-    window: Option<(usize, Exposed<P>)>,
+    /// Kept until its connection is over, which a peer's request would otherwise break.
+    window: Option<(ConnectionId, Exposed<P>)>,
 }
 
 impl<P: Platform> From<Vec<Spare>> for Remains<P> {
@@ -91,7 +91,7 @@ impl<P: Platform + 'static> Program<P> {
             Traffic::Channel(_) => Vec::new().into(),
             Traffic::Verbs(verbs) => Remains {
                 spare: verbs.spare,
-                window: (scene.ledger.is_calm()).then_some((end.number, verbs.window)),
+                window: (scene.ledger.is_calm()).then_some((end.id, verbs.window)),
             },
         });
     }
@@ -109,11 +109,17 @@ impl<P: Platform + 'static> Program<P> {
         self.remains.extend(pool.map(|pool| pool.spare.into()));
     }
 
-    pub(in crate::soak) fn clear_remains(&mut self, scene: &Scene) {
-        self.remains.retain(|Remains { spare, window }| {
-            spare.iter().for_each(Spare::check);
-            (window.as_ref()).is_some_and(|&(number, _)| scene.ledger.is_delivering(number))
+    pub(in crate::soak) fn clear_remains(&mut self, node: &Node<P>) {
+        self.check_remains();
+        self.remains.retain(|Remains { window, .. }| {
+            let state = window.as_ref().map(|&(id, _)| node.connection_state(id));
+            !matches!(state, None | Some(Err(_) | Ok(ConnectionState::Closed(_))))
         });
+    }
+
+    fn check_remains(&self) {
+        let spare = self.remains.iter().flat_map(|one| &one.spare);
+        spare.for_each(Spare::check);
     }
 
     /// Closes its books, and gives up all that it holds.
@@ -122,7 +128,7 @@ impl<P: Platform + 'static> Program<P> {
         exit: Exit,
         scene: &mut Scene,
     ) -> Vec<Box<dyn Any>> {
-        self.clear_remains(scene);
+        self.check_remains();
         self.dropped.clear();
         let mut parts: Vec<Box<dyn Any>> = vec![
             Box::new(self.pool.take()),

@@ -88,7 +88,7 @@ impl<P: Platform + 'static> Program<P> {
     }
 
     pub(super) fn make_move(&mut self, node: &mut Node<P>, scene: &mut Scene) -> Result<(), Error> {
-        self.clear_remains(scene);
+        self.clear_remains(node);
         for index in 0..self.ends.len() {
             if !self.ends[index].is_quiet {
                 self.post(index, scene.dice.below(5), None, scene);
@@ -217,8 +217,8 @@ impl<P: Platform + 'static> Program<P> {
         }
     }
 
-    /// Takes in the node's events and all completions. Says whether it has dropped anything.
-    pub(super) fn poll(&mut self, node: &mut Node<P>, scene: &mut Scene) -> bool {
+    /// Takes in the node's events and all completions.
+    pub(super) fn poll(&mut self, node: &mut Node<P>, scene: &mut Scene) {
         self.ends.iter_mut().for_each(|end| end.meet(node, scene));
         while let Some(event) = node.next_event() {
             self.follow(event, scene);
@@ -234,7 +234,6 @@ impl<P: Platform + 'static> Program<P> {
         if let Some(endpoint) = &mut self.endpoint {
             self.heard.1 |= endpoint.poll(node, scene);
         }
-        self.drop_finished(scene)
     }
 
     fn follow(&mut self, event: Event, scene: &mut Scene) {
@@ -262,7 +261,8 @@ impl<P: Platform + 'static> Program<P> {
         }
     }
 
-    fn drop_finished(&mut self, scene: &mut Scene) -> bool {
+    /// Says whether there was anything to drop.
+    pub(super) fn drop_finished(&mut self, scene: &mut Scene) -> bool {
         let (count, ledger) = (self.remains.len(), &scene.ledger);
         let pool = self.pool.take_if(|pool| pool.is_finished(ledger));
         let endpoint = self.endpoint.take_if(|one| ledger.is_finished(one.number));
