@@ -6,7 +6,8 @@ use crate::{Closed, ConnectionId, DeviceError};
 ///
 /// All of it can also be read as state, so a program need not collect events. Those of a
 /// connection come once each, and are lost only if it is dropped first. If a dropped one could not
-/// deliver its sends, or the card has lost one, its end is reported unless its place is taken first.
+/// deliver its sends, its end is reported all the same, even once another has its
+/// [index](ConnectionId::index). That of one which the card has lost is reported until then.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {

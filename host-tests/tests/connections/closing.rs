@@ -197,6 +197,36 @@ fn a_dropped_connection_that_loses_sends_has_an_event() {
 }
 
 #[test]
+fn that_event_outlasts_the_place_of_its_connection() {
+    let mut pair = Pair::new();
+    let (client, _server) = stalled(&mut pair, Options::new());
+    let id = client.id();
+    drop(client);
+    pair.run_for(2 * LINGER);
+    let all: Vec<_> = std::iter::from_fn(|| pair.client.open(&Options::new()).ok()).collect();
+    assert!(all.iter().any(|new| new.id().index() == id.index()));
+    assert_eq!(
+        events(&mut pair.client),
+        [Event::Closed(id, Closed::Undelivered)]
+    );
+}
+
+#[test]
+fn a_dropped_connection_whose_peer_leaves_has_an_event_too() {
+    for (is_dropped_first, reason) in [(true, Closed::Undelivered), (false, Closed::ByPeer)] {
+        let mut pair = Pair::new();
+        let (client, server) = stalled(&mut pair, Options::new());
+        let id = client.id();
+        let client = (!is_dropped_first).then_some(client);
+        pair.server.abort(&server).unwrap();
+        pair.until_true(|pair| pair.client.connection_state(id) == Ok(ConnectionState::Closing));
+        drop(client);
+        pair.run_for(Duration::from_secs(1));
+        assert_eq!(events(&mut pair.client), [Event::Closed(id, reason)]);
+    }
+}
+
+#[test]
 fn a_shutdown_that_loses_sends_stops_the_card_and_fails() {
     let mut pair = Pair::new();
     let (client, _server) = stalled(&mut pair, Options::new());

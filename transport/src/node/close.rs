@@ -106,7 +106,9 @@ impl<P: Platform> Node<P> {
             }
             QpPhase::Flushing | QpPhase::Stopped => (QpPhase::Stopped, None),
         };
-        if slot.has_lost_sends() && !matches!(slot.state, ConnectionState::Closed(_)) {
+        // A peer that leaves has turned the rest down, such as a channel's last credits.
+        let has_left = cm_id.is_some_and(|id| self.cm.state(id) == cm::State::DisconnectRequested);
+        if slot.has_lost_sends() && !has_left && !matches!(slot.state, ConnectionState::Closed(_)) {
             self.undelivered.get_or_insert(reason);
         }
         if let Some(cm_id) = cm_id.filter(|_| is_first_step) {

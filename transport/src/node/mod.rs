@@ -39,7 +39,7 @@ use management::Management;
 pub use network::Group;
 use port::Port;
 use progress::Progress;
-use slots::Slots;
+use slots::{Slot, Slots};
 use watch::Watch;
 
 /// One poll does at most this many of each kind of step, except that a host or path which cannot be
@@ -294,7 +294,12 @@ impl<P: Platform> Node<P> {
         let index = id.index();
         match (event, Closed::from_event(event)) {
             (QpEvent::Destroyed, _) => self.forget(index),
-            (QpEvent::SetDropped { lingers: true }, _) => _ = self.release(id),
+            (QpEvent::SetDropped { lingers }, _) => {
+                self.slots.at(index).map(Slot::note_drop);
+                if lingers {
+                    _ = self.release(id);
+                }
+            }
             (_, Some(reason)) => self.slots.fail(index, reason),
             (_, None) => {}
         }

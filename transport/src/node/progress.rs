@@ -95,7 +95,7 @@ impl<P: Platform> Node<P> {
         self.collect_commands();
         // The program has yet to hear why the card refused to make it, or that sends were lost.
         let cm_id = match self.slots.at(index) {
-            Some(slot) if slot.was_refused || slot.has_lost_sends() => self.slots.orphan(index),
+            Some(slot) if slot.was_refused || slot.owes_event() => self.slots.orphan(index),
             _ => self.slots.remove(index).and_then(|slot| slot.cm_id),
         };
         self.let_go(index, cm_id);

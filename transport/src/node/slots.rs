@@ -4,10 +4,11 @@ use core::mem;
 use core::time::Duration;
 
 use bareverbs_hal::{Instant, OutOfTableMemory, Shared, Table, TableMemory};
-use bareverbs_mlx4::Pd;
+use bareverbs_mlx4::{Event as DeviceEvent, Pd};
 
 use super::Handshake;
 use crate::address::Host;
+use crate::fifo::Fifo;
 use crate::options::Terms;
 use crate::{Closed, CmError, ConnectionId, ConnectionState, Error, Event, Transport, cm};
 
@@ -48,6 +49,8 @@ pub(super) struct Slot {
     /// Once it is closing with sends outstanding: when to give them up.
     pub(super) linger_until: Instant,
     pub(super) has_lingered: bool,
+    /// It was dropped between being cut off and the news of that.
+    is_unheard: bool,
     /// The latest time for its next keep-alive check.
     pub(super) check_by: Instant,
     /// Shared with a channel.
@@ -79,6 +82,7 @@ impl Slot {
             linger_until: Instant::NEVER,
             check_by: Instant::ZERO,
             has_lingered: false,
+            is_unheard: false,
             handshake: None,
             unreported: Unreported::default(),
         }
@@ -93,11 +97,23 @@ impl Slot {
         self.has_lingered && self.ending.is_none()
     }
 
-    /// Whether it lost accepted sends in a way that the program has yet to hear of. The peer may
-    /// turn them down by leaving, and a failure is known only from the program's own poll.
+    /// Whether it lost accepted sends in a way that the program has yet to hear of. The two other
+    /// ways, a peer that leaves and a failure, end so only if the program can poll it.
     pub(super) fn has_lost_sends(&self) -> bool {
         use Closed::{ByPeer, Failed, Here};
         self.has_lingered && !matches!(self.ending, None | Some(Here | ByPeer | Failed(_)))
+    }
+
+    /// The program has dropped it, and with it the completions of any sends that it has lost.
+    pub(super) fn note_drop(&mut self) {
+        self.is_unheard = self.was_connected
+            && self.state == ConnectionState::Closing
+            && !matches!(self.ending, None | Some(Closed::Here | Closed::Failed(_)));
+    }
+
+    /// Whether the event of its end must outlive it.
+    pub(super) fn owes_event(&self) -> bool {
+        self.has_lost_sends() || self.is_unheard
     }
 
     /// The time between keep-alive checks, if it is to have them now.
@@ -197,6 +213,9 @@ pub(super) struct Slots {
     pub(super) due: Worklist,
     /// Those that may have events.
     news: Worklist,
+    /// The events that slots still owed when their places were taken, and how many gave way.
+    owed: Fifo<(ConnectionId, Closed)>,
+    lost_events: u32,
     /// The slot of each of the connection manager's connections.
     by_cm_index: Table<u32>,
     /// How many released connections have lost sends without their event being collected, and why
@@ -214,6 +233,8 @@ impl Slots {
             vacant: Worklist::new(memory, count)?,
             due: Worklist::new(memory, count)?,
             news: Worklist::new(memory, count)?,
+            owed: Fifo::new(memory, count)?,
+            lost_events: 0,
             by_cm_index: Table::from_fn(memory, count, |_| 0)?,
             losses: None,
         };
@@ -224,6 +245,7 @@ impl Slots {
     pub(super) const fn table_bytes(count: usize) -> usize {
         Table::<Option<Slot>>::bytes_for(count)
             + 3 * Worklist::table_bytes(count)
+            + Fifo::<(ConnectionId, Closed)>::table_bytes(count)
             + Table::<u32>::bytes_for(count)
     }
 
@@ -246,9 +268,19 @@ impl Slots {
     }
 
     pub(super) fn insert(&mut self, slot: Slot) {
-        if let Some(index) = self.vacant.take() {
-            self.slots[index] = Some(slot);
+        let Some(index) = self.vacant.take() else {
+            return;
+        };
+        if let Some(old) = self.slots[index].as_ref().filter(|old| old.owes_event())
+            && let Some(reason) = old.unreported.closed
+        {
+            if self.owed.room() == 0 {
+                self.owed.discard();
+                self.lost_events = self.lost_events.saturating_add(1);
+            }
+            self.owed.push((old.id, reason));
         }
+        self.slots[index] = Some(slot);
     }
 
     pub(super) fn remove(&mut self, index: usize) -> Option<Slot> {
@@ -346,6 +378,13 @@ impl Slots {
     }
 
     pub(super) fn next_event(&mut self) -> Option<Event> {
+        if self.lost_events > 0 {
+            let count = mem::take(&mut self.lost_events);
+            return Some(Event::Device(DeviceEvent::Lost(count)));
+        }
+        if let Some((id, reason)) = self.owed.pop() {
+            return Some(Event::Closed(id, reason));
+        }
         loop {
             if let Some(Slot {
                 id,

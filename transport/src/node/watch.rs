@@ -177,7 +177,8 @@ impl<P: Platform> Node<P> {
             let probe = peer.filter(|_| slot.keep_alive_interval().is_some());
             let probe = probe.and_then(cm::Agreement::probe);
             let has_left = slot.cm_id.map(|cm_id| self.cm.state(cm_id));
-            let has_left = has_left == Some(cm::State::DisconnectRequested);
+            // One that was given up has only the cause of its end to tell of a loss.
+            let has_left = has_left == Some(cm::State::DisconnectRequested) && !slot.is_released;
             let (lingers, is_late) = (slot.lingers(), slot.linger_until <= self.now);
             let sends = report.and_then(|report| self.device.review_sends(id.qp(), report, probe));
             let reason = match sends {
