@@ -125,6 +125,8 @@ fn resources_that_outlive_their_device_stay_readable_and_are_freed_as_they_are_d
     let sim = Simulation::new(5);
     let Running { card, mut device } = running(&sim);
     let resources = create(&mut device).unwrap();
+    // A drop has no way to report a failure, so it must need no memory.
+    card.fail_allocation(1);
     drop(device);
     assert!(!card.with(|card| card.holds_host_memory() || card.is_owned()));
     let mut bytes = [0; 64];

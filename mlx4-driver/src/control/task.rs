@@ -13,7 +13,7 @@ use bareverbs_hal::{Instant, OutOfTableMemory, Platform, Shared, TableMemory};
 use crate::Error;
 use crate::cmd::{Command, Outcome};
 use crate::hca::{Hca, Phase};
-use crate::owned::TableBox;
+use crate::owned::{Room, TableBox};
 
 /// Bounds the work of one poll. A command takes two.
 const STEPS_PER_POLL: u32 = 64;
@@ -29,15 +29,11 @@ struct Turn<P: Platform> {
     next: Instant,
 }
 
-/// A future's size is the compiler's choice, but a profile states its memory exactly.
-enum Room<F> {
-    Future(F),
-    #[expect(dead_code, reason = "it only sets the size")]
-    Spare([u64; 95]),
-}
+/// A future's size is the compiler's choice. A test holds it to this.
+type FutureRoom<F> = Room<F, 95>;
 
 /// The table memory that a task takes.
-pub(crate) const TASK_BYTES: usize = Shared::<Room<()>>::BYTES + Shared::<AtomicPtr<()>>::BYTES;
+pub(crate) const TASK_BYTES: usize = FutureRoom::<()>::BYTES + Shared::<AtomicPtr<()>>::BYTES;
 
 pub(crate) struct Task<P: Platform> {
     cx: Cx<P>,
@@ -53,11 +49,8 @@ impl<P: Platform> Task<P> {
         F: Future<Output = Infallible> + Send + 'static,
     {
         let cx = Cx(Shared::new(memory, AtomicPtr::default)?);
-        let future = TableBox::new(memory, || Room::Future(life(Cx(cx.0.clone()))))?;
-        let future = future.map(|room| match room {
-            Room::Future(future) => future as _,
-            Room::Spare(_) => unreachable!(),
-        });
+        let future = life(Cx(cx.0.clone()));
+        let future = FutureRoom::reserve(memory)?.map(|room| room.fill(future) as _);
         Ok(Self { cx, future })
     }
 

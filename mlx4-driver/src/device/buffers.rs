@@ -78,6 +78,7 @@ impl<P: Platform> Device<P> {
 
     /// Like [`adopt`](Self::adopt), under a key of its own: the memory may be scattered on the
     /// bus, and the buffer works only in `pd`.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn register<M>(&mut self, pd: &Pd, memory: M) -> Result<Pending<Buffer>, Refused<M>>
     where
         M: AsMut<[u8]> + Send + 'static,

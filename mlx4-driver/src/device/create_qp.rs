@@ -84,6 +84,7 @@ impl<P: Platform> Device<P> {
     /// [`connect_qp`](Self::connect_qp); any other can send when this operation has ended.
     ///
     /// It lives until [`destroy_qp`](Self::destroy_qp), or until the set is dropped.
+    #[doc(alias = "ibv_create_qp")]
     pub fn create_qp(
         &mut self,
         set: &mut QueueSet<P>,

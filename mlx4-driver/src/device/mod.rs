@@ -77,6 +77,7 @@ impl<P: Platform> Device<P> {
 
     /// [`start`](Self::start), then waits until the card is running. On failure the card is
     /// stopped and the platform dropped.
+    #[doc(alias = "ibv_open_device")]
     pub fn open(platform: P, profile: &Profile) -> Result<Self, Error> {
         let mut device = Self::start(platform, profile)?;
         device.wait_until_running()?;
@@ -107,11 +108,13 @@ impl<P: Platform> Device<P> {
     }
 
     /// The card's identity and limits.
+    #[doc(alias = "ibv_query_device")]
     pub fn capabilities(&self) -> &Capabilities {
         &self.hca.capabilities
     }
 
     /// The oldest event that [`poll`](Self::poll) has found and nobody has collected.
+    #[doc(alias = "ibv_get_async_event", alias = "ibv_get_cq_event")]
     pub fn next_event(&mut self) -> Option<Event> {
         let tables = &mut self.hca.tables;
         tables.backlog.pop().or_else(|| tables.queues.next_event())
@@ -190,6 +193,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// Shuts the card down and waits for that. The error is the fault, if the card had one.
+    #[doc(alias = "ibv_close_device")]
     pub fn shutdown(&mut self) -> Result<(), Error> {
         self.begin_shutdown();
         self.poll_until(|device| match device.hca.phase() {
@@ -280,11 +284,11 @@ impl<P: Platform> Device<P> {
 
 impl<P: Platform> Drop for Device<P> {
     fn drop(&mut self) {
-        let platform = self.dismantle();
+        let platform = self.dismantle().filter(|_| self.hca.resources > 0);
         if !self.hca.card_is_live {
-            self.hca
-                .home
-                .close(platform.filter(|_| self.hca.resources > 0));
+            let heir = platform.zip(self.hca.platform_room.take());
+            let heir = heir.map(|(platform, room)| room.map(|room| room.fill(platform) as _));
+            self.hca.home.close(heir);
         }
     }
 }

@@ -28,10 +28,7 @@ impl QpRecord {
         context: &QpContext,
         is_new: bool,
     ) {
-        let (place, state) = (
-            self.qp.place(),
-            QpState::from_code(context.identity.state()),
-        );
+        let (place, state) = (self.qp.place(), QpState::from_code(context.flags.state()));
         let before = self.signal().planned();
         self.signal().plan(state);
         let mut notice = Notice::enter(&self.signals, place, state, is_new);
@@ -168,6 +165,7 @@ impl<P: Platform> Device<P> {
 
     /// Gives a new queue pair its peer: [`ready_to_receive`](Self::ready_to_receive), then
     /// [`ready_to_send`](Self::ready_to_send).
+    #[doc(alias = "ibv_modify_qp")]
     pub fn connect_qp(&mut self, qp: Qp, route: &Route) -> Result<Pending<()>, Error> {
         self.follow_route(qp, route, Init, ReadyToSend)
     }
@@ -214,8 +212,8 @@ impl<P: Platform> Device<P> {
         record.pkey_index = index;
         let mut context = record.context(Paused);
         record.enter(batch, Opcode::Rts2SqdQp, &context, false);
-        context.path.flags.set_pkey_index(index);
-        context.optional.set_pkey_index(true);
+        context.pri_path.fl_pkey_index.set_pkey_index(index);
+        context.optpar.set_pkey_index(true);
         record.enter(batch, Opcode::Sqd2SqdQp, &context, false);
         Ok(record.change(batch, Opcode::Sqd2RtsQp, ReadyToSend, |_, _| {}))
     }
@@ -261,6 +259,7 @@ impl<P: Platform> Device<P> {
 
     /// Destroys a queue pair. Once this operation has ended, polling its set flushes what was
     /// outstanding, with a shared receive that a message was half-way into, and then frees the rest.
+    #[doc(alias = "ibv_destroy_qp")]
     pub fn destroy_qp(&mut self, qp: Qp) -> Result<Pending<()>, Error> {
         self.hca.take_back_qp(qp, true)
     }

@@ -12,12 +12,14 @@ impl<P: Platform> Device<P> {
     /// This tells only the card: on InfiniBand the port must also join the group through the
     /// subnet administrator. Attaching twice is harmless, and a queue pair that is destroyed
     /// leaves its groups.
+    #[doc(alias = "ibv_attach_mcast")]
     pub fn attach_multicast(&mut self, qpn: Qpn, group: Gid) -> Result<Pending<()>, Error> {
         let membership = self.group_membership(qpn, group)?;
         self.join(membership)
     }
 
     /// Undoes [`attach_multicast`](Self::attach_multicast).
+    #[doc(alias = "ibv_detach_mcast")]
     pub fn detach_multicast(&mut self, qpn: Qpn, group: Gid) -> Result<Pending<()>, Error> {
         let membership = self.group_membership(qpn, group)?;
         self.hca.queue(Operation::Detach(membership), Then::Nothing)

@@ -18,6 +18,7 @@ impl<P: Platform> Device<P> {
     ///
     /// An open port is queried when the card reports a change, and twice a second until it is
     /// active; [`Event::Port`] announces each difference.
+    #[doc(alias = "ibv_query_port", alias = "ibv_query_gid")]
     pub fn port(&self, port: PortNumber) -> Result<&PortStatus, Error> {
         self.hca.port(port)
     }
@@ -103,6 +104,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// Reads entries `32 * block` and up of an InfiniBand port's table of partition keys.
+    #[doc(alias = "ibv_query_pkey")]
     pub fn query_pkeys(
         &mut self,
         port: PortNumber,

@@ -12,6 +12,7 @@ use crate::{Device, Error, Pending, Psn};
 
 impl<P: Platform> Device<P> {
     /// Asks the card about a queue pair.
+    #[doc(alias = "ibv_query_qp")]
     pub fn query_qp(&mut self, qp: Qp) -> Result<Pending<QpStatus>, Error> {
         self.query(qp, decode)
     }
@@ -19,7 +20,7 @@ impl<P: Platform> Device<P> {
     /// As much of [`query_qp`](Self::query_qp) as a node needs.
     pub fn query_receive_psn(&mut self, qp: Qp) -> Result<Pending<Psn>, Error> {
         self.query(qp, |reply| {
-            Ok(Psn::new(parse::<QpContext>(reply).receiving.number()))
+            Ok(Psn::new(parse::<QpContext>(reply).rnr_nextrecvpsn.number()))
         })
     }
 

@@ -26,6 +26,7 @@ fn forbids_writing(error: Error) -> bool {
 
 impl<P: Platform> Device<P> {
     /// Makes a protection domain, which takes no firmware command.
+    #[doc(alias = "ibv_alloc_pd")]
     pub fn create_pd(&mut self) -> Result<Pd, Error> {
         self.hca.own_number(ResourceKind::ProtectionDomain).map(Pd)
     }
@@ -33,6 +34,7 @@ impl<P: Platform> Device<P> {
     /// Opens the bytes of `buffer`, up to its length, to the peers of `pd`.
     ///
     /// To keep the buffer should the card refuse, take it with [`Pending::into_parts`].
+    #[doc(alias = "ibv_reg_mr")]
     pub fn expose(
         &mut self,
         pd: &Pd,
@@ -58,6 +60,7 @@ impl<P: Platform> Device<P> {
     /// Gives exposed memory other rights or another domain, or opens it again after a revocation
     /// or a reset of the card. Its key stays the same, and opens nothing if the card refuses.
     /// Its windows and fast regions are withdrawn.
+    #[doc(alias = "ibv_rereg_mr")]
     pub fn reregister(
         &mut self,
         exposed: &mut Exposed<P>,
@@ -112,6 +115,7 @@ impl<P: Platform> Device<P> {
     /// The memory stays mapped until [`deregister`](Self::deregister) has succeeded or the card has
     /// stopped. While the card may write it, no Rust reference covers it; where caches are not
     /// coherent, the caller syncs it.
+    #[doc(alias = "ibv_reg_mr")]
     pub unsafe fn register_memory(
         &mut self,
         pd: &Pd,
@@ -204,6 +208,7 @@ impl<P: Platform> Device<P> {
 
     /// Takes a region's key from the card and unpins its memory. Once the card has stopped, that
     /// happens at once.
+    #[doc(alias = "ibv_dereg_mr")]
     pub fn deregister(&mut self, region: Region) -> Result<Pending<()>, Refused<Region>> {
         let Region {
             backing,

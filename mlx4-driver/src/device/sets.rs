@@ -27,8 +27,8 @@ const MODERATE: u8 = 1;
 
 fn ring_context(ring: &RingMemory, entries: u32) -> CqContext {
     let mut context = CqContext::new_zeroed();
-    context.size_and_page = Numbered::new().with_lead(entries.ilog2() as u8);
-    context.translation = ring.translation();
+    context.logsize_usrpage = Numbered::new().with_lead(entries.ilog2() as u8);
+    context.mtt = ring.translation();
     context
 }
 
@@ -77,6 +77,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// Creates an empty queue set.
+    #[doc(alias = "ibv_create_cq")]
     pub fn create_queue_set(
         &mut self,
         options: &SetOptions,
@@ -129,10 +130,10 @@ impl<P: Platform> Device<P> {
         };
         let mut context = ring_context(ring, entries);
         context
-            .size_and_page
+            .logsize_usrpage
             .set_number(hardware.signals.doorbell_page.1);
-        context.event_queue = self.hca.eq.number.into();
-        context.record = ring.record_address();
+        context.comp_eqn = self.hca.eq.number.into();
+        context.db_rec_addr = ring.record_address();
         let pending = self.hca.submit(
             &Command::new(Opcode::Sw2HwCq, number.get()).inbox(&context),
             Notice::new(&hardware.signals, Step::Open(number)).into(),
@@ -194,6 +195,7 @@ impl<P: Platform> Device<P> {
     /// Gives a set room for `requests`, more or fewer than before, while its queues go on working.
     ///
     /// The set must have been polled empty since the last resize.
+    #[doc(alias = "ibv_resize_cq")]
     pub fn resize_queue_set(
         &mut self,
         set: &mut QueueSet<P>,
@@ -234,6 +236,7 @@ impl<P: Platform> Device<P> {
 
     /// Holds back an [armed](QueueSet::arm) set's event until there are `count` entries, or `delay`
     /// has passed since the first. The delay counts in microseconds, up to 65,535.
+    #[doc(alias = "ibv_modify_cq")]
     pub fn moderate_queue_set(
         &mut self,
         set: &QueueSet<P>,
@@ -244,7 +247,7 @@ impl<P: Platform> Device<P> {
         let micros = delay.as_micros().try_into().unwrap_or(u32::MAX);
         Error::check_limit("microseconds of moderation", micros, u16::MAX.into())?;
         let mut context = CqContext::new_zeroed();
-        (context.count, context.period) = (count.into(), (micros as u16).into());
+        (context.cq_max_count, context.cq_period) = (count.into(), (micros as u16).into());
         self.hca.submit(
             &Command::new(Opcode::ModifyCq, set.number.get())
                 .op_modifier(MODERATE)

@@ -28,6 +28,7 @@ fn using<P: Platform>(set: &QueueSet<P>, srq: Srq) -> Then {
 impl<P: Platform> Device<P> {
     /// Creates an XRC domain. Domains are local to a card: a peer needs only the numbers of the
     /// shared receive queues in it.
+    #[doc(alias = "ibv_open_xrcd")]
     pub fn create_xrc_domain(&mut self) -> Result<XrcDomain, Error> {
         self.ensure_running()?;
         self.capabilities().require(crate::Feature::Xrc)?;
@@ -36,6 +37,7 @@ impl<P: Platform> Device<P> {
 
     /// Creates a shared receive queue in `set`. It takes receives at once, and lives until
     /// [`destroy_srq`](Self::destroy_srq) or until the set is dropped.
+    #[doc(alias = "ibv_create_srq")]
     pub fn create_srq(
         &mut self,
         set: &mut QueueSet<P>,
@@ -66,16 +68,16 @@ impl<P: Platform> Device<P> {
             )
         };
         let mut context = SrqContext::new_zeroed();
-        context.size_and_number = Numbered::new()
+        context.logsize_srqn = Numbered::new()
             .with_lead(shape.entries.ilog2() as u8)
             .with_number(number.get());
-        context.log_stride = (shape.stride / UNIT as u32).ilog2() as u8;
-        context.translation = memory.translation();
+        context.logstride = (shape.stride / UNIT as u32).ilog2() as u8;
+        context.mtt = memory.translation();
         context.pd = pd.number().into();
-        context.record = memory.record_address();
+        context.db_rec_addr = memory.record_address();
         if options.domain.is_some() {
-            context.xrc_domain = (hardware.work_queue.domain_number() as u16).into();
-            context.cq = set.number.get().into();
+            context.xrcd = (hardware.work_queue.domain_number() as u16).into();
+            context.cqn = set.number.get().into();
             ring.serve(None, &set.bus);
         }
 
@@ -124,6 +126,7 @@ impl<P: Platform> Device<P> {
 
     /// Asks for one [`Event::SrqLimit`](crate::Event::SrqLimit) when fewer than `limit` receives
     /// are left in the queue.
+    #[doc(alias = "ibv_modify_srq")]
     pub fn arm_srq(
         &mut self,
         set: &QueueSet<P>,
@@ -142,17 +145,19 @@ impl<P: Platform> Device<P> {
     }
 
     /// Asks the card for the limit that the queue is armed with, which is 0 once it has been met.
+    #[doc(alias = "ibv_query_srq")]
     pub fn query_srq_limit(&mut self, set: &QueueSet<P>, srq: Srq) -> Result<Pending<u32>, Error> {
         self.live_srq(set, srq)?;
         let pending = self.hca.submit(
             &Command::new(Opcode::QuerySrq, srq.number().get()).with_outbox(),
             using(set, srq),
         )?;
-        Ok(pending.decode(|reply| Ok(parse::<SrqContext>(reply).limit.get().into())))
+        Ok(pending.decode(|reply| Ok(parse::<SrqContext>(reply).limit_watermark.get().into())))
     }
 
     /// Destroys a shared receive queue whose queue pairs have been destroyed and polled out. Once
     /// this operation has ended, polling the set flushes the receives that are left.
+    #[doc(alias = "ibv_destroy_srq")]
     pub fn destroy_srq(&mut self, set: &mut QueueSet<P>, srq: Srq) -> Result<Pending<()>, Error> {
         self.check_set(set)?;
         set.tidy();

@@ -31,7 +31,8 @@ pub struct Usage {
 }
 
 impl Profile {
-    /// The table memory that starting the card takes. Queues and regions come on top.
+    /// The table memory that starting the card takes. Queues and regions come on top, and so does
+    /// what the platform's own size is beyond 256 bytes.
     #[must_use]
     pub fn table_bytes(&self) -> usize {
         match self.validate() {

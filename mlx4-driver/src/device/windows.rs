@@ -17,6 +17,7 @@ use crate::{
 
 impl<P: Platform> Device<P> {
     /// Makes an unbound window on `memory`, which was exposed with [`Access::BIND`].
+    #[doc(alias = "ibv_alloc_mw")]
     pub fn create_window(
         &mut self,
         memory: &Exposed<P>,
@@ -70,6 +71,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// Makes a fast region for [lists](QueueSet::fast_register_pages) of up to `max_pages` pages.
+    #[doc(alias = "ib_alloc_mr")]
     pub fn create_fast_region_for_pages(
         &mut self,
         pd: &Pd,

@@ -29,7 +29,7 @@ use self::tables::Tables;
 use crate::cmd::{Command, Hcr};
 use crate::event::EventRing;
 use crate::hw::{DOORBELL_BAR, MAILBOX_BYTES, PAGE, Page, REGISTER_BAR};
-use crate::owned::{DroppedList, Home};
+use crate::owned::{DroppedList, Home, Room, TableBox};
 use crate::port::Port;
 use crate::queue::OVERFLOW_BYTES;
 use crate::{Capabilities, Error, Event, Feature, PortNumber, PortStatus, Profile, Refused, Stage};
@@ -71,8 +71,13 @@ impl<P> DerefMut for Held<P> {
     }
 }
 
+/// Where the platform goes if resources outlive the device.
+pub(crate) type PlatformRoom<P> = Room<P, 32>;
+
 pub(crate) struct Hca<P: Platform> {
     pub(crate) platform: Held<P>,
+    /// Reserved at the start, because a drop cannot fail.
+    pub(crate) platform_room: Option<TableBox<PlatformRoom<P>>>,
     pub(crate) profile: Profile,
     pub(crate) capabilities: Capabilities,
     phase: Phase,
@@ -118,11 +123,12 @@ impl<P: Platform> Hca<P> {
             let page = Page::map(&mut platform, REGISTER_BAR, COMMAND_PAGE)?;
             let home = Home::new(&mut platform, profile)?;
             let tables = Tables::new(&mut platform, profile, &home)?;
+            let room = PlatformRoom::reserve(&mut platform)?;
             let extra = with(&mut platform)?;
             let block = allocate_pages(&mut platform, profile.control_block_bytes())?;
-            Ok((pci, capabilities, page, home, tables, extra, block))
+            Ok((pci, capabilities, page, home, tables, room, extra, block))
         })();
-        let (pci, capabilities, page, home, tables, extra, block) = match parts {
+        let (pci, capabilities, page, home, tables, room, extra, block) = match parts {
             Ok(parts) => parts,
             Err(error) => {
                 let value = platform;
@@ -135,6 +141,7 @@ impl<P: Platform> Hca<P> {
         let eq = view.slice(eq_offset, overflow_offset - eq_offset);
         let hca = Self {
             platform: Held(Some(platform)),
+            platform_room: Some(room),
             profile: *profile,
             capabilities,
             phase: Phase::Starting,

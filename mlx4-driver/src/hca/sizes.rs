@@ -39,7 +39,7 @@ impl Profile {
     }
 
     pub(crate) fn hca_table_bytes(&self) -> usize {
-        Home::table_bytes(self) + Tables::table_bytes(self)
+        Home::table_bytes(self) + Tables::table_bytes(self) + super::PlatformRoom::<()>::BYTES
     }
 
     /// Refuses sizes that no card can have, before anything is computed from them.

@@ -82,26 +82,26 @@ pub(crate) enum Shape {
 #[repr(C)]
 pub(crate) struct MptEntry {
     flags: Flags,
-    binding: QpBinding,
-    tagged_index: U32,
-    domain: Domain,
+    qpn: QpBinding,
+    key: U32,
+    pd_flags: Domain,
     start: U64,
-    len: U64,
+    length: U64,
     reserved: [U32; 3],
-    translation_offset: U64,
-    translation_entries: U32,
-    page_shift: U32,
+    mtt_addr: U64,
+    mtt_sz: U32,
+    entity_size: U32,
     first_byte_offset: U32,
 }
 
 impl MptEntry {
-    /// `translation_offset` counts bytes into the translation table, for the shapes that use it.
-    pub(crate) fn new(tagged_index: u32, pd: u32, shape: Shape, translation_offset: u64) -> Self {
+    /// `mtt_addr` counts bytes into the translation table, for the shapes that use it.
+    pub(crate) fn new(key: u32, pd: u32, shape: Shape, mtt_addr: u64) -> Self {
         let mut entry = Self::new_zeroed();
-        entry.tagged_index.set(tagged_index);
-        entry.translation_offset.set(translation_offset);
+        entry.key.set(key);
+        entry.mtt_addr.set(mtt_addr);
         let invalidatable = !matches!(shape, Shape::Window { type_2: false });
-        entry.domain = Domain::new()
+        entry.pd_flags = Domain::new()
             .with_pd(pd)
             .with_invalidate(invalidatable)
             .with_remote_invalidate(invalidatable);
@@ -109,7 +109,7 @@ impl MptEntry {
         match shape {
             Shape::Physical { start, len, access } => {
                 entry.describe(region.with_physical(true), start, len, access);
-                entry.page_shift.set(super::paging::MIN_PAGE_SHIFT.into());
+                entry.entity_size.set(super::paging::MIN_PAGE_SHIFT.into());
             }
             Shape::Paged {
                 start,
@@ -118,19 +118,19 @@ impl MptEntry {
                 page_shift,
             } => {
                 entry.describe(region, start, len, access);
-                entry.page_shift.set(page_shift.into());
+                entry.entity_size.set(page_shift.into());
             }
             Shape::Fast { entries } => {
                 entry.flags = region.with_status(STATUS_FREE);
-                entry.domain = entry
-                    .domain
+                entry.pd_flags = entry
+                    .pd_flags
                     .with_fast_register(true)
                     .with_may_grant_remote(true);
-                entry.translation_entries.set(entries);
+                entry.mtt_sz.set(entries);
             }
             Shape::Window { type_2: true } => {
                 entry.flags.set_status(STATUS_FREE);
-                entry.binding.set_bound_to_qp(true);
+                entry.qpn.set_bound_to_qp(true);
             }
             Shape::Window { type_2: false } => {}
         }
@@ -147,21 +147,21 @@ impl MptEntry {
             .with_remote_atomic(access.contains(Access::REMOTE_ATOMIC))
             .with_bind(access.contains(Access::BIND));
         self.start.set(start);
-        self.len.set(len);
+        self.length.set(len);
     }
 }
 
 /// The key that requests carry for the entry with this tagged index.
-pub(crate) const fn key_of(tagged_index: u32) -> u32 {
-    tagged_index.rotate_left(8)
+pub(crate) const fn key_of(number: u32) -> u32 {
+    number.rotate_left(8)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn words(shape: Shape, translation_offset: u64) -> [u32; 16] {
-        let entry = MptEntry::new(0x0a00_0100, 7, shape, translation_offset);
+    fn words(shape: Shape, mtt_addr: u64) -> [u32; 16] {
+        let entry = MptEntry::new(0x0a00_0100, 7, shape, mtt_addr);
         let words: [U32; 16] = zerocopy::transmute!(entry);
         words.map(U32::get)
     }

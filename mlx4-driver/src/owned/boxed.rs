@@ -67,3 +67,28 @@ impl<T: ?Sized> DerefMut for TableBox<T> {
         unsafe { self.value.as_mut() }
     }
 }
+
+/// A place of a fixed size for any value of up to `WORDS` words, so that a profile can state its
+/// memory exactly without knowing the value's type.
+pub(crate) enum Room<T, const WORDS: usize> {
+    Empty([u64; WORDS]),
+    Full(T),
+}
+
+impl<T: Send + 'static, const WORDS: usize> Room<T, WORDS> {
+    pub(crate) const BYTES: usize = Shared::<Self>::BYTES;
+
+    pub(crate) fn reserve(
+        memory: &mut dyn TableMemory,
+    ) -> Result<TableBox<Self>, OutOfTableMemory> {
+        TableBox::new(memory, || Self::Empty([0; WORDS]))
+    }
+
+    pub(crate) fn fill(&mut self, value: T) -> &mut T {
+        *self = Self::Full(value);
+        match self {
+            Self::Full(value) => value,
+            Self::Empty(_) => unreachable!(),
+        }
+    }
+}

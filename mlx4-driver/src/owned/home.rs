@@ -4,7 +4,7 @@ use core::cell::UnsafeCell;
 use core::sync::atomic::Ordering::{AcqRel, Relaxed};
 use core::sync::atomic::{AtomicU8, AtomicU32};
 
-use bareverbs_hal::{OutOfTableMemory, Platform, Shared, Table, TableMemory};
+use bareverbs_hal::{OutOfTableMemory, Shared, Table, TableMemory};
 
 use super::keys::KeyStates;
 use super::{Dropped, DroppedList, FreeMemory, TableBox};
@@ -86,11 +86,8 @@ impl Home {
 
     /// A device's last act, once its card has stopped for good. Resources that are dropped from
     /// now on go straight to `platform`, which is kept until the last handle is gone.
-    pub(crate) fn close<P: Platform>(&self, platform: Option<P>) {
-        self.sweep(platform.and_then(|mut platform| {
-            let place = TableBox::new(&mut platform, || None).ok()?;
-            Some(place.map(|place| place.insert(platform) as _))
-        }));
+    pub(crate) fn close(&self, platform: Option<TableBox<dyn FreeMemory>>) {
+        self.sweep(platform);
     }
 
     /// Destroys what has been dropped, and leaves the job to whoever drops a resource next.

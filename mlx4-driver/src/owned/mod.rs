@@ -16,7 +16,7 @@ use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use bareverbs_hal::{OutOfTableMemory, Shared, TableMemory};
 
-pub(crate) use self::boxed::TableBox;
+pub(crate) use self::boxed::{Room, TableBox};
 pub(crate) use self::home::Home;
 pub(crate) use self::resource::{DmaMemory, FreeMemory, Holdings, Number, Owner, Resource};
 

@@ -1,4 +1,4 @@
-//! The mailboxes that describe a queue to the card.
+//! The mailboxes that describe a queue to the card, with the names of Linux's `mlx4_*_context`.
 
 use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U16, U32, U64};
@@ -16,19 +16,19 @@ macro_rules! word {
 
 word! {
     /// Where a ring's pages are listed: the first of two words.
-    Pages {
+    MttHigh {
         /// The page size, as a power of two above 4 KiB.
-        pub(super) log_size: u8,
+        pub(super) log_page_size: u8,
         __: u16,
-        pub(super) table_high: u8,
+        pub(super) mtt_base_addr_h: u8,
     }
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Translation {
-    pub(crate) pages: Pages,
-    pub(super) table_low: U32,
+pub(crate) struct MttBase {
+    pub(crate) high: MttHigh,
+    pub(super) mtt_base_addr_l: U32,
 }
 
 word! {
@@ -45,13 +45,13 @@ word! {
 pub(crate) struct CqContext {
     _flags_and_offset: [u8; 12],
     /// The log of the entries, then the doorbell page.
-    pub(crate) size_and_page: Numbered,
-    pub(crate) period: U16,
-    pub(crate) count: U16,
-    pub(crate) event_queue: U32,
-    pub(crate) translation: Translation,
+    pub(crate) logsize_usrpage: Numbered,
+    pub(crate) cq_period: U16,
+    pub(crate) cq_max_count: U16,
+    pub(crate) comp_eqn: U32,
+    pub(crate) mtt: MttBase,
     _indices: [u8; 24],
-    pub(crate) record: U64,
+    pub(crate) db_rec_addr: U64,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -59,54 +59,54 @@ pub(crate) struct CqContext {
 #[cfg_attr(not(feature = "srq"), allow(dead_code))]
 pub(crate) struct SrqContext {
     /// The log of the entries, then the queue's number.
-    pub(crate) size_and_number: Numbered,
-    pub(crate) log_stride: u8,
-    _reserved: u8,
-    pub(crate) xrc_domain: U16,
-    pub(crate) cq: U32,
-    _reserved_too: U32,
-    pub(crate) translation: Translation,
+    pub(crate) logsize_srqn: Numbered,
+    pub(crate) logstride: u8,
+    _reserved1: u8,
+    pub(crate) xrcd: U16,
+    pub(crate) cqn: U32,
+    _reserved2: U32,
+    pub(crate) mtt: MttBase,
     pub(crate) pd: U32,
-    pub(crate) limit: U16,
+    pub(crate) limit_watermark: U16,
     _counters: [u8; 10],
-    pub(crate) record: U64,
+    pub(crate) db_rec_addr: U64,
 }
 
 word! {
     /// The fields that a transition changes although it need not.
-    Optional {
+    OptPar {
         #[bits(15)]
         __: u16,
-        pub(super) schedule: bool,
+        pub(super) sched_queue: bool,
         __: bool,
         pub(super) ack_timeout: bool,
-        pub(super) rnr_retries: bool,
-        pub(super) retries: bool,
+        pub(super) rnr_retry: bool,
+        pub(super) retry_count: bool,
         #[bits(2)]
         __: u8,
-        pub(crate) responder_depth: bool,
-        pub(crate) initiator_depth: bool,
-        pub(crate) path: bool,
-        pub(super) rnr_delay: bool,
+        pub(crate) rra_max: bool,
+        pub(crate) sra_max: bool,
+        pub(crate) primary_addr_path: bool,
+        pub(super) rnr_timeout: bool,
         pub(crate) qkey: bool,
         pub(crate) pkey_index: bool,
         #[bits(3)]
-        pub(crate) rights: u8,
+        pub(crate) rre_rae_rwe: u8,
         __: bool,
     }
 }
 
 word! {
-    Identity {
+    QpFlags {
         #[bits(4)]
         pub(crate) state: u8,
         #[bits(4)]
         __: u8,
-        pub(crate) service: u8,
+        pub(crate) st: u8,
         #[bits(3)]
         __: u8,
         #[bits(2)]
-        pub(super) migration: u8,
+        pub(super) pm_state: u8,
         #[bits(11)]
         __: u16,
     }
@@ -117,61 +117,61 @@ word! {
         #[bits(3)]
         pub(crate) mtu: u8,
         #[bits(5)]
-        pub(super) log_message: u8,
+        pub(super) log_msg_max: u8,
         __: bool,
         #[bits(4)]
-        pub(super) log_receives: u8,
+        pub(super) log_rq_size: u8,
         /// Strides count from 16 bytes.
         #[bits(3)]
-        pub(super) log_receive_stride: u8,
+        pub(super) log_rq_stride: u8,
         __: bool,
         #[bits(4)]
-        pub(super) log_sends: u8,
+        pub(super) log_sq_size: u8,
         #[bits(3)]
-        pub(super) log_send_stride: u8,
+        pub(super) log_sq_stride: u8,
         #[bits(2)]
         pub(crate) roce_mode: u8,
         __: bool,
-        pub(super) reserved_key: bool,
+        pub(super) rlkey: bool,
         #[bits(4)]
         __: u8,
     }
 }
 
 word! {
-    Requester {
+    Params1 {
         #[bits(4)]
-        pub(super) log_ack_interval: u8,
+        pub(super) log_ack_req_freq: u8,
         #[bits(4)]
         __: u8,
         #[bits(3)]
-        pub(super) log_depth: u8,
+        pub(super) log_sra_max: u8,
         #[bits(2)]
         __: u8,
         #[bits(3)]
-        pub(super) retries: u8,
+        pub(super) retry_count: u8,
         #[bits(3)]
-        pub(super) rnr_retries: u8,
+        pub(super) rnr_retry: u8,
         __: bool,
-        pub(super) fast_registration: bool,
+        pub(super) fre: bool,
         #[bits(11)]
         __: u16,
     }
 }
 
 word! {
-    Responder {
+    Params2 {
         __: u8,
         #[bits(3)]
-        pub(super) log_depth: u8,
+        pub(super) log_rra_max: u8,
         #[bits(5)]
         __: u8,
-        pub(crate) read: bool,
-        pub(crate) write: bool,
-        pub(crate) atomic: bool,
+        pub(crate) rre: bool,
+        pub(crate) rwe: bool,
+        pub(crate) rae: bool,
         __: u8,
         /// Advertise no credits, as a queue pair on a shared receive queue must.
-        pub(super) no_credits: bool,
+        pub(super) ric: bool,
         #[bits(4)]
         __: u8,
     }
@@ -188,14 +188,14 @@ word! {
 }
 
 word! {
-    PathTimers {
+    PathLink {
         #[bits(5)]
         pub(super) ack_timeout: u8,
         #[bits(2)]
         __: u8,
         pub(crate) ethernet: bool,
-        pub(super) gid_index: u8,
-        pub(super) rate: u8,
+        pub(super) mgid_index: u8,
+        pub(super) static_rate: u8,
         pub(super) hop_limit: u8,
     }
 }
@@ -222,7 +222,7 @@ word! {
 }
 
 word! {
-    Offloads {
+    Param3 {
         __: bool,
         pub(super) keep_vlan_tag: bool,
         #[bits(30)]
@@ -233,55 +233,55 @@ word! {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct PathContext {
-    pub(crate) flags: PathFlags,
-    pub(super) counter: u8,
-    pub(crate) source: u8,
-    pub(super) lid: U16,
-    pub(super) timers: PathTimers,
-    pub(super) class_and_flow: U32,
-    pub(crate) gid: [u8; 16],
-    pub(super) schedule: Schedule,
+    pub(crate) fl_pkey_index: PathFlags,
+    pub(super) counter_index: u8,
+    pub(crate) grh_mylmc: u8,
+    pub(super) rlid: U16,
+    pub(super) link: PathLink,
+    pub(super) tclass_flowlabel: U32,
+    pub(crate) rgid: [u8; 16],
+    pub(super) sched: Schedule,
     _reserved: [u8; 2],
-    pub(crate) mac: [u8; 6],
+    pub(crate) dmac: [u8; 6],
 }
 
 /// The input of a transition, and the output of a query.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C, align(8))]
 pub(crate) struct QpContext {
-    pub(crate) optional: Optional,
-    _reserved: U32,
-    pub(crate) identity: Identity,
+    pub(crate) optpar: OptPar,
+    _reserved0: U32,
+    pub(crate) flags: QpFlags,
     pub(crate) pd: U32,
     pub(crate) sizes: Sizes,
-    pub(crate) doorbell_page: U32,
-    pub(crate) number: U32,
-    pub(crate) peer: U32,
-    pub(crate) path: PathContext,
-    _alternate_path: PathContext,
-    pub(super) requester: Requester,
-    _reserved_too: U32,
-    pub(super) send_psn: U32,
-    pub(super) send_cq: U32,
-    pub(super) udp_source_port: U16,
-    _reserved_more: [u8; 6],
+    pub(crate) usr_page: U32,
+    pub(crate) local_qpn: U32,
+    pub(crate) remote_qpn: U32,
+    pub(crate) pri_path: PathContext,
+    _alt_path: PathContext,
+    pub(super) params1: Params1,
+    _reserved1: U32,
+    pub(super) next_send_psn: U32,
+    pub(super) cqn_send: U32,
+    pub(super) roce_entropy: U16,
+    _reserved2: [u8; 6],
     pub(super) last_acked_psn: U32,
     _ssn: U32,
-    pub(super) responder: Responder,
+    pub(super) params2: Params2,
     /// The RNR delay's code, then the next sequence number expected.
-    pub(crate) receiving: Numbered,
-    pub(crate) xrc_domain: U32,
-    pub(super) receive_cq: U32,
-    pub(crate) record: U64,
+    pub(crate) rnr_nextrecvpsn: Numbered,
+    pub(crate) xrcd: U32,
+    pub(super) cqn_recv: U32,
+    pub(crate) db_rec_addr: U64,
     pub(crate) qkey: U32,
     /// 1 if there is a shared receive queue, then its number.
-    pub(crate) srq: Numbered,
+    pub(crate) srqn: Numbered,
     _rmsn_and_rq_wqe_counter: [u8; 6],
     pub(super) sq_wqe_counter: U16,
-    _reserved_again: [u8; 8],
-    pub(super) offloads: Offloads,
-    _reserved_as_well: U32,
-    pub(crate) translation: Translation,
+    _reserved3: [u8; 8],
+    pub(super) param3: Param3,
+    _nummmcpeers_basemkey: U32,
+    pub(crate) mtt: MttBase,
 }
 
 #[cfg(test)]
@@ -294,14 +294,14 @@ mod tests {
     #[test]
     fn fields_lie_where_linux_puts_them() {
         let qp = [
-            offset_of!(QpContext, path),
-            offset_of!(QpContext, requester),
+            offset_of!(QpContext, pri_path),
+            offset_of!(QpContext, params1),
             offset_of!(QpContext, last_acked_psn),
-            offset_of!(QpContext, responder),
-            offset_of!(QpContext, record),
+            offset_of!(QpContext, params2),
+            offset_of!(QpContext, db_rec_addr),
             offset_of!(QpContext, sq_wqe_counter),
-            offset_of!(QpContext, offloads),
-            offset_of!(QpContext, translation),
+            offset_of!(QpContext, param3),
+            offset_of!(QpContext, mtt),
         ];
         assert_eq!(
             qp.map(|offset| offset - 8),
@@ -309,15 +309,15 @@ mod tests {
         );
         assert_eq!(
             [
-                offset_of!(CqContext, translation),
-                offset_of!(CqContext, record)
+                offset_of!(CqContext, mtt),
+                offset_of!(CqContext, db_rec_addr)
             ],
             [0x18, 0x38]
         );
         assert_eq!(
             [
-                offset_of!(SrqContext, limit),
-                offset_of!(SrqContext, record)
+                offset_of!(SrqContext, limit_watermark),
+                offset_of!(SrqContext, db_rec_addr)
             ],
             [0x1c, 0x28]
         );

@@ -9,7 +9,7 @@ use bareverbs_hal::{DmaBlock, Shared};
 use zerocopy::big_endian::U64;
 
 use super::WITH_SRQ;
-use super::context::{Pages, Translation};
+use super::context::{MttBase, MttHigh};
 use super::ring::Spot;
 use super::signal::SetSignals;
 use crate::hw::PAGE;
@@ -55,11 +55,11 @@ impl RingMemory {
         self.block.bus().offset(self.record_offset()).0.into()
     }
 
-    pub(crate) fn translation(&self) -> Translation {
+    pub(crate) fn translation(&self) -> MttBase {
         let address = self.pages.address();
-        Translation {
-            pages: Pages::new().with_table_high((address >> u32::BITS) as u8),
-            table_low: (address as u32).into(),
+        MttBase {
+            high: MttHigh::new().with_mtt_base_addr_h((address >> u32::BITS) as u8),
+            mtt_base_addr_l: (address as u32).into(),
         }
     }
 }

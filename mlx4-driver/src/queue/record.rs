@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::{Acquire, Release};
 use bareverbs_hal::Shared;
 use zerocopy::FromZeros;
 
-use super::context::{Identity, Numbered, PathContext, QpContext, Requester, Sizes};
+use super::context::{Numbered, Params1, PathContext, QpContext, QpFlags, Sizes};
 use super::hardware::QpHardware;
 use super::options::{QpPlan, Service};
 use super::ring::Shape;
@@ -146,29 +146,29 @@ impl QpRecord {
         let (log_sends, log_send_stride) = log_shape(self.plan.send);
         let (log_receives, log_receive_stride) = log_shape(self.plan.receive);
         let mut context = QpContext::new_zeroed();
-        context.identity = Identity::new()
+        context.flags = QpFlags::new()
             .with_state(state as u8)
-            .with_service(service)
-            .with_migration(MIGRATED);
+            .with_st(service)
+            .with_pm_state(MIGRATED);
         context.sizes = Sizes::new()
             .with_mtu(mtu)
-            .with_log_message(log_message)
-            .with_log_sends(log_sends)
-            .with_log_send_stride(log_send_stride)
-            .with_log_receives(log_receives)
-            .with_log_receive_stride(log_receive_stride);
+            .with_log_msg_max(log_message)
+            .with_log_sq_size(log_sends)
+            .with_log_sq_stride(log_send_stride)
+            .with_log_rq_size(log_receives)
+            .with_log_rq_stride(log_receive_stride);
         context.pd = self.pd.into();
-        context.doorbell_page = self.doorbell_page.into();
-        context.number = self.qp.number().get().into();
-        context.requester = Requester::new()
-            .with_log_ack_interval(LOG_ACK_INTERVAL)
-            .with_fast_registration(true);
-        context.send_cq = self.cq.get().into();
-        context.receive_cq = self.cq.get().into();
-        context.path.timers.set_ethernet(self.service.is_raw());
+        context.usr_page = self.doorbell_page.into();
+        context.local_qpn = self.qp.number().get().into();
+        context.params1 = Params1::new()
+            .with_log_ack_req_freq(LOG_ACK_INTERVAL)
+            .with_fre(true);
+        context.cqn_send = self.cq.get().into();
+        context.cqn_recv = self.cq.get().into();
+        context.pri_path.link.set_ethernet(self.service.is_raw());
         if WITH_SRQ && let Some((_, srq)) = self.srq {
-            context.responder.set_no_credits(true);
-            context.srq = Numbered::new().with_lead(1).with_number(srq.get());
+            context.params2.set_ric(true);
+            context.srqn = Numbered::new().with_lead(1).with_number(srq.get());
         }
         context
     }
@@ -176,34 +176,37 @@ impl QpRecord {
     /// Reads and atomics need room to be served in.
     pub(crate) fn grant(&self, context: &mut QpContext) {
         let serves = |right| self.access.contains(right) && self.responder_depth != 0;
-        context.responder.set_read(serves(Access::REMOTE_READ));
-        context.responder.set_atomic(serves(Access::REMOTE_ATOMIC));
+        context.params2.set_rre(serves(Access::REMOTE_READ));
+        context.params2.set_rae(serves(Access::REMOTE_ATOMIC));
         context
-            .responder
-            .set_write(self.access.contains(Access::REMOTE_WRITE));
-        context.optional.set_rights(ALL_RIGHTS);
+            .params2
+            .set_rwe(self.access.contains(Access::REMOTE_WRITE));
+        context.optpar.set_rre_rae_rwe(ALL_RIGHTS);
     }
 
     pub(crate) fn set_qkey(&self, context: &mut QpContext) {
         context.qkey = self.qkey.get().into();
-        context.optional.set_qkey(true);
+        context.optpar.set_qkey(true);
     }
 
     pub(crate) fn to_init(&self, hardware: &QpHardware) -> QpContext {
         let mut context = self.context(QpState::Init);
         let ring = &hardware.work_queue.ring;
-        context.translation = ring.translation();
+        context.mtt = ring.translation();
         if self.plan.receive.entries != 0 {
-            context.record = ring.record_address();
+            context.db_rec_addr = ring.record_address();
         }
-        context.xrc_domain = hardware.work_queue.domain_number().into();
-        context.sizes.set_reserved_key(true);
-        context.offloads.set_keep_vlan_tag(self.service.is_raw());
+        context.xrcd = hardware.work_queue.domain_number().into();
+        context.sizes.set_rlkey(true);
+        context.param3.set_keep_vlan_tag(self.service.is_raw());
         if self.service.is_raw() {
             return context;
         }
-        context.path.flags.set_pkey_index(self.pkey_index);
-        context.optional.set_pkey_index(true);
+        context
+            .pri_path
+            .fl_pkey_index
+            .set_pkey_index(self.pkey_index);
+        context.optpar.set_pkey_index(true);
         if self.service.is_connected() {
             self.grant(&mut context)
         } else {
@@ -218,20 +221,20 @@ impl QpRecord {
         let mut context = self.context(QpState::ReadyToReceive);
         let is_qp0 = self.service == Service::SubnetManagement;
         schedule(
-            &mut context.path,
+            &mut context.pri_path,
             self.port,
             if is_qp0 { QP0_LEVEL } else { 0 },
         );
-        context.path.schedule.set_ordinary(!is_qp0);
+        context.pri_path.sched.set_ordinary(!is_qp0);
         if cfg!(feature = "roce") && link_layer == LinkLayer::Ethernet {
             context
-                .path
-                .schedule
+                .pri_path
+                .sched
                 .set_own_source(self.service.is_management());
             if self.service == Service::Datagram {
-                context.path.source = mac_source(self.mac_index);
-                context.path.timers.set_ethernet(true);
-                context.optional.set_path(true);
+                context.pri_path.grh_mylmc = mac_source(self.mac_index);
+                context.pri_path.link.set_ethernet(true);
+                context.optpar.set_primary_addr_path(true);
             }
         }
         #[cfg(feature = "roce")]
@@ -246,13 +249,13 @@ impl QpRecord {
         context.sizes.set_mtu(route.mtu.code());
         context
             .sizes
-            .set_log_message(longest_message.max(1).ilog2() as u8);
-        context.peer = route.peer.get().into();
-        context.receiving.set_number(route.receive_psn.get());
-        context.optional = context
-            .optional
-            .with_path(true)
-            .with_schedule(true)
+            .set_log_msg_max(longest_message.max(1).ilog2() as u8);
+        context.remote_qpn = route.peer.get().into();
+        context.rnr_nextrecvpsn.set_number(route.receive_psn.get());
+        context.optpar = context
+            .optpar
+            .with_primary_addr_path(true)
+            .with_sched_queue(true)
             .with_pkey_index(true);
         describe(&mut context, &route.path);
         if !self.service.is_xrc_initiator() {
@@ -260,13 +263,10 @@ impl QpRecord {
         }
         if self.service == Service::Reliable || self.service.is_xrc_target() {
             context
-                .responder
-                .set_log_depth(u32::from(route.responder_depth).next_power_of_two().ilog2() as u8);
-            context.receiving.set_lead(route.rnr_code);
-            context.optional = context
-                .optional
-                .with_responder_depth(true)
-                .with_rnr_delay(true);
+                .params2
+                .set_log_rra_max(u32::from(route.responder_depth).next_power_of_two().ilog2() as u8);
+            context.rnr_nextrecvpsn.set_lead(route.rnr_code);
+            context.optpar = context.optpar.with_rra_max(true).with_rnr_timeout(true);
         }
         context
     }
@@ -276,27 +276,27 @@ impl QpRecord {
         let mut context = self.context(QpState::ReadyToSend);
         if cfg!(feature = "roce") && roce_v2 {
             let peer = route.map_or(Qpn::new(0), |route| route.peer);
-            context.udp_source_port = udp_source_port(self.qp.number(), peer).into();
+            context.roce_entropy = udp_source_port(self.qp.number(), peer).into();
         }
         let Some(route) = route else { return context };
-        context.send_psn = route.send_psn.get().into();
+        context.next_send_psn = route.send_psn.get().into();
         if self.service.is_reliable() {
-            context.path.timers.set_ack_timeout(route.ack_timeout);
-            context.optional.set_ack_timeout(true);
+            context.pri_path.link.set_ack_timeout(route.ack_timeout);
+            context.optpar.set_ack_timeout(true);
         }
         if self.service == Service::Reliable || self.service.is_xrc_initiator() {
             // Rounding up, as Linux does, could send more reads than the peer has agreed to serve.
             let log_depth = route.initiator_depth.max(1).ilog2() as u8;
-            context.requester = context
-                .requester
-                .with_log_depth(log_depth)
-                .with_retries(route.retries)
-                .with_rnr_retries(route.rnr_retries);
-            context.optional = context
-                .optional
-                .with_initiator_depth(true)
-                .with_retries(true)
-                .with_rnr_retries(true);
+            context.params1 = context
+                .params1
+                .with_log_sra_max(log_depth)
+                .with_retry_count(route.retries)
+                .with_rnr_retry(route.rnr_retries);
+            context.optpar = context
+                .optpar
+                .with_sra_max(true)
+                .with_retry_count(true)
+                .with_rnr_retry(true);
         }
         context
     }
@@ -304,13 +304,13 @@ impl QpRecord {
 
 fn schedule(context: &mut PathContext, port: PortNumber, level: u8) {
     let second_port = port == PortNumber::Two;
-    context.schedule = context
-        .schedule
+    context.sched = context
+        .sched
         .with_ordinary(true)
         .with_second_port(second_port)
         .with_level(level)
         .with_policy(SCHEDULE_POLICY);
-    context.counter = NO_COUNTER;
+    context.counter_index = NO_COUNTER;
 }
 
 fn mac_source(index: u8) -> u8 {
@@ -321,29 +321,29 @@ fn mac_source(index: u8) -> u8 {
 }
 
 fn describe(context: &mut QpContext, path: &Path) {
-    let out = &mut context.path;
+    let out = &mut context.pri_path;
     schedule(out, path.port, path.level());
-    out.flags.set_pkey_index(path.pkey_index);
-    out.source = path.source().into();
-    out.lid = path.lid.get().into();
-    out.timers.set_rate(path.rate_code());
+    out.fl_pkey_index.set_pkey_index(path.pkey_index);
+    out.grh_mylmc = path.source().into();
+    out.rlid = path.lid.get().into();
+    out.link.set_static_rate(path.rate_code());
     if let Some(global) = &path.global {
-        out.timers = out
-            .timers
-            .with_gid_index(global.source_index)
+        out.link = out
+            .link
+            .with_mgid_index(global.source_index)
             .with_hop_limit(global.hop_limit);
-        out.class_and_flow = global.class_and_flow().into_bits().into();
-        out.gid = global.destination.octets();
+        out.tclass_flowlabel = global.class_and_flow().into_bits().into();
+        out.rgid = global.destination.octets();
     }
     #[cfg(feature = "roce")]
     if let Some(ethernet) = &path.ethernet {
-        out.source = mac_source(ethernet.source_index);
-        out.mac = ethernet.destination.octets();
-        out.timers.set_ethernet(true);
-        out.schedule.set_force_priority(true);
+        out.grh_mylmc = mac_source(ethernet.source_index);
+        out.dmac = ethernet.destination.octets();
+        out.link.set_ethernet(true);
+        out.sched.set_force_priority(true);
         if let Some((index, _)) = ethernet.vlan {
-            out.flags.set_tagged(true);
-            out.schedule = out.schedule.with_vlan_index(index).with_force_vlan(true);
+            out.fl_pkey_index.set_tagged(true);
+            out.sched = out.sched.with_vlan_index(index).with_force_vlan(true);
         }
         if ethernet.version == crate::RoceVersion::V2 {
             context.sizes.set_roce_mode(ROCE_V2);

@@ -47,34 +47,34 @@ pub struct QpStatus {
 pub(crate) fn decode(reply: &Reply) -> Result<QpStatus, Error> {
     let context: QpContext = parse(reply);
     let QpContext {
-        requester,
-        responder,
-        receiving,
+        params1,
+        params2,
+        rnr_nextrecvpsn,
         ..
     } = context;
-    let access = Access::REMOTE_READ.only_if(responder.read())
-        | Access::REMOTE_WRITE.only_if(responder.write())
-        | Access::REMOTE_ATOMIC.only_if(responder.atomic());
+    let access = Access::REMOTE_READ.only_if(params2.rre())
+        | Access::REMOTE_WRITE.only_if(params2.rwe())
+        | Access::REMOTE_ATOMIC.only_if(params2.rae());
     Ok(QpStatus {
         state: *QpState::ALL
-            .get(usize::from(context.identity.state()))
+            .get(usize::from(context.flags.state()))
             .ok_or(Error::BadReply {
                 command: Opcode::QueryQp,
                 field: "state",
             })?,
-        peer: Qpn::new(context.peer.get()),
-        lid: Lid::new(context.path.lid.get()),
-        gid: Gid::new(context.path.gid),
+        peer: Qpn::new(context.remote_qpn.get()),
+        lid: Lid::new(context.pri_path.rlid.get()),
+        gid: Gid::new(context.pri_path.rgid),
         mtu: Mtu::from_code(context.sizes.mtu()),
-        send_psn: Psn::new(context.send_psn.get()),
-        receive_psn: Psn::new(receiving.number()),
+        send_psn: Psn::new(context.next_send_psn.get()),
+        receive_psn: Psn::new(rnr_nextrecvpsn.number()),
         access,
         qkey: QKey::new(context.qkey.get()),
-        initiator_depth: 1 << requester.log_depth(),
-        responder_depth: 1 << responder.log_depth(),
-        ack_timeout_code: context.path.timers.ack_timeout(),
-        retries: requester.retries(),
-        rnr_retries: requester.rnr_retries(),
-        rnr_delay: rnr_delay(receiving.lead() % 32),
+        initiator_depth: 1 << params1.log_sra_max(),
+        responder_depth: 1 << params2.log_rra_max(),
+        ack_timeout_code: context.pri_path.link.ack_timeout(),
+        retries: params1.retry_count(),
+        rnr_retries: params1.rnr_retry(),
+        rnr_delay: rnr_delay(rnr_nextrecvpsn.lead() % 32),
     })
 }

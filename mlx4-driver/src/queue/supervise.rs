@@ -47,12 +47,12 @@ pub(crate) fn decode(reply: &Reply) -> Result<SendReport, Error> {
     let context: QpContext = parse(reply);
     let position = Position {
         wqe_counter: context.sq_wqe_counter.get(),
-        next_psn: Psn::new(context.send_psn.get()),
+        next_psn: Psn::new(context.next_send_psn.get()),
     };
     let unacknowledged = Psn::new(context.last_acked_psn.get().wrapping_add(1));
     Ok(SendReport {
-        qpn: Qpn::new(context.number.get()),
-        state: QpState::from_code(context.identity.state()),
+        qpn: Qpn::new(context.local_qpn.get()),
+        state: QpState::from_code(context.flags.state()),
         idle_at: (unacknowledged == position.next_psn).then_some(position),
     })
 }
