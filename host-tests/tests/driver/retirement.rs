@@ -245,3 +245,27 @@ fn objects_from_before_a_restart_are_stale_and_are_dropped_without_a_command() {
     drop(create(&mut running.device).unwrap());
     running.finish();
 }
+
+#[test]
+fn a_panic_in_a_poll_still_lets_the_card_stop() {
+    struct Touchy(Vec<u8>);
+    impl AsMut<[u8]> for Touchy {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut self.0
+        }
+    }
+    impl Drop for Touchy {
+        fn drop(&mut self) {
+            std::panic::resume_unwind(Box::new(()));
+        }
+    }
+    let sim = Simulation::new(5);
+    let Running { card, mut device } = running(&sim);
+    drop(device.adopt(Touchy(vec![0; 64])).unwrap());
+    let poll = std::panic::AssertUnwindSafe(|| device.poll(sim.now()));
+    assert!(std::panic::catch_unwind(poll).is_err());
+    assert_eq!(device.shutdown(), Err(Error::Panicked));
+    assert!(!card.with(|card| card.holds_host_memory() || card.is_owned()));
+    drop(device);
+    assert_eq!(card.memory_in_use().dma_blocks, 0);
+}

@@ -43,7 +43,7 @@ pub(crate) struct Request {
     pub(crate) has_outbox: bool,
 }
 
-/// One command, ready to be queued.
+/// One command, ready to be started or queued.
 #[derive(Clone, Copy)]
 #[must_use]
 pub(crate) struct Command<'a> {
@@ -89,12 +89,17 @@ impl<'a> Command<'a> {
         self
     }
 
-    /// Sets the start of the input mailbox, which is copied when the command is queued.
+    /// Sets the start of the input mailbox, which is copied when the command is started or queued.
     pub(crate) fn inbox<T: IntoBytes + Immutable>(mut self, layout: &'a T) -> Self {
         const { assert!(size_of::<T>() <= INPUT_BYTES) };
         self.request.has_inbox = true;
         self.inbox = layout.as_bytes();
         self
+    }
+
+    /// Gives the command the input mailbox as [`Hcr::inbox`] has had it filled.
+    pub(crate) fn with_filled_inbox(self) -> Self {
+        self.inbox(&())
     }
 
     /// Gives the command an output mailbox.

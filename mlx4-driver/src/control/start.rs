@@ -91,16 +91,19 @@ async fn query_patiently<P: Platform>(
 
 async fn start_firmware<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
     cx.command(query(Opcode::QueryFw, 0)).await?;
-    let area = cx.with(|hca| -> Result<_, Error> {
+    let firmware_area = cx.with(|hca| -> Result<_, Error> {
         let firmware = Firmware::parse(&hca.hcr.reply())?;
         log!(info, "firmware {}", firmware.version);
         hca.capabilities.firmware = firmware.version;
         let (bar, offset) = firmware.error_buffer;
         hca.error_buffer = Some((Page::map(&mut *hca.platform, bar, offset)?, offset as usize));
         let block = allocate_pages(&mut *hca.platform, firmware.area_bytes)?;
-        Ok(whole(hca.icm.firmware_area.insert(block)))
+        Ok(area(
+            hca.icm.firmware_area.insert(block),
+            firmware.area_bytes,
+        ))
     })?;
-    map(cx, Opcode::MapFa, area).await?;
+    map(cx, Opcode::MapFa, firmware_area).await?;
     cx.command(Command::new(Opcode::RunFw, 0)).await?;
     // Linux carries on without it too.
     _ = (cx.attempt(Command::new(Opcode::ModStatCfg, 0).inbox(&firmware::USE_4K_PAGES))).await?;
@@ -129,8 +132,9 @@ async fn map_icm<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
         }
         let block = allocate_pages(&mut *hca.platform, hca.icm.layout.host_bytes())?;
         let contexts = hca.icm.contexts.insert(block).bus();
-        let block = allocate_pages(&mut *hca.platform, pages as usize * PAGE)?;
-        Ok((contexts, whole(hca.icm.auxiliary.insert(block))))
+        let len = pages as usize * PAGE;
+        let block = allocate_pages(&mut *hca.platform, len)?;
+        Ok((contexts, area(hca.icm.auxiliary.insert(block), len)))
     })?;
     map(cx, Opcode::MapIcmAux, auxiliary).await?;
     for region in 0..REGIONS {
@@ -182,11 +186,11 @@ fn lay_out_icm<P: Platform>(hca: &mut Hca<P>) -> Result<u64, Error> {
 }
 
 /// Memory that has no ICM address.
-fn whole(block: &DmaBlock) -> Mapping {
+fn area(block: &DmaBlock, len: usize) -> Mapping {
     Mapping {
         context_address: None,
         bus_address: block.bus().0,
-        len: block.len(),
+        len,
     }
 }
 
@@ -200,7 +204,7 @@ async fn map<P: Platform>(cx: &Cx<P>, opcode: Opcode, mut mapping: Mapping) -> R
                 .map(|(index, piece)| inbox.write(index * size_of_val(&piece), &piece))
                 .count()
         });
-        cx.command(Command::new(opcode, count as u32).inbox(&()))
+        cx.command(Command::new(opcode, count as u32).with_filled_inbox())
             .await?;
     }
     Ok(())
@@ -214,7 +218,7 @@ async fn init_hca<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
             .inbox(size_of_val(&parameters))
             .write(0, &parameters);
     });
-    cx.command(Command::new(Opcode::InitHca, 0).inbox(&()))
+    cx.command(Command::new(Opcode::InitHca, 0).with_filled_inbox())
         .await?;
     if cx.with(|hca| hca.icm.limits.system_eqs > 0) {
         cx.command(query(Opcode::QueryFunc, 0)).await?;

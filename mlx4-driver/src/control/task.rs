@@ -38,6 +38,7 @@ pub(crate) const TASK_BYTES: usize = FutureRoom::<()>::BYTES + Shared::<AtomicPt
 pub(crate) struct Task<P: Platform> {
     cx: Cx<P>,
     future: TableBox<dyn Future<Output = Infallible> + Send>,
+    is_in_poll: bool,
 }
 
 impl<P: Platform> Task<P> {
@@ -51,12 +52,21 @@ impl<P: Platform> Task<P> {
         let cx = Cx(Shared::new(memory, AtomicPtr::default)?);
         let future = life(Cx(cx.0.clone()));
         let future = FutureRoom::reserve(memory)?.map(|room| room.fill(future) as _);
-        Ok(Self { cx, future })
+        Ok(Self {
+            cx,
+            future,
+            is_in_poll: false,
+        })
+    }
+
+    /// Whether a panic has unwound through it, so that it cannot go on.
+    pub(crate) fn has_panicked(&self) -> bool {
+        self.is_in_poll
     }
 
     /// Runs it until it has to wait, and says until when.
     pub(crate) fn poll(&mut self, hca: &mut Hca<P>, now: Instant) -> Instant {
-        hca.now = now;
+        (hca.now, self.is_in_poll) = (now, true);
         let mut turn = Turn {
             hca,
             steps: STEPS_PER_POLL,
@@ -67,6 +77,7 @@ impl<P: Platform> Task<P> {
         let future = unsafe { Pin::new_unchecked(&mut *self.future) };
         let Poll::Pending = future.poll(&mut Context::from_waker(Waker::noop()));
         self.cx.0.store(ptr::null_mut(), Relaxed);
+        self.is_in_poll = false;
         turn.next
     }
 }
@@ -80,7 +91,7 @@ impl<P: Platform> Cx<P> {
         let turn = self.0.load(Relaxed);
         assert!(!turn.is_null(), "the card's state is lent twice");
         self.0.store(ptr::null_mut(), Relaxed);
-        // SAFETY: only the future has this `Cx`, so `Task::poll` is running, and has set both
+        // SAFETY: only the future calls this, so `Task::poll` is running, and has set both
         // pointers from exclusive borrows. Taking the turn out keeps a nested call from them.
         let outcome = unsafe { action(&mut *turn, &mut *(*turn).hca) };
         self.0.store(turn, Relaxed);
@@ -146,7 +157,7 @@ impl<P: Platform> Cx<P> {
         }
     }
 
-    /// Runs a command that the firmware may refuse.
+    /// Starts a command that the firmware may refuse, and gives the wait for its verdict.
     pub(super) fn attempt<'a>(
         &'a self,
         command: Command<'_>,
@@ -155,7 +166,7 @@ impl<P: Platform> Cx<P> {
         self.verdict()
     }
 
-    /// Runs a command whose refusal leaves only a reset.
+    /// Starts a command whose refusal leaves only a reset, and gives the wait for it.
     pub(super) fn command<'a>(
         &'a self,
         command: Command<'_>,

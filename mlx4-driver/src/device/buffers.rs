@@ -197,7 +197,7 @@ impl<P: Platform> Device<P> {
 
     /// Unpins adopted memory and returns its owner, if that is an `M` and no key covers it.
     fn disown<M: 'static>(&mut self, backing: &mut Registration) -> Result<M, Error> {
-        if let Storage::Pinned(pinned, Some(owner)) = &mut backing.storage
+        if let Storage::Pinned(pinned, Some(owner)) = &backing.storage
             && owner.holds::<M>()
             && backing.entry.is_none()
         {

@@ -89,6 +89,13 @@ impl<P: Platform> Device<P> {
     /// Call sooner after starting an operation or dropping a resource. Without interrupts, events
     /// are noticed only here.
     pub fn poll(&mut self, now: Instant) -> Instant {
+        // A platform or the destructor of adopted memory may panic, and the card must still stop.
+        if self.task.has_panicked()
+            && let Ok(task) = control::spawn(&mut *self.hca.platform)
+        {
+            self.task = task;
+            self.hca.fail(Error::Panicked);
+        }
         self.task.poll(&mut self.hca, now)
     }
 

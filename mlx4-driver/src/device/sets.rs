@@ -136,7 +136,7 @@ impl<P: Platform> Device<P> {
         context.db_rec_addr = ring.record_address();
         let pending = self.hca.submit(
             &Command::new(Opcode::Sw2HwCq, number.get()).inbox(&context),
-            Notice::new(&hardware.signals, Step::Open(number)).into(),
+            Notice::new(&hardware.signals, Step::CreateCq(number)).into(),
         )?;
         if let Some(entry) = self.hca.set_entry(number) {
             *entry = Some(hardware.signals.clone());

@@ -46,6 +46,9 @@ pub enum Error {
     /// The card has been reset, and not by this driver.
     #[error("the card has reset itself, or the host has reset it")]
     UnexpectedReset,
+    /// A panic has unwound through a poll, so the driver no longer knows where the card stands.
+    #[error("a poll of the card has panicked")]
+    Panicked,
     /// The card did not come back from a reset.
     #[error("the card did not come back from its reset")]
     ResetFailed,

@@ -62,7 +62,7 @@ impl Registry {
 }
 
 impl<P: Platform> Hca<P> {
-    pub(crate) fn note_cq_error(&mut self, number: CqNumber, fault: Fault) {
+    pub(super) fn note_cq_error(&mut self, number: CqNumber, fault: Fault) {
         let Some(Some(signals)) = self.set_entry(number).cloned() else {
             return;
         };
@@ -77,7 +77,7 @@ impl<P: Platform> Hca<P> {
         registry.fail_qps(fault, |record| record.cq == number);
     }
 
-    pub(crate) fn note_srq_error(&mut self, number: SrqNumber) {
+    pub(super) fn note_srq_error(&mut self, number: SrqNumber) {
         if let Some(Some(record)) = self.srq_entry(number) {
             record.fail(Fault::Srq);
             let draws_on_it = |record: &QpRecord| record.srq.is_some_and(|(_, srq)| srq == number);
@@ -87,7 +87,7 @@ impl<P: Platform> Hca<P> {
 
     /// Takes broken queues back for as long as there is room for commands: first queue pairs, then
     /// the shared receive queues that they use.
-    pub(crate) fn take_back_broken(&mut self) {
+    pub(super) fn take_back_broken(&mut self) {
         while let Some(position) = self.tables.queues.unchecked {
             let Registry { qps, srqs, .. } = &self.tables.queues;
             let (first_srq, end) = (qps.len(), qps.len() + srqs.len());

@@ -137,7 +137,10 @@ impl<P: Platform> Hca<P> {
         };
         // SAFETY: the block is coherent, and is freed only when the views are used no more.
         let view = unsafe { Coherent::new(&block, platform.bus()) };
-        let (eq_offset, overflow_offset) = (2 * MAILBOX_BYTES, block.len() - OVERFLOW_BYTES);
+        let (eq_offset, overflow_offset) = (
+            2 * MAILBOX_BYTES,
+            profile.control_block_bytes() - OVERFLOW_BYTES,
+        );
         let eq = view.slice(eq_offset, overflow_offset - eq_offset);
         let hca = Self {
             platform: Held(Some(platform)),
@@ -237,7 +240,7 @@ impl<P: Platform> Hca<P> {
         self.tables.operations.pop(outcome);
     }
 
-    pub(crate) fn set_port_open(&mut self, port: PortNumber, open: bool) {
+    fn set_port_open(&mut self, port: PortNumber, open: bool) {
         if let Some(event) = self.ports[port.index()].set_open(open) {
             self.tables.backlog.push(Event::Port { port, event });
         }

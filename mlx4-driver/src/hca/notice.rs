@@ -11,7 +11,7 @@ use crate::queue::signal::{Phase, SetSignals};
 
 pub(crate) enum Step {
     /// Gives the card the completion queue.
-    Open(CqNumber),
+    CreateCq(CqNumber),
     /// Changes nothing that the set knows of.
     Use,
     /// Changes how many requests the set has room for.
@@ -92,7 +92,7 @@ impl Notice {
     pub(crate) fn is_moot(&self) -> bool {
         let is_free = matches!(
             self.step,
-            Step::Open(_)
+            Step::CreateCq(_)
                 | Step::Enter {
                     state: QpState::Reset,
                     ..
@@ -112,7 +112,7 @@ impl Notice {
         }
         let Self { signals, step, .. } = self;
         match step {
-            Step::Open(number) => {
+            Step::CreateCq(number) => {
                 signals.opened.store(succeeded, SeqCst);
                 let is_owed = signals.armed_early.load(SeqCst);
                 return is_owed.then_some(number);

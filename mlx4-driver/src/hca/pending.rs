@@ -12,7 +12,7 @@ use crate::owned::Home;
 use crate::queue::{MadQueues, Qp, QueueSet, Srq};
 use crate::{Buffer, Error, Exposed, FastRegion, Region, Window};
 
-/// A claim on the outcome that one slot of the command queue will hold.
+/// A claim on the outcome that one slot of the operation queue will hold.
 pub(crate) struct Ticket {
     pub(super) home: Home,
     pub(super) slot: u16,

@@ -35,7 +35,7 @@ pub(crate) struct Registry {
     pub(crate) sets: Table<Option<Shared<SetSignals>>>,
     pub(crate) srqs: Table<Option<SrqRecord>>,
     /// From where in `qps`, followed by `srqs`, there may be broken queues to take back.
-    pub(crate) unchecked: Option<usize>,
+    pub(super) unchecked: Option<usize>,
     /// The longest datagram of each port, as the sets know it.
     pub(crate) mtus: [Mtu; 2],
     /// Positions in `qps` that have failed or been destroyed. However many do at once, the
@@ -145,7 +145,7 @@ impl QpRecord {
 }
 
 impl<P: Platform> Hca<P> {
-    pub(crate) fn qp_position(&self, number: Qpn) -> usize {
+    fn qp_position(&self, number: Qpn) -> usize {
         self.tables
             .numbers(ResourceKind::QueuePair)
             .position(number.get())
@@ -176,7 +176,7 @@ impl<P: Platform> Hca<P> {
             .is_some_and(|record| record.qp == qp)
     }
 
-    pub(crate) fn numbered_record(&mut self, number: Qpn) -> Option<&mut QpRecord> {
+    fn numbered_record(&mut self, number: Qpn) -> Option<&mut QpRecord> {
         let position = self.qp_position(number);
         self.tables.queues.numbered(position, number)
     }
@@ -256,7 +256,7 @@ impl<P: Platform> Hca<P> {
         self.draining(qpn, Drain::Flushing).is_some()
     }
 
-    pub(crate) fn forget_qp(&mut self, number: Qpn) {
+    pub(super) fn forget_qp(&mut self, number: Qpn) {
         self.tables.groups.orphan(Some(number));
         let position = self.qp_position(number);
         let Registry { qps, news, .. } = &mut self.tables.queues;
@@ -281,7 +281,7 @@ impl<P: Platform> Hca<P> {
     }
 
     /// Acts on the card's news of a completion queue or a shared receive queue.
-    pub(crate) fn note_queue_event(&mut self, event: Event) {
+    pub(super) fn note_queue_event(&mut self, event: Event) {
         match event {
             // The count changes how the set must be armed next.
             Event::Completion(number) => {
@@ -298,7 +298,7 @@ impl<P: Platform> Hca<P> {
     }
 
     /// Keeps the queues in step with the card's faults and its ports' MTUs.
-    pub(crate) fn follow_queues(&mut self) {
+    pub(super) fn follow_queues(&mut self) {
         self.take_back_broken();
         let mtus = self.ports.each_ref().map(|port| {
             let status = &port.status;
@@ -320,7 +320,7 @@ impl<P: Platform> Hca<P> {
     }
 
     /// Reports the card's news of a queue pair, unless that is gone.
-    pub(crate) fn note_qp_event(&mut self, number: Qpn, event: QpEvent) {
+    pub(super) fn note_qp_event(&mut self, number: Qpn, event: QpEvent) {
         let Some(record) = self.numbered_record(number) else {
             return;
         };

@@ -91,13 +91,12 @@ impl<P: Platform> Hca<P> {
         if *handle.home() != self.home {
             return Err((Error::WrongDevice, handle));
         }
-        if handle.is_unique()
-            && self.card_is_live
+        let in_use = |handle| (Error::Invalid("the object is still in use"), handle);
+        if self.card_is_live
             && let Err(error) = self.batch(1)
         {
             return Err((error, handle));
         }
-        let in_use = |handle| (Error::Invalid("the object is still in use"), handle);
         let dropped = handle.into_dropped().map_err(in_use)?;
         Ok(match self.card_is_live {
             true => self.queue_destruction(dropped),

@@ -10,10 +10,10 @@ use super::{Buffer, Region, RemoteSlice};
 use crate::error::refuse;
 use crate::{Access, MemoryError, Refused};
 
-/// A buffer that peers can read or write, from [`Device::expose`].
+/// A buffer that peers can read or write, from [`Device::expose`](crate::Device::expose).
 ///
 /// Its bytes may change at any moment, so they are copied in and out and never borrowed. To have
-/// the slice back, [revoke](Device::revoke) the key and call [`into_buffer`](Self::into_buffer).
+/// the slice back, [revoke](crate::Device::revoke) the key and call [`into_buffer`](Self::into_buffer).
 /// Dropping it takes the key from the card at the device's next poll, and only then frees it.
 /// Its windows and fast regions are withdrawn with its own key.
 ///
@@ -89,7 +89,7 @@ impl<P: Platform> Exposed<P> {
         Ok(value)
     }
 
-    /// The buffer again, once [`Device::revoke`] has succeeded.
+    /// The buffer again, once [`Device::revoke`](crate::Device::revoke) has succeeded.
     pub fn into_buffer(self) -> Result<Buffer, Refused<Self>> {
         if !self
             .revoked

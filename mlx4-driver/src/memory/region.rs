@@ -12,7 +12,7 @@ use crate::{LocalKey, RemoteKey};
 /// A key and the range of I/O addresses that it opens.
 ///
 /// Dropping it takes the key from the card at the device's next poll;
-/// [`Device::deregister`] also tells when that is done.
+/// [`Device::deregister`](crate::Device::deregister) also tells when that is done.
 pub struct Region {
     pub(crate) backing: Owned<Registration>,
     pub(crate) io_address: u64,

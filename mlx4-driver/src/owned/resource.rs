@@ -1,6 +1,6 @@
 //! What a resource holds of its device and its platform.
 
-use core::any::Any;
+use core::any::{Any, TypeId};
 use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
 
@@ -90,7 +90,7 @@ impl<P: Platform> FreeMemory for P {
 ///
 /// It rests in table memory while its bytes are lent out, so the borrow that produced them simply
 /// goes on. Dropping this leaks the value, since the bytes may still be pinned.
-pub(crate) struct Owner(ManuallyDrop<TableBox<dyn Any + Send>>);
+pub(crate) struct Owner(ManuallyDrop<TableBox<dyn Any + Send>>, TypeId);
 
 // SAFETY: a shared owner offers no way to its value.
 unsafe impl Sync for Owner {}
@@ -103,7 +103,10 @@ impl Owner {
         borrow: fn(&mut M) -> NonNull<[u8]>,
     ) -> Result<(Self, NonNull<[u8]>), Refused<M>> {
         let mut owner = match TableBox::new(memory, || None::<M>) {
-            Ok(place) => Self(ManuallyDrop::new(place.map(|place| place as _))),
+            Ok(place) => Self(
+                ManuallyDrop::new(place.map(|place| place as _)),
+                TypeId::of::<M>(),
+            ),
             Err(error) => return refuse(error, value),
         };
         let place = owner.place().expect("it was made for an `M`");
@@ -115,8 +118,9 @@ impl Owner {
         self.0.downcast_mut()
     }
 
-    pub(crate) fn holds<M: 'static>(&mut self) -> bool {
-        self.place::<M>().is_some()
+    /// It does not ask the value, since any borrow of that would end the one of its bytes.
+    pub(crate) fn holds<M: 'static>(&self) -> bool {
+        self.1 == TypeId::of::<M>()
     }
 
     /// The value, which must be an `M`, once its bytes are used no more.

@@ -16,7 +16,7 @@ pub(crate) struct Position {
     pub(crate) next_psn: Psn,
 }
 
-/// What the card has said of a send queue, for [`Device::review_sends`].
+/// What the card has said of a send queue, for [`Device::review_sends`](crate::Device::review_sends).
 #[derive(Debug)]
 pub struct SendReport {
     pub(crate) qpn: Qpn,
@@ -39,7 +39,7 @@ pub enum Sends {
     Outstanding,
     /// The queue pair has failed. Polling its set gives the cause.
     Failed,
-    /// It has failed, and the last thing posted was a probe.
+    /// It has failed for want of an answer to a probe.
     PeerDead,
 }
 
