@@ -5,9 +5,6 @@ use bareverbs_mlx4::Profile;
 #[cfg(feature = "subnet-manager")]
 use crate::{PortNumber, subnet::ManagerScope};
 
-/// No profile has more queue pairs.
-const MAX_CONNECTIONS: usize = 1 << 18;
-
 /// The size of a [`Node`](crate::Node), and the services it runs.
 ///
 /// ```
@@ -121,25 +118,6 @@ impl Config {
     pub const fn roce(mut self, version: crate::RoceVersion) -> Self {
         self.roce = Some(version);
         self
-    }
-
-    /// The most DMA memory that the node takes. Connections and buffers come on top.
-    #[must_use]
-    pub fn dma_bytes(&self) -> usize {
-        self.profile
-            .dma_bytes()
-            .saturating_add(crate::node::dma_bytes(self))
-    }
-
-    /// The table memory that the node takes. Connections and buffers come on top.
-    #[must_use]
-    pub fn table_bytes(&self) -> usize {
-        if self.connections > MAX_CONNECTIONS {
-            return usize::MAX;
-        }
-        self.profile
-            .table_bytes()
-            .saturating_add(crate::node::table_bytes(self))
     }
 }
 

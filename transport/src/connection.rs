@@ -5,40 +5,32 @@ use core::time::Duration;
 
 use bareverbs_hal::Platform;
 use bareverbs_mlx4::queue::operation::Operation;
-use bareverbs_mlx4::queue::{
-    Completion, Failure, Payload, Posted, Qp, QueueSet, Request, Safe, Sink,
-};
+use bareverbs_mlx4::queue::{Completion, Failure, Payload, Posted, QueueSet, Request, Safe, Sink};
 use bareverbs_mlx4::{Pd, RemoteSlice};
 
-use crate::{DeviceError, Error, Node};
-
-/// Names a connection to its [`Node`]. It is all there is of a connection on a shared queue set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ConnectionId(pub(crate) Qp);
-
-impl ConnectionId {
-    /// The queue pair to post to.
-    #[inline]
-    pub const fn qp(self) -> Qp {
-        self.0
-    }
-
-    /// A number below the node's count of connections, which no other open connection has. It is
-    /// the [tag](Completion::tag) of the connection's completions.
-    #[inline]
-    pub const fn index(self) -> usize {
-        self.0.tag() as usize
-    }
-}
+use crate::{ConnectionId, DeviceError, Error, Node, Options};
 
 /// One end of a connection, with a completion queue and doorbells of its own.
 ///
 /// Its [`Node`] sets it up and ends it. In between it needs nothing else, takes no lock, and can
 /// move to another thread. Dropping it [disconnects](Node::disconnect), after its sends.
 pub struct Connection<P: Platform> {
-    pub(crate) queues: QueueSet<P>,
-    pub(crate) id: ConnectionId,
-    pub(crate) pd: Pd,
+    queues: QueueSet<P>,
+    id: ConnectionId,
+    pd: Pd,
+}
+
+impl<P: Platform> Node<P> {
+    /// Makes a connection with queues of its own. Post its receives and expose its memory, then
+    /// [`connect`](Self::connect) or [`accept`](Self::accept).
+    ///
+    /// When many are opened without a poll, it waits for the firmware to catch up. If that takes
+    /// 50 ms the error [is busy](Error::is_busy).
+    pub fn open(&mut self, options: &Options) -> Result<Connection<P>, Error> {
+        let (queues, id) = self.open_alone(options)?;
+        let pd = self.pd(id)?.clone();
+        Ok(Connection { queues, id, pd })
+    }
 }
 
 impl<P: Platform> Connection<P> {

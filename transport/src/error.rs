@@ -6,9 +6,7 @@ use core::net::IpAddr;
 use bareverbs_mlx4::queue::{Failure, PostError};
 use bareverbs_mlx4::{Gid, MemoryError, PKey, PortNumber, PortState, QpEvent, Refused};
 
-use crate::{
-    ChannelError, CmError, DeviceError, ParseAddressError, RejectReason, RoceVersion, SaError,
-};
+use crate::{CmError, DeviceError, ParseAddressError, RejectReason, RoceVersion, SaError};
 
 /// Why a call failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -199,6 +197,45 @@ impl Closed {
             _ => None,
         }
     }
+}
+
+/// How the peer broke the channel's protocol, or how this side was about to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum ChannelError {
+    /// The private data is no greeting.
+    #[error("the peer does not speak the channel protocol")]
+    NotAChannel,
+    /// The greeting is of another version.
+    #[error("the peer speaks version {0} of the channel protocol, not 1")]
+    Version(u8),
+    /// The greeting offers no credit, or messages too small for an offer.
+    #[error("the peer has no room for messages")]
+    NoRoom,
+    /// A frame has no header, an unknown kind or the wrong size.
+    #[error("the peer sent a malformed frame")]
+    BadFrame,
+    /// More credits came back than were spent.
+    #[error("the peer returned credits that were never spent")]
+    UnearnedCredit,
+    /// A message came without a credit, or after the end.
+    #[error("the peer sent a message that it had no credit for")]
+    Overrun,
+    /// This side has already sent the end.
+    #[error("this side has finished sending")]
+    Finished,
+    /// The peer could not fetch an offer.
+    #[error(
+        "the peer cannot read large messages: this side's access or an end's read depth forbids it"
+    )]
+    NoReads,
+    /// The next thing to read is not an offer.
+    #[error("no large message is waiting")]
+    NoOffer,
+    /// The next thing to read is a large message, which a byte stream does not carry.
+    #[error("the peer offered a large message in a byte stream")]
+    OfferInStream,
 }
 
 /// Who did not answer.

@@ -59,6 +59,7 @@ mod event;
 mod fifo;
 #[cfg(any(test, fuzzing))]
 mod hostile;
+mod id;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;
@@ -89,12 +90,15 @@ pub use bareverbs_mlx4::{
 pub use {embedded_io, embedded_io_async};
 
 pub use address::{Address, ParseAddressError};
-pub use channel::{Channel, ChannelError, ChannelOptions, Received};
+pub use channel::{Channel, ChannelOptions, Received};
 pub use cm::{CmMessage, Error as CmError, PortSpace, RejectReason, ServiceId, Stage, Transport};
 pub use config::Config;
-pub use connection::{Connection, ConnectionId};
-pub use error::{Closed, Error, Silence};
+pub use connection::Connection;
+pub use error::{ChannelError, Closed, Error, Silence};
 pub use event::{ConnectionState, Event, NodeState};
+pub use id::ConnectionId;
+#[cfg(feature = "ip")]
+pub use net::{Error as IpError, Group, IpAddress, ParseIpAddressError};
 pub use node::{Agreed, Incoming, Listener, Node, POLL_INTERVAL};
 pub use options::Options;
 pub use sa::Error as SaError;
@@ -102,8 +106,3 @@ pub use sa::Error as SaError;
 pub use smoltcp as smoltcp_014;
 #[cfg(feature = "subnet-manager")]
 pub use subnet::{ManagerScope, ManagerState, Obstacle};
-#[cfg(feature = "ip")]
-pub use {
-    net::{Error as IpError, IpAddress, ParseIpAddressError},
-    node::Group,
-};

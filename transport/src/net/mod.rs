@@ -8,8 +8,9 @@
 
 mod address;
 mod claim;
+mod group;
 #[cfg(feature = "roce")]
-mod groups;
+mod igmp;
 mod ipv4;
 mod ipv6;
 mod link;
@@ -32,6 +33,7 @@ use address::is_same;
 pub use address::{IpAddress, ParseIpAddressError};
 use claim::Claim;
 pub(crate) use claim::Standing;
+pub use group::Group;
 pub(crate) use ipv6::solicited_node;
 #[cfg(feature = "ipoib")]
 pub(crate) use link::ipoib_group;
@@ -107,7 +109,7 @@ pub(crate) struct Interface {
     claims: heapless::Vec<Claim, MAX_ADDRESSES>,
     neighbours: Neighbours,
     #[cfg(feature = "roce")]
-    groups: groups::Groups,
+    groups: igmp::Groups,
     /// Until when silence may only mean that the switch does not forward yet.
     blocked_until: Instant,
     has_news: bool,
@@ -122,7 +124,7 @@ impl Interface {
             claims: heapless::Vec::new(),
             neighbours: Neighbours::new(List::empty()),
             #[cfg(feature = "roce")]
-            groups: groups::Groups::new(List::empty()),
+            groups: igmp::Groups::new(List::empty()),
             blocked_until: Instant::ZERO,
             has_news: false,
         }
@@ -138,14 +140,14 @@ impl Interface {
         self.neighbours = Neighbours::new(List::new(memory, connections)?);
         #[cfg(feature = "roce")]
         {
-            self.groups = groups::Groups::new(List::new(memory, MAX_ADDRESSES + _groups)?);
+            self.groups = igmp::Groups::new(List::new(memory, MAX_ADDRESSES + _groups)?);
         }
         Ok(())
     }
 
     pub(crate) const fn table_bytes(connections: usize, _groups: usize) -> usize {
         #[cfg(feature = "roce")]
-        let groups = groups::Groups::table_bytes(MAX_ADDRESSES + _groups);
+        let groups = igmp::Groups::table_bytes(MAX_ADDRESSES + _groups);
         #[cfg(not(feature = "roce"))]
         let groups = 0;
         Neighbours::table_bytes(connections) + groups

@@ -59,10 +59,10 @@ impl Notice {
                 is_member,
             } => match (source, group) {
                 (V4(source), V4(group)) => {
-                    super::groups::write_igmp(own, vlan, source, group, is_member, out)
+                    super::igmp::write_igmp(own, vlan, source, group, is_member, out)
                 }
                 (V6(source), V6(group)) => {
-                    super::groups::write_mld(own, vlan, source, group, is_member, out)
+                    super::igmp::write_mld(own, vlan, source, group, is_member, out)
                 }
                 _ => None,
             },

@@ -11,8 +11,8 @@ use super::slots::Slot;
 use crate::address::Host;
 use crate::cm::{self, Offer};
 use crate::{
-    Address, Closed, CmError, Connection, ConnectionId, ConnectionState, DeviceError, Error,
-    Options, Stage, Transport,
+    Address, Closed, CmError, ConnectionId, ConnectionState, DeviceError, Error, Options, Stage,
+    Transport,
 };
 
 /// The most that a completion queue and a queue pair take together.
@@ -43,25 +43,24 @@ pub struct Agreed {
 }
 
 impl<P: Platform> Node<P> {
-    /// Makes a connection with queues of its own. Post its receives and expose its memory, then
-    /// [`connect`](Self::connect) or [`accept`](Self::accept).
-    ///
-    /// When many are opened without a poll, it waits for the firmware to catch up. If that takes
-    /// 50 ms the error [is busy](Error::is_busy).
-    pub fn open(&mut self, options: &Options) -> Result<Connection<P>, Error> {
+    /// Makes a queue set with one connection in it.
+    pub(crate) fn open_alone(
+        &mut self,
+        options: &Options,
+    ) -> Result<(QueueSet<P>, ConnectionId), Error> {
         self.patiently(|node| node.try_open(options))
     }
 
+    // Its large temporaries are then off the stack while the node is polled.
     #[inline(never)]
-    fn try_open(&mut self, options: &Options) -> Result<Connection<P>, Error> {
+    fn try_open(&mut self, options: &Options) -> Result<(QueueSet<P>, ConnectionId), Error> {
         self.reserve_opening(OPENING_COMMANDS)?;
         let set = self
             .device
             .create_queue_set(&SetOptions::for_qps(1, &options.queue_pair()))?;
         let (created, mut queues) = set.into_parts()?;
         let id = self.add_queue_pair(&mut queues, Some(created), options)?;
-        let pd = self.pd(id)?.clone();
-        Ok(Connection { queues, id, pd })
+        Ok((queues, id))
     }
 
     /// Makes a connection in a set that others share, so that one poll serves thousands.

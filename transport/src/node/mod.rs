@@ -4,6 +4,7 @@ mod blocking;
 mod card;
 mod close;
 mod connect;
+mod footprint;
 mod handshake;
 mod lifecycle;
 mod listen;
@@ -35,8 +36,6 @@ pub(crate) use handshake::Handshake;
 use lifecycle::{Phase, Recovery};
 pub use listen::{Incoming, Listener};
 use management::Management;
-#[cfg(feature = "ip")]
-pub use network::Group;
 use port::Port;
 use progress::Progress;
 use slots::{Slot, Slots};
@@ -91,28 +90,6 @@ pub struct Node<P: Platform> {
     stirred: bool,
     /// Last, so that the queues above are handed to it before it shuts down.
     device: Card<P>,
-}
-
-pub(crate) fn dma_bytes(config: &Config) -> usize {
-    #[cfg(feature = "ip")]
-    return network::dma_bytes(config) + management::dma_bytes(config);
-    #[cfg(not(feature = "ip"))]
-    management::dma_bytes(config)
-}
-
-pub(crate) fn table_bytes(config: &Config) -> usize {
-    #[cfg(feature = "ip")]
-    let network = network::table_bytes(config);
-    #[cfg(not(feature = "ip"))]
-    let network = 0;
-    network
-        + port::table_bytes(config)
-        + management::table_bytes(config)
-        + Cm::table_bytes(config.connections, config.listeners)
-        + Slots::table_bytes(config.connections)
-        + Progress::table_bytes(config.connections)
-        + Watch::table_bytes(config.connections)
-        + Fifo::<DeviceEvent>::table_bytes(config.connections + SPARE_EVENTS)
 }
 
 impl<P: Platform> Node<P> {

@@ -66,7 +66,8 @@ pub(super) fn make_ports(
     }
     #[cfg(feature = "subnet-manager")]
     for number in PortNumber::ALL {
-        ports[number.index()].manager = Manager::on_port(memory, config, number, random)?;
+        let scope = config.managers[number.index()];
+        ports[number.index()].manager = Manager::on_port(memory, scope, number, random)?;
     }
     Ok(ports)
 }
@@ -74,7 +75,7 @@ pub(super) fn make_ports(
 pub(super) fn table_bytes(config: &Config) -> usize {
     let count = PortNumber::ALL.len();
     #[cfg(feature = "subnet-manager")]
-    let managers = Manager::table_bytes_for(config);
+    let managers: usize = config.managers.into_iter().map(Manager::table_bytes).sum();
     #[cfg(not(feature = "subnet-manager"))]
     let managers = 0;
     let clients = count * sa::Client::table_bytes(groups(config), config.connections);

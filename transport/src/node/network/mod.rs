@@ -27,7 +27,6 @@ use crate::net::{Hardware, Interface, MAX_LINKS};
 use crate::{Closed, Config, DeviceError, Event};
 use filters::Filter;
 use frames::Frames;
-pub use multicast::Group;
 use multicast::Member;
 
 /// The pause before a set-up that has failed is tried again.
@@ -41,9 +40,7 @@ const SEND_PATIENCE: Duration = Duration::from_millis(20);
 const LINK_TABLE_BYTES: usize = 4 << 10;
 const LINK_DMA_BYTES: usize = 72 << 10;
 
-pub(super) fn dma_bytes(_: &Config) -> usize {
-    PortNumber::ALL.len() * MAX_LINKS * LINK_DMA_BYTES
-}
+pub(super) const DMA_BYTES: usize = PortNumber::ALL.len() * MAX_LINKS * LINK_DMA_BYTES;
 
 pub(super) fn table_bytes(config: &Config) -> usize {
     let groups = config.profile.groups();

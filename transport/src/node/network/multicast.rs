@@ -1,7 +1,5 @@
 //! Multicast groups for the program's datagram endpoints.
 
-use core::net::IpAddr;
-
 use bareverbs_hal::Platform;
 use bareverbs_mlx4::queue::Destination;
 use bareverbs_mlx4::{Gid, LinkLayer, PKey, Pending, PortNumber, PortState, QKey, Qpn};
@@ -9,32 +7,10 @@ use bareverbs_mlx4::{Gid, LinkLayer, PKey, Pending, PortNumber, PortState, QKey,
 use super::Node;
 use crate::list::List;
 use crate::route::Path;
-use crate::{Closed, ConnectionId, DeviceError, Error, IpError};
+use crate::{Closed, ConnectionId, DeviceError, Error, Group, IpError};
 
 /// An Ethernet port also listens for the queries about a group, and for those about all groups.
 const FILTERS_PER_GROUP: usize = 2;
-
-/// A multicast group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Group {
-    /// The group that Linux's `rdma_join_multicast` joins for this address in `RDMA_PS_UDP`.
-    Ip(IpAddr),
-    /// The group with this GID.
-    Gid(Gid),
-}
-
-impl From<IpAddr> for Group {
-    fn from(address: IpAddr) -> Self {
-        Self::Ip(address)
-    }
-}
-
-impl From<Gid> for Group {
-    fn from(gid: Gid) -> Self {
-        Self::Gid(gid)
-    }
-}
 
 /// An endpoint's membership of a group.
 #[derive(Clone, Copy)]

@@ -21,7 +21,6 @@ use bareverbs_hal::{Instant, OutOfTableMemory, TableMemory};
 use bareverbs_mlx4::PortNumber;
 
 use super::decline;
-use crate::Config;
 use crate::random::Random;
 use crate::route::Route;
 use crate::wire::smp::{
@@ -99,23 +98,20 @@ pub(crate) struct Manager {
 }
 
 impl Manager {
-    /// The manager that `config` asks for on `port`, if any.
+    /// The manager that `scope` asks for on `port`, if any.
     pub(crate) fn on_port(
         memory: &mut dyn TableMemory,
-        config: &Config,
+        scope: ManagerScope,
         port: PortNumber,
         random: &mut Random,
     ) -> Result<Option<Self>, OutOfTableMemory> {
-        let stations = config.managers[port.index()].stations();
-        stations
+        (scope.stations())
             .map(|stations| Self::new(memory, stations, port, random.fork()))
             .transpose()
     }
 
-    /// The table memory that the managers of all ports take.
-    pub(crate) fn table_bytes_for(config: &Config) -> usize {
-        let stations = config.managers.iter().filter_map(|scope| scope.stations());
-        stations.map(Fabric::table_bytes).sum()
+    pub(crate) fn table_bytes(scope: ManagerScope) -> usize {
+        scope.stations().map_or(0, Fabric::table_bytes)
     }
 
     /// Manages up to `stations` end ports and switches, its own port included. With room for

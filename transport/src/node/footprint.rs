@@ -1,0 +1,43 @@
+//! The memory that a node takes, known before the card is touched.
+
+use bareverbs_mlx4::Event as DeviceEvent;
+
+use super::progress::Progress;
+use super::slots::Slots;
+use super::watch::Watch;
+use super::{SPARE_EVENTS, management, port};
+use crate::Config;
+use crate::cm::Cm;
+use crate::fifo::Fifo;
+
+/// No profile has more queue pairs.
+const MAX_CONNECTIONS: usize = 1 << 18;
+
+impl Config {
+    /// The most DMA memory that the node takes. Connections and buffers come on top.
+    #[must_use]
+    pub fn dma_bytes(&self) -> usize {
+        let own = management::dma_bytes(self);
+        #[cfg(feature = "ip")]
+        let own = own + super::network::DMA_BYTES;
+        self.profile.dma_bytes().saturating_add(own)
+    }
+
+    /// The table memory that the node takes. Connections and buffers come on top.
+    #[must_use]
+    pub fn table_bytes(&self) -> usize {
+        if self.connections > MAX_CONNECTIONS {
+            return usize::MAX;
+        }
+        let own = port::table_bytes(self)
+            + management::table_bytes(self)
+            + Cm::table_bytes(self.connections, self.listeners)
+            + Slots::table_bytes(self.connections)
+            + Progress::table_bytes(self.connections)
+            + Watch::table_bytes(self.connections)
+            + Fifo::<DeviceEvent>::table_bytes(self.connections + SPARE_EVENTS);
+        #[cfg(feature = "ip")]
+        let own = own + super::network::table_bytes(self);
+        self.profile.table_bytes().saturating_add(own)
+    }
+}
