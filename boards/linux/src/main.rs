@@ -6,6 +6,7 @@ mod commands;
 mod files;
 mod interrupt;
 mod link;
+mod logging;
 #[cfg(target_os = "linux")]
 mod options;
 mod output;
@@ -30,11 +31,18 @@ const INTERRUPTED: u8 = 130;
 struct Cli {
     #[command(subcommand)]
     command: commands::Command,
+
+    /// Log state changes on standard error; -vv adds messages and drops, -vvv all. RUST_LOG
+    /// refines that
+    #[arg(long, short, global = true, action = clap::ArgAction::Count, display_order = 1000)]
+    verbose: u8,
 }
 
 fn main() -> ExitCode {
     let cli = Cli::try_parse().unwrap_or_else(|mistake| escape_quotations(mistake).exit());
+    logging::start(cli.verbose);
     let outcome = cli.command.run();
+    logging::finish();
     files::remove_leftovers();
     let Err(error) = outcome.and_then(|()| output::flush()) else {
         return ExitCode::SUCCESS;

@@ -81,6 +81,11 @@ pub(crate) fn is_backed_up() -> bool {
     BACKLOG.load(SeqCst) >= LONG_BACKLOG
 }
 
+/// Logs take only half the backlog, so that they never hold a report back.
+pub(crate) fn has_room_for_logs() -> bool {
+    BACKLOG.load(SeqCst) < LONG_BACKLOG / 2
+}
+
 /// Whether standard output takes no more.
 pub(crate) fn is_closed() -> bool {
     STDOUT_FAILURE.get().is_some()
