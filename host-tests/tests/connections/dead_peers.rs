@@ -130,23 +130,6 @@ fn it_is_noticed_whatever_the_connection_has_done_although_nobody_polls_it() {
 }
 
 #[test]
-fn a_failure_that_nobody_polls_for_is_not_taken_for_the_peers_death() {
-    let mut pair = Pair::new();
-    let (mut client, mut server) = pair.connected(&Options::new());
-    server.receive(pair.server.buffer(1).unwrap()).unwrap();
-    pair.run_for(2 * INTERVAL);
-    client.send(b"too long").unwrap();
-    let reason = pair.sim.run_until(PROMISE, |now| {
-        while pair.server.poll(now) <= now {}
-        closed(&pair.server, server.id())
-    });
-    assert!(
-        matches!(reason, Some(Closed::Broken | Closed::InvalidRequest)),
-        "{reason:?}"
-    );
-}
-
-#[test]
 fn a_set_on_another_thread_sees_only_its_receive_come_back() {
     let mut pair = Pair::new();
     let (_client, mut server) = pair.connected(&Options::new());

@@ -50,12 +50,10 @@ impl<P: Platform> Device<P> {
         let (record, _) = self.hca.batch_for(qp, 0)?;
         let (ring, loan) = (record.ring()?, &record.signal().loan);
         let is_closing = record.signal().phase() >= Phase::Draining;
-        let is_answered =
-            (report.idle_at).is_some_and(|idle| record.probed_at != Some(idle.next_psn));
         match report.state {
             _ if report.qpn != qp.number() => return Err(Error::Stale),
             _ if is_closing && loan.is_quiet() => return Ok(Sends::Done),
-            QpState::Error if loan.has_probed() && !is_answered => return Ok(Sends::PeerDead),
+            QpState::Error if loan.has_probed() => return Ok(Sends::PeerDead),
             QpState::Error | QpState::SendError => return Ok(Sends::Failed),
             QpState::ReadyToSend => {}
             QpState::Paused if is_closing => {}

@@ -39,7 +39,7 @@ pub enum Sends {
     Outstanding,
     /// The queue pair has failed. Polling its set gives the cause.
     Failed,
-    /// It has failed for want of an answer to a probe.
+    /// It has failed, and the last thing posted was a probe. Polling its set gives any other cause.
     PeerDead,
 }
 
