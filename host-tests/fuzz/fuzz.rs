@@ -14,7 +14,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use bareverbs::internals::hostile::{cm, parsers};
+use bareverbs::internals::fuzz::{cm, parsers};
 use bareverbs_host_tests::hostile::{card, stream};
 
 type Target = (fn(&[u8]) -> usize, fn() -> Vec<Vec<u8>>);

@@ -31,6 +31,7 @@ use crate::{PortSpace, ServiceId, Transport};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias("rdma_addrinfo", "sockaddr_ib"))]
 pub struct Address {
     form: Form,
     space: Option<PortSpace>,

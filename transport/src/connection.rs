@@ -14,6 +14,7 @@ use crate::{ConnectionId, DeviceError, Error, Node, Options};
 ///
 /// Its [`Node`] sets it up and ends it. In between it needs nothing else, takes no lock, and can
 /// move to another thread. Dropping it [disconnects](Node::disconnect), after its sends.
+#[doc(alias("rdma_cm_id", "ibv_qp"))]
 pub struct Connection<P: Platform> {
     queues: QueueSet<P>,
     id: ConnectionId,
@@ -26,6 +27,7 @@ impl<P: Platform> Node<P> {
     ///
     /// When many are opened without a poll, it waits for the firmware to catch up. If that takes
     /// 50 ms the error [is busy](Error::is_busy).
+    #[doc(alias("rdma_create_ep", "rdma_create_id", "rdma_create_qp"))]
     pub fn open(&mut self, options: &Options) -> Result<Connection<P>, Error> {
         let (queues, id) = self.open_alone(options)?;
         let pd = self.pd(id)?.clone();
@@ -53,30 +55,35 @@ impl<P: Platform> Connection<P> {
 
     /// Offers all of a buffer for the next message. Do so before connecting or accepting.
     #[inline]
+    #[doc(alias("ibv_post_recv", "rdma_post_recv"))]
     pub fn receive<D: Sink + Safe>(&mut self, sink: D) -> Posted<D> {
         self.queues.receive(self.id.0, 0, sink)
     }
 
     /// Sends a buffer, or a few bytes without one.
     #[inline]
+    #[doc(alias("rdma_post_send", "IBV_WR_SEND"))]
     pub fn send<D: Payload + Safe>(&mut self, data: D) -> Posted<D> {
         self.post(Request::send(data))
     }
 
     /// Writes to the peer's memory.
     #[inline]
+    #[doc(alias("rdma_post_write", "IBV_WR_RDMA_WRITE"))]
     pub fn write<D: Payload + Safe>(&mut self, data: D, remote: RemoteSlice) -> Posted<D> {
         self.post(Request::write(data, remote))
     }
 
     /// Reads the peer's memory.
     #[inline]
+    #[doc(alias("rdma_post_read", "IBV_WR_RDMA_READ"))]
     pub fn read<D: Sink + Safe>(&mut self, sink: D, remote: RemoteSlice) -> Posted<D> {
         self.post(Request::read(sink, remote))
     }
 
     /// Posts any request.
     #[inline]
+    #[doc(alias = "ibv_post_send")]
     pub fn post<O: Operation + Safe, D: Payload + Safe>(
         &mut self,
         request: Request<O, D>,
@@ -86,6 +93,7 @@ impl<P: Platform> Connection<P> {
 
     /// The next completion, if there is one. Each request has one, which gives its buffer back.
     #[inline]
+    #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&mut self) -> Option<Completion> {
         self.queues.poll()
     }
@@ -95,6 +103,7 @@ impl<P: Platform> Connection<P> {
     /// The buffers of requests that fail are freed. The error comes after every success, and is why
     /// the connection ended. If only unsignalled sends are outstanding the wait is refused, since
     /// they complete only with a later request. With nothing posted it waits for the connection's end.
+    #[doc(alias("rdma_get_send_comp", "rdma_get_recv_comp"))]
     pub fn wait(&mut self, node: &mut Node<P>, timeout: Duration) -> Result<Completion, Error> {
         let waited = node.wait_for(timeout, "a completion", |node| {
             let completion = self.check(node)?;

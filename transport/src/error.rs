@@ -126,15 +126,18 @@ pub enum Closed {
     ByPeer,
     /// The peer refused. [`Stage::Closing`](crate::Stage::Closing) has its private data.
     #[error("the peer rejected the connection: {0}")]
+    #[doc(alias = "RDMA_CM_EVENT_REJECTED")]
     Rejected(RejectReason),
     /// A set-up message was never answered.
     #[error(transparent)]
+    #[doc(alias = "RDMA_CM_EVENT_UNREACHABLE")]
     NoAnswer(Silence),
     /// The peer has restarted and forgotten the connection.
     #[error("the peer has restarted")]
     PeerRestarted,
     /// The subnet manager gave no path to the peer.
     #[error("no path to the peer: {0}")]
+    #[doc(alias = "RDMA_CM_EVENT_ROUTE_ERROR")]
     NoPath(SaError),
     /// The subnet manager did not let the port join a multicast group.
     #[cfg(feature = "ipoib")]
@@ -146,6 +149,7 @@ pub enum Closed {
     Ip(crate::IpError),
     /// The port has no IP address in the destination's subnet, and no gateway.
     #[error("no route to {0}: the port has no IP address in its subnet, and no gateway")]
+    #[doc(alias = "RDMA_CM_EVENT_ADDR_ERROR")]
     NoRoute(IpAddr),
     /// The port stopped being active, or left the partition, during set-up.
     #[error("port {0} went down or left the partition")]

@@ -1,4 +1,4 @@
-//! Where things stand, and the news that they have moved.
+//! Where things stand, and the events that say that they have moved.
 
 use crate::{Closed, ConnectionId, DeviceError};
 
@@ -10,15 +10,19 @@ use crate::{Closed, ConnectionId, DeviceError};
 /// [index](ConnectionId::index). That of one which the card has lost is reported until then.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "rdma_cm_event")]
 pub enum Event {
     /// The connection can carry data.
+    #[doc(alias = "RDMA_CM_EVENT_ESTABLISHED")]
     Connected(ConnectionId),
     /// The connection has reached [`ConnectionState::Replied`].
+    #[doc(alias = "RDMA_CM_EVENT_CONNECT_RESPONSE")]
     Replied(ConnectionId),
     /// The endpoint has reached [`ConnectionState::LookupFailed`].
     LookupFailed(ConnectionId, Closed),
     /// The connection is over, and polling it gives back every buffer. If the card has failed,
     /// that is once it has been reset.
+    #[doc(alias = "RDMA_CM_EVENT_DISCONNECTED")]
     Closed(ConnectionId, Closed),
     /// Another host has this address of ours. If it had it first, the port does not use it, and
     /// [`ip_ready`](crate::Node::ip_ready) fails; otherwise the port keeps it.
@@ -27,17 +31,20 @@ pub enum Event {
     /// The subnet manager has refused to let the endpoint's port join this group again. It
     /// receives nothing from the group meanwhile, and the port keeps trying.
     #[cfg(feature = "ipoib")]
+    #[doc(alias = "RDMA_CM_EVENT_MULTICAST_ERROR")]
     GroupLost(ConnectionId, crate::Group, crate::SaError),
     /// The endpoint is back in a group that was lost, or the group has a new LID. To send to it,
     /// get the destination from [`join_multicast`](crate::Node::join_multicast) again.
     #[cfg(feature = "ipoib")]
     GroupRejoined(ConnectionId, crate::Group),
     /// News of the card, a port, or a queue that the program made on the device itself.
+    #[doc(alias = "ibv_async_event")]
     Device(bareverbs_mlx4::Event),
 }
 
 /// Where a connection stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[non_exhaustive]
 pub enum ConnectionState {
     /// It takes receives, and can connect or accept.

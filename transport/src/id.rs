@@ -4,6 +4,7 @@ use bareverbs_mlx4::queue::Qp;
 
 /// Names a connection to its [`Node`](crate::Node). It is all there is of a connection on a shared queue set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias = "rdma_cm_id")]
 pub struct ConnectionId(pub(crate) Qp);
 
 impl ConnectionId {

@@ -1,4 +1,4 @@
-//! Unstable: what this project's own programs and tests need. Any release may change it.
+//! Unstable: what this project's own tests need. Any release may change it.
 
 /// Layouts of management datagrams.
 pub mod wire {
@@ -7,7 +7,7 @@ pub mod wire {
 
 /// The fuzz targets that need no card.
 #[cfg(fuzzing)]
-pub mod hostile {
-    pub use crate::cm::hostile as cm;
-    pub use crate::hostile::parsers;
+pub mod fuzz {
+    pub use crate::cm::fuzz as cm;
+    pub use crate::fuzz::parsers;
 }

@@ -39,7 +39,8 @@
 //! | `subnet-manager` | A small subnet manager | Yes |
 //! | `vfio` | `hal::vfio`, the platform for a Linux process | |
 //! | `smoltcp-014` | An Ethernet port as a device of smoltcp 0.14 | |
-//! | `defmt` | `defmt::Format` for identifiers and errors | |
+//! | `log` | Logs, through `log` | |
+//! | `defmt` | Logs, through `defmt`, and `defmt::Format` for identifiers and errors | |
 //!
 //! Later releases keep all that is documented here. Other features, and items that the
 //! documentation hides, serve the sibling crates and may change, as may the size and layout of
@@ -47,6 +48,9 @@
 
 #![no_std]
 #![forbid(unsafe_code)]
+
+#[macro_use(log)]
+extern crate bareverbs_mlx4 as _;
 
 mod address;
 pub mod asynch;
@@ -58,18 +62,20 @@ mod error;
 mod event;
 mod fifo;
 #[cfg(any(test, fuzzing))]
-mod hostile;
+#[path = "../fuzz/mod.rs"]
+mod fuzz;
 mod id;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;
 mod list;
+pub mod loopback;
 #[cfg(feature = "ip")]
 mod net;
 mod node;
 mod options;
+mod path;
 mod random;
-mod route;
 mod sa;
 mod subnet;
 #[cfg_attr(

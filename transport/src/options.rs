@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use bareverbs_mlx4::queue::{QpOptions, Route};
+use bareverbs_mlx4::queue::{self, QpOptions};
 #[cfg(feature = "srq")]
 use bareverbs_mlx4::queue::{Srq, XrcDomain};
 use bareverbs_mlx4::{Access, Mtu, PKey, Pd, PortNumber, QKey};
@@ -90,16 +90,16 @@ impl Policy {
         self.dscp.unwrap_or(0) << 2
     }
 
-    /// Marks the packets of an Ethernet route. On InfiniBand the subnet manager has done that.
-    pub(crate) fn mark(&self, route: &mut crate::route::Route) {
-        if route.ethernet.is_none() {
+    /// Marks the packets of an Ethernet address vector. On InfiniBand the subnet manager has done that.
+    pub(crate) fn mark(&self, av: &mut crate::path::AddressVector) {
+        if av.ethernet.is_none() {
             return;
         }
-        let dscp = self.dscp.unwrap_or(route.traffic_class >> 2);
-        route.traffic_class = dscp << 2;
+        let dscp = self.dscp.unwrap_or(av.traffic_class >> 2);
+        av.traffic_class = dscp << 2;
         // Switches map a DSCP to the priority of its top three bits, unless told otherwise.
         let priority = self.priority.or(self.dscp.map(|dscp| dscp >> 3));
-        route.service_level = priority.unwrap_or(route.service_level);
+        av.service_level = priority.unwrap_or(av.service_level);
     }
 }
 
@@ -109,6 +109,7 @@ impl Policy {
 /// told otherwise each connection has a new, empty one.
 #[derive(Clone, Debug)]
 #[must_use]
+#[doc(alias("rdma_conn_param", "ibv_qp_init_attr", "rdma_set_option"))]
 pub struct Options {
     pub(crate) terms: Terms,
     pub(crate) pd: Option<Pd>,
@@ -206,9 +207,10 @@ impl Options {
         /// The InfiniBand partition to connect and accept in; the membership bit is ignored.
         /// Unless set, one that the peer shares is found, and a datagram endpoint stays in that
         /// of its first look-up or group.
-        partition(pkey: PKey) => terms.policy.partition = Some(crate::route::full_member(pkey));
+        partition(pkey: PKey) => terms.policy.partition = Some(crate::path::full_member(pkey));
         /// The DSCP of this side's packets, 0 to 63; unless set 0, or when accepting the peer's.
         /// On InfiniBand it is only a hint to the subnet manager's QoS policy.
+        #[doc(alias = "RDMA_OPTION_ID_TOS")]
         dscp(dscp: u8) => terms.policy.dscp = Some(dscp);
         /// The Ethernet priority of this side's packets, 0 to 7; unless set an eighth of the
         /// [`dscp`](Self::dscp), or without that 0 or the peer's. Only a VLAN tag carries it.
@@ -221,20 +223,28 @@ impl Options {
         srq(srq: Srq) => srq = Some(srq);
         /// The operations that the peer may do on exposed memory; all that the memory allows
         /// unless set. A peer that may neither write nor read cannot check that this side lives.
+        #[doc(alias = "qp_access_flags")]
         access(access: Access) => access = access;
         /// Requests that can be outstanding; 64 unless set.
+        #[doc(alias = "max_send_wr")]
         send_depth(depth: u32) => send_depth = depth;
         /// Receives that can be posted; 64 unless set.
+        #[doc(alias = "max_recv_wr")]
         receive_depth(depth: u32) => receive_depth = depth;
         /// Bytes that can be sent without a buffer; unless set, 44 in a send and 28 in a write.
+        #[doc(alias = "max_inline_data")]
         inline(bytes: u32) => inline = bytes;
         /// Buffers that one request can list; one unless set.
+        #[doc(alias("max_send_sge", "max_recv_sge"))]
         segments(count: u32) => segments = count;
         /// Reads and atomics that may be outstanding, if the peer agrees; 16 unless set.
+        #[doc(alias = "max_rd_atomic")]
         initiator_depth(depth: u8) => terms.offer.initiator_depth = depth;
         /// Reads and atomics of the peer's that are served at once; 16 unless set.
+        #[doc(alias("responder_resources", "max_dest_rd_atomic"))]
         responder_depth(depth: u8) => terms.offer.responder_resources = depth;
         /// The largest MTU to propose when connecting.
+        #[doc(alias = "path_mtu")]
         max_mtu(mtu: Mtu) => terms.offer.mtu = mtu;
         /// How soon a reliable connection ends after its peer has died: 30 s unless set, and at
         /// least 100 ms. With `None` an idle connection sends nothing, and never notices.
@@ -243,12 +253,16 @@ impl Options {
         linger(time: Duration) => terms.linger = time;
         /// How long a packet waits for its acknowledgement. Unless set it is what the path calls
         /// for, or as much of that as [`keep_alive`](Self::keep_alive) allows.
+        #[doc(alias = "RDMA_OPTION_ID_ACK_TIMEOUT")]
         ack_timeout(time: Duration) => terms.offer.ack_timeout = Some(doublings(time));
         /// How often a packet is sent again: 7 at most and unless set. The connecting side decides.
+        #[doc(alias("retry_count", "retry_cnt"))]
         retries(count: u8) => terms.offer.retry_count = count;
         /// How long the peer waits when its message finds no receive here; 0.64 ms unless set.
-        rnr_delay(delay: Duration) => terms.rnr_code = Some(Route::code_for_rnr_delay(delay));
+        #[doc(alias = "min_rnr_timer")]
+        rnr_delay(delay: Duration) => terms.rnr_code = Some(queue::Route::code_for_rnr_delay(delay));
         /// How often the peer then tries again. The default, 7, means for ever.
+        #[doc(alias("rnr_retry_count", "rnr_retry"))]
         rnr_retries(count: u8) => terms.offer.rnr_retry_count = count;
         /// How long a set-up message waits for its answer; about a second unless set.
         setup_timeout(time: Duration) => terms.offer.response_timeout = doublings(time);

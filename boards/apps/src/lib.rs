@@ -1,13 +1,11 @@
 //! RDMA programs written once for every board.
 //!
 //! A board runs the [`selftest`] and answers [`ping`]s; [`task`] steps either without an executor.
-//! Items that the documentation hides serve the `bareverbs` command, and may change in any release.
+//! [`copy`] and [`perf`] are the protocols of the `bareverbs` command's `send`, `recv` and `perf`.
 
 #![no_std]
 
-#[doc(hidden)]
 pub mod copy;
-#[doc(hidden)]
 pub mod perf;
 pub mod ping;
 pub mod selftest;

@@ -9,13 +9,15 @@ use bareverbs::{
     PortNumber, Profile, RoceVersion,
 };
 use bareverbs_sim::CardType;
-use bareverbs_sim::wire::Route;
+use bareverbs_sim::wire::{Frame, Packet, Route};
 use smoltcp::iface::{Interface, SocketSet, SocketStorage};
 use smoltcp::socket::tcp;
 
-use crate::pair::{Connection, Pair, SimNode, pattern};
+use crate::pair::{Connection, Pair, SimNode, management, pattern};
+use crate::wiretap::{FROM_CLIENT, FROM_SERVER, Wiretap, arp_addresses, distinct, link_header};
 
 const PORT: u16 = 7174;
+const MESSAGE_BYTES: usize = 10_000;
 const SERVER: [&str; 2] = ["10.0.0.2", "fd00::2"];
 
 /// A link, as the card type and the version of RoCE.
@@ -120,24 +122,50 @@ pub(crate) fn talk_with(
     );
     pair.server.accept(&request, &server, b"").unwrap();
     pair.establish(&client, &server);
-    pair.transfer(&mut client, &mut server, 10_000);
+    pair.transfer(&mut client, &mut server, MESSAGE_BYTES);
     (client, server)
+}
+
+/// What the client and the server have sent since the last call, which must be one whole [`talk`].
+#[track_caller]
+fn one_talk(tap: &Wiretap) -> [Vec<Frame>; 2] {
+    let sent = [FROM_CLIENT, FROM_SERVER].map(|side| tap.take(side));
+    let packets = sent[0].iter().filter_map(|frame| frame.packet().ok());
+    // Datagrams, of the connection manager and of IPoIB, are shorter than the message's packets.
+    let lengths = packets.map(|packet| packet.payload.len());
+    assert_eq!(
+        lengths.filter(|&len| len > 256).sum::<usize>(),
+        MESSAGE_BYTES
+    );
+    // The REQ and the RTU, and the REP.
+    for (frames, least) in sent.iter().zip([2, 1]) {
+        assert!(frames.iter().filter_map(management).count() >= least);
+    }
+    sent
+}
+
+/// Zero on InfiniBand.
+fn version(packet: Packet<'_>) -> Option<u8> {
+    Some(match packet.route {
+        Route::InfiniBand(..) => 0,
+        Route::RoceV1(..) => 1,
+        Route::RoceV2(..) => 2,
+    })
 }
 
 #[test]
 fn every_link_carries_connections_by_ipv4_and_ipv6_in_the_version_that_the_client_chose() {
     for link in LINKS {
         let mut pair = with_addresses(link, |address| address);
-        pair.cable.drop_when(move |_, frame| {
-            let version = frame.packet().map(|packet| match packet.route {
-                Route::InfiniBand(..) => None,
-                Route::RoceV1(..) => Some(RoceVersion::V1),
-                Route::RoceV2(..) => Some(RoceVersion::V2),
-            });
-            version.is_ok_and(|version| version != link.1)
-        });
+        let chosen = link
+            .1
+            .map_or(0, |roce| 1 + u8::from(roce == RoceVersion::V2));
+        let tap = Wiretap::new(&pair);
         for server in SERVER {
             talk(&mut pair, server);
+            for frames in one_talk(&tap) {
+                assert_eq!(distinct(&frames, version), [chosen], "{link:?} {server}");
+            }
         }
         pair.finish();
     }
@@ -160,12 +188,12 @@ fn roce_needs_no_address_to_connect_by_gid_and_1500_byte_frames_give_an_mtu_of_1
 fn a_vlan_tags_every_rdma_packet() {
     for link in [ROCE_V1, ROCE_V2] {
         let mut pair = with_addresses(link, |address| address.vlan(7));
-        pair.cable
-            .drop_when(|_, frame| match frame.packet().map(|packet| packet.route) {
-                Ok(Route::RoceV1(mac, _) | Route::RoceV2(mac, ..)) => mac.vlan_tag != Some(7),
-                _ => false,
-            });
+        let tap = Wiretap::new(&pair);
         talk(&mut pair, SERVER[0]);
+        for frames in one_talk(&tap) {
+            let tags = distinct(&frames, |packet| Some(link_header(packet)?.1));
+            assert_eq!(tags, [Some(7)], "{link:?}");
+        }
     }
 }
 
@@ -173,6 +201,7 @@ fn a_vlan_tags_every_rdma_packet() {
 fn another_subnet_is_reached_through_the_gateway() {
     // The server's first address stands in for a router in front of its second.
     let mut pair = with_addresses(ROCE_V2, |address| address);
+    let tap = Wiretap::new(&pair);
     pair.server
         .add_address("192.0.2.1/24".parse().unwrap())
         .unwrap();
@@ -181,6 +210,25 @@ fn another_subnet_is_reached_through_the_gateway() {
         .unwrap();
     wait_for_ip(&mut pair);
     talk(&mut pair, "192.0.2.1");
+
+    let [sent, _] = one_talk(&tap);
+    let gateway = pair.server.port(PortNumber::One).unwrap().mac.octets();
+    assert_eq!(distinct(&sent, link_header), [(gateway, None)]);
+    let destinations = distinct(&sent, |packet| match packet.route {
+        Route::RoceV2(_, header, _) => Some(header.destination),
+        _ => None,
+    });
+    assert_eq!(
+        destinations,
+        [bareverbs::Gid::from(ip("192.0.2.1")).octets()]
+    );
+    // Both addresses have one MAC, so only ARP shows which of them the client took for its next hop.
+    let asked_for = |host| {
+        let messages = sent.iter().filter_map(arp_addresses);
+        messages.filter(|&[_, target]| target == ip(host)).count()
+    };
+    assert!(asked_for(SERVER[0]) > 0);
+    assert_eq!(asked_for("192.0.2.1"), 0);
 }
 
 #[test]

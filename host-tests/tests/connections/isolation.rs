@@ -9,12 +9,12 @@ use bareverbs::{
     Access, Closed, ConnectionState, Failure, Options, RejectReason, RemoteSlice, Request,
 };
 
-use crate::forgery::{Letter, TO_CLIENT, TO_SERVER, Tap};
+use crate::forged_mads::{CapturedMad, TO_CLIENT, TO_SERVER, Tap};
 use crate::ip::{INFINIBAND, ROCE_V1, ROCE_V2, at, with_addresses};
 use crate::pair::*;
 
 /// Each message that ends a connection, as its client would send it, and how it ends.
-fn endings(tap: &Tap) -> [(Letter, Closed); 4] {
+fn endings(tap: &Tap) -> [(CapturedMad, Closed); 4] {
     let request = tap.last(TO_SERVER, class::CONNECTION, REQ);
     let req = *request.mad.body::<Req>();
     let rep = *tap
@@ -22,15 +22,15 @@ fn endings(tap: &Tap) -> [(Letter, Closed); 4] {
         .mad
         .body::<Rep>();
     let message = |attribute| {
-        let mut letter = request.clone();
-        letter
+        let mut datagram = request.clone();
+        datagram
             .mad
             .begin(class::CONNECTION, method::SEND, attribute, 1);
-        *letter.mad.body_mut() = Ids {
+        *datagram.mad.body_mut() = Ids {
             local: req.local_id,
             remote: rep.ids.local,
         };
-        letter
+        datagram
     };
     let mut dreq = message(DREQ);
     dreq.mad.body_mut::<Dreq>().remote_qpn = rep.qpn;
@@ -65,8 +65,8 @@ fn a_stranger_who_knows_every_id_ends_no_connection_on_any_link() {
             pair.server.accept(&request, &server, b"").unwrap();
             pair.establish(&client, &server);
 
-            let (letter, reason) = endings(&tap)[kind].clone();
-            letter.clone().of_stranger().inject(&pair);
+            let (datagram, reason) = endings(&tap)[kind].clone();
+            datagram.clone().of_stranger().inject(&pair);
             pair.run_for(Duration::from_millis(1));
             assert_eq!(
                 pair.server.connection_state(&server),
@@ -74,7 +74,7 @@ fn a_stranger_who_knows_every_id_ends_no_connection_on_any_link() {
             );
             pair.transfer(&mut client, &mut server, 100);
             // Only its source kept it from working.
-            letter.inject(&pair);
+            datagram.inject(&pair);
             assert_eq!(pair.server_closed(&server), reason);
         }
     }
@@ -98,12 +98,12 @@ fn the_ids_of_one_connection_lead_to_no_other_between_the_same_ports() {
     for (local, remote) in
         locals.chain(guesses(own.remote.get(), remote).map(|guess| (local, guess)))
     {
-        for mut letter in [dreq.clone(), rej.clone()] {
-            *letter.mad.body_mut() = Ids {
+        for mut datagram in [dreq.clone(), rej.clone()] {
+            *datagram.mad.body_mut() = Ids {
                 local: local.into(),
                 remote: remote.into(),
             };
-            letter.inject(&pair);
+            datagram.inject(&pair);
         }
         pair.run_for(Duration::from_micros(10));
     }

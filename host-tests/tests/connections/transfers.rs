@@ -9,6 +9,7 @@ use bareverbs::{
 use bareverbs_sim::{CardType, Direction, Faults};
 
 use crate::pair::*;
+use crate::wiretap::Wiretap;
 
 #[test]
 fn every_card_connects_sends_writes_and_reads() {
@@ -117,7 +118,7 @@ fn connections_are_made_used_and_ended_on_a_bad_cable() {
 #[test]
 fn a_first_message_finds_its_receive_and_stands_in_for_a_lost_confirmation() {
     let mut pair = Pair::new();
-    pair.cable.drop_when(|_, frame| is_cm(frame, RTU));
+    let tap = Wiretap::dropping(&pair, |_, frame| is_cm(frame, RTU));
     let (mut client, mut server) = pair.open(&Options::new());
     for _ in 0..2 {
         server.receive(pair.server.buffer(64).unwrap()).unwrap();
@@ -140,6 +141,7 @@ fn a_first_message_finds_its_receive_and_stands_in_for_a_lost_confirmation() {
     assert_eq!(events(&mut pair.server), [Event::Connected(server.id())]);
     assert!(server.poll().is_none());
     assert_eq!(pair.server_card.counters().rnr_naks_sent, 0);
+    assert_eq!(tap.count(|frame| is_cm(frame, RTU)), 1);
 }
 
 #[test]

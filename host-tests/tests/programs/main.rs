@@ -2,4 +2,4 @@
 
 mod ping;
 mod selftest;
-mod unfit;
+mod selftest_platforms;

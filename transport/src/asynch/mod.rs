@@ -22,10 +22,10 @@ use crate::{
 pub use connection::AsyncConnection;
 
 /// Room for tasks that sleep between two polls of the node, beyond one for each connection.
-const SPARE_SLEEPERS: usize = 16;
+const SPARE_WAITERS: usize = 16;
 
 /// The tasks to wake after the node's next poll.
-struct Sleepers {
+struct Waiters {
     wakers: Table<Option<Waker>>,
     len: usize,
     /// Counts the wake-ups, so that a task knows whether it still has its place.
@@ -35,7 +35,7 @@ struct Sleepers {
 /// The round in which a task went to sleep, and its place then.
 type Place = Option<(u64, usize)>;
 
-impl Sleepers {
+impl Waiters {
     /// A task that finds no room is woken at once: it then polls, and loses nothing.
     fn add(&mut self, waker: &Waker, place: &mut Place) {
         let index = match *place {
@@ -60,10 +60,10 @@ impl Sleepers {
 pub struct AsyncNode<P: Platform> {
     node: RefCell<Node<P>>,
     timeout: Duration,
-    sleepers: RefCell<Sleepers>,
+    waiters: RefCell<Waiters>,
     runner: Cell<Option<Waker>>,
     /// A task has given the node something to do.
-    roused: Cell<bool>,
+    poll_again: Cell<bool>,
 }
 
 impl<P: Platform> AsyncNode<P> {
@@ -72,9 +72,9 @@ impl<P: Platform> AsyncNode<P> {
     /// It takes table memory for 16 waits more than the node has connections. Waits beyond that, or
     /// all if there is no such memory, keep their tasks awake.
     pub fn new(mut node: Node<P>, timeout: Duration) -> Self {
-        let room = node.connection_limit() + SPARE_SLEEPERS;
+        let room = node.connection_limit() + SPARE_WAITERS;
         let wakers = Table::from_fn(node.device_mut().table_memory(), room, |_| None);
-        let sleepers = Sleepers {
+        let waiters = Waiters {
             wakers: wakers.unwrap_or_else(|_| Table::empty()),
             len: 0,
             round: 0,
@@ -82,9 +82,9 @@ impl<P: Platform> AsyncNode<P> {
         Self {
             node: RefCell::new(node),
             timeout,
-            sleepers: RefCell::new(sleepers),
+            waiters: RefCell::new(waiters),
             runner: Cell::new(None),
-            roused: Cell::new(false),
+            poll_again: Cell::new(false),
         }
     }
 
@@ -94,15 +94,15 @@ impl<P: Platform> AsyncNode<P> {
     /// A polled card announces nothing, so it should also end as soon as latency demands.
     pub async fn run(&self, mut pause: impl AsyncFnMut(Instant)) -> Result<(), Error> {
         loop {
-            self.roused.set(false);
+            self.poll_again.set(false);
             let (now, next, state) = {
                 let mut node = self.node.borrow_mut();
                 let now = node.now();
                 (now, node.poll(now), node.state())
             };
-            let sleepers = self.sleepers.borrow().len;
-            core::iter::from_fn(|| self.sleepers.borrow_mut().pop())
-                .take(sleepers)
+            let waiters = self.waiters.borrow().len;
+            core::iter::from_fn(|| self.waiters.borrow_mut().pop())
+                .take(waiters)
                 .for_each(Waker::wake);
             match state {
                 NodeState::Stopped if next > now => return Ok(()),
@@ -112,7 +112,7 @@ impl<P: Platform> AsyncNode<P> {
             let mut pause = pin!(pause(next));
             poll_fn(|context| {
                 self.runner.set(Some(context.waker().clone()));
-                if self.roused.get() {
+                if self.poll_again.get() {
                     Poll::Ready(())
                 } else {
                     pause.as_mut().poll(context)
@@ -128,7 +128,7 @@ impl<P: Platform> AsyncNode<P> {
     ///
     /// If `action` uses this shared node too.
     pub fn with<T>(&self, action: impl FnOnce(&mut Node<P>) -> T) -> T {
-        self.roused.set(true);
+        self.poll_again.set(true);
         if let Some(runner) = self.runner.take() {
             runner.wake();
         }
@@ -152,7 +152,7 @@ impl<P: Platform> AsyncNode<P> {
             if node.now() >= deadline {
                 return Poll::Ready(Err(Error::TimedOut(what)));
             }
-            self.sleepers.borrow_mut().add(context.waker(), &mut place);
+            self.waiters.borrow_mut().add(context.waker(), &mut place);
             Poll::Pending
         })
         .await

@@ -14,7 +14,7 @@ use super::{
     Cm, CmMessage, ConnectionId, Ending, Error, Offer, RejectReason, Service, Stage, State,
     Transport,
 };
-use crate::route::{Path, Route};
+use crate::path::{AddressVector, Path};
 use crate::wire::Mad;
 use crate::wire::cm::{
     AcceptableMtu, Number, PathClass, PathFlow, Rej, RejCause, Rep, Req, ReqLimits, ReqPath,
@@ -45,8 +45,8 @@ impl Cm {
             .allocate_over(0)
             .ok_or(Error::TooManyConnections(self.slots.len()))?;
         let slot = &mut self.slots[index];
-        (slot.held, slot.state, slot.service, slot.offer) =
-            (true, State::Prepared, *service, offer.clamped());
+        (slot.held, slot.service, slot.offer) = (true, *service, offer.clamped());
+        slot.set_state(State::Prepared);
         slot.compose::<Req>(if slot.is_lookup() {
             attribute::SIDR_REQ
         } else {
@@ -82,7 +82,7 @@ impl Cm {
             mtu: path.mtu.min(slot.offer.mtu),
             ..*path
         };
-        slot.state = State::RequestSent;
+        slot.set_state(State::RequestSent);
         self.write_request(index);
         self.send_reliably(now, index, self.slots[index].offer.retries);
         Ok(())
@@ -121,7 +121,7 @@ impl Cm {
             Transport::Ud => {
                 let req = slot.outgoing.body_mut::<SidrReq>();
                 req.request_id.set(slot.local_id);
-                req.pkey.set(path.route.pkey.get());
+                req.pkey.set(path.av.pkey.get());
                 return req.service_id.set(slot.service.id().get());
             }
         };
@@ -150,7 +150,7 @@ impl Cm {
             .with_local_response_timeout(offer.response_timeout)
             .with_retry_count(if_receiving(offer.retry_count));
         req.limits = ReqLimits::new()
-            .with_pkey(path.route.pkey.get())
+            .with_pkey(path.av.pkey.get())
             .with_mtu(path.mtu.code())
             .with_rnr_retry_count(if_receiving(offer.rnr_retry_count))
             .with_max_retries(offer.retries)
@@ -179,15 +179,21 @@ impl Cm {
             }
             _ => return false,
         };
+        log!(
+            debug,
+            "ID {:#010x} asks again, with a new ID: {}",
+            slot.local_id,
+            reason
+        );
         // The end of the pause counts as a repeat.
-        (slot.retries_left, slot.patient_until) = (slot.offer.retries + 1, None);
+        (slot.retries_left, slot.mra_until) = (slot.offer.retries + 1, None);
         self.draw_local_id(index);
         self.write_request(index);
         self.arm(now, index, pause);
         true
     }
 
-    fn on_answer(&mut self, now: Instant, from: &Route, mad: &Mad) -> bool {
+    fn on_answer(&mut self, now: Instant, from: &AddressVector, mad: &Mad) -> bool {
         let asked = self
             .by_known_ids(from, mad.body())
             .filter(|&index| !self.slots[index].passive);
@@ -204,24 +210,25 @@ impl Cm {
         true
     }
 
-    fn on_rep(&mut self, now: Instant, index: usize, from: &Route, mad: &Mad) {
+    fn on_rep(&mut self, now: Instant, index: usize, from: &AddressVector, mad: &Mad) {
         let slot = &self.slots[index];
         match slot.state {
             State::RequestSent => self.take_reply(now, index, from, mad),
-            State::Replied => self.ask_for_patience(index),
+            State::Replied => self.send_mra(index),
             _ if matches!(slot.last_sent(), attribute::RTU | attribute::REJ) => self.send(index),
-            _ => {}
+            state => log!(debug, "dropped it: the connection is {:?}", state),
         }
     }
 
-    pub(super) fn refuse_reply(&mut self, from: &Route, mad: &Mad, reason: RejectReason) {
+    pub(super) fn refuse_reply(&mut self, from: &AddressVector, mad: &Mad, reason: RejectReason) {
+        log!(debug, "rejecting it: {}", reason);
         let rej = self.answer_to(from, mad, attribute::REJ).body_mut::<Rej>();
         rej.cause = RejCause::new()
             .with_subject(subject::REP)
             .with_reason(reason.code());
     }
 
-    fn take_reply(&mut self, now: Instant, index: usize, from: &Route, mad: &Mad) {
+    fn take_reply(&mut self, now: Instant, index: usize, from: &AddressVector, mad: &Mad) {
         let (offer, rep) = (self.slots[index].offer, mad.body::<Rep>());
         let guid = Guid::new(rep.ca_guid.get());
         let qpn = Qpn::new(
@@ -263,12 +270,12 @@ impl Cm {
         self.enter(index, State::Replied);
     }
 
-    fn on_sidr_rep(&mut self, now: Instant, from: &Route, rep: &SidrRep) {
+    fn on_sidr_rep(&mut self, now: Instant, from: &AddressVector, rep: &SidrRep) {
         let asking = |&index: &usize| {
             self.slots[index].is_lookup() && self.slots[index].state == State::RequestSent
         };
         let Some(index) = self.by_local_id(from, rep.request_id.get()).filter(asking) else {
-            return;
+            return log!(debug, "dropped it: no such look-up is waiting");
         };
         self.lists.unlink(Lane::Transmit, index);
         let slot = &mut self.slots[index];
@@ -296,8 +303,8 @@ fn request_data(slot: &mut Slot) -> &mut [u8] {
 }
 
 fn describe(path: &Path, ack_timeout: u8) -> ReqPath {
-    let route = &path.route;
-    let subnet_local = route.hop_limit <= 1;
+    let av = &path.av;
+    let subnet_local = av.hop_limit <= 1;
     // Beyond a router LIDs mean nothing; the receiver takes them from the packet.
     let lid = |lid: Lid| {
         if subnet_local { lid } else { Lid::PERMISSIVE }
@@ -305,20 +312,18 @@ fn describe(path: &Path, ack_timeout: u8) -> ReqPath {
             .into()
     };
     let (flow, class) = (PathFlow::new(), PathClass::new());
-    let flow = flow
-        .with_flow_label_checked(route.flow_label)
-        .unwrap_or(flow);
+    let flow = flow.with_flow_label_checked(av.flow_label).unwrap_or(flow);
     ReqPath {
         local_lid: lid(path.local_lid),
-        remote_lid: lid(route.remote_lid),
-        local_gid: route.local_gid.octets(),
-        remote_gid: route.remote_gid.octets(),
+        remote_lid: lid(av.remote_lid),
+        local_gid: av.local_gid.octets(),
+        remote_gid: av.remote_gid.octets(),
         flow: flow.with_rate_checked(path.rate).unwrap_or(flow),
         class: class
-            .with_service_level_checked(route.service_level)
+            .with_service_level_checked(av.service_level)
             .unwrap_or(class)
-            .with_traffic_class(route.traffic_class)
-            .with_hop_limit(route.hop_limit)
+            .with_traffic_class(av.traffic_class)
+            .with_hop_limit(av.hop_limit)
             .with_subnet_local(subnet_local)
             .with_ack_timeout(ack_timeout),
     }

@@ -7,7 +7,7 @@ use zerocopy::big_endian::U64;
 use super::lists::{Lane, List};
 use super::slot::{explain, fill};
 use super::{Cm, CmMessage, ConnectionId, Ending, Error, RejectReason, Stage, State};
-use crate::route::Route;
+use crate::path::AddressVector;
 use crate::wire::cm::{
     ALTERNATE_PATH_UNSUPPORTED, Apr, Drep, Dreq, Lap, Number, Rej, attribute, subject,
 };
@@ -18,8 +18,8 @@ const DISCONNECT_RETRIES: u8 = 4;
 /// The exponent of the longest wait between them: 1.07 s.
 pub(super) const DISCONNECT_WAIT: u8 = 18;
 /// The same for a node that is shutting down, which gives up after 2.1 s.
-const LEAVING_RETRIES: u8 = 7;
-pub(super) const LEAVING_WAIT: u8 = 16;
+const SHUTDOWN_RETRIES: u8 = 7;
+pub(super) const SHUTDOWN_WAIT: u8 = 16;
 
 /// Timewait lasts 2 to this power times the wait between repeats, so that it sees the peer's.
 const TIMEWAIT_DOUBLINGS: u8 = 3;
@@ -67,8 +67,8 @@ impl Cm {
     }
 
     /// Has DREQs repeated more often and sooner, until the next [`Cm::set_card`].
-    pub(crate) fn begin_leaving(&mut self) {
-        self.is_leaving = true;
+    pub(crate) fn begin_shutdown(&mut self) {
+        self.is_shutting_down = true;
     }
 
     /// Whether a DREQ still waits for its answer.
@@ -89,8 +89,8 @@ impl Cm {
             State::Established if slot.is_lookup() => self.close(now, index, Ending::Local),
             State::Established | State::ReplySent => {
                 CmMessage::DisconnectRequest.check(private_data)?;
-                let retries = match self.is_leaving {
-                    true => LEAVING_RETRIES,
+                let retries = match self.is_shutting_down {
+                    true => SHUTDOWN_RETRIES,
                     false => DISCONNECT_RETRIES,
                 };
                 self.compose_dreq(index, private_data);
@@ -155,6 +155,7 @@ impl Cm {
 
     fn refuse(&mut self, index: usize, reason: RejectReason, private_data: &[u8]) {
         let slot = &mut self.slots[index];
+        log!(debug, "ID {:#010x} rejects: {}", slot.local_id, reason);
         let subject = match slot.state {
             State::Requested | State::Accepted => subject::REQ,
             State::Replied => subject::REP,
@@ -230,7 +231,7 @@ impl Cm {
         }
     }
 
-    pub(super) fn on_rej(&mut self, now: Instant, from: &Route, rej: &Rej) {
+    pub(super) fn on_rej(&mut self, now: Instant, from: &AddressVector, rej: &Rej) {
         let reason = RejectReason::new(rej.cause.reason());
         let gave_up_early = || {
             let guid = Guid::new(view::<U64, _>(&rej.information).get());
@@ -238,11 +239,13 @@ impl Cm {
                 .filter(|_| reason == RejectReason::TIMEOUT)
         };
         let Some(index) = self.by_known_ids(from, &rej.ids).or_else(gave_up_early) else {
-            return;
+            return log!(debug, "dropped it: its sender has no such connection");
         };
         let state = self.slots[index].state;
         match state {
-            State::Closed(_) | State::DisconnectRequested => {}
+            State::Closed(_) | State::DisconnectRequested => {
+                log!(debug, "dropped it: the connection is {:?}", state)
+            }
             _ => {
                 self.slots[index].keep(Stage::Closing, &rej.private_data);
                 self.lists.unlink(Lane::Transmit, index);
@@ -259,7 +262,7 @@ impl Cm {
         }
     }
 
-    pub(super) fn on_dreq(&mut self, now: Instant, from: &Route, mad: &Mad) {
+    pub(super) fn on_dreq(&mut self, now: Instant, from: &AddressVector, mad: &Mad) {
         let dreq = mad.body::<Dreq>();
         let Some(index) = self.by_ids(from, &dreq.ids) else {
             // Probably from before a restart. The peer cannot forget it until it is answered.
@@ -268,7 +271,9 @@ impl Cm {
         };
         let slot = &mut self.slots[index];
         match slot.state {
-            _ if dreq.remote_qpn.number() != slot.offer.qpn.get() => {}
+            _ if dreq.remote_qpn.number() != slot.offer.qpn.get() => {
+                log!(debug, "dropped it: it names another QP")
+            }
             State::Closed(_) if slot.last_sent() == attribute::DREP => self.send(index),
             State::Closed(_) => _ = self.answer_to(from, mad, attribute::DREP),
             State::DisconnectSent => {
@@ -283,23 +288,27 @@ impl Cm {
                 self.lists.unlink(Lane::Timer, index);
                 self.enter(index, State::DisconnectRequested);
             }
-            _ => {}
+            state => log!(debug, "dropped it: the connection is {:?}", state),
         }
     }
 
-    pub(super) fn on_drep(&mut self, now: Instant, from: &Route, drep: &Drep) {
+    pub(super) fn on_drep(&mut self, now: Instant, from: &AddressVector, drep: &Drep) {
         let awaited = |&index: &usize| self.slots[index].state == State::DisconnectSent;
         if let Some(index) = self.by_ids(from, &drep.ids).filter(awaited) {
             self.slots[index].keep(Stage::Closing, &drep.private_data);
             self.close(now, index, Ending::Local);
+        } else {
+            log!(debug, "dropped it: no such DREQ is waiting");
         }
     }
 
-    pub(super) fn on_lap(&mut self, from: &Route, mad: &Mad) {
+    pub(super) fn on_lap(&mut self, from: &AddressVector, mad: &Mad) {
         if self.by_ids(from, &mad.body::<Lap>().ids).is_some() {
             self.answer_to(from, mad, attribute::APR)
                 .body_mut::<Apr>()
                 .status = ALTERNATE_PATH_UNSUPPORTED;
+        } else {
+            log!(debug, "dropped it: its sender has no such connection");
         }
     }
 }

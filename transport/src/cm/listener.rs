@@ -7,7 +7,7 @@ use bareverbs_hal::Instant;
 
 use super::lists::{Lane, List};
 use super::{Cm, ConnectionId, Ending, Error, ListenerId, RejectReason, Service, State, Transport};
-use crate::route::Route;
+use crate::path::AddressVector;
 
 /// So many peers are told apart in one backlog; more share.
 pub(super) const SHARES: usize = 8;
@@ -141,7 +141,7 @@ impl Cm {
     }
 
     /// A blank slot, `Waiting` in the listener's backlog, if `peer` is due one.
-    pub(super) fn join_backlog(&mut self, listener: usize, peer: &Route) -> Option<usize> {
+    pub(super) fn join_backlog(&mut self, listener: usize, peer: &AddressVector) -> Option<usize> {
         let peer_hash = self.peer_hash(peer, 0);
         let entry = &self.listeners[listener];
         let share = entry.share_for(peer_hash);
@@ -157,7 +157,7 @@ impl Cm {
         entry.waiting += 1;
         self.lists.push(List::Backlog { listener, share }, index);
         self.slots[index].backlog = (listener, share);
-        self.slots[index].state = State::Waiting;
+        self.slots[index].set_state(State::Waiting);
         Some(index)
     }
 
@@ -165,7 +165,7 @@ impl Cm {
     pub(super) fn leave_backlog(&mut self, index: usize) {
         let slot = &mut self.slots[index];
         if slot.state == State::Waiting {
-            slot.state = State::Requested;
+            slot.set_state(State::Requested);
             let (listener, share) = slot.backlog;
             self.listeners[listener].shares[share].waiting -= 1;
             self.lists.unlink(Lane::Queue, index);
@@ -192,6 +192,11 @@ impl Cm {
             }
         }
         let index = self.lists.last(victim?)?;
+        log!(
+            debug,
+            "dropped request {:#010x}: its sender holds most of the backlog",
+            self.slots[index].local_id
+        );
         self.leave_backlog(index);
         self.vacate(index);
         Some(())

@@ -21,7 +21,8 @@ mod active;
 mod closing;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(not(fuzzing), allow(unreachable_pub))]
-pub mod hostile;
+#[path = "../../fuzz/cm/mod.rs"]
+pub mod fuzz;
 mod listener;
 mod lists;
 mod passive;
@@ -37,8 +38,8 @@ mod types;
 use bareverbs_hal::{Instant, OutOfTableMemory, Table, TableMemory};
 use bareverbs_mlx4::{Guid, Mtu};
 
+use crate::path::AddressVector;
 use crate::random::Random;
-use crate::route::Route;
 use crate::wire::cm::{Ids, attribute};
 use crate::wire::{Mad, class, method};
 use listener::Listener;
@@ -60,14 +61,14 @@ pub(crate) struct Cm {
     running_timers: u32,
     /// An answer that belongs to no connection. If it is overwritten, the peer asks again.
     answer: Mad,
-    answer_route: Option<Route>,
+    answer_av: Option<AddressVector>,
     ca_guid: Guid,
     ack_delay: u8,
     /// The node is shutting down.
-    is_leaving: bool,
+    is_shutting_down: bool,
     random: Random,
     /// Takes the answers to this side's requests, and says whether a message was one. The first
-    /// [`Cm::open`] sets it, so that an image that only listens does not link that side.
+    /// [`Cm::open`] sets it, so that an image that only listens does not link that side's 2 KiB.
     requester: Option<Requester>,
 }
 
@@ -78,7 +79,7 @@ pub(crate) struct Arrival<'a> {
     pub(crate) has_address: &'a dyn Fn(core::net::IpAddr) -> bool,
 }
 
-type Requester = fn(&mut Cm, Instant, &Route, &Mad) -> bool;
+type Requester = fn(&mut Cm, Instant, &AddressVector, &Mad) -> bool;
 
 impl Cm {
     /// Listeners can be made at once; messages need [`Cm::set_card`] first.
@@ -94,10 +95,10 @@ impl Cm {
             lists: Lists::new(memory, connections, listeners)?,
             running_timers: 0,
             answer: Mad::default(),
-            answer_route: None,
+            answer_av: None,
             ca_guid: Guid::default(),
             ack_delay: 0,
-            is_leaving: false,
+            is_shutting_down: false,
             random,
             requester: None,
         };
@@ -108,7 +109,7 @@ impl Cm {
     /// Gives the card's node GUID, and its ACK delay as an exponent.
     pub(crate) fn set_card(&mut self, ca_guid: Guid, ack_delay: u8) {
         (self.ca_guid, self.ack_delay) = (ca_guid, ack_delay.min(timers::MAX_EXPONENT));
-        self.is_leaving = false;
+        self.is_shutting_down = false;
     }
 
     /// The table memory that [`Cm::new`] takes.
@@ -120,23 +121,30 @@ impl Cm {
 
     /// Like [`Cm::receive_at`], on a port that has every IP address.
     #[cfg(any(test, fuzzing))]
-    pub(crate) fn receive(&mut self, now: Instant, from: &Route, mad: &Mad, mtu: Mtu) {
+    pub(crate) fn receive(&mut self, now: Instant, from: &AddressVector, mad: &Mad, mtu: Mtu) {
         let has_address = &|_| true;
         self.receive_at(now, from, mad, &Arrival { mtu, has_address });
     }
 
     /// Takes a message that arrived by `from`.
-    pub(crate) fn receive_at(&mut self, now: Instant, from: &Route, mad: &Mad, at: &Arrival<'_>) {
+    pub(crate) fn receive_at(
+        &mut self,
+        now: Instant,
+        from: &AddressVector,
+        mad: &Mad,
+        at: &Arrival<'_>,
+    ) {
         let header = &mad.header;
         if !mad.has_known_header()
             || header.class != class::CONNECTION
             || header.method != method::SEND
         {
-            return;
+            return log!(debug, "dropped {}: it is no CM message", mad.summary());
         }
+        log_message("received", "from", from, mad);
         match header.attribute.get() {
             attribute::REQ | attribute::SIDR_REQ => self.on_request(now, from, mad, at),
-            _ if !mad.has_known_version() => {}
+            _ if !mad.has_known_version() => log!(debug, "dropped it: unknown class version"),
             _ if self
                 .requester
                 .is_some_and(|takes| takes(self, now, from, mad)) => {}
@@ -147,25 +155,28 @@ impl Cm {
             attribute::DREQ => self.on_dreq(now, from, mad),
             attribute::DREP => self.on_drep(now, from, mad.body()),
             attribute::LAP => self.on_lap(from, mad),
-            _ => {}
+            _ => log!(debug, "dropped it: this side has asked for no such message"),
         }
     }
 
     /// Runs timers, then writes the next message to `mad` and says where it goes.
-    pub(crate) fn transmit(&mut self, now: Instant, mad: &mut Mad) -> Option<Route> {
+    pub(crate) fn transmit(&mut self, now: Instant, mad: &mut Mad) -> Option<AddressVector> {
         self.run_timers(now);
-        if let Some(route) = self.answer_route.take() {
-            *mad = self.answer;
-            return Some(route);
-        }
-        let slot = &self.slots[self.lists.pop(List::Transmit)?];
-        *mad = slot.outgoing;
-        Some(slot.agreement.path.route)
+        let (message, to) = match self.answer_av.take() {
+            Some(to) => (&self.answer, to),
+            None => {
+                let slot = &self.slots[self.lists.pop(List::Transmit)?];
+                (&slot.outgoing, slot.agreement.path.av)
+            }
+        };
+        *mad = *message;
+        log_message("sending", "to", &to, mad);
+        Some(to)
     }
 
     /// Whether [`Cm::transmit`] has a message ready.
     pub(crate) fn has_unsent(&self) -> bool {
-        self.answer_route.is_some() || self.lists.first(List::Transmit).is_some()
+        self.answer_av.is_some() || self.lists.first(List::Transmit).is_some()
     }
 
     /// A connection whose state has changed since it was last returned.
@@ -186,9 +197,9 @@ impl Cm {
     }
 
     /// The way to the peer, for changes before the first message to it.
-    pub(crate) fn route_mut(&mut self, id: ConnectionId) -> Result<&mut Route, Error> {
+    pub(crate) fn av_mut(&mut self, id: ConnectionId) -> Result<&mut AddressVector, Error> {
         let index = self.index(id)?;
-        Ok(&mut self.slots[index].agreement.path.route)
+        Ok(&mut self.slots[index].agreement.path.av)
     }
 
     /// What an active side connects to.
@@ -220,22 +231,22 @@ impl Cm {
 
     fn enter(&mut self, index: usize, state: State) {
         let slot = &mut self.slots[index];
-        slot.state = state;
+        slot.set_state(state);
         if slot.held && !self.lists.is_linked(Lane::Changed, index) {
             self.lists.push(List::Changed, index);
         }
     }
 
     /// Begins an answer that is sent once and belongs to no connection.
-    fn answer(&mut self, to: &Route, attribute: u16, transaction: u64) -> &mut Mad {
-        self.answer_route = Some(*to);
+    fn answer(&mut self, to: &AddressVector, attribute: u16, transaction: u64) -> &mut Mad {
+        self.answer_av = Some(*to);
         self.answer
             .begin(class::CONNECTION, method::SEND, attribute, transaction);
         &mut self.answer
     }
 
     /// Begins such an answer to `mad`, with its two IDs exchanged.
-    fn answer_to(&mut self, from: &Route, mad: &Mad, attribute: u16) -> &mut Mad {
+    fn answer_to(&mut self, from: &AddressVector, mad: &Mad, attribute: u16) -> &mut Mad {
         let ids = mad.body::<Ids>();
         let answer = self.answer(from, attribute, mad.header.transaction.get());
         *answer.body_mut() = Ids {
@@ -243,5 +254,37 @@ impl Cm {
             remote: ids.local,
         };
         answer
+    }
+}
+
+/// Private data is never logged.
+fn log_message(verb: &str, preposition: &str, av: &AddressVector, mad: &Mad) {
+    let (attribute, ids) = (mad.header.attribute.get(), mad.body::<Ids>());
+    let (name, peer, first) = (attribute::name(attribute), av.peer(), ids.local.get());
+    match attribute {
+        attribute::REQ | attribute::SIDR_REQ | attribute::SIDR_REP => {
+            log!(
+                debug,
+                "{} {} {} {}, ID {:#010x}",
+                verb,
+                name,
+                preposition,
+                peer,
+                first
+            )
+        }
+        _ => {
+            let second = ids.remote.get();
+            log!(
+                debug,
+                "{} {} {} {}, ID {:#010x} -> {:#010x}",
+                verb,
+                name,
+                preposition,
+                peer,
+                first,
+                second
+            )
+        }
     }
 }

@@ -11,7 +11,7 @@ use super::{
     Agreement, Arrival, Cm, CmMessage, ConnectionId, Ending, Error, Offer, RejectReason, Request,
     Service, ServiceId, Stage, State, Transport,
 };
-use crate::route::{Path, Route};
+use crate::path::{AddressVector, Path};
 use crate::wire::cm::{
     AcceptableMtu, FAILOVER_UNSUPPORTED, Ids, IpHeader, Mra, Number, Rep, RepTerms, Req, Rtu,
     SidrReq, Subject, Timeout, attribute, sidr_status, subject, transport,
@@ -106,7 +106,7 @@ impl Cm {
         }
         .check(private_data)?;
         self.lists.unlink(Lane::Transmit, index);
-        slot.state = State::Accepted;
+        slot.set_state(State::Accepted);
         slot.offer.qpn = offer.qpn;
         let agreement = &mut slot.agreement;
         agreement.responder_resources =
@@ -127,7 +127,7 @@ impl Cm {
             self.send(index);
             self.close(now, index, Ending::Local);
         } else {
-            self.slots[index].state = State::ReplySent;
+            self.slots[index].set_state(State::ReplySent);
             self.send_reliably(now, index, self.slots[index].offer.retries);
         }
         Ok(())
@@ -166,22 +166,22 @@ impl Cm {
     }
 
     /// Answers a repeated REQ or REP that the program is still working on.
-    pub(super) fn ask_for_patience(&mut self, index: usize) {
+    pub(super) fn send_mra(&mut self, index: usize) {
         let slot = &self.slots[index];
         if slot.last_sent() == attribute::MRA {
             return self.send(index);
         }
-        let (route, ids, passive) = (slot.agreement.path.route, slot.ids(), slot.passive);
+        let (av, ids, passive) = (slot.agreement.path.av, slot.ids(), slot.passive);
         let mra = self
-            .answer(&route, attribute::MRA, slot.transaction)
+            .answer(&av, attribute::MRA, slot.transaction)
             .body_mut::<Mra>();
         mra.ids = ids;
         write_mra(mra, passive, SERVICE_TIMEOUT);
     }
 
-    pub(super) fn on_mra(&mut self, now: Instant, from: &Route, mra: &Mra) {
+    pub(super) fn on_mra(&mut self, now: Instant, from: &AddressVector, mra: &Mra) {
         let Some(index) = self.by_known_ids(from, &mra.ids) else {
-            return;
+            return log!(debug, "dropped it: its sender has no such connection");
         };
         let slot = &mut self.slots[index];
         let awaited = matches!(
@@ -191,14 +191,16 @@ impl Cm {
         if awaited {
             // Only the first counts, or a peer could keep this side waiting for ever.
             let exponent = mra.service_timeout.exponent().min(SERVICE_TIMEOUT + 2);
-            slot.patient_until.get_or_insert(now + duration(exponent));
+            slot.mra_until.get_or_insert(now + duration(exponent));
             slot.keep(Stage::Progress, &mra.private_data);
             let state = slot.state;
             self.enter(index, state);
+        } else {
+            log!(debug, "dropped it: the connection is {:?}", slot.state);
         }
     }
 
-    pub(super) fn on_rtu(&mut self, from: &Route, rtu: &Rtu) {
+    pub(super) fn on_rtu(&mut self, from: &AddressVector, rtu: &Rtu) {
         let awaited = |&index: &usize| {
             let slot = &self.slots[index];
             slot.passive && matches!(slot.state, State::ReplySent | State::Established)
@@ -206,14 +208,28 @@ impl Cm {
         if let Some(index) = self.by_ids(from, &rtu.ids).filter(awaited) {
             self.slots[index].keep(Stage::Progress, &rtu.private_data);
             self.establish(index);
+        } else {
+            log!(debug, "dropped it: no such REP is waiting");
         }
     }
 
-    pub(super) fn on_request(&mut self, now: Instant, from: &Route, mad: &Mad, at: &Arrival<'_>) {
+    pub(super) fn on_request(
+        &mut self,
+        now: Instant,
+        from: &AddressVector,
+        mad: &Mad,
+        at: &Arrival<'_>,
+    ) {
         let incoming = Incoming::new(mad);
         let Err(reason) = self.admit(now, from, mad, &incoming, at) else {
             return;
         };
+        log!(
+            debug,
+            "rejecting the request for service {:#x}: {}",
+            incoming.service_id.get(),
+            reason
+        );
         let attribute = if incoming.req.is_some() {
             attribute::REJ
         } else {
@@ -242,7 +258,7 @@ impl Cm {
     fn admit(
         &mut self,
         now: Instant,
-        from: &Route,
+        from: &AddressVector,
         mad: &Mad,
         incoming: &Incoming<'_>,
         at: &Arrival<'_>,
@@ -268,10 +284,11 @@ impl Cm {
         let (listener, service) = self.choose_listener(incoming, at)?;
         let Some(index) = self.join_backlog(listener, from) else {
             // A rejection is final, while silence has the peer ask again.
-            return match self.is_congested() {
-                true => Ok(()),
-                false => Err(RejectReason::NO_RESOURCES),
-            };
+            if !self.is_congested() {
+                return Err(RejectReason::NO_RESOURCES);
+            }
+            log!(debug, "dropped it: the backlog or the table is full");
+            return Ok(());
         };
 
         let slot = &mut self.slots[index];
@@ -279,7 +296,7 @@ impl Cm {
         (slot.remote_id, slot.remote_guid) = (incoming.id, incoming.guid);
         slot.transaction = mad.header.transaction.get();
         slot.offer.transport = self.listeners[listener].transport;
-        (slot.agreement.path.route, slot.agreement.path.mtu) = (*from, mtu);
+        (slot.agreement.path.av, slot.agreement.path.mtu) = (*from, mtu);
         slot.keep(Stage::Opening, incoming.private_data);
         if let Some(req) = incoming.req {
             take_path(&mut slot.agreement.path, req);
@@ -313,13 +330,13 @@ impl Cm {
         let slot = &self.slots[index];
         match (slot.state, slot.last_sent()) {
             (State::Waiting | State::Requested | State::Accepted, _) if !slot.is_lookup() => {
-                self.ask_for_patience(index)
+                self.send_mra(index)
             }
             (State::ReplySent, _) | (State::Closed(_), attribute::REJ | attribute::SIDR_REP) => {
                 self.send(index)
             }
             (State::Closed(_), _) => return Err(RejectReason::STALE_CONNECTION),
-            _ => {}
+            (state, _) => log!(debug, "dropped a repeat: the connection is {:?}", state),
         }
         Ok(())
     }
@@ -329,18 +346,18 @@ impl Cm {
 ///
 /// The addresses are the packet's own, so that nobody can direct this side's traffic at a third party.
 fn take_path(path: &mut Path, req: &Req) {
-    let (offered, class, route) = (&req.primary, req.primary.class, &mut path.route);
+    let (offered, class, av) = (&req.primary, req.primary.class, &mut path.av);
     // From beyond a router, the request names the service level of another subnet.
     let is_routed = !class.subnet_local() && offered.local_lid == Lid::PERMISSIVE.get();
-    if !is_routed || route.ethernet.is_some() {
-        route.service_level = class.service_level();
+    if !is_routed || av.ethernet.is_some() {
+        av.service_level = class.service_level();
     }
-    route.traffic_class = class.traffic_class();
-    route.flow_label = offered.flow.flow_label();
-    route.hop_limit = class.hop_limit();
-    if !route.global {
-        route.local_gid = Gid::read(&offered.remote_gid);
-        route.remote_gid = Gid::read(&offered.local_gid);
+    av.traffic_class = class.traffic_class();
+    av.flow_label = offered.flow.flow_label();
+    av.hop_limit = class.hop_limit();
+    if !av.global {
+        av.local_gid = Gid::read(&offered.remote_gid);
+        av.remote_gid = Gid::read(&offered.local_gid);
     }
     path.rate = offered.flow.rate();
     let ack_timeout = class.ack_timeout().min(LONGEST_PEER_TIMEOUT);

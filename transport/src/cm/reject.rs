@@ -7,6 +7,7 @@ use crate::wire::cm::sidr_status;
 /// The reason in a REJ. Any number can arrive; the common ones have names.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[doc(alias = "ib_cm_rej_reason")]
 pub struct RejectReason(u16);
 
 macro_rules! reasons {

@@ -38,6 +38,7 @@ impl fmt::Display for ServiceId {
 /// A range of 65,536 service IDs. Both sides must use the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "rdma_port_space")]
 pub enum PortSpace {
     /// `RDMA_PS_TCP`: reliable connections, and most programs' choice.
     Tcp = 0x0106,
@@ -110,7 +111,6 @@ impl Service {
     }
 
     /// The address of a service by IP, in its mapped form.
-    #[inline(never)]
     fn host(&self) -> Option<Gid> {
         match self {
             Self::Ip { address, .. } => Some(address.ip().into()),

@@ -29,7 +29,7 @@ pub(super) struct Slot {
     pub(super) transaction: u64,
     pub(super) deadline: Instant,
     /// After an MRA, repeats are not counted until then.
-    pub(super) patient_until: Option<Instant>,
+    pub(super) mra_until: Option<Instant>,
     pub(super) retries_left: u8,
     pub(super) stale_attempts: u8,
     /// The latest message, kept to be repeated.
@@ -42,6 +42,19 @@ pub(super) struct Slot {
 impl Slot {
     pub(super) fn is_lookup(&self) -> bool {
         self.offer.transport == Transport::Ud
+    }
+
+    pub(super) fn set_state(&mut self, state: State) {
+        if state != self.state {
+            log!(
+                debug,
+                "ID {:#010x}: {:?} -> {:?}",
+                self.local_id,
+                self.state,
+                state
+            );
+        }
+        self.state = state;
     }
 
     pub(super) fn last_sent(&self) -> u16 {

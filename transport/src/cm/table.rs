@@ -8,7 +8,7 @@ use bareverbs_mlx4::{Guid, Psn, Qpn};
 use super::lists::{Lane, List};
 use super::slot::Slot;
 use super::{Cm, ConnectionId, Error, State};
-use crate::route::Route;
+use crate::path::AddressVector;
 use crate::wire::cm::Ids;
 
 impl Cm {
@@ -70,7 +70,7 @@ impl Cm {
         ] {
             self.lists.unlink(lane, index);
         }
-        self.slots[index].state = State::Vacant;
+        self.slots[index].set_state(State::Vacant);
         self.lists.push(List::Vacant, index);
     }
 
@@ -92,18 +92,18 @@ impl Cm {
         })
     }
 
-    fn is_with(&self, index: usize, peer: &Route) -> bool {
-        self.slots[index].agreement.path.route.same_peer(peer)
+    fn is_with(&self, index: usize, peer: &AddressVector) -> bool {
+        self.slots[index].agreement.path.av.same_peer(peer)
     }
 
     /// The connection with `from` that this side calls `id`.
-    pub(super) fn by_local_id(&self, from: &Route, id: u32) -> Option<usize> {
+    pub(super) fn by_local_id(&self, from: &AddressVector, id: u32) -> Option<usize> {
         self.with_local_id(id)
             .filter(|&index| self.is_with(index, from))
     }
 
     /// The connection that a message from `from` names by both IDs.
-    pub(super) fn by_ids(&self, from: &Route, ids: &Ids) -> Option<usize> {
+    pub(super) fn by_ids(&self, from: &AddressVector, ids: &Ids) -> Option<usize> {
         self.by_local_id(from, ids.remote.get()).filter(|&index| {
             let slot = &self.slots[index];
             ids.local == slot.remote_id
@@ -113,7 +113,7 @@ impl Cm {
     }
 
     /// Like `by_ids`, but a request that is still unanswered has only its own ID to go by.
-    pub(super) fn by_known_ids(&self, from: &Route, ids: &Ids) -> Option<usize> {
+    pub(super) fn by_known_ids(&self, from: &AddressVector, ids: &Ids) -> Option<usize> {
         let unanswered = |&index: &usize| {
             self.slots[index].state == State::RequestSent && !self.slots[index].is_lookup()
         };
@@ -122,13 +122,13 @@ impl Cm {
             .or_else(|| self.by_ids(from, ids))
     }
 
-    pub(super) fn peer_hash(&self, peer: &Route, number: u32) -> u32 {
+    pub(super) fn peer_hash(&self, peer: &AddressVector, number: u32) -> u32 {
         let address = peer.peer_address();
         let key = [address.prefix(), address.guid().get(), number.into()];
         self.random.hash(zerocopy::IntoBytes::as_bytes(&key)) as u32
     }
 
-    pub(super) fn by_remote_id(&self, from: &Route, guid: Guid, id: u32) -> Option<usize> {
+    pub(super) fn by_remote_id(&self, from: &AddressVector, guid: Guid, id: u32) -> Option<usize> {
         self.lists
             .find(List::ByRemoteId(self.peer_hash(from, id)), &|index| {
                 let slot = &self.slots[index];
@@ -136,7 +136,12 @@ impl Cm {
             })
     }
 
-    pub(super) fn by_remote_qpn(&self, from: &Route, guid: Guid, qpn: Qpn) -> Option<usize> {
+    pub(super) fn by_remote_qpn(
+        &self,
+        from: &AddressVector,
+        guid: Guid,
+        qpn: Qpn,
+    ) -> Option<usize> {
         self.lists.find(
             List::ByRemoteQpn(self.peer_hash(from, qpn.get())),
             &|index| {
@@ -151,9 +156,9 @@ impl Cm {
     /// Makes the slot findable by what its peer calls it.
     pub(super) fn index_by_peer(&mut self, index: usize) {
         let slot = &self.slots[index];
-        let route = &slot.agreement.path.route;
-        let by_id = self.peer_hash(route, slot.remote_id);
-        let by_qpn = self.peer_hash(route, slot.agreement.remote_qpn.get());
+        let av = &slot.agreement.path.av;
+        let by_id = self.peer_hash(av, slot.remote_id);
+        let by_qpn = self.peer_hash(av, slot.agreement.remote_qpn.get());
         self.lists.push(List::ByRemoteId(by_id), index);
         if !slot.is_lookup() {
             self.lists.push(List::ByRemoteQpn(by_qpn), index);

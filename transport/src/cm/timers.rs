@@ -7,7 +7,7 @@ use core::time::Duration;
 
 use bareverbs_hal::Instant;
 
-use super::closing::{DISCONNECT_WAIT, LEAVING_WAIT};
+use super::closing::{DISCONNECT_WAIT, SHUTDOWN_WAIT};
 use super::lists::{Lane, List};
 use super::{Cm, Ending, RejectReason, State};
 
@@ -68,7 +68,7 @@ impl Cm {
         let slot = &self.slots[index];
         let lifetime = slot.agreement.path.packet_lifetime;
         round_trip_and(lifetime, slot.offer.response_timeout).min(match slot.state {
-            State::DisconnectSent if self.is_leaving => LEAVING_WAIT,
+            State::DisconnectSent if self.is_shutting_down => SHUTDOWN_WAIT,
             State::DisconnectSent => DISCONNECT_WAIT,
             _ => MAX_EXPONENT,
         })
@@ -78,7 +78,7 @@ impl Cm {
     pub(super) fn send_reliably(&mut self, now: Instant, index: usize, retries: u8) {
         let slot = &mut self.slots[index];
         slot.retries_left = retries;
-        slot.patient_until = None;
+        slot.mra_until = None;
         self.send(index);
         self.arm(now, index, self.response_wait(index));
     }
@@ -98,7 +98,13 @@ impl Cm {
         let slot = &mut self.slots[index];
         match slot.state {
             State::RequestSent | State::ReplySent | State::DisconnectSent => {
-                let counted = slot.patient_until.is_none_or(|until| until <= now);
+                log!(
+                    debug,
+                    "ID {:#010x} has no answer, and {} retries left",
+                    slot.local_id,
+                    slot.retries_left
+                );
+                let counted = slot.mra_until.is_none_or(|until| until <= now);
                 match slot.retries_left.checked_sub(counted.into()) {
                     Some(left) => {
                         slot.retries_left = left;

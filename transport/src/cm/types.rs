@@ -6,7 +6,7 @@ use bareverbs_mlx4::queue::Probe;
 use bareverbs_mlx4::{Access, Mtu, Psn, QKey, Qpn};
 
 use super::RejectReason;
-use crate::route::Path;
+use crate::path::Path;
 use crate::wire::cm::IpHeader;
 
 const PROBE_BY_READ: QKey = QKey::new(u32::from_be_bytes(*b"bvRd"));
@@ -43,15 +43,20 @@ impl ListenerId {
 /// The kind of queue pair on both sides.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_qp_type")]
 pub enum Transport {
     /// Reliable connection.
     #[default]
+    #[doc(alias = "IBV_QPT_RC")]
     Rc,
     /// Unreliable connection.
+    #[doc(alias = "IBV_QPT_UC")]
     Uc,
     /// Extended reliable connection: the side that connects sends, the side that listens receives.
+    #[doc(alias("IBV_QPT_XRC_SEND", "IBV_QPT_XRC_RECV"))]
     Xrc,
     /// Datagrams: there is no connection, only a look-up of the service's queue pair.
+    #[doc(alias = "IBV_QPT_UD")]
     Ud,
 }
 
@@ -167,6 +172,7 @@ pub(crate) struct Request<'c> {
 
 /// Where a connection stands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
 pub(crate) enum State {
     /// No such connection.
     #[default]
@@ -192,6 +198,7 @@ pub(crate) enum State {
 
 /// Why a connection is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
 pub(crate) enum Ending {
     /// This side disconnected, rejected, or answered a datagram look-up.
     Local,

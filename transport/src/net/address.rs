@@ -92,7 +92,7 @@ impl IpAddress {
     /// memberships come first.
     pub const fn partition(self, pkey: PKey) -> Self {
         Self {
-            partition: Some(crate::route::full_member(pkey)),
+            partition: Some(crate::path::full_member(pkey)),
             ..self
         }
     }
@@ -190,7 +190,6 @@ pub(super) fn is_same(one: &IpAddr, other: &IpAddr) -> bool {
 }
 
 /// The address at the top of a number, and its length.
-#[inline(never)]
 fn bits(address: &IpAddr) -> (u128, u8) {
     match address {
         IpAddr::V4(address) => (

@@ -1,11 +1,12 @@
 //! A port's hold on one address: making sure that no other host has it, defending it (RFC 5227,
 //! RFC 4862), and knowing where its gateway is.
 
+use core::net::IpAddr;
 use core::time::Duration;
 
 use bareverbs_hal::Instant;
 
-use super::{Hardware, IpAddress, Message, neighbours};
+use super::{IpAddress, LinkAddress, Message, neighbours};
 
 const PROBES: u8 = 3;
 /// The RFCs wait seconds, which every start would pay for. A later answer is still reported.
@@ -18,22 +19,22 @@ const GATEWAY_MISSES: u8 = 3;
 const GATEWAY_DOUBLINGS: u8 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Standing {
+pub(crate) enum AddressState {
     /// The link is being asked whether another host has it.
     Tentative,
-    Owned,
+    Assigned,
     /// Another host had it first.
-    Taken,
+    Duplicate,
 }
 
 pub(super) struct Claim {
-    pub(super) standing: Standing,
+    pub(super) state: AddressState,
     /// Its place in the card's tables, which it keeps while other addresses come and go.
     pub(super) place: u8,
     /// The port gave it to itself. It is as unique as the MAC address, so nobody is asked.
     pub(super) is_automatic: bool,
     pub(super) has_unreported_conflict: bool,
-    pub(super) gateway: Option<Hardware>,
+    pub(super) gateway: Option<LinkAddress>,
     probes: u8,
     /// When to send the next probe or announcement.
     due: Instant,
@@ -45,7 +46,7 @@ pub(super) struct Claim {
 impl Claim {
     pub(super) fn new(place: u8, is_automatic: bool) -> Self {
         Self {
-            standing: Standing::Tentative,
+            state: AddressState::Tentative,
             place,
             is_automatic,
             has_unreported_conflict: false,
@@ -69,27 +70,30 @@ impl Claim {
     /// Has the gateway asked for anew.
     pub(super) fn forget_gateway(&mut self) {
         (self.gateway, self.gateway_misses) = (None, 0);
-        if self.standing == Standing::Owned {
+        if self.state == AddressState::Assigned {
             self.gateway_due = Instant::ZERO;
         }
     }
 
-    pub(super) fn learn_gateway(&mut self, now: Instant, hardware: Hardware) {
-        if self.standing == Standing::Owned {
+    pub(super) fn learn_gateway(&mut self, now: Instant, hardware: LinkAddress) {
+        if self.state == AddressState::Assigned {
             (self.gateway, self.gateway_misses) = (Some(hardware), 0);
             self.gateway_due = now + neighbours::LIFETIME;
         }
     }
 
     /// Another host uses the address, or if `is_probe` would like to.
-    pub(super) fn contest(&mut self, now: Instant, is_probe: bool) {
-        match self.standing {
-            Standing::Tentative => (self.standing, self.due) = (Standing::Taken, Instant::NEVER),
-            Standing::Owned if !is_probe && self.next_defence <= now => {
+    pub(super) fn on_conflict(&mut self, now: Instant, address: IpAddr, is_probe: bool) {
+        match self.state {
+            AddressState::Tentative => {
+                (self.state, self.due) = (AddressState::Duplicate, Instant::NEVER)
+            }
+            AddressState::Assigned if !is_probe && self.next_defence <= now => {
                 (self.due, self.next_defence) = (now, now + DEFENCE_INTERVAL)
             }
             _ => return,
         }
+        log!(warn, "another host has the address {}", address);
         self.has_unreported_conflict = true;
     }
 
@@ -104,6 +108,7 @@ impl Claim {
             self.gateway_due = Instant::NEVER;
             let target = own.gateway?;
             if self.gateway_misses >= GATEWAY_MISSES {
+                log!(debug, "the gateway {} does not answer", target);
                 self.gateway = None;
             }
             self.gateway_due = now + neighbours::RETRY_INTERVAL * (1 << self.gateway_misses);
@@ -114,7 +119,8 @@ impl Claim {
             (self.probes, self.due) = (self.probes + 1, now + PROBE_INTERVAL);
             return Some(Message::Probe(source));
         }
-        (self.standing, self.due) = (Standing::Owned, Instant::NEVER);
+        log!(info, "port {} announces the address {}", own.port, source);
+        (self.state, self.due) = (AddressState::Assigned, Instant::NEVER);
         self.gateway_due = own.gateway.map_or(Instant::NEVER, |_| now);
         Some(Message::Announce(source))
     }

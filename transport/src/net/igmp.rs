@@ -15,8 +15,8 @@ use smoltcp::wire::{
 use zerocopy::big_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::link::Envelope;
-use super::{Frame, Hardware, Outgoing, ethernet_group, is_same};
+use super::link::LinkHeader;
+use super::{Frame, LinkAddress, Outgoing, ethernet_group, is_same};
 use crate::list::List;
 
 /// Where IGMP's general queries go.
@@ -206,7 +206,7 @@ fn read_query(frame: &Frame<'_>) -> Option<(IpAddr, Duration)> {
 }
 
 pub(super) fn write_igmp(
-    own: Hardware,
+    own: LinkAddress,
     vlan: Option<u16>,
     source: Ipv4Addr,
     group: Ipv4Addr,
@@ -219,12 +219,12 @@ pub(super) fn write_igmp(
         true => (Igmp::REPORT, group),
         false => (Igmp::LEAVE, ALL_ROUTERS),
     };
-    let envelope = Envelope {
+    let link_header = LinkHeader {
         destination: ethernet_group(destination.into()),
         vlan,
         protocol: EthernetProtocol::Ipv4,
     };
-    let (outgoing, bytes) = own.begin_frame(&envelope, LENGTH, out)?;
+    let (outgoing, bytes) = own.begin_frame(&link_header, LENGTH, out)?;
     let (header, message) = bytes.split_at_mut(HEADER_BYTES);
     header[IPV4_HEADER_LEN..].copy_from_slice(&IPV4_ROUTER_ALERT);
     super::ipv4::write_header(header, LENGTH, 1, IpProtocol::Igmp, source, destination);
@@ -235,7 +235,7 @@ pub(super) fn write_igmp(
 }
 
 pub(super) fn write_mld(
-    own: Hardware,
+    own: LinkAddress,
     vlan: Option<u16>,
     source: Ipv6Addr,
     group: Ipv6Addr,
@@ -247,12 +247,12 @@ pub(super) fn write_mld(
         true => (Mld::REPORT, group),
         false => (Mld::DONE, IPV6_LINK_LOCAL_ALL_ROUTERS),
     };
-    let envelope = Envelope {
+    let link_header = LinkHeader {
         destination: ethernet_group(destination.into()),
         vlan,
         protocol: EthernetProtocol::Ipv6,
     };
-    let (outgoing, bytes) = own.begin_frame(&envelope, IPV6_HEADER_LEN + PAYLOAD_BYTES, out)?;
+    let (outgoing, bytes) = own.begin_frame(&link_header, IPV6_HEADER_LEN + PAYLOAD_BYTES, out)?;
     let (header, payload) = bytes.split_at_mut(IPV6_HEADER_LEN);
     Ipv6Repr {
         src_addr: source,

@@ -9,8 +9,8 @@ use smoltcp::wire::{
     IpProtocol, Ipv4Packet,
 };
 
-use super::link::Envelope;
-use super::{Frame, HOP_LIMIT, Hardware, Interface, Outgoing};
+use super::link::LinkHeader;
+use super::{Frame, HOP_LIMIT, Interface, LinkAddress, Outgoing, dropped, ignored};
 
 const ARP_HEADER_BYTES: usize = 8;
 const ADDRESS_BYTES: usize = size_of::<Ipv4Addr>();
@@ -19,15 +19,18 @@ impl Interface {
     pub(super) fn on_arp(
         &mut self,
         now: Instant,
-        own: Hardware,
+        own: LinkAddress,
         frame: &Frame<'_>,
         out: &mut [u8],
     ) -> Option<Outgoing> {
-        let arp = ArpPacket::new_checked(frame.payload).ok()?;
+        let Ok(arp) = ArpPacket::new_checked(frame.payload) else {
+            return dropped("truncated ARP");
+        };
         if arp.protocol_type() != EthernetProtocol::Ipv4
             || usize::from(arp.hardware_len()) != own.length()
+            || usize::from(arp.protocol_len()) != ADDRESS_BYTES
         {
-            return None;
+            return dropped("ARP for another kind of address");
         }
         let address = |bytes| {
             <[u8; ADDRESS_BYTES]>::try_from(bytes)
@@ -38,16 +41,18 @@ impl Interface {
             address(arp.source_protocol_addr())?,
             address(arp.target_protocol_addr())?,
         );
-        let hardware = own.read_neighbour(arp.source_hardware_addr())?;
+        let Some(hardware) = own.read_neighbour(arp.source_hardware_addr()) else {
+            return ignored("ARP from this port, or from a group");
+        };
         let heard = own.segment(frame.vlan);
         let is_probe = sender.is_unspecified();
         let claimed = if is_probe { target } else { sender };
-        self.contest(now, heard, claimed.into(), is_probe);
+        self.on_conflict(now, heard, claimed.into(), is_probe);
         self.learn(now, heard, sender.into(), hardware);
         // An announcement is no question, even if its address is ours.
         let is_question = arp.operation() == ArpOperation::Request && sender != target;
         if !is_question || !self.has(heard, target.into()) {
-            return None;
+            return ignored("ARP that asks for none of the port's addresses");
         }
         write_arp(
             own,
@@ -62,27 +67,32 @@ impl Interface {
 
     pub(super) fn on_ipv4(
         &self,
-        own: Hardware,
+        own: LinkAddress,
         frame: &Frame<'_>,
         out: &mut [u8],
     ) -> Option<Outgoing> {
-        let packet = Ipv4Packet::new_checked(frame.payload).ok()?;
+        let Ok(packet) = Ipv4Packet::new_checked(frame.payload) else {
+            return dropped("truncated IPv4");
+        };
         let (source, destination) = (packet.src_addr(), packet.dst_addr());
         let is_whole = packet.version() == 4 && !packet.more_frags() && packet.frag_offset() == 0;
         let is_for_us = packet.next_header() == IpProtocol::Icmp
             && self.has(own.segment(frame.vlan), destination.into());
-        if !is_whole
-            || !is_for_us
-            || source.is_multicast()
-            || source.is_broadcast()
-            || !packet.verify_checksum()
+        if !is_for_us {
+            return ignored("IPv4 that is not ICMP for this port");
+        }
+        if !is_whole || source.is_multicast() || source.is_broadcast() || !packet.verify_checksum()
         {
-            return None;
+            return dropped("IPv4 that is a fragment, from a group, or has a bad checksum");
         }
         let request = packet.payload();
-        Icmpv4Packet::new_checked(request).ok().filter(|icmp| {
-            icmp.msg_type() == Icmpv4Message::EchoRequest && icmp.verify_checksum()
-        })?;
+        match Icmpv4Packet::new_checked(request) {
+            Ok(icmp) if icmp.msg_type() != Icmpv4Message::EchoRequest => {
+                return ignored("ICMP that is no echo request");
+            }
+            Ok(icmp) if icmp.verify_checksum() => {}
+            _ => return dropped("ICMP that is truncated or has a bad checksum"),
+        }
 
         let length = IPV4_HEADER_LEN + request.len();
         let (outgoing, bytes) = own.begin_frame(&frame.back(), length, out)?;
@@ -127,31 +137,31 @@ pub(super) fn write_header(
 
 /// Asking for the source itself announces it, and asking from no address is a probe.
 pub(super) fn ask(
-    own: Hardware,
+    own: LinkAddress,
     vlan: Option<u16>,
     source: Ipv4Addr,
     target: Ipv4Addr,
     out: &mut [u8],
 ) -> Option<Outgoing> {
-    let envelope = Envelope {
+    let link_header = LinkHeader {
         destination: MacAddress::BROADCAST,
         vlan,
         protocol: EthernetProtocol::Arp,
     };
-    write_arp(own, &envelope, source, target, None, out)
+    write_arp(own, &link_header, source, target, None, out)
 }
 
 /// A reply to `asker`, or without one a request.
 fn write_arp(
-    own: Hardware,
-    envelope: &Envelope,
+    own: LinkAddress,
+    link_header: &LinkHeader,
     source: Ipv4Addr,
     target: Ipv4Addr,
     asker: Option<&[u8]>,
     out: &mut [u8],
 ) -> Option<Outgoing> {
     let (outgoing, bytes) = own.begin_frame(
-        envelope,
+        link_header,
         ARP_HEADER_BYTES + 2 * (own.length() + ADDRESS_BYTES),
         out,
     )?;

@@ -8,8 +8,8 @@ use smoltcp::wire::{
     IpProtocol, Ipv6Packet, Ipv6Repr, NdiscNeighborFlags, NdiscOption, NdiscOptionType,
 };
 
-use super::link::Envelope;
-use super::{Frame, HOP_LIMIT, Hardware, Interface, Outgoing, ethernet_group};
+use super::link::LinkHeader;
+use super::{Frame, HOP_LIMIT, Interface, LinkAddress, Outgoing, dropped, ethernet_group, ignored};
 
 /// Only a packet that no router has touched has this hop limit.
 const FROM_THIS_LINK: u8 = 255;
@@ -29,39 +29,42 @@ impl Interface {
     pub(super) fn on_ipv6(
         &mut self,
         now: Instant,
-        own: Hardware,
+        own: LinkAddress,
         frame: &Frame<'_>,
         out: &mut [u8],
     ) -> Option<Outgoing> {
-        let packet = Ipv6Packet::new_checked(frame.payload).ok()?;
+        let Ok(packet) = Ipv6Packet::new_checked(frame.payload) else {
+            return dropped("truncated IPv6");
+        };
         let (source, destination, message) =
             (packet.src_addr(), packet.dst_addr(), packet.payload());
         if packet.version() != 6
             || packet.next_header() != IpProtocol::Icmpv6
             || source.is_multicast()
         {
-            return None;
+            return ignored("IPv6 that is not ICMPv6 from one host");
         }
         let icmp = Icmpv6Packet::new_checked(message)
             .ok()
-            .filter(|icmp| icmp.verify_checksum(&source, &destination))?;
+            .filter(|icmp| icmp.verify_checksum(&source, &destination))
+            .or_else(|| dropped("ICMPv6 that is truncated or has a bad checksum"))?;
         let is_discovery = packet.hop_limit() == FROM_THIS_LINK && icmp.msg_code() == 0;
         let heard = own.segment(frame.vlan);
         match icmp.msg_type() {
             Icmpv6Message::EchoRequest if self.has(heard, destination.into()) => {
-                let route = Route {
-                    envelope: frame.back(),
+                let headers = Headers {
+                    link_header: frame.back(),
                     source: destination,
                     destination: source,
                 };
-                route.write(own, HOP_LIMIT, message.len(), out, |reply| {
+                headers.write(own, HOP_LIMIT, message.len(), out, |reply| {
                     reply.copy_from_slice(message);
                     Icmpv6Packet::new_unchecked(reply).set_msg_type(Icmpv6Message::EchoReply);
                 })
             }
             Icmpv6Message::NeighborAdvert if is_discovery => {
                 let target = icmp.target_addr().into();
-                self.contest(now, heard, target, false);
+                self.on_conflict(now, heard, target, false);
                 let hardware =
                     find_option(own, icmp.payload(), NdiscOptionType::TargetLinkLayerAddr)?;
                 self.learn(now, heard, target, hardware);
@@ -70,7 +73,7 @@ impl Interface {
             Icmpv6Message::NeighborSolicit if is_discovery && source.is_unspecified() => {
                 // Another port wants this address, and has none to be answered at.
                 let target = icmp.target_addr();
-                self.contest(now, heard, target.into(), true);
+                self.on_conflict(now, heard, target.into(), true);
                 let is_ours = self.has(heard, target.into());
                 is_ours.then(|| announce(own, frame.vlan, target, out))?
             }
@@ -82,12 +85,12 @@ impl Interface {
                 if let Some(hardware) = asker {
                     self.learn(now, heard, source.into(), hardware);
                 }
-                let route = Route {
-                    envelope: frame.back(),
+                let headers = Headers {
+                    link_header: frame.back(),
                     source: target,
                     destination: source,
                 };
-                route
+                headers
                     .write_discovery(
                         own,
                         target,
@@ -96,28 +99,28 @@ impl Interface {
                     )
                     .map(|advertisement| advertisement.to(asker))
             }
-            _ => None,
+            _ => ignored("ICMPv6 that asks nothing of this port"),
         }
     }
 }
 
 pub(super) fn ask(
-    own: Hardware,
+    own: LinkAddress,
     vlan: Option<u16>,
     source: Ipv6Addr,
     target: Ipv6Addr,
     out: &mut [u8],
 ) -> Option<Outgoing> {
-    Route::to_group(vlan, source, solicited_node(target)).write_discovery(own, target, None, out)
+    Headers::to_group(vlan, source, solicited_node(target)).write_discovery(own, target, None, out)
 }
 
 pub(super) fn announce(
-    own: Hardware,
+    own: LinkAddress,
     vlan: Option<u16>,
     address: Ipv6Addr,
     out: &mut [u8],
 ) -> Option<Outgoing> {
-    Route::to_group(vlan, address, IPV6_LINK_LOCAL_ALL_NODES).write_discovery(
+    Headers::to_group(vlan, address, IPV6_LINK_LOCAL_ALL_NODES).write_discovery(
         own,
         address,
         Some(NdiscNeighborFlags::OVERRIDE),
@@ -126,11 +129,15 @@ pub(super) fn announce(
 }
 
 /// An IPoIB address is padded in front, so on both links the address ends with its option.
-fn option_bytes(own: Hardware) -> usize {
+fn option_bytes(own: LinkAddress) -> usize {
     (OPTION_HEADER_BYTES + own.length()).next_multiple_of(OPTION_UNIT)
 }
 
-fn find_option(own: Hardware, mut options: &[u8], wanted: NdiscOptionType) -> Option<Hardware> {
+fn find_option(
+    own: LinkAddress,
+    mut options: &[u8],
+    wanted: NdiscOptionType,
+) -> Option<LinkAddress> {
     loop {
         let header = NdiscOption::new_unchecked(options.get(..OPTION_HEADER_BYTES)?);
         let length =
@@ -143,21 +150,21 @@ fn find_option(own: Hardware, mut options: &[u8], wanted: NdiscOptionType) -> Op
     }
 }
 
-struct Route {
-    envelope: Envelope,
+struct Headers {
+    link_header: LinkHeader,
     source: Ipv6Addr,
     destination: Ipv6Addr,
 }
 
-impl Route {
+impl Headers {
     fn to_group(vlan: Option<u16>, source: Ipv6Addr, group: Ipv6Addr) -> Self {
-        let envelope = Envelope {
+        let link_header = LinkHeader {
             destination: ethernet_group(group.into()),
             vlan,
             protocol: EthernetProtocol::Ipv6,
         };
         Self {
-            envelope,
+            link_header,
             source,
             destination: group,
         }
@@ -166,7 +173,7 @@ impl Route {
     /// An advertisement with these flags, or without them a solicitation.
     fn write_discovery(
         &self,
-        own: Hardware,
+        own: LinkAddress,
         target: Ipv6Addr,
         flags: Option<NdiscNeighborFlags>,
         out: &mut [u8],
@@ -208,13 +215,14 @@ impl Route {
     /// Writes a frame around the ICMP message of `length` bytes that `fill` writes.
     fn write(
         &self,
-        own: Hardware,
+        own: LinkAddress,
         hop_limit: u8,
         length: usize,
         out: &mut [u8],
         fill: impl FnOnce(&mut [u8]),
     ) -> Option<Outgoing> {
-        let (outgoing, bytes) = own.begin_frame(&self.envelope, IPV6_HEADER_LEN + length, out)?;
+        let (outgoing, bytes) =
+            own.begin_frame(&self.link_header, IPV6_HEADER_LEN + length, out)?;
         let (header, message) = bytes.split_at_mut(IPV6_HEADER_LEN);
         Ipv6Repr {
             src_addr: self.source,

@@ -45,7 +45,7 @@ struct IpoibAddress {
 
 /// Where on its link an interface is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Hardware {
+pub(crate) enum LinkAddress {
     #[cfg(feature = "roce")]
     Ethernet(MacAddress),
     InfiniBand {
@@ -75,9 +75,9 @@ pub(crate) struct Outgoing {
 
 impl Outgoing {
     /// Addresses an answer to the hardware address that its question gave.
-    pub(super) fn to(self, asker: Option<Hardware>) -> Self {
+    pub(super) fn to(self, asker: Option<LinkAddress>) -> Self {
         match asker {
-            Some(Hardware::InfiniBand { qpn, .. }) => Self {
+            Some(LinkAddress::InfiniBand { qpn, .. }) => Self {
                 to: Recipient::SendersQueue(qpn),
                 ..self
             },
@@ -133,17 +133,17 @@ impl<'b> Frame<'b> {
     }
 
     /// Whether it is an Ethernet frame that the port itself has sent.
-    pub(super) fn is_from(&self, own: Hardware) -> bool {
+    pub(super) fn is_from(&self, own: LinkAddress) -> bool {
         match own {
             #[cfg(feature = "roce")]
-            Hardware::Ethernet(mac) => mac == self.source,
-            Hardware::InfiniBand { .. } => false,
+            LinkAddress::Ethernet(mac) => mac == self.source,
+            LinkAddress::InfiniBand { .. } => false,
         }
     }
 
     /// The envelope of an answer.
-    pub(super) fn back(&self) -> Envelope {
-        Envelope {
+    pub(super) fn back(&self) -> LinkHeader {
+        LinkHeader {
             destination: self.source,
             vlan: self.vlan,
             protocol: self.protocol,
@@ -152,13 +152,13 @@ impl<'b> Frame<'b> {
 }
 
 /// What a link header says.
-pub(super) struct Envelope {
+pub(super) struct LinkHeader {
     pub(super) destination: MacAddress,
     pub(super) vlan: Option<u16>,
     pub(super) protocol: EthernetProtocol,
 }
 
-impl Hardware {
+impl LinkAddress {
     pub(crate) fn partition(self) -> PKey {
         match self {
             #[cfg(feature = "roce")]
@@ -227,29 +227,35 @@ impl Hardware {
     /// Writes a link header to `out`, and returns the zeroed `length` bytes after it; None if they do not fit.
     pub(super) fn begin_frame<'o>(
         self,
-        envelope: &Envelope,
+        link_header: &LinkHeader,
         length: usize,
         out: &'o mut [u8],
     ) -> Option<(Outgoing, &'o mut [u8])> {
         let (header, shortest) = match self {
             #[cfg(feature = "roce")]
             Self::Ethernet(_) => (
-                ETHERNET_HEADER_LEN + envelope.vlan.map_or(0, |_| VLAN_TAG_BYTES),
+                ETHERNET_HEADER_LEN + link_header.vlan.map_or(0, |_| VLAN_TAG_BYTES),
                 SHORTEST_ETHERNET_FRAME,
             ),
             Self::InfiniBand { .. } => (size_of::<IpoibHeader>(), 0),
         };
-        let out = out.get_mut(..shortest.max(header + length))?;
+        let Some(out) = out.get_mut(..shortest.max(header + length)) else {
+            return super::dropped("no send buffer is free, or long enough");
+        };
         out.fill(0);
-        let protocol = u16::from(envelope.protocol).into();
+        let protocol = u16::from(link_header.protocol).into();
         match self {
             #[cfg(feature = "roce")]
             Self::Ethernet(own) => {
                 let mut frame = EthernetFrame::new_unchecked(&mut *out);
-                frame.set_dst_addr(EthernetAddress(envelope.destination.octets()));
+                frame.set_dst_addr(EthernetAddress(link_header.destination.octets()));
                 frame.set_src_addr(EthernetAddress(own.octets()));
-                frame.set_ethertype(envelope.vlan.map_or(envelope.protocol, |_| VLAN_TAGGED));
-                if let Some(id) = envelope.vlan {
+                frame.set_ethertype(
+                    link_header
+                        .vlan
+                        .map_or(link_header.protocol, |_| VLAN_TAGGED),
+                );
+                if let Some(id) = link_header.vlan {
                     VlanTag {
                         priority_and_id: id.into(),
                         protocol,
@@ -265,7 +271,7 @@ impl Hardware {
             .write_to_prefix(out)
             .ok()?,
         }
-        let to = if envelope.destination.is_multicast() {
+        let to = if link_header.destination.is_multicast() {
             Recipient::Group
         } else {
             Recipient::Sender
@@ -311,7 +317,6 @@ pub(crate) fn ethernet_group(group: IpAddr) -> MacAddress {
 
 /// The InfiniBand group of an IP group, or of the IPv4 broadcast address (RFC 4391).
 #[cfg(feature = "ipoib")]
-#[inline(always)]
 pub(crate) fn ipoib_group(group: IpAddr, pkey: PKey) -> Gid {
     const TRANSIENT_LINK_LOCAL: u64 = 0xff12;
     let (signature, id): (u64, u128) = match group {
@@ -321,6 +326,6 @@ pub(crate) fn ipoib_group(group: IpAddr, pkey: PKey) -> Gid {
     };
     let prefix = TRANSIENT_LINK_LOCAL << 48
         | signature << 32
-        | u64::from(crate::route::full_member(pkey).get()) << 16;
+        | u64::from(crate::path::full_member(pkey).get()) << 16;
     Gid::new((u128::from(prefix) << u64::BITS | id).to_be_bytes())
 }

@@ -15,9 +15,9 @@ mod ipv4;
 mod ipv6;
 mod link;
 mod neighbours;
-mod notice;
 #[cfg(test)]
 mod tests;
+mod unsolicited;
 
 use core::net::IpAddr;
 use core::task::Poll;
@@ -31,18 +31,18 @@ use crate::list::List;
 pub(crate) use address::Segment;
 use address::is_same;
 pub use address::{IpAddress, ParseIpAddressError};
+pub(crate) use claim::AddressState;
 use claim::Claim;
-pub(crate) use claim::Standing;
 pub use group::Group;
 pub(crate) use ipv6::solicited_node;
 #[cfg(feature = "ipoib")]
 pub(crate) use link::ipoib_group;
-pub(crate) use link::{Frame, Hardware, Outgoing, Recipient, ethernet_group};
+pub(crate) use link::{Frame, LinkAddress, Outgoing, Recipient, ethernet_group};
 #[cfg(any(test, feature = "smoltcp-014"))]
 pub(crate) use link::{VLAN_TAG_BYTES, insert_tag, remove_tag};
 use neighbours::Neighbours;
-use notice::Message;
-pub(crate) use notice::Notice;
+use unsolicited::Message;
+pub(crate) use unsolicited::Unsolicited;
 
 /// The most addresses that a port has, an Ethernet port's link-local one included.
 pub(crate) const MAX_ADDRESSES: usize = 6;
@@ -100,10 +100,22 @@ pub(crate) enum Verdict {
     Passed,
 }
 
+/// For a frame that gets no answer although it may have wanted one.
+fn dropped<T>(why: &str) -> Option<T> {
+    log!(debug, "dropped a frame: {}", why);
+    None
+}
+
+/// For the traffic of other hosts and other stacks, of which a link has much.
+fn ignored<T>(why: &str) -> Option<T> {
+    log!(trace, "ignored a frame: {}", why);
+    None
+}
+
 /// One port's addresses and neighbours.
 pub(crate) struct Interface {
     /// None for each link that cannot carry frames.
-    links: [Option<Hardware>; MAX_LINKS],
+    links: [Option<LinkAddress>; MAX_LINKS],
     addresses: heapless::Vec<IpAddress, MAX_ADDRESSES>,
     /// One for each address.
     claims: heapless::Vec<Claim, MAX_ADDRESSES>,
@@ -112,7 +124,7 @@ pub(crate) struct Interface {
     groups: igmp::Groups,
     /// Until when silence may only mean that the switch does not forward yet.
     blocked_until: Instant,
-    has_news: bool,
+    has_changed: bool,
 }
 
 impl Interface {
@@ -126,7 +138,7 @@ impl Interface {
             #[cfg(feature = "roce")]
             groups: igmp::Groups::new(List::empty()),
             blocked_until: Instant::ZERO,
-            has_news: false,
+            has_changed: false,
         }
     }
 
@@ -155,7 +167,7 @@ impl Interface {
 
     /// With room for 8 neighbours and 4 groups.
     #[cfg(any(test, fuzzing))]
-    pub(crate) fn roomy() -> Self {
+    pub(crate) fn for_tests() -> Self {
         let mut interface = Self::new();
         interface.make_room(&mut bareverbs_hal::Heap, 8, 4).unwrap();
         interface
@@ -163,46 +175,56 @@ impl Interface {
 
     /// The frames that are due on the first link.
     #[cfg(any(test, fuzzing))]
-    pub(crate) fn speak(&mut self, now: Instant) -> impl Iterator<Item = heapless::Vec<u8, 128>> {
+    pub(crate) fn due_frames(
+        &mut self,
+        now: Instant,
+    ) -> impl Iterator<Item = heapless::Vec<u8, 128>> {
         core::iter::from_fn(move || {
             let mut out = [0xaa; 128];
-            let frame = self.next_notice(now)?.write(self.links[0]?, &mut out)?;
+            let frame = self
+                .next_unsolicited(now)?
+                .write(self.links[0]?, &mut out)?;
             out[..frame.length].try_into().ok()
         })
     }
 
     /// Follows a link; None while it is down. On a new link, neighbours are asked and told anew.
-    pub(crate) fn set_hardware(&mut self, now: Instant, link: usize, hardware: Option<Hardware>) {
+    pub(crate) fn set_link_address(
+        &mut self,
+        now: Instant,
+        link: usize,
+        hardware: Option<LinkAddress>,
+    ) {
         let old = core::mem::replace(&mut self.links[link], hardware);
         if old == hardware {
             return;
         }
-        let lost = old.map(Hardware::partition);
+        let lost = old.map(LinkAddress::partition);
         self.neighbours
             .forget(&|found| Some(found.partition()) == lost);
         for index in 0..self.addresses.len() {
             let segment = self.addresses[index].segment();
             let is_joined = hardware.is_some_and(|new| segment.is_in(new.partition()));
-            if is_joined || self.hardware_in(segment).is_none() {
+            if is_joined || self.link_address_in(segment).is_none() {
                 self.claims[index].renew();
             }
         }
         #[cfg(feature = "roce")]
         self.groups.renew();
         self.blocked_until = match hardware {
-            Some(Hardware::InfiniBand { .. }) | None => Instant::ZERO,
+            Some(LinkAddress::InfiniBand { .. }) | None => Instant::ZERO,
             #[cfg_attr(not(feature = "roce"), allow(unreachable_patterns))]
             Some(_) => now + SPANNING_TREE_DELAY,
         };
-        self.has_news = true;
+        self.has_changed = true;
     }
 
     /// None unless the link can carry frames.
-    pub(crate) fn hardware(&self, link: usize) -> Option<Hardware> {
+    pub(crate) fn link_address(&self, link: usize) -> Option<LinkAddress> {
         self.links[link]
     }
 
-    fn hardware_in(&self, segment: Segment) -> Option<Hardware> {
+    fn link_address_in(&self, segment: Segment) -> Option<LinkAddress> {
         let mut links = self.links.into_iter().flatten();
         links.find(|own| segment.is_in(own.partition()))
     }
@@ -213,9 +235,9 @@ impl Interface {
     }
 
     /// Each address with its standing, and its place in the card's tables.
-    pub(crate) fn claims(&self) -> impl Iterator<Item = (&IpAddress, Standing, usize)> {
+    pub(crate) fn claims(&self) -> impl Iterator<Item = (&IpAddress, AddressState, usize)> {
         let pairs = self.addresses.iter().zip(&self.claims);
-        pairs.map(|(own, claim)| (own, claim.standing, claim.place.into()))
+        pairs.map(|(own, claim)| (own, claim.state, claim.place.into()))
     }
 
     fn position(&self, address: &IpAddress) -> Option<usize> {
@@ -224,8 +246,8 @@ impl Interface {
         })
     }
 
-    pub(crate) fn standing(&self, address: &IpAddress) -> Option<Standing> {
-        Some(self.claims[self.position(address)?].standing)
+    pub(crate) fn state(&self, address: &IpAddress) -> Option<AddressState> {
+        Some(self.claims[self.position(address)?].state)
     }
 
     /// Adds an address, or changes the settings of one that the port has. One that was taken is
@@ -235,7 +257,7 @@ impl Interface {
         if let Some(old) = self.position(&new) {
             self.addresses[old] = new;
             match &mut self.claims[old] {
-                claim if claim.standing == Standing::Taken => claim.renew(),
+                claim if claim.state == AddressState::Duplicate => claim.renew(),
                 claim => claim.forget_gateway(),
             }
             return Ok(());
@@ -284,7 +306,7 @@ impl Interface {
         self.claims.remove(index);
         self.neighbours.forget_source(address.address);
         self.listen_for(address, false);
-        self.has_news = true;
+        self.has_changed = true;
         Ok(())
     }
 
@@ -327,7 +349,7 @@ impl Interface {
         vlan: Option<u16>,
         own: IpAddr,
         peer: IpAddr,
-    ) -> Option<Hardware> {
+    ) -> Option<LinkAddress> {
         let in_vlan = || {
             let pairs = self.addresses.iter().zip(&self.claims);
             pairs.filter(|(address, _)| address.vlan == vlan)
@@ -348,8 +370,8 @@ impl Interface {
         source: &IpAddress,
         segment: Segment,
         destination: IpAddr,
-    ) -> Poll<Result<Hardware, Error>> {
-        let Some(own) = self.hardware_in(segment) else {
+    ) -> Poll<Result<LinkAddress, Error>> {
+        let Some(own) = self.link_address_in(segment) else {
             return Poll::Pending;
         };
         if self.has(own.segment(source.vlan), destination) {
@@ -365,7 +387,7 @@ impl Interface {
     }
 
     /// Forgets the neighbours and gateways at hardware addresses that have led nowhere.
-    pub(crate) fn forget(&mut self, is_stale: &dyn Fn(Hardware) -> bool) {
+    pub(crate) fn forget(&mut self, is_stale: &dyn Fn(LinkAddress) -> bool) {
         self.neighbours.forget(is_stale);
         let claims = self.claims.iter_mut();
         claims
@@ -382,6 +404,10 @@ impl Interface {
         out: &mut [u8],
     ) -> Verdict {
         let Some(own) = self.links[link].filter(|&own| !frame.is_from(own)) else {
+            log!(
+                trace,
+                "ignored a frame: it is the port's own, or the link is not up"
+            );
             return Verdict::Passed;
         };
         let answer = match frame.protocol {
@@ -389,11 +415,18 @@ impl Interface {
             EthernetProtocol::Ipv4 => self.on_ipv4(own, frame, out),
             EthernetProtocol::Ipv6 if cfg!(feature = "ipv6") => self.on_ipv6(now, own, frame, out),
             // A port that blocks still sends the switch's own protocols.
-            _ => return Verdict::Passed,
+            other => {
+                log!(
+                    trace,
+                    "ignored a frame: EtherType {:#06x}",
+                    u16::from(other)
+                );
+                return Verdict::Passed;
+            }
         };
         self.blocked_until = self.blocked_until.min(now + AFTER_BLOCKING);
         #[cfg(feature = "roce")]
-        if let Hardware::Ethernet(mac) = own {
+        if let LinkAddress::Ethernet(mac) = own {
             self.groups.on_frame(now, mac, frame);
         }
         answer.map_or(Verdict::Passed, Verdict::Answered)
@@ -404,13 +437,16 @@ impl Interface {
         let deadlines = self.claims.iter().map(Claim::deadline).enumerate();
         deadlines
             .filter(|&(index, due)| {
-                due != Instant::NEVER && self.hardware_in(self.addresses[index].segment()).is_some()
+                due != Instant::NEVER
+                    && self
+                        .link_address_in(self.addresses[index].segment())
+                        .is_some()
             })
             .min_by_key(|&(_, due)| due)
     }
 
     /// The next probe, announcement, question or report that is due.
-    pub(crate) fn next_notice(&mut self, now: Instant) -> Option<Notice> {
+    pub(crate) fn next_unsolicited(&mut self, now: Instant) -> Option<Unsolicited> {
         // First, so that the switch lets the answer to a probe through.
         #[cfg(feature = "roce")]
         if self.next_report() <= now {
@@ -419,13 +455,13 @@ impl Interface {
         while let Some((index, _)) = self.next_claim().filter(|&(_, due)| due <= now) {
             let own = &self.addresses[index];
             if let Some(message) = self.claims[index].advance(now, own) {
-                self.has_news |= matches!(message, Message::Announce(_));
-                return Some(Notice::new(own.segment(), message));
+                self.has_changed |= matches!(message, Message::Announce(_));
+                return Some(Unsolicited::new(own.segment(), message));
             }
         }
         while self.neighbours.deadline() <= now {
             match self.neighbours.ask(now, self.blocked_until) {
-                None => self.has_news = true,
+                None => self.has_changed = true,
                 question => return question,
             }
         }
@@ -436,22 +472,22 @@ impl Interface {
     #[cfg(feature = "roce")]
     fn next_report(&self) -> Instant {
         match self.links[0] {
-            Some(Hardware::Ethernet(_)) => self.groups.deadline(),
+            Some(LinkAddress::Ethernet(_)) => self.groups.deadline(),
             _ => Instant::NEVER,
         }
     }
 
     #[cfg(feature = "roce")]
-    fn report(&mut self, now: Instant) -> Option<Notice> {
+    fn report(&mut self, now: Instant) -> Option<Unsolicited> {
         use bareverbs_mlx4::Gid;
         let (vlan, group, is_member) = self.groups.report(now, self.blocked_until)?;
         let source = match (group, self.links[0]?) {
             // MLD must come from a link-local address, which is the same in every VLAN.
-            (IpAddr::V6(_), Hardware::Ethernet(mac)) => {
+            (IpAddr::V6(_), LinkAddress::Ethernet(mac)) => {
                 Gid::from_parts(Gid::DEFAULT_PREFIX, mac.to_guid()).to_ip()
             }
             _ => (self.claims())
-                .filter(|&(own, standing, _)| own.vlan == vlan && standing == Standing::Owned)
+                .filter(|&(own, state, _)| own.vlan == vlan && state == AddressState::Assigned)
                 .map(|(own, ..)| own.address)
                 .find(IpAddr::is_ipv4)
                 .unwrap_or(core::net::Ipv4Addr::UNSPECIFIED.into()),
@@ -460,7 +496,7 @@ impl Interface {
             vlan,
             partition: None,
         };
-        Some(Notice::new(
+        Some(Unsolicited::new(
             segment,
             Message::Report {
                 source,
@@ -470,7 +506,7 @@ impl Interface {
         ))
     }
 
-    /// When to call [`Interface::next_notice`] again.
+    /// When to call [`Interface::next_unsolicited`] again.
     pub(crate) fn deadline(&self) -> Instant {
         let claim = self.next_claim().map_or(Instant::NEVER, |(_, due)| due);
         #[cfg(feature = "roce")]
@@ -479,8 +515,8 @@ impl Interface {
     }
 
     /// Whether an address or a neighbour has been settled since the last call.
-    pub(crate) fn take_news(&mut self) -> bool {
-        core::mem::take(&mut self.has_news)
+    pub(crate) fn take_change(&mut self) -> bool {
+        core::mem::take(&mut self.has_changed)
     }
 
     /// An address that another host has been heard to use, once for each time.
@@ -491,25 +527,25 @@ impl Interface {
 
     /// Whether the port uses `address` where a frame was `heard`.
     fn has(&self, heard: Segment, address: IpAddr) -> bool {
-        self.claims().any(|(own, standing, _)| {
-            standing == Standing::Owned
+        self.claims().any(|(own, state, _)| {
+            state == AddressState::Assigned
                 && own.segment().covers(heard)
                 && is_same(&own.address, &address)
         })
     }
 
     /// Another host uses `address`, or if `is_probe` would like to.
-    fn contest(&mut self, now: Instant, heard: Segment, address: IpAddr, is_probe: bool) {
+    fn on_conflict(&mut self, now: Instant, heard: Segment, address: IpAddr, is_probe: bool) {
         for (own, claim) in self.addresses.iter().zip(&mut self.claims) {
             if own.segment().covers(heard) && is_same(&own.address, &address) {
-                claim.contest(now, is_probe);
-                self.has_news = true;
+                claim.on_conflict(now, address, is_probe);
+                self.has_changed = true;
             }
         }
     }
 
-    fn learn(&mut self, now: Instant, heard: Segment, address: IpAddr, hardware: Hardware) {
-        self.has_news |= self.neighbours.learn(now, heard, address, hardware);
+    fn learn(&mut self, now: Instant, heard: Segment, address: IpAddr, hardware: LinkAddress) {
+        self.has_changed |= self.neighbours.learn(now, heard, address, hardware);
         for (own, claim) in self.addresses.iter().zip(&mut self.claims) {
             let is_gateway = own
                 .gateway

@@ -9,11 +9,11 @@ use core::time::Duration;
 
 use bareverbs_hal::Instant;
 
-use super::{Hardware, Message, Notice, Segment, is_same};
+use super::{LinkAddress, Message, Segment, Unsolicited, is_same};
 use crate::list::List;
 
 /// How long a neighbour is asked for, on a link that is known to carry frames.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 pub(super) const LIFETIME: Duration = Duration::from_secs(30);
 /// A failure that nobody has read in this time was for a caller who has given up.
@@ -22,7 +22,7 @@ const UNREAD_FAILURE: Duration = Duration::from_secs(4);
 #[derive(Clone, Copy)]
 enum State {
     Asking { since: Instant },
-    Found(Hardware),
+    Found(LinkAddress),
     Silent,
 }
 
@@ -60,7 +60,7 @@ impl Neighbours {
     }
 
     /// Forgets the neighbours that were found at such hardware addresses.
-    pub(super) fn forget(&mut self, is_stale: &dyn Fn(Hardware) -> bool) {
+    pub(super) fn forget(&mut self, is_stale: &dyn Fn(LinkAddress) -> bool) {
         self.entries
             .retain(|entry| !matches!(entry.state, State::Found(found) if is_stale(found)));
     }
@@ -79,7 +79,7 @@ impl Neighbours {
         segment: Segment,
         source: IpAddr,
         address: IpAddr,
-    ) -> Poll<Option<Hardware>> {
+    ) -> Poll<Option<LinkAddress>> {
         self.entries
             .retain(|entry| entry.is_asking() || now <= entry.due);
         let is_wanted =
@@ -116,7 +116,7 @@ impl Neighbours {
         now: Instant,
         heard_on: Segment,
         address: IpAddr,
-        hardware: Hardware,
+        hardware: LinkAddress,
     ) -> bool {
         let mut is_wanted = false;
         for entry in self.entries.iter_mut() {
@@ -125,6 +125,7 @@ impl Neighbours {
                 matches!(entry.state, State::Found(old) if old.partition() != hardware.partition());
             if entry.segment.covers(heard_on) && is_same(&entry.address, &address) && !is_elsewhere
             {
+                log!(debug, "the neighbour {} has answered", address);
                 (entry.state, entry.due) = (State::Found(hardware), now + LIFETIME);
                 is_wanted = true;
             }
@@ -135,22 +136,27 @@ impl Neighbours {
 
     /// Takes the most overdue question a step further; None if that gives it up, which none is
     /// before `not_before`.
-    pub(super) fn ask(&mut self, now: Instant, not_before: Instant) -> Option<Notice> {
+    pub(super) fn ask(&mut self, now: Instant, not_before: Instant) -> Option<Unsolicited> {
         let asking = self.entries.iter_mut().filter(|entry| entry.is_asking());
         let entry = asking.min_by_key(|entry| entry.due)?;
         let (source, target) = (entry.source, entry.address);
-        let notice = match entry.state {
-            State::Asking { since } if now < not_before.max(since + PATIENCE) => {
+        let unsolicited = match entry.state {
+            State::Asking { since } if now < not_before.max(since + TIMEOUT) => {
+                log!(debug, "asking for the neighbour {}", target);
                 entry.due = now + RETRY_INTERVAL;
-                Some(Notice::new(entry.segment, Message::Ask { source, target }))
+                Some(Unsolicited::new(
+                    entry.segment,
+                    Message::Ask { source, target },
+                ))
             }
             _ => {
+                log!(debug, "giving up on the neighbour {}", target);
                 (entry.state, entry.due) = (State::Silent, now + UNREAD_FAILURE);
                 None
             }
         };
         self.plan();
-        notice
+        unsolicited
     }
 
     fn plan(&mut self) {

@@ -11,18 +11,18 @@ use smoltcp::wire::{
     Icmpv4Packet, Icmpv4Repr, Icmpv6Packet, Icmpv6Repr, IpProtocol, IpRepr, Ipv6Packet,
 };
 
-use super::link::Envelope;
+use super::link::LinkHeader;
 use super::*;
 
 /// Long after the link has come up.
 const START: Instant = Instant::from_nanos(60_000_000_000);
 
-fn ethernet(host: u8) -> Hardware {
-    Hardware::Ethernet(MacAddress::new([2, 0, 0, 0, 0, host]))
+fn ethernet(host: u8) -> LinkAddress {
+    LinkAddress::Ethernet(MacAddress::new([2, 0, 0, 0, 0, host]))
 }
 
-fn infiniband(host: u8) -> Hardware {
-    Hardware::InfiniBand {
+fn infiniband(host: u8) -> LinkAddress {
+    LinkAddress::InfiniBand {
         qpn: Qpn::new(0x48),
         gid: Gid::from_parts(Gid::DEFAULT_PREFIX, Guid::new(host.into())),
         partition: PKey::DEFAULT,
@@ -38,7 +38,7 @@ fn address(text: &str) -> IpAddress {
 }
 
 /// Host 1 or 2, with its announcements already made.
-fn host(link: fn(u8) -> Hardware, number: u8, vlan: Option<u16>) -> Interface {
+fn host(link: fn(u8) -> LinkAddress, number: u8, vlan: Option<u16>) -> Interface {
     let mut interface = new_host(link, number, vlan);
     run(&mut interface, Instant::ZERO, START);
     assert_eq!(interface.deadline(), Instant::NEVER);
@@ -56,9 +56,9 @@ fn run(interface: &mut Interface, from: Instant, to: Instant) -> Vec<(Instant, V
 }
 
 /// The same, on a link that has just come up.
-fn new_host(link: fn(u8) -> Hardware, number: u8, vlan: Option<u16>) -> Interface {
-    let mut interface = Interface::roomy();
-    interface.set_hardware(Instant::ZERO, 0, Some(link(number)));
+fn new_host(link: fn(u8) -> LinkAddress, number: u8, vlan: Option<u16>) -> Interface {
+    let mut interface = Interface::for_tests();
+    interface.set_link_address(Instant::ZERO, 0, Some(link(number)));
     for text in [
         std::format!("10.0.0.{number}/24"),
         std::format!("fd00::{number}/64"),
@@ -71,19 +71,27 @@ fn new_host(link: fn(u8) -> Hardware, number: u8, vlan: Option<u16>) -> Interfac
 }
 
 fn sent(interface: &mut Interface, now: Instant) -> Vec<Vec<u8>> {
-    interface.speak(now).map(|frame| frame.to_vec()).collect()
+    interface
+        .due_frames(now)
+        .map(|frame| frame.to_vec())
+        .collect()
 }
 
-fn parse(own: Hardware, bytes: &[u8]) -> Option<Frame<'_>> {
+fn parse(own: LinkAddress, bytes: &[u8]) -> Option<Frame<'_>> {
     match own {
-        Hardware::Ethernet(_) => Frame::ethernet(bytes, None),
-        Hardware::InfiniBand { .. } => Frame::ipoib(bytes),
+        LinkAddress::Ethernet(_) => Frame::ethernet(bytes, None),
+        LinkAddress::InfiniBand { .. } => Frame::ipoib(bytes),
     }
 }
 
 fn deliver(interface: &mut Interface, bytes: &[u8]) -> Option<Vec<u8>> {
     let mut out = [0xaa; 200];
-    match interface.receive(START, 0, &parse(interface.hardware(0)?, bytes)?, &mut out) {
+    match interface.receive(
+        START,
+        0,
+        &parse(interface.link_address(0)?, bytes)?,
+        &mut out,
+    ) {
         Verdict::Answered(answer) => Some(out[..answer.length].to_vec()),
         Verdict::Passed => None,
     }
@@ -93,7 +101,7 @@ fn resolve(
     interface: &mut Interface,
     now: Instant,
     destination: &str,
-) -> Poll<Result<Hardware, Error>> {
+) -> Poll<Result<LinkAddress, Error>> {
     let source = *interface.route(ip(destination), None).unwrap();
     interface.resolve(now, &source, source.segment(), ip(destination))
 }
@@ -104,7 +112,7 @@ fn question(asker: &mut Interface, destination: &str) -> Vec<u8> {
 }
 
 /// Host 1's echo request, or the reply that it expects, as smoltcp writes them.
-fn echo(link: fn(u8) -> Hardware, [one, two]: [&str; 2], reply: bool, data: &[u8]) -> Vec<u8> {
+fn echo(link: fn(u8) -> LinkAddress, [one, two]: [&str; 2], reply: bool, data: &[u8]) -> Vec<u8> {
     let (from, to, source, destination) = if reply {
         (2, 1, ip(two), ip(one))
     } else {
@@ -122,14 +130,14 @@ fn echo(link: fn(u8) -> Hardware, [one, two]: [&str; 2], reply: bool, data: &[u8
         8 + data.len(),
         HOP_LIMIT,
     );
-    let envelope = Envelope {
+    let link_header = LinkHeader {
         destination: MacAddress::new([2, 0, 0, 0, 0, to]),
         vlan: None,
         protocol,
     };
     let (mut out, checksums, ident, seq_no) = ([0; 400], ChecksumCapabilities::default(), 7, 9);
     let (frame, packet) = link(from)
-        .begin_frame(&envelope, header.buffer_len(), &mut out)
+        .begin_frame(&link_header, header.buffer_len(), &mut out)
         .unwrap();
     header.emit(&mut *packet, &checksums);
     let message = &mut packet[header.header_len()..];
@@ -172,7 +180,7 @@ fn echo(link: fn(u8) -> Hardware, [one, two]: [&str; 2], reply: bool, data: &[u8
     out[..frame.length].to_vec()
 }
 
-const LINKS: [fn(u8) -> Hardware; 2] = [ethernet, infiniband];
+const LINKS: [fn(u8) -> LinkAddress; 2] = [ethernet, infiniband];
 const PAIRS: [[&str; 2]; 2] = [["10.0.0.1", "10.0.0.2"], ["fd00::1", "fd00::2"]];
 
 #[test]
@@ -250,7 +258,7 @@ fn a_neighbour_that_comes_back_with_other_hardware_is_followed() {
         let (mut one, mut two) = (host(infiniband, 1, None), host(infiniband, 2, None));
         let answer = deliver(&mut two, &question(&mut one, target)).unwrap();
         deliver(&mut one, &answer);
-        two.set_hardware(START, 0, Some(infiniband(3)));
+        two.set_link_address(START, 0, Some(infiniband(3)));
         let frames = run(&mut two, START, START + Duration::from_secs(1));
         for (_, announcement) in &frames[frames.len() - 2..] {
             assert_eq!(
@@ -289,7 +297,7 @@ fn ping_is_answered_if_it_is_ours_intact_and_fits() {
 
 #[test]
 fn the_longest_prefix_wins_and_a_gateway_comes_last() {
-    let mut interface = Interface::roomy();
+    let mut interface = Interface::for_tests();
     for new in [
         address("10.0.0.1/8").gateway(ip("10.0.0.254")),
         address("10.1.0.1/16"),
@@ -322,7 +330,7 @@ fn unusable_addresses_are_refused() {
     ] {
         assert!(text.parse::<IpAddress>().is_err(), "{text}");
     }
-    let (mut interface, good) = (Interface::roomy(), address("10.0.0.1/24"));
+    let (mut interface, good) = (Interface::for_tests(), address("10.0.0.1/24"));
     for bad in [
         good.vlan(0),
         good.vlan(4095),

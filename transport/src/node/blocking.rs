@@ -54,6 +54,7 @@ impl<P: Platform> Node<P> {
     }
 
     /// Polls until a peer asks for a connection.
+    #[doc(alias = "rdma_get_request")]
     pub fn wait_request(
         &mut self,
         listener: Listener,
@@ -106,6 +107,7 @@ impl<P: Platform> Node<P> {
     /// If a connection could not deliver its last requests, the card stops all the same, and the
     /// error is why that connection ended. That includes one that was dropped or released earlier,
     /// unless its [event](crate::Event::Closed) has been collected.
+    #[doc(alias = "ibv_close_device")]
     pub fn shutdown(&mut self) -> Result<(), Error> {
         self.begin_shutdown();
         let stopped = |node: &mut Self| Ok((node.state() == NodeState::Stopped).then_some(()));
@@ -174,7 +176,9 @@ impl<P: Platform> Node<P> {
         match slot.state {
             ConnectionState::Replied | ConnectionState::Connected => Ok(Some(())),
             _ if slot.was_connected && !slot.is_datagram() => Ok(Some(())),
-            ConnectionState::Idle if slot.is_datagram() && self.is_placed(slot) => Ok(Some(())),
+            ConnectionState::Idle if slot.is_datagram() && self.has_pkey_index(slot) => {
+                Ok(Some(()))
+            }
             ConnectionState::LookupFailed(reason) | ConnectionState::Closed(reason) => {
                 Err(reason.into())
             }

@@ -15,6 +15,7 @@ impl<P: Platform> Node<P> {
     ///
     /// Private data needs a peer that can still hear it: one that is connected, or with
     /// [`manual_replies`](crate::Options::manual_replies) one that waits for an answer.
+    #[doc(alias = "rdma_disconnect")]
     pub fn disconnect(
         &mut self,
         connection: impl Into<ConnectionId>,
@@ -60,6 +61,7 @@ impl<P: Platform> Node<P> {
     ///
     /// A [`Connection`](crate::Connection) needs only to be dropped. Releasing it does the same to
     /// its queue pair, and leaves the handle stale.
+    #[doc(alias("rdma_destroy_qp", "rdma_destroy_id"))]
     pub fn release(&mut self, id: ConnectionId) -> Result<(), Error> {
         self.slots.get_mut(id)?.is_released = true;
         self.close(id.index());
@@ -76,7 +78,8 @@ impl<P: Platform> Node<P> {
         slot.terms.manual_replies = false;
         if slot.ending.is_none() && !slot.lingers() {
             if self.device.close_sends(slot.id.qp()) == Ok(false) {
-                (slot.has_lingered, slot.state) = (true, ConnectionState::Closing);
+                slot.has_lingered = true;
+                slot.set_state(ConnectionState::Closing);
                 slot.linger_until = now + slot.terms.linger;
                 return self.watch.linger(index);
             }
@@ -86,7 +89,7 @@ impl<P: Platform> Node<P> {
     }
 
     /// Stops the queue pair, then tells the peer, then the program.
-    pub(super) fn wind_down(&mut self, index: usize, reason: Closed) {
+    pub(super) fn tear_down(&mut self, index: usize, reason: Closed) {
         let Some(slot) = self.slots.at(index) else {
             return;
         };
@@ -112,7 +115,7 @@ impl<P: Platform> Node<P> {
             self.undelivered.get_or_insert(reason);
         }
         if let Some(cm_id) = cm_id.filter(|_| is_first_step) {
-            self.distrust_path(cm_id, reason);
+            self.invalidate_path(cm_id, reason);
         }
         // None is refused here unless the queue pair or the card is gone, which flushes it too.
         if let Some(stopping) = stopping {

@@ -18,7 +18,7 @@ use crate::{
 /// The most that a completion queue and a queue pair take together.
 pub(super) const OPENING_COMMANDS: usize = 4;
 /// How long opening waits for the firmware. A command takes well under a millisecond.
-const OPENING_PATIENCE: Duration = Duration::from_millis(50);
+const OPEN_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// What the two ends of a connection have settled on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ impl<P: Platform> Node<P> {
         &mut self,
         options: &Options,
     ) -> Result<(QueueSet<P>, ConnectionId), Error> {
-        self.patiently(|node| node.try_open(options))
+        self.retry_while_busy(|node| node.try_open(options))
     }
 
     // Its large temporaries are then off the stack while the node is polled.
@@ -67,20 +67,21 @@ impl<P: Platform> Node<P> {
     ///
     /// Post to its [`qp`](ConnectionId::qp) in `queues`. It lasts until it is
     /// [`release`](Self::release)d or the set is dropped.
+    #[doc(alias = "rdma_create_qp")]
     pub fn open_on(
         &mut self,
         queues: &mut QueueSet<P>,
         options: &Options,
     ) -> Result<ConnectionId, Error> {
-        self.patiently(|node| node.add_queue_pair(queues, None, options))
+        self.retry_while_busy(|node| node.add_queue_pair(queues, None, options))
     }
 
     /// Repeats `open` while it lacks something that the queued commands may free.
-    fn patiently<T>(
+    fn retry_while_busy<T>(
         &mut self,
         mut open: impl FnMut(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let deadline = self.now() + OPENING_PATIENCE;
+        let deadline = self.now() + OPEN_TIMEOUT;
         loop {
             match open(self) {
                 Err(
@@ -110,7 +111,7 @@ impl<P: Platform> Node<P> {
     ) -> Result<ConnectionId, Error> {
         let index = self.reserve_opening(1)?;
         let mut terms = options.terms();
-        let pkey_index = self.first_entry(&mut terms)?;
+        let pkey_index = self.initial_pkey_index(&mut terms)?;
         let pd = match &options.pd {
             Some(pd) => pd.clone(),
             None => self.device.create_pd()?,
@@ -137,6 +138,7 @@ impl<P: Platform> Node<P> {
     /// Starts to connect. The outcome shows in the [`connection_state`](Self::connection_state), and as an event.
     ///
     /// Private data that would not arrive exactly as given is refused; see [`Address`].
+    #[doc(alias("rdma_connect", "rdma_resolve_addr", "rdma_resolve_route"))]
     pub fn connect(
         &mut self,
         connection: impl Into<ConnectionId>,
@@ -175,12 +177,12 @@ impl<P: Platform> Node<P> {
         let cm_id = self.cm.open(&service, &terms.offer, private_data)?;
         self.slots.bind(id.index(), cm_id);
         self.slots.get_mut(id)?.host = Some(to.host());
-        self.resolver = Some(Self::resolve_paths);
-        self.progress.resolve(id.index());
+        self.resolver.add(id.index());
         Ok(())
     }
 
     /// In [`ConnectionState::Replied`], tells the peer that the connection is ready to use.
+    #[doc(alias = "rdma_establish")]
     pub fn confirm(
         &mut self,
         connection: impl Into<ConnectionId>,
@@ -221,25 +223,27 @@ impl<P: Platform> Node<P> {
     }
 
     /// The terms of a connection that is up.
+    #[doc(alias = "ibv_query_qp")]
     pub fn agreed(&self, connection: impl Into<ConnectionId>) -> Result<Agreed, Error> {
         let id = connection.into();
         let agreement = self
             .cm
             .agreement(self.in_state(id, ConnectionState::Connected)?)?;
-        let route = self.card_route(agreement, &self.slots.get(id)?.terms)?;
+        let qp_route = self.card_route(agreement, &self.slots.get(id)?.terms)?;
         Ok(Agreed {
-            port: agreement.path.route.port,
-            peer_gid: agreement.path.route.remote_gid,
+            port: agreement.path.av.port,
+            peer_gid: agreement.path.av.remote_gid,
             peer_qpn: agreement.remote_qpn,
-            partition: crate::route::full_member(agreement.path.route.pkey),
+            partition: crate::path::full_member(agreement.path.av.pkey),
             mtu: agreement.path.mtu,
             initiator_depth: agreement.initiator_depth,
             responder_depth: agreement.responder_resources,
-            detection_time: route.detection_time(),
+            detection_time: qp_route.detection_time(),
         })
     }
 
     /// Where to send datagrams for the service that an endpoint has last connected to.
+    #[doc(alias = "ibv_create_ah")]
     pub fn destination(&self, endpoint: impl Into<ConnectionId>) -> Result<Destination, Error> {
         let id = endpoint.into();
         let slot = self.slots.get(id)?;
@@ -260,6 +264,7 @@ impl<P: Platform> Node<P> {
     }
 
     /// Where to send the answer to a datagram that `endpoint` has received, with its own key.
+    #[doc(alias = "ibv_create_ah_from_wc")]
     pub fn sender(
         &self,
         endpoint: impl Into<ConnectionId>,
@@ -268,17 +273,17 @@ impl<P: Platform> Node<P> {
         let slot = self.slots.get(endpoint.into())?;
         let header = datagram.buffer().and_then(|buffer| buffer.first_chunk());
         let (port, sender) = (slot.terms.port, datagram.sender());
-        let mut route = header
+        let mut av = header
             .filter(|_| slot.is_datagram() && datagram.is_receive())
-            .and_then(|header| self.route_back(port, &sender, sender.is_global().then_some(header)))
+            .and_then(|header| self.av_from_wc(port, &sender, sender.is_global().then_some(header)))
             .ok_or(DeviceError::Invalid(
                 "the completion is not that of a datagram",
             ))?;
-        route.pkey = slot.terms.policy.entry.1;
-        slot.terms.policy.mark(&mut route);
+        av.pkey = slot.terms.policy.entry.1;
+        slot.terms.policy.mark(&mut av);
         Ok(Destination::new(
             slot.pd()?,
-            &self.card_path(&route).ok_or(Closed::PortLost(port))?,
+            &self.card_path(&av).ok_or(Closed::PortLost(port))?,
             sender.qpn(),
             slot.terms.offer.qkey,
         ))

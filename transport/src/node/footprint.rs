@@ -2,10 +2,11 @@
 
 use bareverbs_mlx4::Event as DeviceEvent;
 
-use super::progress::Progress;
+use super::commands::QpCommands;
+use super::rtu::RtuWatch;
 use super::slots::Slots;
-use super::watch::Watch;
-use super::{SPARE_EVENTS, management, port};
+use super::watch::SendWatch;
+use super::{SPARE_EVENTS, mad, port, resolve};
 use crate::Config;
 use crate::cm::Cm;
 use crate::fifo::Fifo;
@@ -17,7 +18,7 @@ impl Config {
     /// The most DMA memory that the node takes. Connections and buffers come on top.
     #[must_use]
     pub fn dma_bytes(&self) -> usize {
-        let own = management::dma_bytes(self);
+        let own = mad::dma_bytes(self);
         #[cfg(feature = "ip")]
         let own = own + super::network::DMA_BYTES;
         self.profile.dma_bytes().saturating_add(own)
@@ -30,11 +31,13 @@ impl Config {
             return usize::MAX;
         }
         let own = port::table_bytes(self)
-            + management::table_bytes(self)
+            + mad::table_bytes(self)
             + Cm::table_bytes(self.connections, self.listeners)
             + Slots::table_bytes(self.connections)
-            + Progress::table_bytes(self.connections)
-            + Watch::table_bytes(self.connections)
+            + QpCommands::table_bytes(self.connections)
+            + resolve::table_bytes(self.connections)
+            + RtuWatch::table_bytes(self.connections)
+            + SendWatch::table_bytes(self.connections)
             + Fifo::<DeviceEvent>::table_bytes(self.connections + SPARE_EVENTS);
         #[cfg(feature = "ip")]
         let own = own + super::network::table_bytes(self);

@@ -10,7 +10,7 @@ use super::Node;
 use crate::{Closed, ConnectionState, DeviceError, Error, NodeState};
 
 /// How long a shutdown waits for its last messages to leave the card.
-const FAREWELL: Duration = Duration::from_millis(500);
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long a node that restarts by itself leaves a failed card alone.
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
@@ -47,7 +47,7 @@ pub(super) enum Phase {
     },
     Running,
     /// The connections below `closed` are over.
-    Leaving {
+    Disconnecting {
         closed: usize,
         deadline: Instant,
     },
@@ -65,7 +65,7 @@ impl<P: Platform> Node<P> {
             (Phase::Stopping(Some(error)), CardState::Stopped) => NodeState::Failed(*error),
             (_, CardState::Failed(fault)) => NodeState::Failed(fault),
             (_, CardState::Stopped) => NodeState::Stopped,
-            (Phase::Leaving { .. } | Phase::Stopping(_), _) | (_, CardState::Stopping) => {
+            (Phase::Disconnecting { .. } | Phase::Stopping(_), _) | (_, CardState::Stopping) => {
                 NodeState::Stopping
             }
             (Phase::Running, _) => NodeState::Running,
@@ -79,16 +79,17 @@ impl<P: Platform> Node<P> {
         (self.recovery.is_suspended, self.recovery.cause) = (true, None);
         match self.phase {
             Phase::Running => {
+                log!(info, "the node is shutting down");
                 self.cm.reject_unanswered(self.now());
-                self.cm.begin_leaving();
+                self.cm.begin_shutdown();
                 self.undelivered = None;
                 (0..self.slots.capacity()).for_each(|index| self.close(index));
-                self.phase = Phase::Leaving {
+                self.phase = Phase::Disconnecting {
                     closed: 0,
                     deadline: Instant::NEVER,
                 };
             }
-            Phase::Leaving { .. } => {}
+            Phase::Disconnecting { .. } => {}
             Phase::Stopping(_) => self.device.begin_shutdown(),
             _ => self.stop(None),
         }
@@ -104,12 +105,13 @@ impl<P: Platform> Node<P> {
 
     fn start_again(&mut self) -> Result<(), DeviceError> {
         self.device.restart()?;
+        log!(info, "the node is starting again");
         self.recovery.restarts = self.device.restarts();
         (self.recovery.is_suspended, self.recovery.due) = (false, Instant::NEVER);
-        (self.phase, self.stirred) = (Phase::Starting, true);
+        (self.phase, self.poll_again) = (Phase::Starting, true);
         for index in 0..self.slots.capacity() {
             let cm_id = self.slots.orphan(index);
-            self.let_go(index, cm_id);
+            self.release_protocols(index, cm_id);
         }
         Ok(())
     }
@@ -139,8 +141,8 @@ impl<P: Platform> Node<P> {
             }
             (Phase::Stopping(_), _) | (Phase::Starting, CardState::Starting) => Ok(()),
             (Phase::Running, CardState::Running) => Ok(()),
-            (&Phase::Leaving { closed, deadline }, CardState::Running) => {
-                return self.leave(closed, deadline);
+            (&Phase::Disconnecting { closed, deadline }, CardState::Running) => {
+                return self.await_disconnections(closed, deadline);
             }
             (_, CardState::Running) => self.bring_up(),
             _ => {
@@ -174,16 +176,17 @@ impl<P: Platform> Node<P> {
                 self.cm.set_card(card.node_guid, card.ack_delay);
                 Phase::Opening {
                     next_step: 0,
-                    pending: self.management.open(&mut self.device)?,
+                    pending: self.mads.open(&mut self.device)?,
                 }
             }
         };
-        self.stirred = true;
+        self.poll_again = true;
         Ok(())
     }
 
     fn open_ports(&mut self, step: usize) -> Result<Phase, DeviceError> {
         let Some(port) = self.device.capabilities().ports().nth(step / 2) else {
+            log!(info, "the node is running");
             self.recovery.cause = None;
             return Ok(Phase::Running);
         };
@@ -203,7 +206,7 @@ impl<P: Platform> Node<P> {
     }
 
     /// Each thing that this waits for has a time limit of its own.
-    fn leave(&mut self, mut closed: usize, mut deadline: Instant) -> Instant {
+    fn await_disconnections(&mut self, mut closed: usize, mut deadline: Instant) -> Instant {
         while closed < self.slots.capacity()
             && self
                 .slots
@@ -215,20 +218,23 @@ impl<P: Platform> Node<P> {
         if closed == self.slots.capacity() {
             let is_rejecting = self.cm.reject_unanswered(self.now);
             if !self.cm.is_disconnecting() {
-                deadline = deadline.min(self.now + FAREWELL);
-                let said = !is_rejecting && !self.cm.has_unsent() && self.management.is_quiet();
+                deadline = deadline.min(self.now + DRAIN_TIMEOUT);
+                let said = !is_rejecting && !self.cm.has_unsent() && self.mads.is_quiet();
                 if said || self.now >= deadline {
                     self.stop(None);
-                    self.stirred = true;
+                    self.poll_again = true;
                     return deadline;
                 }
             }
         }
-        self.phase = Phase::Leaving { closed, deadline };
+        self.phase = Phase::Disconnecting { closed, deadline };
         deadline
     }
 
     fn stop(&mut self, error: Option<DeviceError>) {
+        if let Some(error) = error {
+            log!(warn, "the node has failed: {}", error);
+        }
         self.phase = Phase::Stopping(error);
         let recovery = &mut self.recovery;
         recovery.cause = error.filter(|_| recovery.is_automatic && !recovery.is_suspended);
@@ -237,7 +243,7 @@ impl<P: Platform> Node<P> {
             (self.slots).fail(index, error.map_or(Closed::Here, Closed::Device));
             self.slots.due.add(index);
         }
-        self.management.close();
+        self.mads.close();
         #[cfg(feature = "ip")]
         self.network.close();
         self.device.begin_shutdown();

@@ -24,6 +24,7 @@ pub struct Listener {
 /// One that is neither accepted nor rejected is given up after about a minute.
 #[derive(Clone, Debug)]
 #[must_use = "the peer waits to be accepted or rejected"]
+#[doc(alias = "RDMA_CM_EVENT_CONNECT_REQUEST")]
 pub struct Incoming {
     node: u32,
     id: cm::ConnectionId,
@@ -59,6 +60,7 @@ impl Incoming {
     }
 
     /// The address that the peer gives as its own, if the listener's is an IP one.
+    #[doc(alias = "rdma_get_peer_addr")]
     pub fn peer_ip(&self) -> Option<SocketAddr> {
         self.ip_header.as_ref().and_then(cm::source_of)
     }
@@ -70,12 +72,14 @@ impl<P: Platform> Node<P> {
     ///
     /// A listener by IP takes a request only for an address of the port, partition and VLAN that
     /// the request came by.
+    #[doc(alias("rdma_listen", "rdma_bind_addr"))]
     pub fn listen(&mut self, address: Address) -> Result<Listener, Error> {
         self.listen_for(address, Transport::Rc, usize::MAX)
     }
 
     /// Listens for any transport. While `backlog` requests are waiting, further ones get no
     /// answer, so that their senders ask again.
+    #[doc(alias = "rdma_listen")]
     pub fn listen_for(
         &mut self,
         address: Address,
@@ -91,6 +95,7 @@ impl<P: Platform> Node<P> {
     }
 
     /// Stops listening, and rejects the requests that still wait.
+    #[doc(alias = "rdma_destroy_id")]
     pub fn stop_listening(&mut self, listener: Listener) -> Result<(), Error> {
         self.cm
             .stop_listening(self.now(), self.listening(listener)?);
@@ -98,6 +103,7 @@ impl<P: Platform> Node<P> {
     }
 
     /// The next request that waits at `listener`, once the node has room to open a connection for it.
+    #[doc(alias = "rdma_get_request")]
     pub fn next_request(&mut self, listener: Listener) -> Result<Option<Incoming>, Error> {
         let listener = self.listening(listener)?;
         let Some(transport) = self.cm.waiting_transport(listener) else {
@@ -133,13 +139,13 @@ impl<P: Platform> Node<P> {
 
     fn incoming(&self, id: cm::ConnectionId) -> Option<Incoming> {
         let request = self.cm.request(id).ok()?;
-        let route = request.terms.path.route;
+        let av = request.terms.path.av;
         Some(Incoming {
             node: self.serial,
             id,
-            port: route.port,
-            partition: crate::route::full_member(route.pkey),
-            peer_gid: route.remote_gid,
+            port: av.port,
+            partition: crate::path::full_member(av.pkey),
+            peer_gid: av.remote_gid,
             ip_header: request.ip_header.copied(),
             transport: request.transport,
             private_data: self.cm.private_data(id, Stage::Opening).try_into().ok()?,
@@ -149,6 +155,7 @@ impl<P: Platform> Node<P> {
     /// Starts to accept `request` with an open connection of the same transport.
     ///
     /// After an error the request can still be accepted or rejected, unless the peer has given up.
+    #[doc(alias = "rdma_accept")]
     pub fn accept(
         &mut self,
         request: &Incoming,
@@ -170,7 +177,7 @@ impl<P: Platform> Node<P> {
             return Err(Error::WrongPartition(request.partition));
         }
         if is_datagram {
-            self.move_endpoint(id.index(), request.partition)
+            self.set_endpoint_pkey(id.index(), request.partition)
                 .map_err(crate::Closed::into_error)?;
         }
         let slot = self.slots.get(id)?;
@@ -180,7 +187,7 @@ impl<P: Platform> Node<P> {
             return Err(crate::DeviceError::Busy.into());
         }
         self.cm.accept(request.id, &terms.offer, private_data)?;
-        terms.policy.mark(self.cm.route_mut(request.id)?);
+        terms.policy.mark(self.cm.av_mut(request.id)?);
         if is_datagram {
             self.slots.get_mut(id)?.terms.policy.partition = Some(request.partition);
         }
@@ -194,6 +201,7 @@ impl<P: Platform> Node<P> {
     }
 
     /// Refuses `request`.
+    #[doc(alias = "rdma_reject")]
     pub fn reject(&mut self, request: &Incoming, private_data: &[u8]) -> Result<(), Error> {
         let now = self.now();
         self.ensure_unanswered(request)?;
@@ -207,6 +215,7 @@ impl<P: Platform> Node<P> {
     ///
     /// Without this a peer that asks again is told to wait about a minute. A peer on this stack
     /// heeds only the first such message, and for 275 seconds at most.
+    #[doc(alias = "ib_send_cm_mra")]
     pub fn postpone(
         &mut self,
         request: &Incoming,

@@ -1,22 +1,39 @@
 //! A card, joined to the protocols that make it a member of a fabric.
+//!
+//! | Job | Files |
+//! |---|---|
+//! | The program's calls | `connect`, `listen`, `close`, `blocking` |
+//! | Starting and stopping | `lifecycle`, `footprint`, `card` |
+//! | Each connection's record, and its next step | `slots`, `progress`, `commands`, `handshake` |
+//! | Keep-alive, lingering, and a lost RTU | `watch`, `rtu` |
+//! | Management datagrams | `mad`, `dispatch` |
+//! | Ports and partitions | `port`, `pkeys`, `partitions` |
+//! | Paths | `resolve`, `addressing` |
+//! | IPoIB and RoCE | `network` |
 
+mod addressing;
 mod blocking;
 mod card;
 mod close;
+mod commands;
 mod connect;
+mod dispatch;
 mod footprint;
 mod handshake;
 mod lifecycle;
 mod listen;
-mod management;
+mod mad;
 #[cfg(feature = "ip")]
 mod network;
 mod partitions;
+mod pkeys;
 mod port;
 mod progress;
 mod resolve;
+mod rtu;
 mod slots;
 mod watch;
+mod worklist;
 
 use core::fmt;
 use core::sync::atomic::{AtomicU32, Ordering};
@@ -31,15 +48,17 @@ use crate::fifo::Fifo;
 use crate::random::Random;
 use crate::{Closed, Config, ConnectionId, Error, Event};
 use card::Card;
+use commands::QpCommands;
 pub use connect::Agreed;
 pub(crate) use handshake::Handshake;
 use lifecycle::{Phase, Recovery};
 pub use listen::{Incoming, Listener};
-use management::Management;
+use mad::MadLayer;
 use port::Port;
-use progress::Progress;
+use resolve::Resolver;
+use rtu::RtuWatch;
 use slots::{Slot, Slots};
-use watch::Watch;
+use watch::SendWatch;
 
 /// One poll does at most this many of each kind of step, except that a host or path which cannot be
 /// found is reported at once to all who wait for it.
@@ -64,42 +83,44 @@ static NODES_STARTED: AtomicU32 = AtomicU32::new(0);
 /// than [`POLL_INTERVAL`] may be dropped by its subnet manager, which cuts them.
 ///
 /// Dropping a node [shuts it down](Self::shutdown), and waits for that. Connections and buffers may outlive it.
+#[doc(alias("ibv_context", "rdma_event_channel"))]
 pub struct Node<P: Platform> {
     /// Tells this node's listeners and requests from another's.
     serial: u32,
     phase: Phase,
     recovery: Recovery,
-    management: Management<P>,
+    mads: MadLayer<P>,
     ports: Table<Port>,
     #[cfg(feature = "ip")]
     network: network::Network<P>,
     cm: Cm,
     slots: Slots,
-    progress: Progress,
-    watch: Watch,
+    commands: QpCommands,
+    resolver: Resolver<P>,
+    rtu: RtuWatch,
+    watch: SendWatch,
     /// Why the first connection that lost sends in this shutdown ended.
     undelivered: Option<Closed>,
-    /// Set by the first [`connect`](Self::connect), so that an image that only listens does not
-    /// link the code that finds paths.
-    resolver: Option<fn(&mut Self)>,
     device_events: Fifo<DeviceEvent>,
     lost_events: u32,
     /// The time of the last poll.
     now: Instant,
     /// Something has been done since the poll began that the next one may follow up.
-    stirred: bool,
+    poll_again: bool,
     /// Last, so that the queues above are handed to it before it shuts down.
     device: Card<P>,
 }
 
 impl<P: Platform> Node<P> {
     /// Sets up the node's tables. The card is reset and started by the polls that follow.
+    #[doc(alias = "ibv_open_device")]
     pub fn start(platform: P, config: &Config) -> Result<Self, Error> {
         Self::try_start(platform, config).map_err(|refused| refused.error)
     }
 
     /// Like [`start`](Self::start), but a refusal hands the platform back, for another try with a
     /// smaller configuration.
+    // With `around` inlined, the stack holds one half-made node, and only during this call.
     #[inline(never)]
     pub fn try_start(platform: P, config: &Config) -> Result<Self, Refused<P, Error>> {
         let started = Device::start(platform, &config.profile);
@@ -124,20 +145,21 @@ impl<P: Platform> Node<P> {
             serial: NODES_STARTED.fetch_add(1, Ordering::Relaxed),
             phase: Phase::Starting,
             recovery: Recovery::new(config.auto_restart),
-            management: Management::new(memory, config)?,
+            mads: MadLayer::new(memory, config)?,
             ports: port::make_ports(memory, config, &mut random)?,
             #[cfg(feature = "ip")]
             network: network::Network::new(memory, config)?,
             cm: Cm::new(memory, config.connections, config.listeners, random)?,
             slots: Slots::new(memory, config.connections)?,
-            progress: Progress::new(memory, config.connections)?,
-            watch: Watch::new(memory, config.connections)?,
+            commands: QpCommands::new(memory, config.connections)?,
+            resolver: Resolver::new(memory, config.connections)?,
+            rtu: RtuWatch::new(memory, config.connections)?,
+            watch: SendWatch::new(memory, config.connections)?,
             undelivered: None,
             device_events: Fifo::new(memory, config.connections + SPARE_EVENTS)?,
-            resolver: None,
             lost_events: 0,
             now,
-            stirred: false,
+            poll_again: false,
             device: Card::new(device.take()),
         })
     }
@@ -147,23 +169,27 @@ impl<P: Platform> Node<P> {
     /// Call sooner after any other call on the node, and as often as packets should be noticed.
     /// An idle poll costs the same however many connections there are.
     pub fn poll(&mut self, now: Instant) -> Instant {
-        (self.now, self.stirred) = (now, false);
+        (self.now, self.poll_again) = (now, false);
         let mut next = self.device.poll(now);
         next = next.min(self.follow_device());
         self.take_device_events();
         self.follow_ports();
         self.receive_mads();
-        next = next.min(self.watch_sends());
+        let (device, slots) = (&mut self.device, &mut self.slots);
+        next = next.min(
+            self.watch
+                .poll(now, device, slots, &self.cm, &self.commands),
+        );
         next = next.min(self.advance_connections());
         #[cfg(feature = "ip")]
         {
             next = next.min(self.advance_network());
         }
         next = next.min(self.transmit_mads());
-        if self.stirred {
+        if self.poll_again {
             now
         } else {
-            next.min(now + POLL_INTERVAL)
+            next.min(now + POLL_INTERVAL).max(now)
         }
     }
 
@@ -172,14 +198,16 @@ impl<P: Platform> Node<P> {
     /// With [`Profile::interrupts`](crate::driver::Profile::interrupts) it sleeps until a
     /// management datagram comes or an [armed](crate::QueueSet::arm) set has a completion. Without,
     /// it returns within about a millisecond.
+    #[doc(alias = "ibv_get_cq_event")]
     pub fn sleep(&mut self, until: Instant) -> Result<(), Error> {
-        self.management.arm();
+        self.mads.arm();
         #[cfg(feature = "ip")]
         self.network.arm();
         Ok(self.device.sleep(until)?)
     }
 
-    /// The oldest news that [`poll`](Self::poll) has found and nobody has collected.
+    /// The oldest event that [`poll`](Self::poll) has found and nobody has collected.
+    #[doc(alias("rdma_get_cm_event", "ibv_get_async_event"))]
     pub fn next_event(&mut self) -> Option<Event> {
         if self.lost_events > 0 {
             return Some(Event::Device(DeviceEvent::Lost(core::mem::take(
@@ -197,6 +225,7 @@ impl<P: Platform> Node<P> {
     }
 
     /// A port's state and addresses. This reads no register.
+    #[doc(alias("ibv_query_port", "ibv_query_gid"))]
     pub fn port(&self, port: PortNumber) -> Result<&PortStatus, Error> {
         Ok(self.device.port(port)?)
     }
@@ -244,7 +273,7 @@ impl<P: Platform> Node<P> {
             let Some(event) = self.device.next_event() else {
                 return;
             };
-            self.stirred = true;
+            self.poll_again = true;
             match event {
                 DeviceEvent::Qp { qp, event } if self.slots.get(ConnectionId(qp)).is_ok() => {
                     self.on_qp_event(ConnectionId(qp), event);
@@ -254,12 +283,16 @@ impl<P: Platform> Node<P> {
                 DeviceEvent::Lost(_) => PortNumber::ALL
                     .into_iter()
                     .for_each(|port| self.on_port_event(port, PortEvent::Partitions)),
-                _ if self.management.claims(&event) => continue,
+                _ if self.mads.claims(&event) => continue,
                 #[cfg(feature = "ip")]
                 _ if self.network.claims(&event) => continue,
                 _ => {}
             }
             if self.device_events.room() == 0 {
+                log!(
+                    debug,
+                    "dropped a device event: the program does not collect them"
+                );
                 self.device_events.discard();
                 self.lost_events = self.lost_events.saturating_add(1);
             }

@@ -1,93 +1,23 @@
-//! A port's P_Key table, and the entry of it that each datagram endpoint uses.
+//! Which partition a connection may use, and each datagram endpoint's entry in the P_Key table.
 //!
 //! A connection gets its entry with its route. An endpoint has one from the start, and is moved
 //! when its first peer is in another partition, or when the subnet manager rewrites the table.
 
-use core::task::Poll;
-
 use bareverbs_hal::Platform;
-use bareverbs_mlx4::{LinkLayer, PKey, Pending, PortNumber, PortState};
+use bareverbs_mlx4::{LinkLayer, PKey, PortNumber, PortState};
 
 use super::Node;
 use super::slots::Slot;
 use crate::options::{Policy, Terms};
-use crate::route::full_member;
+use crate::path::full_member;
 use crate::{Closed, ConnectionState, DeviceError, Error, Transport};
 
-const BLOCK: usize = 32;
-/// A queue pair's context has seven bits for the entry.
-const BLOCKS: usize = 128 / BLOCK;
 /// The queue pair is paused, changed and resumed.
 const MOVING_COMMANDS: usize = 3;
 const HIGHEST_DSCP: u8 = 63;
 const HIGHEST_PRIORITY: u8 = 7;
 const NO_PRIORITIES: &str =
     "a priority is for Ethernet: on InfiniBand the subnet manager sets the service level";
-
-pub(super) struct Partitions {
-    blocks: [[PKey; BLOCK]; BLOCKS],
-    /// How many blocks have been asked for since the table last changed; None once all are read.
-    asked: Option<usize>,
-    query: Option<(usize, Pending<[PKey; BLOCK]>)>,
-    /// Some endpoint may be at the wrong entry.
-    has_strays: bool,
-}
-
-impl Partitions {
-    pub(super) fn new() -> Self {
-        let mut blocks = [[PKey::new(0); BLOCK]; BLOCKS];
-        blocks[0][0] = PKey::DEFAULT;
-        Self {
-            blocks,
-            asked: None,
-            query: None,
-            has_strays: false,
-        }
-    }
-
-    pub(super) fn invalidate(&mut self) {
-        self.asked = Some(0);
-    }
-
-    pub(super) fn is_current(&self) -> bool {
-        self.asked.is_none()
-    }
-
-    /// Whether every endpoint is at its entry, or on the way there.
-    #[cfg(feature = "ipoib")]
-    pub(super) fn is_settled(&self) -> bool {
-        self.is_current() && !self.has_strays
-    }
-
-    pub(super) fn key(&self, index: u8) -> Option<PKey> {
-        self.blocks.as_flattened().get(usize::from(index)).copied()
-    }
-
-    /// The entries in use: first those of full memberships, which reach every other member.
-    fn entries(&self) -> impl Iterator<Item = (u8, PKey)> {
-        let keys = self.blocks.as_flattened();
-        [true, false].into_iter().flat_map(move |full| {
-            let entries = (0..).zip(keys.iter().copied());
-            entries.filter(move |(_, key)| key.partition() != 0 && key.is_full_member() == full)
-        })
-    }
-
-    /// The port's partitions, in the order in which to try them.
-    pub(super) fn iter(&self) -> impl Iterator<Item = PKey> {
-        self.entries().map(|(_, key)| full_member(key))
-    }
-
-    pub(super) fn preferred(&self) -> PKey {
-        self.iter().next().unwrap_or(PKey::DEFAULT)
-    }
-
-    /// The entry for `pkey`'s partition, as a full member if the port is one.
-    pub(super) fn index_of(&self, pkey: PKey) -> Option<u8> {
-        self.entries()
-            .find(|(_, key)| key.partition() == pkey.partition())
-            .map(|(index, _)| index)
-    }
-}
 
 impl Slot {
     /// The partition that it is tied to, by its options or by a peer that an endpoint has found.
@@ -100,6 +30,7 @@ impl Slot {
 
 impl<P: Platform> Node<P> {
     /// Whether `port` is a member of `partition`; None until its subnet manager has made it active.
+    #[doc(alias = "ibv_query_pkey")]
     pub fn is_in_partition(&self, port: PortNumber, partition: PKey) -> Option<bool> {
         self.knows_partitions(port)
             .then(|| self.check_partition(port, partition).is_ok())
@@ -108,48 +39,27 @@ impl<P: Platform> Node<P> {
     /// Reads a table that has changed, and has the endpoints follow it.
     pub(super) fn follow_ports(&mut self) {
         for port in PortNumber::ALL {
-            let table = &self.ports[port.index()].partitions;
+            let table = &mut self.ports[port.index()].pkeys;
             if !table.is_current() {
-                self.read_partitions(port);
-            } else if table.has_strays && self.knows_partitions(port) {
-                self.ports[port.index()].partitions.has_strays = self.gather_strays(port).is_err();
+                if table.read(&mut self.device, port) {
+                    self.refresh_port(port);
+                }
+            } else if table.has_stale_indices && self.knows_partitions(port) {
+                self.ports[port.index()].pkeys.has_stale_indices =
+                    self.update_pkey_indices(port).is_err();
             }
         }
-    }
-
-    fn read_partitions(&mut self, port: PortNumber) {
-        let table = &mut self.ports[port.index()].partitions;
-        if let Some((block, query)) = &mut table.query {
-            let Poll::Ready(outcome) = self.device.check(query) else {
-                return;
-            };
-            // If it cannot be read, the last that is known is the best guess.
-            table.blocks[*block] = outcome.unwrap_or(table.blocks[*block]);
-            table.query = None;
-        }
-        let length = self.device.port(port).map_or(0, |port| port.pkey_table_len);
-        let blocks = usize::from(length).div_ceil(BLOCK).min(BLOCKS);
-        let next = table.asked.filter(|&block| block < blocks);
-        match next.map(|block| (block, self.device.query_pkeys(port, block as u16))) {
-            Some((_, Err(DeviceError::Busy))) => return,
-            Some((block, Ok(query))) => {
-                (table.asked, table.query) = (Some(block + 1), Some((block, query)))
-            }
-            _ => (table.asked, table.has_strays) = (None, true),
-        }
-        self.refresh_port(port);
     }
 
     /// Whether the port's table is the one that its subnet manager means it to have.
     pub(super) fn knows_partitions(&self, port: PortNumber) -> bool {
         let is_active = |status: &crate::PortStatus| status.state == PortState::Active;
-        self.ports[port.index()].partitions.is_current()
-            && self.device.port(port).is_ok_and(is_active)
+        self.ports[port.index()].pkeys.is_current() && self.device.port(port).is_ok_and(is_active)
     }
 
     /// Fails if the port is known not to be in `partition`.
     pub(super) fn check_partition(&self, port: PortNumber, partition: PKey) -> Result<(), Closed> {
-        match self.ports[port.index()].partitions.index_of(partition) {
+        match self.ports[port.index()].pkeys.index_of(partition) {
             None if self.knows_partitions(port) => Err(Closed::NotInPartition { port, partition }),
             _ => Ok(()),
         }
@@ -169,7 +79,7 @@ impl<P: Platform> Node<P> {
     }
 
     /// Checks a new connection's options, and chooses the entry that its queue pair starts at.
-    pub(super) fn first_entry(&mut self, terms: &mut Terms) -> Result<u8, Error> {
+    pub(super) fn initial_pkey_index(&mut self, terms: &mut Terms) -> Result<u8, Error> {
         self.port(terms.port)?;
         let mut ports = (PortNumber::ALL.into_iter()).filter_map(|port| self.port(port).ok());
         let has_ethernet = ports.any(|status| status.link_layer == LinkLayer::Ethernet);
@@ -189,17 +99,17 @@ impl<P: Platform> Node<P> {
         }
         self.check_policy(policy, terms.port)?;
         let is_known = self.knows_partitions(terms.port);
-        let table = &mut self.ports[terms.port.index()].partitions;
+        let table = &mut self.ports[terms.port.index()].pkeys;
         let partition = policy.partition.unwrap_or(table.preferred());
         policy.entry = (table.index_of(partition).unwrap_or(0), partition);
-        table.has_strays |= !is_known;
+        table.has_stale_indices |= !is_known;
         Ok(policy.entry.0)
     }
 
     /// Whether an endpoint can send, and in the partition that it is meant for.
-    pub(super) fn is_placed(&self, slot: &Slot) -> bool {
+    pub(super) fn has_pkey_index(&self, slot: &Slot) -> bool {
         let (table, entry) = (
-            &self.ports[slot.terms.port.index()].partitions,
+            &self.ports[slot.terms.port.index()].pkeys,
             slot.terms.policy.entry,
         );
         let is_due = !table.is_current() || table.index_of(entry.1) != Some(entry.0);
@@ -207,13 +117,18 @@ impl<P: Platform> Node<P> {
     }
 
     /// Has the endpoint at `index` send and receive in `partition`, once its commands have run.
-    pub(super) fn move_endpoint(&mut self, index: usize, partition: PKey) -> Result<(), Closed> {
+    pub(super) fn set_endpoint_pkey(
+        &mut self,
+        index: usize,
+        partition: PKey,
+    ) -> Result<(), Closed> {
         let partition = full_member(partition);
         let slot = self.slots.at(index).ok_or(Closed::Here)?;
         let (qp, port, old) = (slot.id.qp(), slot.terms.port, slot.terms.policy.entry.0);
-        let new = self.ports[port.index()].partitions.index_of(partition);
+        let new = self.ports[port.index()].pkeys.index_of(partition);
         let new = new.ok_or(Closed::NotInPartition { port, partition })?;
         if new != old {
+            log!(debug, "QP {} moves to partition {}", qp.number(), partition);
             let moved = self
                 .reserve_commands(MOVING_COMMANDS)
                 .and_then(|()| self.device.set_qp_pkey_index(qp, new));
@@ -225,8 +140,8 @@ impl<P: Platform> Node<P> {
 
     /// Moves each endpoint to its partition's entry, and closes those whose partition is gone: their
     /// entry may now be another tenant's. An error means that the firmware is busy.
-    fn gather_strays(&mut self, port: PortNumber) -> Result<(), Closed> {
-        let preferred = self.ports[port.index()].partitions.preferred();
+    fn update_pkey_indices(&mut self, port: PortNumber) -> Result<(), Closed> {
+        let preferred = self.ports[port.index()].pkeys.preferred();
         for index in 0..self.slots.capacity() {
             let is_ours = |slot: &&mut Slot| slot.is_datagram() && slot.terms.port == port;
             let slot = self.slots.at(index).filter(is_ours);
@@ -236,12 +151,12 @@ impl<P: Platform> Node<P> {
             let is_asking = slot.state == ConnectionState::Connecting && slot.host.is_none();
             let asked_in = is_asking.then_some(slot.terms.policy.entry.1);
             let partition = slot.partition().or(asked_in).unwrap_or(preferred);
-            match self.move_endpoint(index, partition) {
+            match self.set_endpoint_pkey(index, partition) {
                 Ok(()) => {}
                 Err(busy @ Closed::Device(DeviceError::Busy)) => return Err(busy),
                 Err(reason) => {
                     self.slots.fail(index, reason);
-                    self.stirred = true;
+                    self.poll_again = true;
                 }
             }
         }

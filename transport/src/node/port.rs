@@ -4,9 +4,9 @@ use bareverbs_hal::{Instant, OutOfTableMemory, Platform, Table, TableMemory};
 use bareverbs_mlx4::{LinkLayer, PortEvent, PortNumber, PortState};
 
 use super::Node;
-use super::partitions::Partitions;
+use super::pkeys::PKeyTable;
+use crate::path::{AddressVector, LocalPort};
 use crate::random::Random;
-use crate::route::{LocalPort, Route};
 #[cfg(feature = "subnet-manager")]
 use crate::subnet::{Link, Manager, ManagerState};
 use crate::wire::Mad;
@@ -16,7 +16,7 @@ pub(super) struct Port {
     pub(super) sa: sa::Client,
     #[cfg(feature = "subnet-manager")]
     pub(super) manager: Option<Manager>,
-    pub(super) partitions: Partitions,
+    pub(super) pkeys: PKeyTable,
 }
 
 impl Port {
@@ -25,18 +25,18 @@ impl Port {
             sa: sa::Client::new(random.fork()),
             #[cfg(feature = "subnet-manager")]
             manager: None,
-            partitions: Partitions::new(),
+            pkeys: PKeyTable::new(),
         }
     }
 
-    pub(super) fn transmit(&mut self, now: Instant, mad: &mut Mad) -> Option<Route> {
+    pub(super) fn transmit(&mut self, now: Instant, mad: &mut Mad) -> Option<AddressVector> {
         #[cfg(feature = "subnet-manager")]
-        if let Some(route) = self
+        if let Some(av) = self
             .manager
             .as_mut()
             .and_then(|manager| manager.transmit(now, mad))
         {
-            return Some(route);
+            return Some(av);
         }
         self.sa.transmit(now, mad)
     }
@@ -94,9 +94,7 @@ impl<P: Platform> Node<P> {
         let port = &mut self.ports[number.index()];
         match event {
             PortEvent::Reregister => port.sa.reregister(),
-            PortEvent::Partitions | PortEvent::State(PortState::Active) => {
-                port.partitions.invalidate()
-            }
+            PortEvent::Partitions | PortEvent::State(PortState::Active) => port.pkeys.invalidate(),
             _ => {}
         }
         self.refresh_port(number);
@@ -120,20 +118,20 @@ impl<P: Platform> Node<P> {
             };
             manager.set_link(self.now, link);
         }
-        let settled = port.partitions.is_current();
+        let settled = port.pkeys.is_current();
         let active = status.filter(|status| settled && status.state == PortState::Active);
         port.sa.set_port(active.map(|status| LocalPort {
             number,
             lid: status.lid,
             gid: status.gid,
-            pkey: port.partitions.preferred(),
+            pkey: port.pkeys.preferred(),
             mtu: status.mtu,
             manager_lid: status.sm_lid,
             manager_service_level: status.sm_service_level,
         }));
         #[cfg(feature = "ip")]
         self.network.review(number);
-        self.progress.ask_again();
-        self.stirred = true;
+        self.resolver.retry_all();
+        self.poll_again = true;
     }
 }

@@ -1,49 +1,68 @@
-//! From a host to a path, and from a path to what the card needs.
+//! From a host to a path.
 
 use core::net::IpAddr;
 use core::task::Poll;
+use core::time::Duration;
 
-use bareverbs_hal::Platform;
-use bareverbs_mlx4::queue::{self, GRH_LEN, Global, Sender};
-use bareverbs_mlx4::{Gid, PortNumber, PortState};
-use bitfield_struct::bitfield;
-use zerocopy::big_endian::U32;
-use zerocopy::{FromBytes, Immutable, KnownLayout, transmute_ref};
+use bareverbs_hal::{Instant, OutOfTableMemory, Platform, TableMemory};
+use bareverbs_mlx4::{PortNumber, PortState};
 
+use super::worklist::Worklist;
 use super::{BUDGET, Node};
 use crate::address::Host;
-use crate::cm::{self, Agreement};
 use crate::options::Terms;
-use crate::route::{Path, Route};
+use crate::path::Path;
 use crate::sa::PathQuery;
-use crate::{Closed, ConnectionState, DeviceError, Error, RejectReason};
+use crate::{Closed, ConnectionState, DeviceError, Error, RejectReason, cm};
 
-#[bitfield(u32, order = Msb)]
-struct Flow {
-    #[bits(4)]
-    __: u8,
-    class: u8,
-    #[bits(20)]
-    label: u32,
+/// A query that found its table full hears nothing when there is room, so all are tried this often.
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+
+/// The connections that need a path.
+pub(super) struct Resolver<P: Platform> {
+    waiting: Worklist,
+    /// How many of them have not been tried since something last changed.
+    untried: usize,
+    next_retry: Instant,
+    /// Set by the first [`Node::connect`], so that an image that only listens does not link the
+    /// several KiB that find paths.
+    run: Option<fn(&mut Node<P>)>,
 }
 
-#[derive(FromBytes, Immutable, KnownLayout)]
-#[repr(C)]
-struct GlobalHeader {
-    flow: U32,
-    _length_and_hops: U32,
-    source: [u8; 16],
-    _destination: [u8; 16],
+impl<P: Platform> Resolver<P> {
+    pub(super) fn new(
+        memory: &mut dyn TableMemory,
+        connections: usize,
+    ) -> Result<Self, OutOfTableMemory> {
+        Ok(Self {
+            waiting: Worklist::new(memory, connections)?,
+            untried: 0,
+            next_retry: Instant::ZERO,
+            run: None,
+        })
+    }
+
+    pub(super) fn add(&mut self, index: usize) {
+        self.run = Some(Node::resolve_paths);
+        self.waiting.add(index);
+        self.retry_all();
+    }
+
+    /// Something has happened that may have found a path, or shown that there is none.
+    pub(super) fn retry_all(&mut self) {
+        self.untried = self.waiting.len();
+    }
+
+    pub(super) fn deadline(&self) -> Instant {
+        match self.waiting.len() {
+            0 => Instant::NEVER,
+            _ => self.next_retry,
+        }
+    }
 }
 
-/// The header of an answer from `own` to the sender of `grh`.
-pub(super) fn global_back(own: Gid, grh: &[u8; GRH_LEN]) -> Global {
-    let header: &GlobalHeader = transmute_ref!(grh);
-    let flow = Flow::from_bits(header.flow.get());
-    Global::new(0, own, Gid::read(&header.source))
-        .hop_limit(u8::MAX)
-        .traffic_class(flow.class())
-        .flow_label(flow.label())
+pub(super) fn table_bytes(connections: usize) -> usize {
+    Worklist::table_bytes(connections)
 }
 
 impl<P: Platform> Node<P> {
@@ -63,7 +82,7 @@ impl<P: Platform> Node<P> {
 
     /// The path to `host`, and our own address if it has an IP one.
     ///
-    /// It is asked again after each `Progress::ask_again` until it is ready, and must become ready
+    /// It is asked again after each [`Resolver::retry_all`] until it is ready, and must become ready
     /// in bounded time.
     fn resolve(
         &mut self,
@@ -89,7 +108,7 @@ impl<P: Platform> Node<P> {
             Host::Gid(destination) => {
                 let query = PathQuery {
                     destination,
-                    prefers_first: self.ports[port.index()].partitions.iter().nth(1).is_some(),
+                    prefers_first: self.ports[port.index()].pkeys.iter().nth(1).is_some(),
                     ..query
                 };
                 let path = self.ports[port.index()].sa.path(self.now, query);
@@ -104,19 +123,29 @@ impl<P: Platform> Node<P> {
         }
     }
 
-    pub(super) fn resolve_paths(&mut self) {
+    pub(super) fn advance_resolver(&mut self) {
+        if self.resolver.next_retry <= self.now {
+            self.resolver.retry_all();
+            self.resolver.next_retry = self.now + RETRY_INTERVAL;
+        }
+        if let Some(resolve_paths) = self.resolver.run {
+            resolve_paths(self);
+        }
+    }
+
+    fn resolve_paths(&mut self) {
         let (mut budget, mut has_failed) = (BUDGET, false);
-        while self.progress.unasked > 0 && budget > 0 {
-            (self.progress.unasked, budget) = (self.progress.unasked - 1, budget - 1);
-            self.stirred = true;
-            if let Some(index) = self.progress.resolving.take()
+        while self.resolver.untried > 0 && budget > 0 {
+            (self.resolver.untried, budget) = (self.resolver.untried - 1, budget - 1);
+            self.poll_again = true;
+            if let Some(index) = self.resolver.waiting.take()
                 && let Some(Err(reason)) = self.resolve_one(index)
                 && !matches!(reason, Closed::NoRoute(_) | Closed::PortLost(_))
                 && !core::mem::replace(&mut has_failed, true)
             {
                 // A failed search is remembered only for this instant, and others may wait for it.
-                self.progress.ask_again();
-                budget = self.progress.unasked;
+                self.resolver.retry_all();
+                budget = self.resolver.untried;
             }
         }
     }
@@ -135,22 +164,23 @@ impl<P: Platform> Node<P> {
         };
         let found = self.resolve(port, host, query).map(|found| {
             let (mut path, source) = found?;
-            policy.mark(&mut path.route);
-            self.check_partition(port, path.route.pkey)?;
+            policy.mark(&mut path.av);
+            self.check_partition(port, path.av.pkey)?;
             if is_datagram {
-                self.move_endpoint(index, path.route.pkey)?;
+                self.set_endpoint_pkey(index, path.av.pkey)?;
             }
             Ok((path, source))
         });
         let found = match found {
             Poll::Pending | Poll::Ready(Err(Closed::Device(DeviceError::Busy))) => {
-                self.progress.resolving.add(index);
+                self.resolver.waiting.add(index);
                 return None;
             }
             Poll::Ready(found) => found,
         };
         self.slots.at(index)?.host = None;
         let started = found.and_then(|(path, source)| {
+            log!(debug, "the path to {} has MTU {}", path.av.peer(), path.mtu);
             self.cm
                 .start(self.now, cm_id, &path, source)
                 .map_err(|_| match host {
@@ -169,88 +199,18 @@ impl<P: Platform> Node<P> {
     }
 
     /// Forgets how a peer was found, if `reason` suggests that it is no longer there.
-    pub(super) fn distrust_path(&mut self, cm_id: cm::ConnectionId, reason: Closed) {
+    pub(super) fn invalidate_path(&mut self, cm_id: cm::ConnectionId, reason: Closed) {
         let is_elsewhere = match reason {
             Closed::Here | Closed::ByPeer | Closed::Device(_) => false,
             Closed::Rejected(why) => why == RejectReason::NO_LISTENER,
             _ => true,
         };
         if let (true, Ok(agreement)) = (is_elsewhere, self.cm.agreement(cm_id)) {
-            let route = agreement.path.route;
-            self.ports[route.port.index()]
-                .sa
-                .forget_paths(route.remote_gid);
+            let av = agreement.path.av;
+            log!(debug, "forgetting the path to {}", av.peer());
+            self.ports[av.port.index()].sa.forget_paths(av.remote_gid);
             #[cfg(feature = "ip")]
-            self.network.forget_neighbour(&route);
+            self.network.forget_neighbour(&av);
         }
-    }
-
-    /// The way back to the sender of a datagram, in the default partition.
-    pub(super) fn route_back(
-        &self,
-        port: PortNumber,
-        sender: &Sender,
-        grh: Option<&[u8; GRH_LEN]>,
-    ) -> Option<Route> {
-        #[cfg(feature = "roce")]
-        if self.is_ethernet(port) {
-            return self.roce_route_back(port, sender, grh?);
-        }
-        let mut route = Route::to_lid(port, sender.lid());
-        (route.service_level, route.path_bits) = (sender.service_level(), sender.path_bits());
-        route.local_gid = self.device.port(port).ok()?.gid;
-        if let Some(grh) = grh {
-            let back = global_back(route.local_gid, grh);
-            (route.global, route.remote_gid) = (true, back.destination);
-            (route.traffic_class, route.flow_label) = (back.traffic_class, back.flow_label);
-            route.hop_limit = back.hop_limit;
-        }
-        Some(route)
-    }
-
-    /// `route` in terms of the port's tables; None if they no longer hold its addresses.
-    pub(super) fn card_path(&self, route: &Route) -> Option<queue::Path> {
-        #[cfg(feature = "roce")]
-        if let Some(ethernet) = route.ethernet {
-            return self.roce_card_path(route, ethernet);
-        }
-        let index = self.ports[route.port.index()]
-            .partitions
-            .index_of(route.pkey);
-        let path = queue::Path::infiniband(route.port, route.remote_lid)
-            .source_bits(route.path_bits)
-            .service_level(route.service_level)
-            .pkey_index(index?);
-        let global = Global::new(0, route.local_gid, route.remote_gid)
-            .hop_limit(route.hop_limit)
-            .traffic_class(route.traffic_class)
-            .flow_label(route.flow_label);
-        Some(if route.global {
-            path.global(global)
-        } else {
-            path
-        })
-    }
-
-    pub(super) fn full_card_path(&self, path: &Path) -> Result<queue::Path, Closed> {
-        let card_path = self.card_path(&path.route);
-        Ok(card_path
-            .ok_or(Closed::PortLost(path.route.port))?
-            .rate(path.rate))
-    }
-
-    pub(super) fn card_route(
-        &self,
-        agreement: &Agreement,
-        terms: &Terms,
-    ) -> Result<queue::Route, Closed> {
-        let path = self.full_card_path(&agreement.path)?;
-        let route = queue::Route::new(path, agreement.remote_qpn, agreement.path.mtu)
-            .psns(agreement.send_psn, agreement.receive_psn)
-            .read_depths(agreement.initiator_depth, agreement.responder_resources)
-            .ack_timeout_code(terms.ack_timeout(agreement.ack_timeout))
-            .retries(agreement.retry_count)
-            .rnr_retries(agreement.rnr_retry_count);
-        Ok(terms.rnr_code.map_or(route, |code| route.rnr_code(code)))
     }
 }

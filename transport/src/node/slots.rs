@@ -7,6 +7,7 @@ use bareverbs_hal::{Instant, OutOfTableMemory, Shared, Table, TableMemory};
 use bareverbs_mlx4::{Event as DeviceEvent, Pd};
 
 use super::Handshake;
+use super::worklist::Worklist;
 use crate::address::Host;
 use crate::fifo::Fifo;
 use crate::options::Terms;
@@ -49,7 +50,7 @@ pub(super) struct Slot {
     /// Once it is closing with sends outstanding: when to give them up.
     pub(super) linger_until: Instant,
     pub(super) has_lingered: bool,
-    /// It was dropped between being cut off and the news of that.
+    /// It was dropped between being cut off and the event for that.
     is_unheard: bool,
     /// The latest time for its next keep-alive check.
     pub(super) check_by: Instant,
@@ -86,6 +87,19 @@ impl Slot {
             handshake: None,
             unreported: Unreported::default(),
         }
+    }
+
+    pub(super) fn set_state(&mut self, state: ConnectionState) {
+        let qpn = self.id.qp().number();
+        match state {
+            _ if state == self.state => {}
+            ConnectionState::Closed(reason) => log!(info, "QP {} is closed: {}", qpn, reason),
+            ConnectionState::LookupFailed(reason) => {
+                log!(info, "QP {} has not found its service: {}", qpn, reason)
+            }
+            _ => log!(info, "QP {}: {:?} -> {:?}", qpn, self.state, state),
+        }
+        self.state = state;
     }
 
     pub(super) fn pd(&self) -> Result<&Pd, Error> {
@@ -137,74 +151,6 @@ struct Unreported {
     is_loss: bool,
 }
 
-/// Indices in the order they were added, each at most once.
-pub(super) struct Worklist {
-    /// For each index that is listed, the next one; the last links to itself.
-    links: Table<u32>,
-    first: u32,
-    last: u32,
-    len: u32,
-}
-
-const UNLISTED: u32 = u32::MAX;
-
-impl Worklist {
-    pub(super) fn new(
-        memory: &mut dyn TableMemory,
-        count: usize,
-    ) -> Result<Self, OutOfTableMemory> {
-        Ok(Self {
-            links: Table::from_fn(memory, count, |_| UNLISTED)?,
-            first: 0,
-            last: 0,
-            len: 0,
-        })
-    }
-
-    pub(super) const fn table_bytes(count: usize) -> usize {
-        Table::<u32>::bytes_for(count)
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.len as usize
-    }
-
-    /// Says whether it was not listed before.
-    pub(super) fn add(&mut self, index: usize) -> bool {
-        if self.links[index] != UNLISTED {
-            return false;
-        }
-        self.links[index] = index as u32;
-        match self.len {
-            0 => self.first = index as u32,
-            _ => self.links[self.last as usize] = index as u32,
-        }
-        (self.last, self.len) = (index as u32, self.len + 1);
-        true
-    }
-
-    /// Like [`add`](Self::add), at the front.
-    pub(super) fn add_first(&mut self, index: usize) {
-        if self.len == 0 || self.links[index] != UNLISTED {
-            self.add(index);
-        } else {
-            self.links[index] = mem::replace(&mut self.first, index as u32);
-            self.len += 1;
-        }
-    }
-
-    pub(super) fn first(&self) -> Option<usize> {
-        (self.len > 0).then_some(self.first as usize)
-    }
-
-    pub(super) fn take(&mut self) -> Option<usize> {
-        let index = self.first()?;
-        self.first = mem::replace(&mut self.links[index], UNLISTED);
-        self.len -= 1;
-        Some(index)
-    }
-}
-
 /// A slot lives as long as its queue pair, whose tag is its index.
 pub(super) struct Slots {
     slots: Table<Option<Slot>>,
@@ -212,7 +158,7 @@ pub(super) struct Slots {
     /// Those that may have a step to take.
     pub(super) due: Worklist,
     /// Those that may have events.
-    news: Worklist,
+    changed: Worklist,
     /// The events that slots still owed when their places were taken, and how many gave way.
     owed: Fifo<(ConnectionId, Closed)>,
     lost_events: u32,
@@ -232,7 +178,7 @@ impl Slots {
             slots: Table::from_fn(memory, count, |_| None)?,
             vacant: Worklist::new(memory, count)?,
             due: Worklist::new(memory, count)?,
-            news: Worklist::new(memory, count)?,
+            changed: Worklist::new(memory, count)?,
             owed: Fifo::new(memory, count)?,
             lost_events: 0,
             by_cm_index: Table::from_fn(memory, count, |_| 0)?,
@@ -271,6 +217,7 @@ impl Slots {
         let Some(index) = self.vacant.take() else {
             return;
         };
+        log!(debug, "QP {} is open", slot.id.qp().number());
         if let Some(old) = self.slots[index].as_ref().filter(|old| old.owes_event())
             && let Some(reason) = old.unreported.closed
         {
@@ -317,7 +264,8 @@ impl Slots {
     pub(super) fn bind(&mut self, index: usize, cm_id: cm::ConnectionId) {
         self.by_cm_index[cm_id.index()] = index as u32;
         if let Some(slot) = self.at(index) {
-            (slot.cm_id, slot.state) = (Some(cm_id), ConnectionState::Connecting);
+            slot.cm_id = Some(cm_id);
+            slot.set_state(ConnectionState::Connecting);
             // News of an endpoint's last look-up would be taken for this one's.
             slot.unreported = Unreported::default();
         }
@@ -334,7 +282,9 @@ impl Slots {
         if let Some(slot) = self.at(index)
             && slot.ending.is_none()
         {
-            (slot.ending, slot.state) = (Some(reason), ConnectionState::Closing);
+            log!(debug, "QP {} must end: {}", slot.id.qp().number(), reason);
+            slot.ending = Some(reason);
+            slot.set_state(ConnectionState::Closing);
             if let Some(handshake) = &slot.handshake {
                 handshake.end(reason);
             }
@@ -343,14 +293,13 @@ impl Slots {
     }
 
     /// Moves to a state that has an event.
-    #[inline(never)]
     pub(super) fn announce(&mut self, index: usize, state: ConnectionState) {
-        let is_news =
+        let is_change =
             |slot: &&mut Slot| mem::discriminant(&slot.state) != mem::discriminant(&state);
-        let Some(slot) = self.at(index).filter(is_news) else {
+        let Some(slot) = self.at(index).filter(is_change) else {
             return;
         };
-        slot.state = state;
+        slot.set_state(state);
         match state {
             ConnectionState::Replied => slot.unreported.replied = true,
             ConnectionState::Connected => {
@@ -366,7 +315,7 @@ impl Slots {
             }
             _ => {}
         }
-        self.news.add(index);
+        self.changed.add(index);
     }
 
     /// Why a released connection lost sends, if the program has not heard of that.
@@ -391,7 +340,7 @@ impl Slots {
                 unreported,
                 state,
                 ..
-            }) = &mut self.slots[self.news.first()?]
+            }) = &mut self.slots[self.changed.first()?]
             {
                 if mem::take(&mut unreported.replied) {
                     return Some(Event::Replied(*id));
@@ -408,7 +357,7 @@ impl Slots {
                     });
                 }
             }
-            self.news.take();
+            self.changed.take();
         }
     }
 }

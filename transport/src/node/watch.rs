@@ -6,13 +6,16 @@ use core::task::Poll;
 use core::time::Duration;
 
 use bareverbs_hal::{Instant, OutOfTableMemory, Platform, Table, TableMemory};
-use bareverbs_mlx4::Pending;
 use bareverbs_mlx4::queue::{SendReport, Sends};
+use bareverbs_mlx4::{Device, Pending};
 
-use super::slots::Worklist;
-use super::{BUDGET, Node};
+use super::BUDGET;
+use super::commands::QpCommands;
+use super::slots::Slots;
+use super::worklist::Worklist;
+use crate::cm::{self, Cm};
 use crate::fifo::Fifo;
-use crate::{Closed, ConnectionId, DeviceError, cm};
+use crate::{Closed, ConnectionId, DeviceError};
 
 /// Few, so that watching thousands of connections holds no other command up.
 const QUERIES: usize = 2;
@@ -26,7 +29,7 @@ struct Query {
     is_second: bool,
 }
 
-pub(super) struct Watch {
+pub(super) struct SendWatch {
     queries: Fifo<Query>,
     /// Those with keep-alive, in the order of their turns, and the latest time for each one's.
     alive: Worklist,
@@ -41,7 +44,7 @@ pub(super) struct Watch {
     next_look: Instant,
 }
 
-impl Watch {
+impl SendWatch {
     pub(super) fn new(
         memory: &mut dyn TableMemory,
         connections: usize,
@@ -87,75 +90,102 @@ impl Watch {
             self.turn_by[index].min(self.last_turn + self.round / self.alive.len() as u32)
         })
     }
-}
 
-impl<P: Platform> Node<P> {
-    pub(super) fn watch_sends(&mut self) -> Instant {
-        self.collect_reports();
+    /// Returns when to come back.
+    pub(super) fn poll<P: Platform>(
+        &mut self,
+        now: Instant,
+        device: &mut Device<P>,
+        slots: &mut Slots,
+        cm: &Cm,
+        commands: &QpCommands,
+    ) -> Instant {
+        let mut next = Instant::NEVER;
+        while let Some(query) = self.queries.front_mut()
+            && let Poll::Ready(report) = device.check(&mut query.report)
+        {
+            let (id, is_second) = (query.id, query.is_second);
+            self.queries.discard();
+            next = now;
+            self.review(now, device, slots, cm, (id, is_second), report);
+        }
         for _ in 0..BUDGET {
-            let watch = &mut self.watch;
-            if watch.unseen == 0 && watch.next_look <= self.now {
-                (watch.unseen, watch.next_look) = (watch.lingering.len(), Instant::NEVER);
+            if self.unseen == 0 && self.next_look <= now {
+                (self.unseen, self.next_look) = (self.lingering.len(), Instant::NEVER);
             }
-            let next_turn = watch.next_turn();
-            if watch.unseen == 0 && next_turn > self.now {
-                return next_turn.min(watch.next_look);
+            let next_turn = self.next_turn();
+            if self.unseen == 0 && next_turn > now {
+                return next.min(next_turn).min(self.next_look);
             }
             // The end of a command brings the next poll.
-            if watch.queries.room() == 0 || self.reserve_commands(1) == Err(DeviceError::Busy) {
-                return Instant::NEVER;
+            if self.queries.room() == 0 || commands.reserve(device, 1) == Err(DeviceError::Busy) {
+                return next;
             }
-            self.stirred = true;
-            if next_turn <= self.now {
-                self.take_turn(next_turn);
+            next = now;
+            if next_turn <= now {
+                self.take_turn(now, device, slots, next_turn);
             }
-            if self.watch.unseen != 0 && self.watch.queries.room() != 0 {
-                self.look_at_lingering();
+            if self.unseen != 0 && self.queries.room() != 0 {
+                self.look_at_lingering(now, device, slots);
             }
         }
-        self.now
+        now
     }
 
-    fn take_turn(&mut self, due: Instant) -> Option<()> {
-        let (watch, now) = (&mut self.watch, self.now);
-        let index = watch.alive.take()?;
-        let slot = self.slots.at(index)?;
+    fn take_turn<P: Platform>(
+        &mut self,
+        now: Instant,
+        device: &mut Device<P>,
+        slots: &mut Slots,
+        due: Instant,
+    ) -> Option<()> {
+        let index = self.alive.take()?;
+        let slot = slots.at(index)?;
         let interval = slot.keep_alive_interval()?;
-        watch.alive.add(index);
-        (watch.turn_by[index], watch.last_turn) = (now + watch.round, due);
+        self.alive.add(index);
+        (self.turn_by[index], self.last_turn) = (now + self.round, due);
         // One with a longer interval lets turns pass.
-        if slot.check_by <= now + watch.round || interval <= watch.round {
+        if slot.check_by <= now + self.round || interval <= self.round {
             slot.check_by = now + interval;
             let id = slot.id;
-            self.query_sends(id, false);
+            self.query_sends(device, id, false);
         }
         Some(())
     }
 
-    fn look_at_lingering(&mut self) -> Option<()> {
-        let watch = &mut self.watch;
-        watch.unseen -= 1;
-        if watch.unseen == 0 {
-            watch.next_look = watch.next_look.min(self.now + watch.pause);
-            watch.pause = LINGER_PAUSES.1.min(2 * watch.pause);
+    fn look_at_lingering<P: Platform>(
+        &mut self,
+        now: Instant,
+        device: &mut Device<P>,
+        slots: &mut Slots,
+    ) -> Option<()> {
+        self.unseen -= 1;
+        if self.unseen == 0 {
+            self.next_look = self.next_look.min(now + self.pause);
+            self.pause = LINGER_PAUSES.1.min(2 * self.pause);
         }
-        let index = watch.lingering.take()?;
-        let id = self.slots.at(index).filter(|slot| slot.lingers())?.id;
-        match self.device.close_sends(id.qp()) {
+        let index = self.lingering.take()?;
+        let id = slots.at(index).filter(|slot| slot.lingers())?.id;
+        match device.close_sends(id.qp()) {
             Ok(false) => {
-                watch.lingering.add(index);
-                self.query_sends(id, false);
+                self.lingering.add(index);
+                self.query_sends(device, id, false);
             }
             // If it is gone, its set was dropped with nothing outstanding.
-            Ok(true) | Err(_) => self.slots.fail(index, Closed::Here),
+            Ok(true) | Err(_) => slots.fail(index, Closed::Here),
         }
         Some(())
     }
 
     /// If the card has no room for it, or has lost the queue pair, the next turn tells.
-    fn query_sends(&mut self, id: ConnectionId, is_second: bool) {
-        if let Ok(report) = self.device.query_sends(id.qp()) {
-            self.watch.queries.push(Query {
+    fn query_sends<P: Platform>(
+        &mut self,
+        device: &mut Device<P>,
+        id: ConnectionId,
+        is_second: bool,
+    ) {
+        if let Ok(report) = device.query_sends(id.qp()) {
+            self.queries.push(Query {
                 id,
                 report,
                 is_second,
@@ -163,38 +193,36 @@ impl<P: Platform> Node<P> {
         }
     }
 
-    fn collect_reports(&mut self) {
-        while let Some(query) = self.watch.queries.front_mut()
-            && let Poll::Ready(report) = self.device.check(&mut query.report)
-        {
-            let (id, is_second) = (query.id, query.is_second);
-            self.watch.queries.discard();
-            self.stirred = true;
-            let Ok(slot) = self.slots.get(id) else {
-                continue;
-            };
-            let peer = slot.cm_id.and_then(|cm_id| self.cm.agreement(cm_id).ok());
-            let probe = peer.filter(|_| slot.keep_alive_interval().is_some());
-            let probe = probe.and_then(cm::Agreement::probe);
-            let has_left = slot.cm_id.map(|cm_id| self.cm.state(cm_id));
-            // One that was given up has only the cause of its end to tell of a loss.
-            let has_left = has_left == Some(cm::State::DisconnectRequested) && !slot.is_released;
-            let (lingers, is_late) = (slot.lingers(), slot.linger_until <= self.now);
-            let sends = report.and_then(|report| self.device.review_sends(id.qp(), report, probe));
-            let reason = match sends {
-                Ok(Sends::Settling) if !is_second => {
-                    self.query_sends(id, true);
-                    continue;
-                }
-                Ok(Sends::Done) if lingers => Closed::Here,
-                _ if has_left => Closed::ByPeer,
-                Ok(Sends::Failed | Sends::PeerDead) if lingers => Closed::Undelivered,
-                Ok(Sends::PeerDead) => Closed::PeerDead,
-                Ok(Sends::Failed) => Closed::Broken,
-                _ if is_late => Closed::Undelivered,
-                _ => continue,
-            };
-            self.slots.fail(id.index(), reason);
-        }
+    /// Ends the connection, if that is what the card's report calls for.
+    fn review<P: Platform>(
+        &mut self,
+        now: Instant,
+        device: &mut Device<P>,
+        slots: &mut Slots,
+        cm: &Cm,
+        (id, is_second): (ConnectionId, bool),
+        report: Result<SendReport, DeviceError>,
+    ) {
+        let Ok(slot) = slots.get(id) else {
+            return;
+        };
+        let peer = slot.cm_id.and_then(|cm_id| cm.agreement(cm_id).ok());
+        let probe = peer.filter(|_| slot.keep_alive_interval().is_some());
+        let probe = probe.and_then(cm::Agreement::probe);
+        let cm_state = slot.cm_id.map(|cm_id| cm.state(cm_id));
+        // One that was given up has only the cause of its end to tell of a loss.
+        let has_left = cm_state == Some(cm::State::DisconnectRequested) && !slot.is_released;
+        let (lingers, is_late) = (slot.lingers(), slot.linger_until <= now);
+        let reason = match report.and_then(|report| device.review_sends(id.qp(), report, probe)) {
+            Ok(Sends::Settling) if !is_second => return self.query_sends(device, id, true),
+            Ok(Sends::Done) if lingers => Closed::Here,
+            _ if has_left => Closed::ByPeer,
+            Ok(Sends::Failed | Sends::PeerDead) if lingers => Closed::Undelivered,
+            Ok(Sends::PeerDead) => Closed::PeerDead,
+            Ok(Sends::Failed) => Closed::Broken,
+            _ if is_late => Closed::Undelivered,
+            _ => return,
+        };
+        slots.fail(id.index(), reason);
     }
 }

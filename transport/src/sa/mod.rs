@@ -19,8 +19,8 @@ use bareverbs_mlx4::{Gid, PKey, QKey};
 use self::records::{Form, Record};
 use crate::ServiceId;
 use crate::list::List;
+use crate::path::{AddressVector, LocalPort, Path, full_member};
 use crate::random::Random;
-use crate::route::{LocalPort, Path, Route, full_member};
 use crate::wire::{Mad, class, sa, status};
 
 const ATTEMPTS: u8 = 8;
@@ -99,15 +99,25 @@ impl From<Gid> for PathQuery {
 }
 
 #[derive(Clone, Copy)]
-enum Question {
+enum Kind {
     Path(PathQuery),
     Join(Join),
     Leave,
 }
 
+impl Kind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Path(_) => "path to",
+            Self::Join(_) => "joining",
+            Self::Leave => "leaving",
+        }
+    }
+}
+
 struct Entry {
     gid: Gid,
-    question: Question,
+    kind: Kind,
     /// The partition to name in the query, if any.
     pkey: Option<PKey>,
     form: &'static Form,
@@ -129,11 +139,11 @@ impl Entry {
     }
 
     fn is_path(&self) -> bool {
-        matches!(self.question, Question::Path(_))
+        matches!(self.kind, Kind::Path(_))
     }
 
     fn is_membership(&self) -> bool {
-        matches!(self.question, Question::Join(_))
+        matches!(self.kind, Kind::Join(_))
     }
 
     fn is_asking(&self) -> bool {
@@ -186,7 +196,7 @@ impl Client {
 
     /// With room for 12 groups and 4 paths.
     #[cfg(any(test, fuzzing))]
-    pub(crate) fn roomy(random: Random) -> Self {
+    pub(crate) fn for_tests(random: Random) -> Self {
         let mut client = Self::new(random);
         client.make_room(&mut bareverbs_hal::Heap, 12, 4).unwrap();
         client
@@ -228,11 +238,11 @@ impl Client {
             return Poll::Pending;
         };
         self.entries.retain(|entry| !entry.has_expired(now));
-        let is_same = |entry: &Entry| matches!(entry.question, Question::Path(old) if old == query);
+        let is_same = |entry: &Entry| matches!(entry.kind, Kind::Path(old) if old == query);
         let Some(index) = self.position(&is_same) else {
             let pkey = query.partition.or(query.prefers_first.then_some(port.pkey));
-            let question = Question::Path(query);
-            self.add(now, query.destination, question, pkey, &records::PATH);
+            let kind = Kind::Path(query);
+            self.add(now, query.destination, kind, pkey, &records::PATH);
             return Poll::Pending;
         };
         let entry = &mut self.entries[index];
@@ -254,8 +264,6 @@ impl Client {
 
     /// Joins `group`, and keeps trying to be in it until it is [left](Self::leave_unless).
     #[cfg_attr(not(feature = "ipoib"), allow(dead_code))]
-    // So that the linker sees which form is used.
-    #[inline(always)]
     pub(crate) fn join(
         &mut self,
         now: Instant,
@@ -278,7 +286,7 @@ impl Client {
         }
         // A leave that is still being repeated would undo the join.
         self.entries.retain(|entry| entry.gid != group);
-        self.add(now, group, Question::Join(how), Some(pkey), form);
+        self.add(now, group, Kind::Join(how), Some(pkey), form);
         Poll::Pending
     }
 
@@ -290,7 +298,7 @@ impl Client {
                 return true;
             }
             let was_refused = matches!(entry.answer, Some(Err(why)) if why != Error::NoAnswer);
-            (entry.question, entry.form) = (Question::Leave, &records::LEAVE);
+            (entry.kind, entry.form) = (Kind::Leave, &records::LEAVE);
             entry.ask_anew(self.random.next());
             !was_refused
         });
@@ -299,21 +307,14 @@ impl Client {
 
     /// Whether a join may have a new outcome since the last call.
     #[cfg_attr(not(feature = "ipoib"), allow(dead_code))]
-    pub(crate) fn take_group_news(&mut self) -> bool {
+    pub(crate) fn take_group_change(&mut self) -> bool {
         core::mem::take(&mut self.groups_have_changed)
     }
 
-    fn add(
-        &mut self,
-        now: Instant,
-        gid: Gid,
-        question: Question,
-        pkey: Option<PKey>,
-        form: &'static Form,
-    ) {
+    fn add(&mut self, now: Instant, gid: Gid, kind: Kind, pkey: Option<PKey>, form: &'static Form) {
         let entry = Entry {
             gid,
-            question,
+            kind,
             // The manager knows which kind of member the port is.
             pkey: pkey.map(full_member),
             form,
@@ -341,7 +342,7 @@ impl Client {
     }
 
     /// Takes a response. Late and repeated ones, and those not from the manager, change nothing.
-    pub(crate) fn receive(&mut self, from: &Route, mad: &Mad) {
+    pub(crate) fn receive(&mut self, from: &AddressVector, mad: &Mad) {
         let is_ours = self
             .port
             .as_ref()
@@ -352,21 +353,33 @@ impl Client {
         let transaction = mad.header.transaction.get();
         let awaits = |entry: &Entry| entry.transaction == transaction && entry.is_asking();
         let Some(index) = self.position(&awaits).filter(|_| is_ours) else {
-            return;
+            return log!(
+                debug,
+                "dropped {} from {}: it answers no open query to the manager",
+                mad.summary(),
+                from.peer()
+            );
         };
         let entry = &mut self.entries[index];
+        let is_busy = || {
+            log!(
+                debug,
+                "the SA is busy or not running: status {:#06x}",
+                mad.status()
+            )
+        };
         let answer = match mad.status() {
-            busy if busy & status::BUSY != 0 => return,
-            sa::status::NO_RESOURCES if entry.is_path() => return,
+            busy if busy & status::BUSY != 0 => return is_busy(),
+            sa::status::NO_RESOURCES if entry.is_path() => return is_busy(),
             // A Linux host answers so while its manager is not running, as during a restart.
-            status::UNSUPPORTED => return,
+            status::UNSUPPORTED => return is_busy(),
             status::OK => entry.form.read(mad).ok_or(Error::BadRecord),
             sa::status::NO_RECORDS
             | sa::status::INVALID_GID
             | sa::status::INSUFFICIENT_COMPONENTS => Err(Error::NoSuchRecord),
             other => Err(Error::Refused(other)),
         };
-        let is_free = matches!(entry.question, Question::Path(query) if query.partition.is_none());
+        let is_free = matches!(entry.kind, Kind::Path(query) if query.partition.is_none());
         if is_free && mad.status() == sa::status::NO_RECORDS && entry.pkey.take().is_some() {
             entry.ask_anew(self.random.next());
         } else {
@@ -377,19 +390,23 @@ impl Client {
 
     fn settle(&mut self, index: usize, answer: Result<Record, Error>) {
         let entry = &mut self.entries[index];
+        match answer {
+            Ok(_) => log!(debug, "{} {}: done", entry.kind.name(), entry.gid),
+            Err(why) => log!(debug, "{} {}: {}", entry.kind.name(), entry.gid, why),
+        }
         entry.answer = Some(answer);
         self.groups_have_changed |= entry.is_membership();
         self.entries
-            .retain(|entry| entry.answer.is_none() || !matches!(entry.question, Question::Leave));
+            .retain(|entry| entry.answer.is_none() || !matches!(entry.kind, Kind::Leave));
     }
 
     /// The broadcast group of the partition in which `entry` would create a group.
     fn model(&self, entry: &Entry) -> Option<&Entry> {
-        let Question::Join(Join::Creating(..)) = entry.question else {
+        let Kind::Join(Join::Creating(..)) = entry.kind else {
             return None;
         };
         self.entries.iter().find(|model| {
-            matches!(model.question, Question::Join(Join::Broadcast)) && model.pkey == entry.pkey
+            matches!(model.kind, Kind::Join(Join::Broadcast)) && model.pkey == entry.pkey
         })
     }
 
@@ -411,7 +428,7 @@ impl Client {
     }
 
     /// Writes the next query that is due to `mad`, and says where it goes.
-    pub(crate) fn transmit(&mut self, now: Instant, mad: &mut Mad) -> Option<Route> {
+    pub(crate) fn transmit(&mut self, now: Instant, mad: &mut Mad) -> Option<AddressVector> {
         while self.deadline <= now {
             let ((index, entry), port) = self.next().zip(self.port)?;
             if entry.attempts == ATTEMPTS && entry.answer.is_none() {
@@ -421,6 +438,13 @@ impl Client {
             }
             let model = self.model(entry).and_then(|model| model.answer?.ok());
             entry.form.write(&port, entry, model.as_ref(), mad);
+            log!(
+                debug,
+                "{} {}: asking LID {}",
+                entry.kind.name(),
+                entry.gid,
+                port.manager_lid
+            );
             let longest = entry.answer.map_or(LONGEST_WAIT, |_| LONGEST_BACKOFF);
             let wait = (FIRST_WAIT.as_nanos() as u64) << entry.attempts;
             let wait = wait.min(longest.as_nanos() as u64);
@@ -429,9 +453,9 @@ impl Client {
             entry.attempts = ATTEMPTS.min(entry.attempts + 1);
             entry.due = now + Duration::from_nanos(wait + jitter);
             self.plan();
-            return Some(Route {
+            return Some(AddressVector {
                 service_level: port.manager_service_level,
-                ..Route::to_lid(port.number, port.manager_lid)
+                ..AddressVector::to_lid(port.number, port.manager_lid)
             });
         }
         None

@@ -2,8 +2,8 @@
 
 use bareverbs_mlx4::{Gid, Lid, Mtu, PKey, QKey};
 
-use super::{Entry, Group, Join, Question};
-use crate::route::{LocalPort, Path, Route};
+use super::{Entry, Group, Join, Kind};
+use crate::path::{AddressVector, LocalPort, Path};
 use crate::wire::sa::{
     FULL_MEMBER, GroupRouting, MemberRecord, Membership, Message, PathRecord, PathSelection,
     Selected, attribute, member_component, path_component,
@@ -34,7 +34,7 @@ impl Record {
         let path_bits = (self.source_lid.get().checked_sub(port.lid.get()))
             .filter(|&bits| bits < MOST_LIDS)
             .unwrap_or(0);
-        let route = Route {
+        let av = AddressVector {
             port: port.number,
             remote_lid: self.lid,
             path_bits: path_bits as u8,
@@ -49,7 +49,7 @@ impl Record {
             ethernet: None,
         };
         let path = Path {
-            route,
+            av,
             local_lid: Lid::new(port.lid.get() + path_bits),
             mtu: self.mtu.min(port.mtu),
             rate: self.rate,
@@ -125,7 +125,7 @@ fn select_path(port: &LocalPort, entry: &Entry, _: Option<&Record>, message: &mu
         .with_path_count(1)
         .with_pkey(entry.pkey.unwrap_or_default().get());
     let mut components = DESTINATION_GID | SOURCE_GID | REVERSIBLE | PATH_COUNT | SERVICE_ID;
-    if let Question::Path(query) = entry.question {
+    if let Kind::Path(query) = entry.kind {
         record.service_id.set(query.service.get());
         if query.is_ipv4 {
             record.quality.set_qos_class(query.type_of_service.into());
@@ -161,7 +161,7 @@ fn select_like_model(
 ) -> u64 {
     use member_component::{FLOW_LABEL, HOP_LIMIT, MTU, QKEY, RATE, SERVICE_LEVEL, TRAFFIC_CLASS};
     let member = select_member(port, entry, None, message);
-    let (Some(model), Question::Join(Join::Creating(_, qkey))) = (model, entry.question) else {
+    let (Some(model), Kind::Join(Join::Creating(_, qkey))) = (model, entry.kind) else {
         return member;
     };
     let record: &mut MemberRecord = view_mut(&mut message.record);

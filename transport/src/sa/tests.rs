@@ -28,25 +28,25 @@ const fn gid(guid: u64) -> Gid {
 }
 
 fn client(seed: u8) -> Client {
-    let mut client = Client::roomy(Random::new([seed; 16]));
+    let mut client = Client::for_tests(Random::new([seed; 16]));
     client.set_port(Some(PORT));
     client
 }
 
-fn queries(client: &mut Client, now: Instant) -> Vec<(Route, Mad)> {
+fn queries(client: &mut Client, now: Instant) -> Vec<(AddressVector, Mad)> {
     let mut mad = Mad::default();
-    core::iter::from_fn(|| client.transmit(now, &mut mad).map(|route| (route, mad))).collect()
+    core::iter::from_fn(|| client.transmit(now, &mut mad).map(|av| (av, mad))).collect()
 }
 
 #[track_caller]
-fn query(client: &mut Client, now: Instant) -> (Route, Mad) {
+fn query(client: &mut Client, now: Instant) -> (AddressVector, Mad) {
     let sent = queries(client, now);
     assert_eq!(sent.len(), 1);
     sent[0]
 }
 
 /// Answers with a record that leads to `lid`.
-fn answer(client: &mut Client, (route, mut mad): (Route, Mad), status: u16, lid: u16) {
+fn answer(client: &mut Client, (av, mut mad): (AddressVector, Mad), status: u16, lid: u16) {
     let mtu = Selected::exactly(Mtu::Bytes4096.code());
     let is_path = mad.header.attribute == sa::attribute::PATH_RECORD;
     let record = &mut mad.body_mut::<Message>().record;
@@ -58,13 +58,13 @@ fn answer(client: &mut Client, (route, mut mad): (Route, Mad), status: u16, lid:
         (record.lid, record.mtu) = (lid.into(), mtu);
     }
     mad.respond(status);
-    client.receive(&route, &mad);
+    client.receive(&av, &mad);
 }
 
 fn lid_of(client: &mut Client, now: Instant, guid: u64) -> Poll<Result<u16, Error>> {
     client
         .path(now, gid(guid))
-        .map_ok(|path| path.route.remote_lid.get())
+        .map_ok(|path| path.av.remote_lid.get())
 }
 
 #[test]
@@ -190,7 +190,7 @@ fn a_group_is_joined_again_on_request_until_it_is_left() {
         answer(&mut client, asked, status::OK, lid);
         let joined = client
             .join(START, GROUP, Join::Broadcast)
-            .map_ok(|group| group.path.route.remote_lid.get());
+            .map_ok(|group| group.path.av.remote_lid.get());
         assert_eq!(joined, Poll::Ready(Ok(lid)));
         client.reregister();
     }
@@ -271,13 +271,13 @@ proptest! {
         view_mut::<MemberRecord, _>(&mut record).mtu = Selected::exactly(mtu);
         let mut client = client(1);
         _ = (client.path(START, gid(7)), client.join(START, GROUP, Join::Broadcast));
-        for (route, mut mad) in queries(&mut client, START) {
+        for (av, mut mad) in queries(&mut client, START) {
             mad.body_mut::<Message>().record = record;
             mad.respond(status::OK);
-            client.receive(&route, &mad);
+            client.receive(&av, &mad);
         }
-        let path = client.path(START, gid(7)).map_ok(|path| path.route.remote_lid.is_unicast() && path.mtu <= PORT.mtu);
-        let group = client.join(START, GROUP, Join::Broadcast).map_ok(|group| group.path.route.remote_lid.is_multicast());
+        let path = client.path(START, gid(7)).map_ok(|path| path.av.remote_lid.is_unicast() && path.mtu <= PORT.mtu);
+        let group = client.join(START, GROUP, Join::Broadcast).map_ok(|group| group.path.av.remote_lid.is_multicast());
         for outcome in [path, group] {
             prop_assert!(matches!(outcome, Poll::Ready(Ok(true) | Err(Error::BadRecord))));
         }

@@ -5,7 +5,7 @@
 
 use bareverbs_mlx4::Lid;
 
-use crate::route::Route;
+use crate::path::AddressVector;
 use crate::wire::smp::{PERMISSIVE_LID, PortInfo, ROUTE_ENTRIES, Smp, attribute};
 use crate::wire::{Mad, class, method, status, view_mut};
 
@@ -28,9 +28,22 @@ pub(crate) enum Disposition {
 }
 
 /// Decides who gets `mad`, and records a directed route's last hop in it.
-pub(crate) fn dispatch(from: &Route, mad: &mut Mad) -> Disposition {
-    if !mad.has_known_header() || mad.is_directed() && !ends_here(from, mad) {
-        return Disposition::Drop;
+pub(crate) fn dispatch(from: &AddressVector, mad: &mut Mad) -> Disposition {
+    let dropped = |mad: &Mad, why: &str| {
+        log!(
+            debug,
+            "dropped {} from {}: {}",
+            mad.summary(),
+            from.peer(),
+            why
+        );
+        Disposition::Drop
+    };
+    if !mad.has_known_header() {
+        return dropped(mad, "unknown base version");
+    }
+    if mad.is_directed() && !ends_here(from, mad) {
+        return dropped(mad, "its directed route does not end here");
     }
     match (mad.header.class, mad.header.method) {
         (_, method::TRAP) if from.remote_lid == Lid::UNASSIGNED && from.ethernet.is_none() => {
@@ -51,12 +64,12 @@ pub(crate) fn dispatch(from: &Route, mad: &mut Mad) -> Disposition {
             method::GET | method::SET,
         ) if from.ethernet.is_none() => Disposition::Firmware,
         _ if decline(mad) => Disposition::Reply,
-        _ => Disposition::Drop,
+        _ => dropped(mad, "nobody here takes it"),
     }
 }
 
 /// Whether a directed route is valid and over. Only switches pass such packets on.
-fn ends_here(from: &Route, mad: &mut Mad) -> bool {
+fn ends_here(from: &AddressVector, mad: &mut Mad) -> bool {
     let (pointer, count) = (mad.header.hop_pointer, mad.header.hop_count);
     let returning = mad.header.status.get() & status::RETURNING != 0;
     if usize::from(count) >= ROUTE_ENTRIES || returning != mad.is_response() {
@@ -86,6 +99,7 @@ pub(crate) fn finish_relay(answer: &mut Mad) {
 pub(crate) fn decline(mad: &mut Mad) -> bool {
     let expects_answer = matches!(mad.header.method, method::GET | method::SET);
     if expects_answer {
+        log!(debug, "answering that {} is unsupported", mad.summary());
         mad.respond(status::UNSUPPORTED);
     }
     expects_answer
@@ -119,7 +133,7 @@ mod tests {
             (class::CONNECTION, method::GET, 1, 1, Reply),
         ];
         for (class, method, attribute, lid, expected) in cases {
-            let from = Route::to_lid(PortNumber::One, Lid::new(lid));
+            let from = AddressVector::to_lid(PortNumber::One, Lid::new(lid));
             assert_eq!(
                 dispatch(&from, &mut request(class, method, attribute)),
                 expected
@@ -135,7 +149,10 @@ mod tests {
             mad.body_mut::<Smp>()
                 .directed_destination_lid
                 .set(PERMISSIVE_LID);
-            (dispatch(&Route::directed(PortNumber::Two), &mut mad), mad)
+            (
+                dispatch(&AddressVector::directed(PortNumber::Two), &mut mad),
+                mad,
+            )
         };
         for (pointer, count) in [(0, 1), (1, 2), (4, 2), (64, 64), (255, 255)] {
             assert_eq!(arrive(pointer, count).0, Disposition::Drop);

@@ -19,6 +19,24 @@ pub mod attribute {
     pub const SIDR_REP: u16 = 0x18;
     pub const LAP: u16 = 0x19;
     pub const APR: u16 = 0x1a;
+
+    /// The specification's name for a message.
+    pub const fn name(attribute: u16) -> &'static str {
+        match attribute {
+            REQ => "REQ",
+            MRA => "MRA",
+            REJ => "REJ",
+            REP => "REP",
+            RTU => "RTU",
+            DREQ => "DREQ",
+            DREP => "DREP",
+            SIDR_REQ => "SIDR_REQ",
+            SIDR_REP => "SIDR_REP",
+            LAP => "LAP",
+            APR => "APR",
+            _ => "an unknown message",
+        }
+    }
 }
 
 /// Which message an MRA or REJ refers to.

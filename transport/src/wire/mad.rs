@@ -1,5 +1,7 @@
 //! The header that every management datagram starts with.
 
+use core::fmt;
+
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
@@ -83,6 +85,29 @@ pub struct Mad {
     pub body: Body,
 }
 
+/// A datagram as the logs name it.
+#[derive(Clone, Copy)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub(crate) struct Summary {
+    class: u8,
+    method: u8,
+    attribute: u16,
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            class,
+            method,
+            attribute,
+        } = self;
+        write!(
+            f,
+            "MAD (class {class:#04x}, method {method:#04x}, attribute {attribute:#06x})"
+        )
+    }
+}
+
 impl Default for Mad {
     fn default() -> Self {
         Self::new_zeroed()
@@ -114,6 +139,14 @@ impl Mad {
             method::SET => method::GET_RESPONSE,
             other => other | method::RESPONSE,
         };
+    }
+
+    pub(crate) fn summary(&self) -> Summary {
+        Summary {
+            class: self.header.class,
+            method: self.header.method,
+            attribute: self.header.attribute.get(),
+        }
     }
 
     /// The body, read as `T`.

@@ -37,10 +37,12 @@ macro_rules! layouts {
 }
 
 pub mod cm;
+mod grh;
 mod mad;
 pub mod sa;
 pub mod smp;
 
+pub use grh::Grh;
 pub use mad::{BODY_BYTES, Body, Header, Mad, class, method, status};
 
 /// A layout that any bytes of the right length can be read as.

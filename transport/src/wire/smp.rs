@@ -107,7 +107,7 @@ word! {
 
 word! {
     /// A manager's rank and state.
-    ManagerStanding: u8 {
+    PriorityState: u8 {
         #[bits(4)] pub priority: u8,
         #[bits(4)] pub state: u8,
     }
@@ -192,7 +192,7 @@ layouts! {
         pub guid: U64,
         pub key: U64,
         pub activity: U32,
-        pub standing: ManagerStanding,
+        pub priority_state: PriorityState,
     }
 
     /// A switch's tables and defaults.

@@ -2,14 +2,11 @@
 
 use core::time::Duration;
 
+use bareverbs::driver::LinkLayer;
 use bareverbs::driver::queue::Path;
-use bareverbs::driver::{Lid, LinkLayer};
 use bareverbs::hal::Platform;
-use bareverbs::internals::wire::smp::{LOOPBACK_LID, PortInfo, Smp, attribute, port_state};
-use bareverbs::internals::wire::{Mad, view_mut};
-use bareverbs::internals::wire::{class, method, status};
-use bareverbs::{DeviceError, Error, PortNumber, PortState, PortStatus};
-use zerocopy::transmute;
+use bareverbs::loopback::{self, PortInfo};
+use bareverbs::{Error, PortNumber, PortState, PortStatus};
 
 use super::Fault;
 use super::rig::{Driver, Rig};
@@ -90,27 +87,21 @@ async fn address_it<P: Platform>(
     port: PortNumber,
     state: PortState,
 ) -> Result<PortStatus, Fault> {
-    let states: &[u8] = match state {
-        PortState::NoManager => &[port_state::ARMED, port_state::ACTIVE],
-        PortState::Armed => &[port_state::ACTIVE],
-        _ => &[port_state::UNCHANGED],
+    let states: &[PortState] = match state {
+        PortState::NoManager => &[PortState::Armed, PortState::Active],
+        PortState::Armed => &[PortState::Active],
+        _ => &[PortState::NoLink],
     };
-    let mut mad = read_port(driver, port).await?;
-    let info = port_info(&mut mad);
-    if Lid::new(info.manager_lid.get()).is_unicast() || info.management_key != 0 {
-        // A manager has begun, and the port is its to finish.
+    let mut info = PortInfo::parse(driver.ask(|device| PortInfo::get(device, port)).await?)?;
+    if info.is_managed() {
         return watch(driver, port, ACTIVATION_WAIT, is_active).await;
     }
     for &next in states {
-        mad.header.method = method::SET;
-        let info = port_info(&mut mad);
-        info.lid.set(LOOPBACK_LID);
-        info.manager_lid.set(LOOPBACK_LID);
-        info.states = info
-            .states
-            .with_logical(next)
-            .with_physical(port_state::UNCHANGED);
-        exchange(driver, port, &mut mad).await?;
+        info = PortInfo::parse(
+            driver
+                .ask(|device| info.set_lid(device, port, next))
+                .await?,
+        )?;
     }
     let wanted = if has_link(state) {
         PortState::Active
@@ -123,12 +114,12 @@ async fn address_it<P: Platform>(
     .await?;
     // A port with no link may announce nothing, which leaves the driver's copy as it was.
     if !status.lid.is_unicast() {
-        status.lid = Lid::new(LOOPBACK_LID);
+        status.lid = loopback::LID;
     }
     Ok(status)
 }
 
-/// Takes back the port's own LID. While the card shuts down, its firmware would show it to a manager.
+/// Takes back the port's own LID.
 pub(super) async fn release<P: Platform>(
     driver: &mut Driver<P>,
     port: PortNumber,
@@ -136,52 +127,11 @@ pub(super) async fn release<P: Platform>(
     if driver.0.port(port)?.link_layer != LinkLayer::InfiniBand {
         return Ok(());
     }
-    let mut mad = read_port(driver, port).await?;
-    let info = port_info(&mut mad);
-    if !info.clear_loopback_lid() {
-        return Ok(());
+    let info = PortInfo::parse(driver.ask(|device| PortInfo::get(device, port)).await?)?;
+    if info.has_lid() {
+        PortInfo::parse(driver.ask(|device| info.clear_lid(device, port)).await?)?;
     }
-    info.states.set_logical(port_state::UNCHANGED);
-    info.states.set_physical(port_state::UNCHANGED);
-    mad.header.method = method::SET;
-    exchange(driver, port, &mut mad).await
-}
-
-fn port_info(mad: &mut Mad) -> &mut PortInfo {
-    view_mut(&mut mad.body_mut::<Smp>().data)
-}
-
-async fn read_port<P: Platform>(driver: &mut Driver<P>, port: PortNumber) -> Result<Mad, Fault> {
-    let mut mad = Mad::default();
-    mad.begin(
-        class::SUBNET_LID_ROUTED,
-        method::GET,
-        attribute::PORT_INFO,
-        0,
-    );
-    mad.header.modifier.set(port.get().into());
-    exchange(driver, port, &mut mad).await?;
-    Ok(mad)
-}
-
-async fn exchange<P: Platform>(
-    driver: &mut Driver<P>,
-    port: PortNumber,
-    mad: &mut Mad,
-) -> Result<(), Fault> {
-    *mad = transmute!(
-        driver
-            .ask(|device| device.process_mad(port, zerocopy::transmute_ref!(&*mad), None))
-            .await?
-    );
-    match mad.status() {
-        status::OK => Ok(()),
-        status => Err(DeviceError::Management {
-            attribute: attribute::PORT_INFO,
-            status,
-        }
-        .into()),
-    }
+    Ok(())
 }
 
 fn path_to_self(port: PortNumber, status: &PortStatus) -> Path {

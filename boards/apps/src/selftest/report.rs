@@ -11,12 +11,11 @@ macro_rules! steps {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
         pub enum Step {
-            $(#[doc = concat!("Shown as \"", $name, "\".")] #[doc(hidden)] $step,)*
+            $(#[doc = concat!("Shown as \"", $name, "\".")] $step,)*
         }
 
         impl Step {
             /// Every step, in the order that they run and are reported.
-            #[doc(hidden)]
             pub const ALL: &[Self] = &[$(Self::$step),*];
 
             /// What it checks.

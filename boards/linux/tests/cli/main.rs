@@ -3,6 +3,7 @@
 mod demo;
 #[cfg(target_os = "linux")]
 mod files;
+mod logging;
 mod owner;
 #[cfg(target_os = "linux")]
 mod sim;

@@ -1,12 +1,11 @@
 //! Managed fabrics: partitions, quality of service, routers and address conflicts.
 
-mod addresses;
-mod groups;
+mod address_conflicts;
+mod multicast;
 mod neighbours;
 mod partitions;
 mod paths;
-mod quality;
+mod qos;
 mod refusals;
 mod routers;
 mod site;
-mod wiretap;

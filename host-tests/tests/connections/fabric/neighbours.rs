@@ -5,12 +5,12 @@ use std::time::Duration;
 use bareverbs::{Address, Closed, Config, Gid, IpError, Options, PortNumber};
 
 use super::site::Site;
-use super::wiretap::{FROM_SERVER, announcement};
 use crate::ip::{
     INFINIBAND, ROCE_V2, addresses, at, ip, starting, starting_with, talk_with, wait_for_ip,
     with_addresses,
 };
 use crate::pair::{Pair, SERVICE};
+use crate::wiretap::{FROM_SERVER, announcement};
 
 const PLAIN: fn() -> [Options; 2] = || [Options::new(), Options::new()];
 

@@ -9,9 +9,9 @@ use bareverbs::{
 };
 
 use super::site::{CLIENT, SERVER, Site, not_in};
-use super::wiretap::{FROM_CLIENT, distinct};
 use crate::ip::{addresses, at, ip};
 use crate::pair::{Connection, filled};
+use crate::wiretap::{FROM_CLIENT, distinct};
 
 /// The tables of the client and the server, and the partition that they should meet in.
 const FABRICS: [([&[u16]; 2], u16); 6] = [

@@ -8,9 +8,9 @@ use bareverbs_sim::wire::{Frame, Packet, Route};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::site::{LIDS, Site};
-use super::wiretap::{ARP, FROM_CLIENT, FROM_SERVER, distinct};
 use crate::ip::at;
 use crate::pair::{REQ, is_cm, small};
+use crate::wiretap::{ARP, FROM_CLIENT, FROM_SERVER, distinct};
 
 const DEFAULT: [&[u16]; 2] = [&[0xffff]; 2];
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 use bareverbs::{Closed, IpAddress, IpError, Options, PortNumber, RejectReason};
 use bareverbs_sim::wire::{Frame, Route};
 
-use super::wiretap::{
-    FROM_CLIENT, FROM_SERVER, Wiretap, announcement, arp_addresses, distinct, link_header,
-};
 use crate::ip::{ROCE_V1, ROCE_V2, addresses, at, ip, wait_for_ip, with_addresses};
 use crate::pair::{Pair, REQ, is_cm, small};
+use crate::wiretap::{
+    FROM_CLIENT, FROM_SERVER, Wiretap, announcement, arp_addresses, distinct, link_header,
+};
 
 /// The client reaches 192.0.2.0/24 by sending to the server, as if that were a router.
 fn route_through_server(pair: &mut Pair) {

@@ -16,9 +16,9 @@ use bareverbs_sim::wire::{Frame, LocalRoute, Route};
 use bareverbs_sim::{Direction, PortState};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::wiretap::{FROM_CLIENT, FROM_SERVER, Wiretap};
 use crate::ip::addresses;
 use crate::pair::{Connection, LIMIT, Pair, SimNode, small};
+use crate::wiretap::{FROM_CLIENT, FROM_SERVER, Wiretap};
 
 pub(super) const CLIENT: usize = 0;
 pub(super) const SERVER: usize = 1;

@@ -43,10 +43,10 @@ fn both_sides_settle_on_the_same_terms() {
     assert_eq!((near.rnr_retry_count, far.rnr_retry_count), (6, 3));
     assert_eq!((near.ack_timeout, far.ack_timeout), (16, 16));
     assert_eq!(
-        (far.path.route.remote_gid, far.path.rate),
-        (near.path.route.local_gid, 7)
+        (far.path.av.remote_gid, far.path.rate),
+        (near.path.av.local_gid, 7)
     );
-    assert_eq!(far.path.route.remote_lid.get(), CLIENT_LID);
+    assert_eq!(far.path.av.remote_lid.get(), CLIENT_LID);
 }
 
 #[test]

@@ -5,7 +5,7 @@ extern crate std;
 mod addressing;
 mod ending;
 mod handshake;
-mod hostile;
+mod strangers;
 mod terms;
 mod waiting;
 
@@ -16,7 +16,7 @@ use bareverbs_hal::Heap;
 use bareverbs_mlx4::{Gid, Lid, PortNumber, Qpn};
 
 use super::*;
-use crate::route::Path;
+use crate::path::Path;
 use attribute::{DREP, DREQ, MRA, REJ, REP, REQ, RTU, SIDR_REP, SIDR_REQ};
 
 const SERVICE: Service = Service::Id(ServiceId::new(0x1234));
@@ -31,19 +31,19 @@ fn boot(lid: u16, connections: usize, seed: u8) -> Cm {
     cm
 }
 
-fn from_lid(lid: u16) -> Route {
-    Route::to_lid(PortNumber::One, Lid::new(lid))
+fn from_lid(lid: u16) -> AddressVector {
+    AddressVector::to_lid(PortNumber::One, Lid::new(lid))
 }
 
 fn path() -> Path {
     let gid = |lid: u16| Gid::from_parts(Gid::DEFAULT_PREFIX, Guid::new(lid.into()));
-    let route = Route {
+    let av = AddressVector {
         local_gid: gid(CLIENT_LID),
         remote_gid: gid(SERVER_LID),
         ..from_lid(SERVER_LID)
     };
     Path {
-        route,
+        av,
         local_lid: Lid::new(CLIENT_LID),
         mtu: Mtu::Bytes4096,
         rate: 7,

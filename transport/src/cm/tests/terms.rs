@@ -20,9 +20,9 @@ fn generous() -> Offer {
     }
 }
 
-fn request_along(pair: &mut Pair, offer: &Offer, route: Route) -> Mad {
+fn request_along(pair: &mut Pair, offer: &Offer, av: AddressVector) -> Mad {
     let id = pair.client.open(&SERVICE, offer, &[]).unwrap();
-    let path = Path { route, ..path() };
+    let path = Path { av, ..path() };
     pair.client.start(pair.now, id, &path, None).unwrap();
     drain(&mut pair.client, pair.now)[0]
 }
@@ -31,14 +31,14 @@ fn request_along(pair: &mut Pair, offer: &Offer, route: Route) -> Mad {
 #[test]
 fn a_request_and_its_reply_have_each_field_where_the_specification_puts_it() {
     let mut pair = Pair::new();
-    let route = Route {
+    let av = AddressVector {
         service_level: 0xa,
         traffic_class: 0x5b,
         flow_label: 0xc_def1,
         hop_limit: 1,
-        ..path().route
+        ..path().av
     };
-    let req = request_along(&mut pair, &generous(), route);
+    let req = request_along(&mut pair, &generous(), av);
     let body = req.body;
     assert_eq!(body[8..24], (0x1234 << 64 | 1u128).to_be_bytes());
     assert_eq!(
@@ -65,11 +65,11 @@ fn a_request_and_its_reply_have_each_field_where_the_specification_puts_it() {
     assert_eq!(rep.body[28..36], 2u64.to_be_bytes());
 
     let back = Path {
-        route: Route {
+        av: AddressVector {
             remote_lid: Lid::new(CLIENT_LID),
-            local_gid: route.remote_gid,
-            remote_gid: route.local_gid,
-            ..route
+            local_gid: av.remote_gid,
+            remote_gid: av.local_gid,
+            ..av
         },
         local_lid: Lid::UNASSIGNED,
         mtu: Mtu::Bytes1024,
@@ -82,9 +82,9 @@ fn a_request_and_its_reply_have_each_field_where_the_specification_puts_it() {
 #[test]
 fn a_routed_request_names_no_lids_and_is_answered_at_its_packets_addresses() {
     let mut pair = Pair::new();
-    let routed = Route {
+    let routed = AddressVector {
         hop_limit: 2,
-        ..path().route
+        ..path().av
     };
     let req = request_along(&mut pair, &offer(1), routed);
     let primary = req.body::<Req>().primary;
@@ -94,15 +94,15 @@ fn a_routed_request_names_no_lids_and_is_answered_at_its_packets_addresses() {
     );
     assert!(!primary.class.subnet_local());
 
-    let from = Route {
+    let from = AddressVector {
         global: true,
         remote_gid: "fec0::9".parse().unwrap(),
         ..from_lid(CLIENT_LID)
     };
     pair.server.receive(pair.now, &from, &req, Mtu::Bytes4096);
     let server = pair.server.take_request(pair.listener).unwrap();
-    let route = pair.server.agreement(server).unwrap().path.route;
-    assert_eq!((route.remote_gid, route.hop_limit), (from.remote_gid, 2));
+    let av = pair.server.agreement(server).unwrap().path.av;
+    assert_eq!((av.remote_gid, av.hop_limit), (from.remote_gid, 2));
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn an_offer_beyond_its_fields_is_cut_to_fit() {
         retries: 16,
         ..offer(1)
     };
-    let req = *request_along(&mut Pair::new(), &beyond, path().route).body::<Req>();
+    let req = *request_along(&mut Pair::new(), &beyond, path().av).body::<Req>();
     let counts = [
         req.start.retry_count(),
         req.limits.rnr_retry_count(),
@@ -143,7 +143,7 @@ fn only_a_side_that_receives_from_a_shared_queue_says_so() {
             shared_receive_queue: shares,
             ..offer(1)
         };
-        let req = request_along(&mut Pair::new(), &offer, path().route);
+        let req = request_along(&mut Pair::new(), &offer, path().av);
         assert_eq!(req.body::<Req>().limits.srq(), said);
     }
 }
@@ -154,11 +154,11 @@ fn a_look_up_names_its_partition() {
         transport: Transport::Ud,
         ..offer(1)
     };
-    let route = Route {
+    let av = AddressVector {
         pkey: PKey::new(0x8123),
-        ..path().route
+        ..path().av
     };
-    let mad = request_along(&mut Pair::new(), &datagram, route);
+    let mad = request_along(&mut Pair::new(), &datagram, av);
     assert_eq!(mad.body::<SidrReq>().pkey, 0x8123);
 }
 
@@ -173,7 +173,7 @@ fn a_timeout_is_a_round_trip_and_the_far_sides_delay_to_the_nearest_power_of_two
 #[test]
 fn what_is_not_for_this_manager_is_ignored_and_another_version_refused() {
     let mut pair = Pair::new();
-    let req = request_along(&mut pair, &offer(1), path().route);
+    let req = request_along(&mut pair, &offer(1), path().av);
     let changed = |mut mad: Mad, offset: usize| {
         mad.as_mut_bytes()[offset] += 1;
         mad

@@ -168,15 +168,7 @@ fn queue_up(backlog: usize, connections: usize, lids: &[u16]) -> [Vec<u16>; 2] {
     }
     let served = core::iter::from_fn(|| {
         let id = pair.server.take_request(pair.listener)?;
-        Some(
-            pair.server
-                .agreement(id)
-                .unwrap()
-                .path
-                .route
-                .remote_lid
-                .get(),
-        )
+        Some(pair.server.agreement(id).unwrap().path.av.remote_lid.get())
     });
     [refused, served.collect()]
 }

@@ -7,8 +7,8 @@ use bareverbs_hal::Platform;
 use bareverbs_mlx4::{LinkLayer, PKey, PortNumber};
 
 use super::{Link, Network, Node};
-use crate::net::{Hardware, Segment, Standing};
-use crate::route::{Path, Route};
+use crate::net::{AddressState, LinkAddress, Segment};
+use crate::path::{AddressVector, Path};
 use crate::sa::PathQuery;
 use crate::{Closed, Error, IpAddress, IpError};
 
@@ -30,7 +30,7 @@ impl<P: Platform> Link<P> {
 
 impl<P: Platform> Network<P> {
     /// Whether the port that `from` leads to has `address` in that partition and VLAN.
-    pub(in crate::node) fn has_address(&self, from: &Route, address: IpAddr) -> bool {
+    pub(in crate::node) fn has_address(&self, from: &AddressVector, address: IpAddr) -> bool {
         let port = &self.ports[from.port.index()];
         let heard = Segment {
             vlan: from.ethernet.and_then(|ethernet| ethernet.vlan),
@@ -39,21 +39,23 @@ impl<P: Platform> Network<P> {
         port.links
             .iter()
             .any(|link| link.is_in(heard) && !link.is_refused())
-            && port.interface.claims().any(|(own, standing, _)| {
-                own.address == address && own.segment().covers(heard) && standing != Standing::Taken
+            && port.interface.claims().any(|(own, state, _)| {
+                own.address == address
+                    && own.segment().covers(heard)
+                    && state != AddressState::Duplicate
             })
     }
 
-    /// Has the neighbour that `route` leads to asked for anew.
-    pub(in crate::node) fn forget_neighbour(&mut self, route: &Route) {
-        self.ports[route.port.index()]
+    /// Has the neighbour that `av` leads to asked for anew.
+    pub(in crate::node) fn forget_neighbour(&mut self, av: &AddressVector) {
+        self.ports[av.port.index()]
             .interface
             .forget(&|hardware| match hardware {
                 #[cfg(feature = "roce")]
-                Hardware::Ethernet(mac) => {
-                    route.ethernet.is_some_and(|ethernet| ethernet.mac == mac)
+                LinkAddress::Ethernet(mac) => {
+                    av.ethernet.is_some_and(|ethernet| ethernet.mac == mac)
                 }
-                Hardware::InfiniBand { gid, .. } => gid == route.remote_gid,
+                LinkAddress::InfiniBand { gid, .. } => gid == av.remote_gid,
             });
     }
 }
@@ -105,9 +107,9 @@ impl<P: Platform> Node<P> {
                 .filter(is_open)
                 .and_then(|slot| slot.cm_id);
             let terms = cm_id.and_then(|id| self.cm.agreement(id).ok());
-            terms.map(|terms| terms.path.route).is_some_and(|route| {
-                (route.port, route.local_gid) == (own.port, own.address.into())
-                    && route
+            terms.map(|terms| terms.path.av).is_some_and(|av| {
+                (av.port, av.local_gid) == (own.port, own.address.into())
+                    && av
                         .ethernet
                         .is_some_and(|ethernet| ethernet.vlan == own.vlan)
             })
@@ -137,8 +139,10 @@ impl<P: Platform> Node<P> {
         }
         let links = || port.links.iter().filter(|link| link.is_in(segment));
         let mut sound = links().filter(|link| link.failure.is_none()).peekable();
-        match (port.interface.standing(own), links().next(), sound.peek()) {
-            (Some(Standing::Taken), ..) => Err(Closed::Ip(IpError::AddressInUse(own.address))),
+        match (port.interface.state(own), links().next(), sound.peek()) {
+            (Some(AddressState::Duplicate), ..) => {
+                Err(Closed::Ip(IpError::AddressInUse(own.address)))
+            }
             (
                 _,
                 Some(Link {
@@ -149,8 +153,8 @@ impl<P: Platform> Node<P> {
             ) => Err(*reason),
             (_, None, _) if port.needs_review || !self.knows_partitions(own.port) => Ok(false),
             (_, None, _) => Err(Closed::Ip(IpError::TooManyPartitions)),
-            (standing, ..) => {
-                Ok(standing == Some(Standing::Owned) && sound.all(|link| link.is_ready))
+            (state, ..) => {
+                Ok(state == Some(AddressState::Assigned) && sound.all(|link| link.is_ready))
             }
         }
     }
@@ -234,10 +238,10 @@ impl<P: Platform> Node<P> {
         let neighbour = interface.resolve(self.now, &source, segment, destination);
         let path = match ready!(neighbour).map_err(Closed::Ip)? {
             #[cfg(feature = "roce")]
-            Hardware::Ethernet(mac) => {
+            LinkAddress::Ethernet(mac) => {
                 (self.roce_path(&source, destination.into(), mac)).map_err(Closed::Device)
             }
-            neighbour @ Hardware::InfiniBand { gid, partition, .. } => {
+            neighbour @ LinkAddress::InfiniBand { gid, partition, .. } => {
                 let query = PathQuery {
                     destination: gid,
                     partition: Some(partition),

@@ -52,7 +52,7 @@ impl<P: Platform> Node<P> {
     fn tapped(&mut self) -> Option<(&mut Frames<P>, Option<u16>)> {
         let Tap { port, vlan } = self.network.tap?;
         let port = &mut self.network.ports[port.index()];
-        port.interface.hardware(0)?;
+        port.interface.link_address(0)?;
         let frames = port.links[0].frames.as_mut()?;
         if let Some(read) = frames.lent.take() {
             frames.repost(read);

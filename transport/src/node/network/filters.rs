@@ -1,9 +1,12 @@
 //! The addresses that each link's queue pair is attached to.
 
+use core::task::Poll;
+
 use bareverbs_hal::Platform;
 use bareverbs_mlx4::{Device, LinkLayer, Pending, PortNumber, Qpn};
 
-use super::{Node, Step};
+use super::Network;
+use super::setup::{SetUp, Step};
 use crate::{Closed, DeviceError, IpError};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,11 +44,15 @@ impl Filter {
     }
 }
 
-impl<P: Platform> Node<P> {
+impl<P: Platform> Network<P> {
     /// The addresses that a link should receive for, some perhaps twice.
-    fn targets(&self, (port, link): (PortNumber, usize)) -> impl Iterator<Item = Target> {
-        let own = &self.network.ports[port.index()];
-        let status = self.device.port(port).ok().zip(own.links[link].partition);
+    fn targets(
+        &self,
+        device: &Device<P>,
+        (port, link): (PortNumber, usize),
+    ) -> impl Iterator<Item = Target> {
+        let own = &self.ports[port.index()];
+        let status = device.port(port).ok().zip(own.links[link].partition);
         let on = move |layer| status.filter(|(status, _)| status.link_layer == layer);
         let targets = core::iter::empty();
         #[cfg(feature = "roce")]
@@ -66,41 +73,39 @@ impl<P: Platform> Node<P> {
     }
 
     /// The attachments that all links take, once they are set up.
-    pub(super) fn filters_needed(&self) -> usize {
+    pub(super) fn filters_needed(&self, device: &Device<P>) -> usize {
         let links = |port| (0..crate::net::MAX_LINKS).map(move |link| (port, link));
         let all = PortNumber::ALL.into_iter().flat_map(links);
-        all.map(|link| self.targets(link).count()).sum()
+        all.map(|link| self.targets(device, link).count()).sum()
     }
+}
 
-    /// Detaches a link from one address that it no longer needs, or attaches it to one that it
-    /// lacks. None if all is as it should be.
-    pub(super) fn attach_step(
-        &mut self,
-        port: PortNumber,
-        link: usize,
-    ) -> Result<Option<Step>, Closed> {
-        let Some(frames) = &self.network.ports[port.index()].links[link].frames else {
-            return Ok(None);
+impl<P: Platform> SetUp<'_, P> {
+    /// Detaches the link from each address that it no longer needs, then attaches it to each that
+    /// it lacks.
+    pub(super) fn attach(&mut self) -> Step {
+        let Some(qpn) = self.link().frames.as_ref().map(|frames| frames.qpn()) else {
+            return Poll::Ready(Ok(()));
         };
-        let (qpn, link, filters) = (frames.qpn(), (port, link), &self.network.filters);
+        let (link, filters) = ((self.port, self.index), &self.network.filters);
         let own = || filters.iter().filter(|filter| filter.link == link);
-        let is_unused = |old: &&Filter| self.targets(link).all(|new| new != old.target);
-        let unused = own().find(is_unused).copied();
-        let missing = self
-            .targets(link)
-            .find(|&new| own().all(|old| old.target != new));
+        let targets = || self.network.targets(self.device, link);
+        let unused = (own().copied()).find(|old| targets().all(|new| new != old.target));
+        let missing = targets().find(|&new| own().all(|old| old.target != new));
         let Some(filter) = unused.or(missing.map(|target| Filter { link, target })) else {
-            return Ok(None);
+            return Poll::Ready(Ok(()));
         };
         if unused.is_none() && filters.len() == filters.capacity() {
-            return Err(Closed::Ip(IpError::TooManyMemberships(filters.capacity())));
+            return Poll::Ready(Err(Closed::Ip(IpError::TooManyMemberships(
+                filters.capacity(),
+            ))));
         }
-        let command = filter.set(&mut self.device, qpn, unused.is_none());
+        let command = filter.set(self.device, qpn, unused.is_none());
         let command = command.map_err(Closed::Device)?;
         match unused {
             Some(_) => self.network.filters.retain(|old| *old != filter),
             None => drop(self.network.filters.push(filter)),
         }
-        Ok(Some(Step::Taken(command)))
+        self.wait_for(command)
     }
 }

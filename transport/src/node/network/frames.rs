@@ -6,8 +6,8 @@ use bareverbs_mlx4::queue::{
 };
 use bareverbs_mlx4::{Buffer, Device, Event, Pd, Pending, QKey, Qpn};
 
-use crate::net::{Frame, Hardware, Interface, Notice, Outgoing, Recipient, Verdict};
-use crate::node::resolve::global_back;
+use crate::net::{Frame, Interface, LinkAddress, Outgoing, Recipient, Unsolicited, Verdict};
+use crate::node::addressing::global_back;
 use crate::{Closed, DeviceError};
 
 /// The most buffers for sending. A queue pair has twice as many for receiving.
@@ -113,6 +113,11 @@ impl<P: Platform> Frames<P> {
     #[cfg(feature = "smoltcp-014")]
     pub(super) fn keep(&mut self, frame: Buffer) {
         if let Err(frame) = self.kept.push_back(frame) {
+            log!(
+                debug,
+                "dropped a frame: smoltcp has not taken the last {}",
+                KEPT
+            );
             self.repost(frame);
         }
     }
@@ -146,6 +151,12 @@ impl<P: Platform> Frames<P> {
             None => (Frame::ethernet(bytes, sender.vlan()), None),
             _ => self.read_ipoib(bytes, sender).unzip(),
         };
+        if frame.is_none() {
+            log!(
+                trace,
+                "ignored a frame: it is the port's own, or its link header is bad"
+            );
+        }
         let verdict = frame.map_or(Verdict::Passed, |frame| {
             interface.receive(now, link, &frame, self.sender.room())
         });
@@ -174,9 +185,9 @@ impl<P: Platform> Frames<P> {
         Some((Frame::ipoib(frame)?, (back, sender.qpn())))
     }
 
-    /// Sends `notice`, if it is for the link of `own`.
-    pub(super) fn announce(&mut self, notice: &Notice, own: Hardware) {
-        if let Some(outgoing) = notice.write(own, self.sender.room()) {
+    /// Sends `unsolicited`, if it is for the link of `own`.
+    pub(super) fn announce(&mut self, unsolicited: &Unsolicited, own: LinkAddress) {
+        if let Some(outgoing) = unsolicited.write(own, self.sender.room()) {
             self.sender.send(outgoing, None);
         }
     }
@@ -222,6 +233,10 @@ impl<P: Platform> Transmitter<P> {
             #[cfg(not(feature = "roce"))]
             None => return self.idle.push(buffer).ok().and(None),
         };
-        posted.map_err(|refused| self.idle.push(refused.value)).ok()
+        let Err(refused) = posted else {
+            return Some(());
+        };
+        log!(debug, "dropped an outgoing frame: {}", refused.error);
+        self.idle.push(refused.value).ok().and(None)
     }
 }

@@ -14,27 +14,28 @@ mod ipoib;
 mod multicast;
 #[cfg(feature = "roce")]
 mod roce;
+mod setup;
 
-use core::task::Poll;
 use core::time::Duration;
 
 use bareverbs_hal::{Instant, OutOfTableMemory, Platform, Table, TableMemory};
-use bareverbs_mlx4::{Event as DeviceEvent, LinkLayer, PKey, Pending, PortNumber, PortState};
+use bareverbs_mlx4::{Event as DeviceEvent, LinkLayer, PKey, Pending, PortNumber};
 
 use super::{BUDGET, Node};
 use crate::list::List;
-use crate::net::{Hardware, Interface, MAX_LINKS};
+use crate::net::{Interface, MAX_LINKS};
 use crate::{Closed, Config, DeviceError, Event};
 use filters::Filter;
 use frames::Frames;
 use multicast::Member;
+use setup::SetUp;
 
 /// The pause before a set-up that has failed is tried again.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// How soon to look for a buffer again, while all are with the card.
 const SEND_PAUSE: Duration = Duration::from_micros(100);
 /// If none comes back in this time, what was to be sent counts as lost.
-const SEND_PATIENCE: Duration = Duration::from_millis(20);
+const SEND_TIMEOUT: Duration = Duration::from_millis(20);
 
 // What a link takes, with frames of the usual size. A test holds these against a node.
 const LINK_TABLE_BYTES: usize = 4 << 10;
@@ -78,23 +79,11 @@ struct IpPort<P: Platform> {
     stalled_since: Instant,
 }
 
-/// What one step of a link's set-up came to.
-enum Step {
-    /// The next step can follow this command.
-    Taken(Pending<()>),
-    /// The subnet manager has not answered yet.
-    #[cfg(feature = "ipoib")]
-    Waiting,
-    /// There is nothing left to do.
-    Done(Hardware),
-}
-
 pub(super) struct Network<P: Platform> {
     ports: Table<IpPort<P>>,
     filters: List<Filter>,
-    /// These two are set by the first join, so that multicast costs other programs nothing.
+    /// Made by the first join, so that it takes no memory from other programs.
     members: List<Member>,
-    pub(super) leave_groups: Option<fn(&mut Node<P>, usize)>,
     #[cfg(feature = "roce")]
     roce: Option<crate::RoceVersion>,
     #[cfg(feature = "smoltcp-014")]
@@ -131,7 +120,6 @@ impl<P: Platform> Network<P> {
             ports,
             filters: List::new(memory, groups)?,
             members: List::empty(),
-            leave_groups: None,
             #[cfg(feature = "roce")]
             roce: config.roce,
             #[cfg(feature = "smoltcp-014")]
@@ -151,7 +139,7 @@ impl<P: Platform> Network<P> {
         let own = &mut self.ports[port.index()];
         let link = &mut own.links[index];
         (link.frames, link.command, link.is_ready) = (None, None, false);
-        own.interface.set_hardware(Instant::ZERO, index, None);
+        own.interface.set_link_address(Instant::ZERO, index, None);
         // A queue pair that is destroyed leaves its groups.
         self.filters.retain(|filter| filter.link != (port, index));
     }
@@ -213,23 +201,24 @@ impl<P: Platform> Node<P> {
         let mut next = Instant::NEVER;
         for port in PortNumber::ALL {
             #[cfg(feature = "ipoib")]
-            if self.ports[port.index()].sa.take_group_news() {
+            if self.ports[port.index()].sa.take_group_change() {
                 self.follow_groups(port);
                 self.network.review(port);
             }
-            let mut has_news = core::mem::take(&mut self.network.ports[port.index()].needs_review);
-            if has_news {
+            let mut has_changed =
+                core::mem::take(&mut self.network.ports[port.index()].needs_review);
+            if has_changed {
                 self.choose_links(port);
             }
             for link in 0..MAX_LINKS {
-                has_news |= self.advance_link(port, link);
+                has_changed |= self.advance_link(port, link);
                 let due = self.network.ports[port.index()].links[link].due;
                 next = next.min(if self.now < due { due } else { Instant::NEVER });
             }
-            next = next.min(self.send_notices(port));
-            if self.network.ports[port.index()].interface.take_news() || has_news {
-                self.progress.ask_again();
-                self.stirred = true;
+            next = next.min(self.network.ports[port.index()].send_unsolicited(self.now));
+            if self.network.ports[port.index()].interface.take_change() || has_changed {
+                self.resolver.retry_all();
+                self.poll_again = true;
             }
         }
         next
@@ -280,98 +269,84 @@ impl<P: Platform> Node<P> {
     /// Says whether the link has become ready, or has failed.
     fn advance_link(&mut self, port: PortNumber, index: usize) -> bool {
         let was_ready = self.network.ports[port.index()].links[index].is_ready;
-        let outcome = self
-            .set_up(port, index)
-            .and_then(|()| self.answer_frames(port, index));
+        let mut set_up = SetUp {
+            now: self.now,
+            device: &mut self.device,
+            network: &mut self.network,
+            #[cfg(feature = "ipoib")]
+            subnet: &mut self.ports[port.index()],
+            port,
+            index,
+        };
+        let outcome = set_up.advance().and_then(|has_issued| {
+            self.poll_again |= has_issued;
+            self.poll_again |= self.network.answer_frames(self.now, port, index)?;
+            Ok(())
+        });
         let link = &mut self.network.ports[port.index()].links[index];
         match outcome {
             Ok(()) | Err(Closed::Device(DeviceError::Busy)) => link.is_ready != was_ready,
             Err(reason) => {
+                log!(
+                    info,
+                    "IP on port {} has failed, and is tried again: {}",
+                    port,
+                    reason
+                );
                 (link.failure, link.due) = (Some(reason), self.now + RETRY_PAUSE);
                 self.network.close_link(port, index);
                 true
             }
         }
     }
+}
 
-    fn set_up(&mut self, port: PortNumber, index: usize) -> Result<(), Closed> {
-        let link = &mut self.network.ports[port.index()].links[index];
-        let Some(_partition) = link.partition.filter(|_| link.due <= self.now) else {
-            return Ok(());
-        };
-        if let Some(command) = &mut link.command {
-            let Poll::Ready(outcome) = self.device.check(command) else {
-                return Ok(());
-            };
-            link.command = None;
-            outcome.map_err(Closed::Device)?;
-        }
-        let status = self.device.port(port).map_err(Closed::Device)?;
-        let is_active = status.state == PortState::Active;
-        let step = match status.link_layer {
-            #[cfg(feature = "roce")]
-            LinkLayer::Ethernet => self.ethernet_step(port)?,
-            #[cfg(feature = "ipoib")]
-            LinkLayer::InfiniBand => self.ipoib_step(port, index, _partition)?,
-            #[cfg(not(all(feature = "ipoib", feature = "roce")))]
-            _ => return Ok(()),
-        };
-        let own = &mut self.network.ports[port.index()];
-        let link = &mut own.links[index];
-        match step {
-            Step::Taken(command) => (link.command, self.stirred) = (Some(command), true),
-            #[cfg(feature = "ipoib")]
-            Step::Waiting => (link.is_ready, link.due) = (false, Instant::NEVER),
-            Step::Done(hardware) => {
-                (link.is_ready, link.failure, link.due) = (true, None, Instant::NEVER);
-                own.interface
-                    .set_hardware(self.now, index, is_active.then_some(hardware));
-            }
-        }
-        Ok(())
-    }
-
-    fn answer_frames(&mut self, port: PortNumber, index: usize) -> Result<(), Closed> {
-        let own = &mut self.network.ports[port.index()];
+impl<P: Platform> Network<P> {
+    /// Says whether there were any.
+    fn answer_frames(
+        &mut self,
+        now: Instant,
+        port: PortNumber,
+        index: usize,
+    ) -> Result<bool, Closed> {
+        let own = &mut self.ports[port.index()];
         let Some(frames) = &mut own.links[index].frames else {
-            return Ok(());
+            return Ok(false);
         };
+        let mut has_received = false;
         for _ in 0..BUDGET {
             let Some((frame, sender)) = frames.next_frame()? else {
                 break;
             };
-            self.stirred = true;
-            match frames.answer(self.now, &mut own.interface, index, &frame, sender) {
+            has_received = true;
+            match frames.answer(now, &mut own.interface, index, &frame, sender) {
                 #[cfg(feature = "smoltcp-014")]
-                false
-                    if self
-                        .network
-                        .tap
-                        .is_some_and(|tap| tap.takes(port, &frame, sender)) =>
-                {
+                false if self.tap.is_some_and(|tap| tap.takes(port, &frame, sender)) => {
                     frames.keep(frame)
                 }
                 _ => frames.repost(frame),
             }
         }
-        Ok(())
+        Ok(has_received)
     }
+}
 
+impl<P: Platform> IpPort<P> {
     /// Sends what the interface has to say, and returns when to come back.
-    fn send_notices(&mut self, port: PortNumber) -> Instant {
-        let IpPort {
+    fn send_unsolicited(&mut self, now: Instant) -> Instant {
+        let Self {
             interface,
             links,
             stalled_since,
             ..
-        } = &mut self.network.ports[port.index()];
+        } = self;
         for _ in 0..BUDGET {
             let deadline = interface.deadline();
-            if self.now < deadline {
+            if now < deadline {
                 *stalled_since = Instant::NEVER;
                 return deadline;
             }
-            let up = || (0..MAX_LINKS).filter(|&index| interface.hardware(index).is_some());
+            let up = || (0..MAX_LINKS).filter(|&index| interface.link_address(index).is_some());
             if up().any(|index| !links[index].is_ready) {
                 // The answer to a probe might not be received.
                 return Instant::NEVER;
@@ -380,20 +355,22 @@ impl<P: Platform> Node<P> {
             if senders.all(|frames| frames.sender.has_room()) {
                 *stalled_since = Instant::NEVER;
             } else {
-                *stalled_since = self.now.min(*stalled_since);
-                if self.now < *stalled_since + SEND_PATIENCE {
-                    return self.now + SEND_PAUSE;
+                *stalled_since = now.min(*stalled_since);
+                if now < *stalled_since + SEND_TIMEOUT {
+                    return now + SEND_PAUSE;
                 }
             }
-            let notice = interface.next_notice(self.now);
+            let unsolicited = interface.next_unsolicited(now);
             for (index, link) in links.iter_mut().enumerate() {
-                if let (Some(notice), Some(own), Some(frames)) =
-                    (&notice, interface.hardware(index), &mut link.frames)
-                {
-                    frames.announce(notice, own);
+                if let (Some(unsolicited), Some(own), Some(frames)) = (
+                    &unsolicited,
+                    interface.link_address(index),
+                    &mut link.frames,
+                ) {
+                    frames.announce(unsolicited, own);
                 }
             }
         }
-        self.now
+        now
     }
 }

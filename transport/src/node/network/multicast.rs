@@ -6,7 +6,7 @@ use bareverbs_mlx4::{Gid, LinkLayer, PKey, Pending, PortNumber, PortState, QKey,
 
 use super::Node;
 use crate::list::List;
-use crate::route::Path;
+use crate::path::Path;
 use crate::{Closed, ConnectionId, DeviceError, Error, Group, IpError};
 
 /// An Ethernet port also listens for the queries about a group, and for those about all groups.
@@ -25,7 +25,7 @@ pub(super) struct Member {
     qkey: QKey,
     /// The group's LID, or why the port is no longer in it. None until the first join succeeds.
     outcome: Option<Result<bareverbs_mlx4::Lid, crate::SaError>>,
-    has_news: bool,
+    has_changed: bool,
 }
 
 #[cfg(feature = "ipoib")]
@@ -37,8 +37,8 @@ impl Member {
     }
 
     pub(super) fn take_event(&mut self) -> Option<crate::Event> {
-        let has_news = core::mem::take(&mut self.has_news);
-        Some(match self.outcome.filter(|_| has_news)? {
+        let has_changed = core::mem::take(&mut self.has_changed);
+        Some(match self.outcome.filter(|_| has_changed)? {
             Ok(_) => crate::Event::GroupRejoined(self.endpoint, self.group),
             Err(why) => crate::Event::GroupLost(self.endpoint, self.group, why),
         })
@@ -61,6 +61,7 @@ impl<P: Platform> Node<P> {
     /// that does not exist is created, in the endpoint's partition. When the manager changes, the
     /// port joins again for as long as that takes. An [`Event`](crate::Event) says if it is refused,
     /// and when to call this again for a new destination.
+    #[doc(alias("rdma_join_multicast", "ibv_attach_mcast"))]
     pub fn join_multicast(
         &mut self,
         endpoint: impl Into<ConnectionId>,
@@ -74,13 +75,13 @@ impl<P: Platform> Node<P> {
         }
         let joined = self.group_path(&member).and_then(|mut path| {
             let slot = self.slots.get(member.endpoint)?;
-            slot.terms.policy.mark(&mut path.route);
+            slot.terms.policy.mark(&mut path.av);
             let card_path = self.full_card_path(&path)?;
             let destination = Destination::new(slot.pd()?, &card_path, Qpn::MULTICAST, member.qkey);
             let qpn = member.endpoint.qp().number();
             let attached = self.device.attach_multicast(qpn, member.gid)?;
             for own in self.network.members.iter_mut().filter(|old| is_it(old)) {
-                own.outcome = Some(Ok(path.route.remote_lid));
+                own.outcome = Some(Ok(path.av.remote_lid));
             }
             Ok(attached.with(destination))
         });
@@ -91,6 +92,7 @@ impl<P: Platform> Node<P> {
     }
 
     /// Undoes [`join_multicast`](Self::join_multicast). An endpoint that is dropped leaves by itself.
+    #[doc(alias("rdma_leave_multicast", "ibv_detach_mcast"))]
     pub fn leave_multicast(
         &mut self,
         endpoint: impl Into<ConnectionId>,
@@ -117,17 +119,19 @@ impl<P: Platform> Node<P> {
     }
 
     /// Leaves the groups of an endpoint whose queue pair is gone.
-    fn leave_groups(&mut self, index: usize) {
+    pub(in crate::node) fn leave_groups(&mut self, index: usize) {
         self.forget_members(&|member| member.endpoint.index() == index);
     }
 
     fn add_member(&mut self, member: Member) -> Result<(), Error> {
         let is_ethernet = self.port(member.port)?.link_layer == LinkLayer::Ethernet;
-        let (most, needed_by_ip) = (self.network.filters.capacity(), self.filters_needed());
+        let (most, needed_by_ip) = (
+            self.network.filters.capacity(),
+            self.network.filters_needed(&self.device),
+        );
         let network = &mut self.network;
-        if network.leave_groups.is_none() {
+        if network.members.capacity() == 0 {
             network.members = List::new(self.device.table_memory(), most)?;
-            network.leave_groups = Some(Self::leave_groups);
         }
         // Running out later would cost the port its IP addresses.
         let needed = 1 + usize::from(is_ethernet) * FILTERS_PER_GROUP;
@@ -180,11 +184,11 @@ impl<P: Platform> Node<P> {
             let outcome = match member.join(&mut self.ports[port.index()].sa, self.now) {
                 // A manager that is silent may only be busy with its first sweep.
                 Ready(outcome) if outcome != Err(crate::SaError::NoAnswer) => {
-                    Some(outcome.map(|path| path.route.remote_lid))
+                    Some(outcome.map(|path| path.av.remote_lid))
                 }
                 _ => continue,
             };
-            member.has_news |= core::mem::replace(&mut member.outcome, outcome) != outcome;
+            member.has_changed |= core::mem::replace(&mut member.outcome, outcome) != outcome;
         }
     }
 
@@ -233,7 +237,7 @@ impl<P: Platform> Node<P> {
             #[cfg(feature = "roce")]
             LinkLayer::Ethernet => self.group_source(port, gid)?.vlan,
             #[cfg(feature = "ipoib")]
-            LinkLayer::InfiniBand if !self.ports[port.index()].partitions.is_settled() => {
+            LinkLayer::InfiniBand if !self.ports[port.index()].pkeys.is_settled() => {
                 return Err(DeviceError::Busy.into());
             }
             _ => None,
@@ -247,7 +251,7 @@ impl<P: Platform> Node<P> {
             gid,
             qkey: slot.terms.offer.qkey,
             outcome: None,
-            has_news: false,
+            has_changed: false,
         })
     }
 
@@ -268,9 +272,9 @@ impl<P: Platform> Node<P> {
         match self.port(port)?.link_layer {
             #[cfg(feature = "ipoib")]
             LinkLayer::InfiniBand => {
-                if self.join_broadcast(port, member.partition)?.is_ready()
-                    && let core::task::Poll::Ready(path) =
-                        member.join(&mut self.ports[port.index()].sa, self.now)
+                let sa = &mut self.ports[port.index()].sa;
+                if super::ipoib::join_broadcast(sa, self.now, member.partition)?.is_ready()
+                    && let core::task::Poll::Ready(path) = member.join(sa, self.now)
                 {
                     return Ok(path.map_err(Closed::NoGroup)?);
                 }

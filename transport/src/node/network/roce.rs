@@ -4,18 +4,21 @@
 //! peer may connect with either.
 
 use core::net::{IpAddr, Ipv6Addr};
+use core::task::{Poll, ready};
 
 use bareverbs_hal::Platform;
 use bareverbs_mlx4::queue::{self, GRH_LEN, Global, QpOptions, Sender};
 use bareverbs_mlx4::{
     Capabilities, FIRST_VLAN_INDEX, Feature, Gid, Lid, LinkLayer, MacAddress, PKey, PortNumber,
+    PortStatus,
 };
 use smoltcp::wire::{IPV4_HEADER_LEN, IpProtocol, Ipv4Packet, Ipv6Packet};
 
 use super::frames::{Frames, SENDS};
-use super::{IpPort, Network, Node, Step};
-use crate::net::{HOP_LIMIT, Hardware, MAX_ADDRESSES};
-use crate::route::{Ethernet, Path, Route};
+use super::setup::{SetUp, Step};
+use super::{Network, Node};
+use crate::net::{HOP_LIMIT, LinkAddress, MAX_ADDRESSES};
+use crate::path::{AddressVector, Ethernet, Path};
 use crate::{Closed, DeviceError, IpAddress, RoceVersion};
 
 const VERSIONS: [RoceVersion; 2] = [RoceVersion::V1, RoceVersion::V2];
@@ -26,6 +29,59 @@ const FRAME_OVERHEAD: usize = 22;
 const ECN: u8 = 0b11;
 /// 67 ms, as with this stack's own subnet manager.
 const PACKET_LIFETIME: u8 = 14;
+
+impl<P: Platform> SetUp<'_, P> {
+    pub(super) fn roce(&mut self, status: &PortStatus) -> Step<LinkAddress> {
+        ready!(self.create_raw_qp(status))?;
+        ready!(self.set_vlan_table())?;
+        ready!(self.set_gid_table())?;
+        ready!(self.attach())?;
+        Poll::Ready(Ok(LinkAddress::Ethernet(status.mac)))
+    }
+
+    /// The queue pair for ARP and neighbour discovery, and with it the link-local address.
+    fn create_raw_qp(&mut self, status: &PortStatus) -> Step {
+        if self.link().frames.is_some() {
+            return Poll::Ready(Ok(()));
+        }
+        let (port, own) = (self.port, self.ip());
+        let link_local = IpAddress::new(Ipv6Addr::from(status.gid).into(), LINK_LOCAL_PREFIX);
+        own.interface.add_link_local(link_local.port(port));
+        own.tables.follow(own.interface.addresses());
+        let longest = usize::from(status.ethernet_mtu) + FRAME_OVERHEAD;
+        let opened = Frames::open(self.device, QpOptions::ethernet(port), SENDS, longest);
+        let (created, frames) = opened.map_err(Closed::Device)?;
+        self.link().frames = Some(frames);
+        self.wait_for(created)
+    }
+
+    fn set_vlan_table(&mut self) -> Step {
+        let tables = &mut self.network.ports[self.port.index()].tables;
+        if tables.has_sent_vlans {
+            return Poll::Ready(Ok(()));
+        }
+        let command = self.device.set_vlans(self.port, &tables.vlans);
+        tables.has_sent_vlans = command.is_ok();
+        self.wait_for(command.map_err(Closed::Device)?)
+    }
+
+    fn set_gid_table(&mut self) -> Step {
+        let own = &mut self.network.ports[self.port.index()];
+        if own.tables.has_sent_gids {
+            return Poll::Ready(Ok(()));
+        }
+        let has_v2 = self.device.capabilities().has(Feature::RoceV2);
+        let unused = (Gid::UNSPECIFIED, RoceVersion::V1);
+        let mut table = [[unused; VERSIONS.len()]; MAX_ADDRESSES];
+        for (address, _, place) in own.interface.claims() {
+            let [v1, v2] = VERSIONS.map(|version| (Gid::from(address.address), version));
+            table[place] = [v1, if has_v2 { v2 } else { unused }];
+        }
+        let command = self.device.set_gids(self.port, table.as_flattened());
+        own.tables.has_sent_gids = command.is_ok();
+        self.wait_for(command.map_err(Closed::Device)?)
+    }
+}
 
 /// An Ethernet port's VLAN table, and how far the card has been told of its addresses.
 #[derive(Default)]
@@ -89,53 +145,6 @@ impl<P: Platform> Node<P> {
         require(card, version).map(|()| version)
     }
 
-    pub(super) fn ethernet_step(&mut self, port: PortNumber) -> Result<Step, Closed> {
-        let status = *self.device.port(port).map_err(Closed::Device)?;
-        let IpPort {
-            interface,
-            links: [link, ..],
-            tables,
-            ..
-        } = &mut self.network.ports[port.index()];
-        if link.frames.is_none() {
-            interface.add_link_local(
-                IpAddress::new(Ipv6Addr::from(status.gid).into(), LINK_LOCAL_PREFIX).port(port),
-            );
-            tables.follow(interface.addresses());
-            let longest = usize::from(status.ethernet_mtu) + FRAME_OVERHEAD;
-            let (created, frames) =
-                Frames::open(&mut self.device, QpOptions::ethernet(port), SENDS, longest)
-                    .map_err(Closed::Device)?;
-            link.frames = Some(frames);
-            return Ok(Step::Taken(created));
-        }
-        if !tables.has_sent_vlans {
-            let command = self
-                .device
-                .set_vlans(port, &tables.vlans)
-                .map_err(Closed::Device)?;
-            tables.has_sent_vlans = true;
-            return Ok(Step::Taken(command));
-        }
-        if !tables.has_sent_gids {
-            let has_v2 = self.device.capabilities().has(Feature::RoceV2);
-            let unused = (Gid::UNSPECIFIED, RoceVersion::V1);
-            let mut table = [[unused; VERSIONS.len()]; MAX_ADDRESSES];
-            for (own, _, place) in interface.claims() {
-                let [v1, v2] = VERSIONS.map(|version| (Gid::from(own.address), version));
-                table[place] = [v1, if has_v2 { v2 } else { unused }];
-            }
-            let command = self
-                .device
-                .set_gids(port, table.as_flattened())
-                .map_err(Closed::Device)?;
-            tables.has_sent_gids = true;
-            return Ok(Step::Taken(command));
-        }
-        let step = self.attach_step(port, 0)?;
-        Ok(step.unwrap_or(Step::Done(Hardware::Ethernet(status.mac))))
-    }
-
     /// The path from `source` to `destination`, whose frames go to `mac`.
     pub(super) fn roce_path(
         &self,
@@ -143,7 +152,7 @@ impl<P: Platform> Node<P> {
         destination: Gid,
         mac: MacAddress,
     ) -> Result<Path, DeviceError> {
-        let route = Route {
+        let av = AddressVector {
             port: source.port,
             pkey: PKey::DEFAULT,
             local_gid: source.address.into(),
@@ -155,11 +164,11 @@ impl<P: Platform> Node<P> {
                 vlan: source.vlan,
                 version: self.roce_version(source)?,
             }),
-            ..Route::default()
+            ..AddressVector::default()
         };
         let mtu = self.device.port(source.port)?.mtu;
         Ok(Path {
-            route,
+            av,
             local_lid: Lid::UNASSIGNED,
             mtu,
             rate: 0,
@@ -167,35 +176,35 @@ impl<P: Platform> Node<P> {
         })
     }
 
-    /// `route` in terms of the port's tables; None if it does not start from one of its addresses.
+    /// `av` in terms of the port's tables; None if it does not start from one of its addresses.
     pub(in crate::node) fn roce_card_path(
         &self,
-        route: &Route,
+        av: &AddressVector,
         Ethernet { mac, vlan, version }: Ethernet,
     ) -> Option<queue::Path> {
-        let port = &self.network.ports[route.port.index()];
+        let port = &self.network.ports[av.port.index()];
         let (.., position) = (port.interface.claims())
-            .find(|(own, ..)| Gid::from(own.address) == route.local_gid && own.vlan == vlan)?;
+            .find(|(own, ..)| Gid::from(own.address) == av.local_gid && own.vlan == vlan)?;
         let gid_index = position * VERSIONS.len() + usize::from(version == RoceVersion::V2);
-        let global = Global::new(gid_index as u8, route.local_gid, route.remote_gid)
-            .hop_limit(route.hop_limit)
-            .traffic_class(route.traffic_class)
-            .flow_label(route.flow_label);
+        let global = Global::new(gid_index as u8, av.local_gid, av.remote_gid)
+            .hop_limit(av.hop_limit)
+            .traffic_class(av.traffic_class)
+            .flow_label(av.flow_label);
         let mut ethernet =
-            queue::Ethernet::new(0, self.device.port(route.port).ok()?.mac, mac, version);
+            queue::Ethernet::new(0, self.device.port(av.port).ok()?.mac, mac, version);
         if let Some(id) = vlan {
             ethernet = ethernet.vlan(FIRST_VLAN_INDEX + port.tables.position(id)? as u8, id);
         }
-        Some(queue::Path::ethernet(route.port, global, ethernet).service_level(route.service_level))
+        Some(queue::Path::ethernet(av.port, global, ethernet).service_level(av.service_level))
     }
 
     /// The way back to the sender of a datagram that came in on an Ethernet port.
-    pub(in crate::node) fn roce_route_back(
+    pub(in crate::node) fn roce_av_from_wc(
         &self,
         port: PortNumber,
         sender: &Sender,
         header: &[u8; GRH_LEN],
-    ) -> Option<Route> {
+    ) -> Option<AddressVector> {
         let (v4, v6) = (
             Ipv4Packet::new_unchecked(header.last_chunk::<IPV4_HEADER_LEN>()?),
             Ipv6Packet::new_unchecked(header),
@@ -230,7 +239,7 @@ impl<P: Platform> Node<P> {
         let gateway = interface.gateway_to(vlan, destination, source);
         let ethernet = Ethernet {
             mac: match gateway {
-                Some(Hardware::Ethernet(mac)) if protocol == IpProtocol::Udp => mac,
+                Some(LinkAddress::Ethernet(mac)) if protocol == IpProtocol::Udp => mac,
                 _ => sender.mac(),
             },
             vlan,
@@ -240,7 +249,7 @@ impl<P: Platform> Node<P> {
                 RoceVersion::V1
             },
         };
-        let route = Route {
+        let av = AddressVector {
             port,
             service_level: sender.priority(),
             pkey: PKey::DEFAULT,
@@ -250,8 +259,8 @@ impl<P: Platform> Node<P> {
             traffic_class: traffic_class & !ECN,
             hop_limit: HOP_LIMIT,
             ethernet: Some(ethernet),
-            ..Route::default()
+            ..AddressVector::default()
         };
-        Some(route)
+        Some(av)
     }
 }

@@ -6,7 +6,7 @@
 use bareverbs_mlx4::{Gid, Mtu, PKey};
 
 use super::fabric::{Fabric, Station};
-use crate::route::Route;
+use crate::path::AddressVector;
 use crate::subnet::decline;
 use crate::wire::sa::{
     ClassPortInfo, ClassTiming, GroupRouting, MemberRecord, Message, PathQuality, PathRecord,
@@ -48,9 +48,9 @@ fn rate(speed: u16) -> Selected {
 }
 
 /// Turns the query in `mad` into its answer; false if none is due.
-pub(super) fn serve(fabric: &Fabric, from: &Route, mad: &mut Mad) -> bool {
+pub(super) fn serve(fabric: &Fabric, from: &AddressVector, mad: &mut Mad) -> bool {
     let (method, attribute) = (mad.header.method, mad.header.attribute.get());
-    let known_version = mad.has_known_version();
+    let (known_version, summary) = (mad.has_known_version(), mad.summary());
     let message = mad.body_mut::<Message>();
     if message.transfer.active() {
         // Only acknowledgements of a table come this way, and a table is one packet.
@@ -72,6 +72,13 @@ pub(super) fn serve(fabric: &Fabric, from: &Route, mad: &mut Mad) -> bool {
         (method::GET_TABLE, _) => Err(wire::status::UNSUPPORTED),
         _ => return decline(mad),
     };
+    log!(
+        debug,
+        "serving {} from {}: status {:#06x}",
+        summary,
+        from.peer(),
+        outcome.err().unwrap_or(0)
+    );
     let record_bytes = outcome.unwrap_or(0).next_multiple_of(size_of::<u64>());
     message.manager_key.set(0);
     message
@@ -110,7 +117,7 @@ fn describe_class(info: &mut ClassPortInfo) -> usize {
 
 fn find_path(
     fabric: &Fabric,
-    from: &Route,
+    from: &AddressVector,
     components: u64,
     record: &mut PathRecord,
 ) -> Result<usize, u16> {

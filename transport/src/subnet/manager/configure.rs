@@ -238,6 +238,7 @@ impl Manager {
         if step.job != Job::Address || addressed {
             return moves;
         }
+        log!(info, "giving LID {} to {}", station.lid, station.guid);
         // Groups that another manager made are gone.
         info.timing
             .set_reregister(!moves && info.capabilities.get() & PortInfo::REREGISTRATION != 0);

@@ -79,6 +79,7 @@ fn speed(info: &PortInfo) -> u16 {
 
 impl Manager {
     pub(super) fn begin_sweep(&mut self) {
+        log!(trace, "port {} sweeps", self.port);
         self.unfinished = false;
         self.fabric.begin_discovery();
         self.read(Step::Identify {
@@ -168,6 +169,7 @@ impl Manager {
         let master = self.is_master();
         let station = &mut self.fabric.stations[index];
         if master && station.present && station.uplink_is_active && station.switch_ports.is_none() {
+            log!(debug, "{} is silent, and keeps its LID", station.guid);
             (station.seen, station.silent) = (true, true);
             return Ok(None);
         }
@@ -281,12 +283,20 @@ impl Manager {
 
     fn manager_asked(&mut self, index: usize, announced: bool, reply: Reply<'_>) -> Next {
         match reply.map(view::<ManagerInfo, _>) {
-            Ok(other) if other.standing.state() == manager_state::NOT_ACTIVE => Ok(None),
+            Ok(other) if other.priority_state.state() == manager_state::NOT_ACTIVE => Ok(None),
             // Even if it does not answer: it may just be busy.
             _ if announced => Err(Stop::Aside(Obstacle::OtherManager {
                 port: self.fabric.stations[index].guid,
             })),
-            Ok(other) if self.is_outranked_by(other) => Err(Stop::Outranked),
+            Ok(other) if self.is_outranked_by(other) => {
+                log!(
+                    debug,
+                    "port {} is outranked by {}",
+                    self.port,
+                    self.fabric.stations[index].guid
+                );
+                Err(Stop::Outranked)
+            }
             Ok(_) | Err(Failure::Refused) => Ok(None),
             Err(Failure::Unanswered) => self.excuse(index),
         }
@@ -300,7 +310,7 @@ impl Manager {
     fn is_outranked_by(&self, other: &ManagerInfo) -> bool {
         // One that has not yet read its own GUID gives zero, wins, and then meets this one as a standby.
         let lower_guid = other.guid.get() < self.fabric.own_guid().get();
-        match other.standing.state() {
+        match other.priority_state.state() {
             manager_state::MASTER => lower_guid || self.role != Role::Master,
             manager_state::DISCOVERING => lower_guid && self.role != Role::Master,
             _ => false,
@@ -338,9 +348,15 @@ impl Manager {
             return self.rest(Role::Discovering, now);
         }
         self.fabric.changed |= self.role != Role::Master;
-        self.role = Role::Master;
+        self.set_role(Role::Master);
         self.fabric.commit();
         if core::mem::take(&mut self.fabric.changed) {
+            log!(
+                debug,
+                "port {} configures {} ports and switches",
+                self.port,
+                self.fabric.present().count()
+            );
             self.begin_configuring(now);
         } else {
             self.end_sweep(now);

@@ -21,11 +21,9 @@ use bareverbs_hal::{Instant, OutOfTableMemory, TableMemory};
 use bareverbs_mlx4::PortNumber;
 
 use super::decline;
+use crate::path::AddressVector;
 use crate::random::Random;
-use crate::route::Route;
-use crate::wire::smp::{
-    ManagerInfo, ManagerStanding, PERMISSIVE_LID, Smp, attribute, manager_state,
-};
+use crate::wire::smp::{ManagerInfo, PERMISSIVE_LID, PriorityState, Smp, attribute, manager_state};
 use crate::wire::{Mad, class, method, status, view, view_mut};
 use fabric::{Fabric, Hop};
 pub use state::{ManagerScope, ManagerState, Obstacle};
@@ -48,7 +46,8 @@ pub(crate) enum Link {
     Managed,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
 enum Role {
     Discovering,
     Standby,
@@ -93,7 +92,7 @@ pub(crate) struct Manager {
     pause: Duration,
     /// An answer to another port. If it is overwritten, that port asks again.
     answer: Mad,
-    answer_route: Option<Route>,
+    answer_av: Option<AddressVector>,
     transaction: u64,
 }
 
@@ -136,7 +135,7 @@ impl Manager {
             unfinished: false,
             pause: FIRST_PAUSE,
             answer: Mad::default(),
-            answer_route: None,
+            answer_av: None,
             transaction: random.next(),
         })
     }
@@ -148,6 +147,19 @@ impl Manager {
             (None, Role::Discovering) => ManagerState::Discovering,
             (None, Role::Standby) => ManagerState::Standby,
             (None, Role::Master) => ManagerState::Master,
+        }
+    }
+
+    fn set_role(&mut self, role: Role) {
+        if role != self.role {
+            log!(info, "port {}: {:?} -> {:?}", self.port, self.role, role);
+        }
+        self.role = role;
+    }
+
+    fn set_obstacle(&mut self, obstacle: Obstacle) {
+        if self.obstacle.replace(obstacle) != Some(obstacle) {
+            log!(info, "port {} stands aside: {}", self.port, obstacle);
         }
     }
 
@@ -182,28 +194,58 @@ impl Manager {
     }
 
     /// Takes a datagram that [`super::dispatch`] gave to the manager, or firmware's answer to a local one.
-    pub(crate) fn receive(&mut self, now: Instant, from: &Route, mad: &Mad) {
+    pub(crate) fn receive(&mut self, now: Instant, from: &AddressVector, mad: &Mad) {
         if !mad.is_response() {
             self.answer = *mad;
-            self.answer_route = self.serve(now, from).then_some(*from);
+            self.answer_av = self.serve(now, from).then_some(*from);
+            if self.answer_av.is_none() {
+                log!(
+                    debug,
+                    "dropped {} from {}: no answer is due from a {:?}",
+                    mad.summary(),
+                    from.peer(),
+                    self.role
+                );
+            }
         } else if mad.is_directed() && mad.header.transaction == self.transaction {
             let reply = match mad.status() {
                 status::OK => Ok(&mad.body::<Smp>().data),
                 _ => Err(Failure::Refused),
             };
+            if reply.is_err() {
+                log!(
+                    debug,
+                    "port {}: {} has status {:#06x}",
+                    self.port,
+                    mad.summary(),
+                    mad.status()
+                );
+            }
             self.advance(now, reply);
+        } else {
+            log!(
+                debug,
+                "dropped {}: it answers no open request",
+                mad.summary()
+            );
         }
     }
 
     /// Writes the next datagram to `mad` and says where it goes, unless it [`Mad::is_local`].
-    pub(crate) fn transmit(&mut self, now: Instant, mad: &mut Mad) -> Option<Route> {
-        if let Some(route) = self.answer_route.take() {
+    pub(crate) fn transmit(&mut self, now: Instant, mad: &mut Mad) -> Option<AddressVector> {
+        if let Some(av) = self.answer_av.take() {
             *mad = self.answer;
-            return Some(route);
+            return Some(av);
         }
         if self.due <= now && self.step.is_none() {
             self.begin_sweep();
         } else if self.due <= now && self.attempts == ATTEMPTS {
+            log!(
+                debug,
+                "port {}: no answer to {}",
+                self.port,
+                self.request.summary()
+            );
             self.advance(now, Err(Failure::Unanswered));
         }
         if now < self.due {
@@ -212,7 +254,7 @@ impl Manager {
         self.attempts += 1;
         self.due = now + RESPONSE_TIME;
         *mad = self.request;
-        Some(Route::directed(self.port))
+        Some(AddressVector::directed(self.port))
     }
 
     /// When to call [`Manager::transmit`] again, once it has returned None.
@@ -255,7 +297,8 @@ impl Manager {
     /// Ends the sweep, and starts the next at `until`.
     fn rest(&mut self, role: Role, until: Instant) {
         if !self.resigned {
-            (self.role, self.step, self.due) = (role, None, until);
+            self.set_role(role);
+            (self.step, self.due) = (None, until);
         }
     }
 
@@ -274,7 +317,7 @@ impl Manager {
             (Role::Master, _) => Role::Master,
             _ => Role::Standby,
         };
-        self.obstacle = Some(obstacle);
+        self.set_obstacle(obstacle);
         let pause = self.back_off();
         self.rest(role, now + pause);
     }
@@ -282,7 +325,8 @@ impl Manager {
     /// Sends no more requests until the link drops.
     fn resign(&mut self, obstacle: Obstacle) {
         self.rest(Role::Standby, Instant::NEVER);
-        (self.obstacle, self.resigned) = (Some(obstacle), true);
+        self.set_obstacle(obstacle);
+        self.resigned = true;
     }
 
     fn back_off(&mut self) -> Duration {
@@ -301,7 +345,7 @@ impl Manager {
     }
 
     /// Turns the request in `self.answer` into its answer; false if none is due.
-    fn serve(&mut self, now: Instant, from: &Route) -> bool {
+    fn serve(&mut self, now: Instant, from: &AddressVector) -> bool {
         let master = self.is_master();
         let mad = &mut self.answer;
         if !mad.is_smp() {
@@ -319,12 +363,18 @@ impl Manager {
                     guid: self.fabric.own_guid().get().into(),
                     key: 0.into(),
                     activity: (self.transaction as u32).into(),
-                    standing: ManagerStanding::new().with_state(state),
+                    priority_state: PriorityState::new().with_state(state),
                 };
                 mad.respond(status::OK);
                 true
             }
             (method::TRAP, _) if master => {
+                log!(
+                    debug,
+                    "port {} sweeps soon, for a trap from {}",
+                    self.port,
+                    from.peer()
+                );
                 mad.header.method = method::TRAP_REPRESS;
                 (self.unfinished, self.pause) = (true, FIRST_PAUSE);
                 if self.step.is_none() {

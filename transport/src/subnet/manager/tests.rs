@@ -12,7 +12,7 @@ use proptest::test_runner::RngSeed;
 use zerocopy::FromZeros;
 
 use super::*;
-use crate::route::LocalPort;
+use crate::path::LocalPort;
 use crate::sa;
 use crate::subnet::{Disposition, dispatch};
 use crate::wire::smp::{NodeInfo, PortInfo, port_state};
@@ -107,12 +107,12 @@ impl Model {
                     .manager
                     .as_mut()
                     .and_then(|manager| manager.transmit(now, &mut mad));
-                if let Some(route) = sent.filter(|_| self.carry(index, &mut mad).is_some()) {
+                if let Some(av) = sent.filter(|_| self.carry(index, &mut mad).is_some()) {
                     self.nodes[index]
                         .manager
                         .as_mut()
                         .unwrap()
-                        .receive(now, &route, &mad);
+                        .receive(now, &av, &mad);
                 }
             }
             let deadlines = self
@@ -132,11 +132,14 @@ impl Model {
         if self.lost == Some(self.requests.0) {
             return None;
         }
-        let route = mad.body::<Smp>().initial_path;
-        let mut hops = route[1..=mad.header.hop_count.into()].iter();
+        let ports = mad.body::<Smp>().initial_path;
+        let mut hops = ports[1..=mad.header.hop_count.into()].iter();
         let (index, entry) =
             hops.try_fold((sender, 1), |(node, _), &port| self.across((node, port)))?;
-        let (node, from) = (&mut self.nodes[index], Route::directed(PortNumber::One));
+        let (node, from) = (
+            &mut self.nodes[index],
+            AddressVector::directed(PortNumber::One),
+        );
         if let Some(manager) = node.manager.as_mut().filter(|_| !mad.is_local()) {
             if mad.header.attribute == attribute::MANAGER_INFO {
                 manager.receive(self.now, &from, mad);
@@ -183,7 +186,7 @@ impl Model {
             attribute::MANAGER_INFO if node.real_manager => {
                 let info: &mut ManagerInfo = view_mut(data);
                 info.guid.set(u64::MAX);
-                info.standing.set_state(manager_state::DISCOVERING);
+                info.priority_state.set_state(manager_state::DISCOVERING);
             }
             attribute::MANAGER_INFO => mad.respond(status::UNSUPPORTED),
             attribute::LINEAR_FORWARDING => {
@@ -242,7 +245,7 @@ impl Model {
     /// Puts a question to node 0's manager through the real client.
     fn ask<T>(&mut self, mut question: impl FnMut(&mut sa::Client) -> Poll<T>) -> T {
         let (number, lid, now) = (PortNumber::One, Lid::new(self.lid(0)), self.now);
-        let mut client = sa::Client::roomy(Random::new([2; 16]));
+        let mut client = sa::Client::for_tests(Random::new([2; 16]));
         client.set_port(Some(LocalPort {
             number,
             lid,
@@ -254,12 +257,12 @@ impl Model {
         }));
         assert!(question(&mut client).is_pending());
         let (mut mad, manager) = (Mad::default(), self.nodes[0].manager.as_mut().unwrap());
-        let route = client.transmit(now, &mut mad).unwrap();
-        assert_eq!(dispatch(&route, &mut mad), Disposition::Manager);
-        manager.receive(now, &route, &mad);
+        let av = client.transmit(now, &mut mad).unwrap();
+        assert_eq!(dispatch(&av, &mut mad), Disposition::Manager);
+        manager.receive(now, &av, &mad);
         manager.transmit(now, &mut mad).unwrap();
-        assert_eq!(dispatch(&route, &mut mad), Disposition::SaClient);
-        client.receive(&route, &mad);
+        assert_eq!(dispatch(&av, &mut mad), Disposition::SaClient);
+        client.receive(&av, &mad);
         let Poll::Ready(answer) = question(&mut client) else {
             panic!("no answer")
         };
@@ -306,7 +309,7 @@ fn paths_and_the_broadcast_group_fit_the_weaker_port() {
     let path = model.ask(|client| client.path(now, gid(1))).unwrap();
     const GBPS_20: u8 = 6;
     assert_eq!(
-        (path.route.remote_lid.get(), path.mtu, path.rate),
+        (path.av.remote_lid.get(), path.mtu, path.rate),
         (model.lid(1), Mtu::Bytes1024, GBPS_20)
     );
     assert_eq!(
@@ -320,7 +323,7 @@ fn paths_and_the_broadcast_group_fit_the_weaker_port() {
     assert_eq!(
         (
             group.qkey.get(),
-            group.path.route.remote_lid.get(),
+            group.path.av.remote_lid.get(),
             group.path.mtu
         ),
         (0x0b1b, 0xc000, Mtu::Bytes1024)
@@ -426,7 +429,7 @@ fn a_path_is_given_with_its_service_id_for_either_membership_or_none() {
         let record: &mut PathRecord = view_mut(&mut query.record);
         (record.service_id, record.destination_gid) = (4420.into(), gid(0).octets());
         record.selection.set_pkey(pkey.unwrap_or(0));
-        let from = Route::to_lid(PortNumber::One, Lid::new(2));
+        let from = AddressVector::to_lid(PortNumber::One, Lid::new(2));
         manager.receive(model.now, &from, &mad);
         manager.transmit(model.now, &mut mad).unwrap();
         let path: &PathRecord = view(&mad.body::<Message>().record);
@@ -445,7 +448,7 @@ fn a_wrong_version_is_answered_only_if_the_method_expects_an_answer() {
     let mut model = Model::cabled("MP");
     model.run(AT_ONCE);
     let manager = model.nodes[0].manager.as_mut().unwrap();
-    let from = Route::to_lid(PortNumber::One, Lid::new(2));
+    let from = AddressVector::to_lid(PortNumber::One, Lid::new(2));
     for (method, expects_answer) in [
         (method::GET, true),
         (method::GET_TABLE, true),
@@ -490,13 +493,13 @@ proptest! {
         manager.set_link(Instant::ZERO, Link::Unmanaged);
         let mut mad = Mad::default();
         let ended = answers.iter().cycle().take(10_000).any(|&(data, is_switch)| {
-            let Some(route) = manager.transmit(Instant::ZERO, &mut mad) else { return true };
+            let Some(av) = manager.transmit(Instant::ZERO, &mut mad) else { return true };
             mad.respond(status::OK);
             mad.body_mut::<Smp>().data = data;
             if is_switch {
                 view_mut::<NodeInfo, _>(&mut mad.body_mut::<Smp>().data).kind = NodeInfo::SWITCH;
             }
-            manager.receive(Instant::ZERO, &route, &mad);
+            manager.receive(Instant::ZERO, &av, &mad);
             false
         });
         prop_assert!(ended);
@@ -515,12 +518,12 @@ proptest! {
         let mut mad = Mad::default();
         mad.begin(class, method, attribute, 77);
         (mad.header.hop_count, mad.header.hop_pointer, mad.body) = (bytes[255] % 80, bytes[255] % 80, *view(&bytes));
-        let from = Route::to_lid(PortNumber::One, Lid::new(2));
+        let from = AddressVector::to_lid(PortNumber::One, Lid::new(2));
         if dispatch(&from, &mut mad) == Disposition::Manager {
             manager.receive(model.now, &from, &mad);
         }
-        if let Some(route) = manager.transmit(model.now, &mut mad) {
-            prop_assert_eq!((route, mad.header.transaction.get()), (from, 77));
+        if let Some(av) = manager.transmit(model.now, &mut mad) {
+            prop_assert_eq!((av, mad.header.transaction.get()), (from, 77));
             prop_assert!(mad.is_response() || mad.header.method == method::TRAP_REPRESS);
         }
         prop_assert!(manager.transmit(model.now, &mut mad).is_none());

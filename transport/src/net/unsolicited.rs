@@ -2,7 +2,7 @@
 
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::{Hardware, Outgoing, Segment, ipv4, ipv6};
+use super::{LinkAddress, Outgoing, Segment, ipv4, ipv6};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Message {
@@ -23,18 +23,18 @@ pub(super) enum Message {
 
 /// A message for each link of a segment. Each link's copy has that link's hardware address.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Notice {
+pub(crate) struct Unsolicited {
     segment: Segment,
     message: Message,
 }
 
-impl Notice {
+impl Unsolicited {
     pub(super) fn new(segment: Segment, message: Message) -> Self {
         Self { segment, message }
     }
 
     /// Writes the frame for the link of `own`; None if it is not for that link, or does not fit.
-    pub(crate) fn write(&self, own: Hardware, out: &mut [u8]) -> Option<Outgoing> {
+    pub(crate) fn write(&self, own: LinkAddress, out: &mut [u8]) -> Option<Outgoing> {
         use IpAddr::{V4, V6};
         let vlan = self.segment.vlan;
         match self.message {

@@ -14,7 +14,7 @@ use std::vec::Vec;
 use bareverbs_hal::Instant;
 
 use super::{State, timers};
-use crate::hostile::steps;
+use crate::fuzz::steps;
 use side::Side;
 
 const OPEN: u8 = 0;
@@ -149,4 +149,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         }
     }
     seeds
+}
+
+#[test]
+fn no_script_of_calls_and_forged_messages_breaks_an_invariant() {
+    crate::fuzz::endure(run, &seeds(), 400);
 }

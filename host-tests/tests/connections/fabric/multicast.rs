@@ -10,9 +10,9 @@ use bareverbs_sim::wire::Frame;
 use smoltcp::wire::{Icmpv4Packet, Icmpv6Packet, Ipv4Packet, Ipv6Packet};
 
 use super::site::{CLIENT, Site};
-use super::wiretap::{FROM_CLIENT, FROM_SERVER, Wiretap, ethernet, payload};
 use crate::ip::{ROCE_V2, addresses, ip, wait_for_ip, with_addresses};
 use crate::pair::{Connection, Pair, events};
+use crate::wiretap::{FROM_CLIENT, FROM_SERVER, Wiretap, ethernet, payload};
 
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;

@@ -1,4 +1,5 @@
-//! Fuzz targets that need no card. The connection manager's is beside it, in `cm::hostile`.
+//! Fuzz targets that need no card. They check private state, so tests and the fuzzer build them as
+//! modules of the crate: this one as `fuzz`, and the folder `cm` as `cm::fuzz`.
 //!
 //! A target's `run` takes any bytes, panics if a promise is broken, and says how many exchanges
 //! succeeded. Its `seeds` are inputs in which some do. `cargo lab fuzz` gives both to libFuzzer.
@@ -7,10 +8,10 @@
 
 extern crate std;
 
-mod administration;
 mod frames;
-mod manager;
 pub mod parsers;
+mod sa;
+mod subnet_manager;
 mod text;
 
 use std::vec::Vec;

@@ -4,15 +4,15 @@ extern crate std;
 
 use std::vec::Vec;
 
-use super::{administration, behind, frames, manager, text};
+use super::{behind, frames, sa, subnet_manager, text};
 
 type Part = (fn(&[u8]) -> usize, fn() -> Vec<Vec<u8>>);
 
 const PARTS: [Part; 4] = [
     (text::run, text::seeds),
     (frames::run, frames::seeds),
-    (administration::run, administration::seeds),
-    (manager::run, manager::seeds),
+    (sa::run, sa::seeds),
+    (subnet_manager::run, subnet_manager::seeds),
 ];
 
 /// The first byte picks the reader.

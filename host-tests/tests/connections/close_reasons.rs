@@ -9,6 +9,7 @@ use bareverbs::{
 use bareverbs_sim::{Fault, Opcode, Status};
 
 use crate::pair::*;
+use crate::wiretap::Wiretap;
 
 /// Posts three receives and three sends that the peer has no receive for.
 fn load(node: &mut SimNode, connection: &mut Connection) {
@@ -98,11 +99,12 @@ fn a_dead_peer_is_reported_once_within_the_stated_time() {
 #[test]
 fn a_request_that_nobody_answers_names_the_silent_port() {
     let mut pair = Pair::new();
-    pair.cable.drop_when(|_, frame| is_cm(frame, REQ));
+    let tap = Wiretap::dropping(&pair, |_, frame| is_cm(frame, REQ));
     let mut client = pair.client.open(&Options::new().setup_retries(2)).unwrap();
     client.receive(pair.client.buffer(100).unwrap()).unwrap();
     pair.client.connect(&client, pair.address(), b"").unwrap();
     let reason = pair.client_closed(&client);
+    assert_eq!(tap.count(|frame| is_cm(frame, REQ)), 3);
     assert_eq!(
         reason.to_string(),
         format!("no answer from {}", pair.server_gid())
@@ -190,11 +192,12 @@ fn a_shutdown_tells_the_peers_even_of_connections_just_dropped() {
 fn a_shutdown_does_not_wait_long_for_a_silent_peer() {
     let mut pair = Pair::new();
     let (client, _server) = pair.connected(&Options::new());
-    pair.cable.drop_when(|_, frame| is_cm(frame, DREQ));
+    let tap = Wiretap::dropping(&pair, |_, frame| is_cm(frame, DREQ));
     let start = pair.sim.now();
     pair.client.shutdown().unwrap();
     assert!(pair.sim.now().since(start) < Duration::from_secs(3));
     assert_eq!(pair.client_closed(&client), Closed::Here);
+    assert_eq!(tap.count(|frame| is_cm(frame, DREQ)), 8);
 }
 
 #[test]

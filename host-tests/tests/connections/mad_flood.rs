@@ -6,7 +6,7 @@ use bareverbs::internals::wire::cm::{Number, Req, attribute};
 use bareverbs::internals::wire::{class, method, smp};
 use bareverbs::{Address, Closed, Config, ConnectionState, Gid, Options, PortNumber};
 
-use crate::forgery::{Letter, TO_CLIENT, TO_SERVER, Tap};
+use crate::forged_mads::{CapturedMad, TO_CLIENT, TO_SERVER, Tap};
 use crate::pair::*;
 
 const PORT_COUNTERS: u16 = 0x12;
@@ -14,26 +14,26 @@ const PORT_COUNTERS: u16 = 0x12;
 const BUDGET: usize = 32;
 
 /// A different request each time, or if `mixed` each kind of datagram that costs an answer in turn.
-fn nuisance(model: &Letter, number: u32, mixed: bool) -> Letter {
-    let mut letter = model.clone().of_stranger();
-    let req = letter.mad.body_mut::<Req>();
+fn nuisance(model: &CapturedMad, number: u32, mixed: bool) -> CapturedMad {
+    let mut datagram = model.clone().of_stranger();
+    let req = datagram.mad.body_mut::<Req>();
     (req.local_id, req.qpn) = (number.into(), Number::new().with_number(number));
-    let header = &mut letter.mad.header;
+    let header = &mut datagram.mad.header;
     match number % 12 {
         _ if !mixed => {}
         0 => header.attribute.set(attribute::SIDR_REQ),
         1 => header.attribute.set(attribute::DREQ),
         2 => header.attribute.set(attribute::REP),
-        3 => letter
+        3 => datagram
             .mad
             .begin(class::PERFORMANCE, method::GET, PORT_COUNTERS, 1),
-        4 => letter
+        4 => datagram
             .mad
             .begin(class::SUBNET_ADMINISTRATION, method::GET, 1, 1),
         5 => header.method = method::GET,
         _ => {}
     }
-    letter
+    datagram
 }
 
 #[test]

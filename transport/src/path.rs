@@ -1,5 +1,7 @@
 //! How a peer is reached.
 
+use core::fmt;
+
 use bareverbs_mlx4::{Gid, Guid, Lid, MacAddress, Mtu, PKey, PortNumber, RoceVersion};
 
 /// The key of `pkey`'s partition as queries, requests and group GIDs give it.
@@ -8,7 +10,7 @@ pub(crate) const fn full_member(pkey: PKey) -> PKey {
     PKey::new(pkey.get() | FULL_MEMBER)
 }
 
-/// The part of a [`Route`] that only RoCE has.
+/// The part of a [`AddressVector`] that only RoCE has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Ethernet {
     /// The peer's address, or the gateway's.
@@ -17,9 +19,9 @@ pub(crate) struct Ethernet {
     pub(crate) version: RoceVersion,
 }
 
-/// What it takes to address a packet to a peer. A received packet's route leads back to its sender.
+/// What it takes to address a packet to a peer. A received packet's leads back to its sender.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Route {
+pub(crate) struct AddressVector {
     pub(crate) port: PortNumber,
     pub(crate) remote_lid: Lid,
     /// Which of the port's LIDs packets come from, where its LMC gives it several.
@@ -37,7 +39,7 @@ pub(crate) struct Route {
     pub(crate) ethernet: Option<Ethernet>,
 }
 
-impl Route {
+impl AddressVector {
     /// To `lid` in the port's own subnet and the default partition.
     pub(crate) fn to_lid(port: PortNumber, lid: Lid) -> Self {
         Self {
@@ -54,6 +56,13 @@ impl Route {
         Self::to_lid(port, Lid::PERMISSIVE)
     }
 
+    pub(crate) fn peer(&self) -> Peer {
+        match self.ethernet {
+            Some(_) => Peer::Gid(self.remote_gid),
+            None => Peer::Lid(self.remote_lid),
+        }
+    }
+
     /// The address that every packet from the peer carries.
     pub(crate) fn peer_address(&self) -> Gid {
         match self.ethernet {
@@ -62,7 +71,7 @@ impl Route {
         }
     }
 
-    /// Whether both routes lead to one peer, as far as packets can tell.
+    /// Whether both lead to one peer, as far as packets can tell.
     pub(crate) fn same_peer(&self, other: &Self) -> bool {
         self.port == other.port
             && self.peer_address() == other.peer_address()
@@ -71,10 +80,27 @@ impl Route {
     }
 }
 
-/// A route, and what the fabric along it can carry.
+/// A peer as the logs name it.
+#[derive(Clone, Copy)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+pub(crate) enum Peer {
+    Lid(Lid),
+    Gid(Gid),
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Lid(lid) => write!(f, "LID {lid}"),
+            Self::Gid(gid) => write!(f, "GID {gid}"),
+        }
+    }
+}
+
+/// What a path record says: an address vector, and what the fabric along it can carry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Path {
-    pub(crate) route: Route,
+    pub(crate) av: AddressVector,
     /// What a request names as its source. The side that accepts has no use for it.
     pub(crate) local_lid: Lid,
     pub(crate) mtu: Mtu,
@@ -87,7 +113,7 @@ pub(crate) struct Path {
 impl Default for Path {
     fn default() -> Self {
         Self {
-            route: Route::default(),
+            av: AddressVector::default(),
             local_lid: Lid::UNASSIGNED,
             mtu: Mtu::Bytes256,
             rate: 0,

@@ -13,9 +13,9 @@ use crate::cm::{
     Cm, ConnectionId, Error, ListenerId, Offer, PortSpace, RejectReason, Service, ServiceId, Stage,
     State, Transport,
 };
-use crate::hostile::damage;
+use crate::fuzz::damage;
+use crate::path::{AddressVector, Path};
 use crate::random::Random;
-use crate::route::{Path, Route};
 use crate::wire::cm::attribute;
 use crate::wire::{Mad, class};
 
@@ -53,7 +53,7 @@ pub(super) struct Side {
     lid: u8,
     boots: u8,
     backlog: usize,
-    peer: Route,
+    peer: AddressVector,
     listeners: Vec<ListenerId>,
     /// Newest first, each with the state that the program knows of.
     pub(super) held: Vec<(ConnectionId, State)>,
@@ -94,7 +94,7 @@ impl Side {
             lid,
             boots: 0,
             backlog,
-            peer: Route::to_lid(PortNumber::One, Lid::new((3 - lid).into())),
+            peer: AddressVector::to_lid(PortNumber::One, Lid::new((3 - lid).into())),
             listeners: Vec::new(),
             held: Vec::new(),
             heard: Vec::new(),
@@ -161,7 +161,7 @@ impl Side {
 
     fn start(&mut self, now: Instant, id: ConnectionId) -> Result<(), Error> {
         let path = Path {
-            route: self.peer,
+            av: self.peer,
             mtu: Mtu::Bytes4096,
             packet_lifetime: 14,
             ..Path::default()
@@ -269,12 +269,12 @@ impl Side {
     pub(super) fn transmit(&mut self, now: Instant) -> Vec<Mad> {
         let (mut mad, mut sent, mut count) = (Mad::default(), Vec::new(), 0);
         let mut unsent = last_words(&self.cm);
-        while let Some(route) = self.cm.transmit(now, &mut mad) {
+        while let Some(av) = self.cm.transmit(now, &mut mad) {
             count += 1;
             assert!(count <= 1 + self.cm.slots.len());
             assert!(mad.header.class == class::CONNECTION && mad.has_known_version());
             unsent.retain(|last| last != zerocopy::IntoBytes::as_bytes(&mad));
-            sent.extend(route.same_peer(&self.peer).then_some(mad));
+            sent.extend(av.same_peer(&self.peer).then_some(mad));
         }
         assert!(unsent.is_empty() && self.cm.deadline() > now);
         sent
@@ -308,7 +308,7 @@ impl Side {
         let others = |side: &Self| -> Vec<_> {
             let indices = side.held.iter().map(|held| held.0.index());
             indices
-                .filter(|&index| !side.cm.slots[index].agreement.path.route.same_peer(&from))
+                .filter(|&index| !side.cm.slots[index].agreement.path.av.same_peer(&from))
                 .map(|index| invariants::summary(&side.cm, index))
                 .collect()
         };

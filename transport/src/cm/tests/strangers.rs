@@ -34,7 +34,7 @@ fn a_flood_of_requests_keeps_nobody_else_out() {
                 .unwrap()
                 .terms
                 .path
-                .route
+                .av
                 .remote_lid
                 .get()
         });
@@ -65,10 +65,4 @@ fn a_stranger_who_knows_every_id_cannot_end_a_connection() {
         pair.server.state(server),
         State::Closed(Ending::Rejected(_))
     ));
-}
-
-#[test]
-fn no_script_of_calls_and_forged_messages_breaks_an_invariant() {
-    use crate::cm::hostile::{run, seeds};
-    crate::hostile::endure(run, &seeds(), 400);
 }

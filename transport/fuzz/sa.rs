@@ -12,8 +12,8 @@ use bareverbs_hal::Instant;
 use bareverbs_mlx4::{Gid, Guid, Lid, Mtu, PKey, PortNumber, QKey};
 
 use super::{damage, steps};
+use crate::path::{AddressVector, LocalPort, Path};
 use crate::random::Random;
-use crate::route::{LocalPort, Path, Route};
 use crate::sa::{Client, Error, Join};
 use crate::wire::sa::{MemberRecord, Message, PathRecord, Selected, attribute};
 use crate::wire::{Mad, status, view_mut};
@@ -54,8 +54,8 @@ fn check(found: Poll<Result<Path, Error>>, to: Gid) -> usize {
     let Poll::Ready(Ok(path)) = found else {
         return 0;
     };
-    let lid = path.route.remote_lid;
-    assert!(path.route.remote_gid == to && path.mtu <= MTU);
+    let lid = path.av.remote_lid;
+    assert!(path.av.remote_gid == to && path.mtu <= MTU);
     assert!(if to.is_multicast() {
         lid.is_multicast()
     } else {
@@ -66,8 +66,8 @@ fn check(found: Poll<Result<Path, Error>>, to: Gid) -> usize {
 
 fn drain(client: &mut Client, now: Instant, queries: &mut Vec<Mad>) {
     let (mut mad, before) = (Mad::default(), queries.len());
-    while let Some(route) = client.transmit(now, &mut mad) {
-        assert!(route.remote_lid == MANAGER && mad.has_known_version() && !mad.is_response());
+    while let Some(av) = client.transmit(now, &mut mad) {
+        assert!(av.remote_lid == MANAGER && mad.has_known_version() && !mad.is_response());
         queries.push(mad);
         assert!(queries.len() - before <= NAMES.into());
     }
@@ -75,7 +75,7 @@ fn drain(client: &mut Client, now: Instant, queries: &mut Vec<Mad>) {
 }
 
 pub(super) fn run(input: &[u8]) -> usize {
-    let mut client = Client::roomy(Random::new([1; 16]));
+    let mut client = Client::for_tests(Random::new([1; 16]));
     client.set_port(Some(LocalPort {
         number: PortNumber::One,
         lid: Lid::new(2),
@@ -119,7 +119,7 @@ pub(super) fn run(input: &[u8]) -> usize {
                 } else {
                     Lid::new(9)
                 };
-                client.receive(&Route::to_lid(PortNumber::One, from), &mad);
+                client.receive(&AddressVector::to_lid(PortNumber::One, from), &mad);
                 assert!(action == ANSWER || client.deadline() == deadline);
             }
         }

@@ -16,7 +16,7 @@ use smoltcp::wire::{
 };
 
 use crate::IpAddress;
-use crate::net::{Frame, Hardware, Interface, VLAN_TAG_BYTES, Verdict, insert_tag, remove_tag};
+use crate::net::{Frame, Interface, LinkAddress, VLAN_TAG_BYTES, Verdict, insert_tag, remove_tag};
 
 const INFINIBAND: u8 = 1;
 const IN_VLAN: u8 = 2;
@@ -30,10 +30,10 @@ const NOW: Instant = Instant::from_nanos(60_000_000_000);
 /// No answer is longer than its question or than this, so nobody can be flooded through them.
 const LONGEST_DISCOVERY: usize = 92;
 
-fn hardware(flags: u8, host: u8) -> Hardware {
+fn link_address(flags: u8, host: u8) -> LinkAddress {
     match flags & INFINIBAND {
-        0 => Hardware::Ethernet(MacAddress::new([2, 0, 0, 0, 0, host])),
-        _ => Hardware::InfiniBand {
+        0 => LinkAddress::Ethernet(MacAddress::new([2, 0, 0, 0, 0, host])),
+        _ => LinkAddress::InfiniBand {
             qpn: Qpn::new(0x48),
             gid: Gid::from_parts(Gid::DEFAULT_PREFIX, Guid::new(host.into())),
             partition: PKey::DEFAULT,
@@ -65,24 +65,24 @@ impl Host {
     fn new(flags: u8, number: u8) -> Self {
         let (own, other) = (addresses(flags, number), addresses(flags, 3 - number));
         let mut host = Self {
-            interface: Interface::roomy(),
+            interface: Interface::for_tests(),
             flags,
             opening: Vec::new(),
             pairs: [0, 1].map(|version| (own[version], other[version].ip())),
         };
         host.interface
-            .set_hardware(Instant::ZERO, 0, Some(hardware(flags, number)));
+            .set_link_address(Instant::ZERO, 0, Some(hardware(flags, number)));
         own.into_iter()
             .for_each(|address| host.interface.add(address).unwrap());
         while host.interface.deadline() < NOW {
-            let frames = host.interface.speak(host.interface.deadline());
+            let frames = host.interface.due_frames(host.interface.deadline());
             host.opening.extend(frames.map(|frame| frame.to_vec()));
         }
         host.neighbours();
         host
     }
 
-    fn neighbours(&mut self) -> Vec<Hardware> {
+    fn neighbours(&mut self) -> Vec<LinkAddress> {
         let known = |(own, other): (IpAddress, _)| match self.interface.resolve(
             NOW,
             &own,
@@ -141,9 +141,9 @@ impl Host {
     }
 
     /// At first, its two questions.
-    fn speak(&mut self) -> Vec<Vec<u8>> {
+    fn due_frames(&mut self) -> Vec<Vec<u8>> {
         self.interface
-            .speak(NOW)
+            .due_frames(NOW)
             .map(|frame| frame.to_vec())
             .collect()
     }
@@ -178,12 +178,12 @@ pub(super) fn run(mut input: &[u8]) -> usize {
     for &neighbour in &neighbours {
         assert_ne!(neighbour, hardware(link, 2));
         assert!(!match neighbour {
-            Hardware::Ethernet(mac) => mac.is_multicast(),
-            Hardware::InfiniBand { gid, .. } => gid.is_multicast(),
+            LinkAddress::Ethernet(mac) => mac.is_multicast(),
+            LinkAddress::InfiniBand { gid, .. } => gid.is_multicast(),
         });
     }
     // Two questions, two defences and a report.
-    assert!(host.speak().len() <= 5);
+    assert!(host.due_frames().len() <= 5);
     answers + neighbours.len()
 }
 
@@ -210,9 +210,9 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
     let mut seeds = Vec::new();
     for flags in [0, IN_VLAN, INFINIBAND] {
         let mut host = Host::new(flags, 1);
-        let mut frames = host.speak();
+        let mut frames = host.due_frames();
         frames.extend(host.pairs.map(|pair| ping(&host, &frames[0], pair)));
-        let questions = Host::new(flags, 2).speak();
+        let questions = Host::new(flags, 2).due_frames();
         frames.extend(questions.iter().filter_map(|frame| host.hear(0, frame)));
         let framed = |frame: &Vec<u8>| [&[flags, frame.len() as u8], &frame[..]].concat();
         seeds.extend(frames.iter().map(framed));

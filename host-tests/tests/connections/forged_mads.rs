@@ -14,14 +14,14 @@ pub(crate) const TO_CLIENT: Direction = Direction::Backward;
 
 /// A datagram with the headers that it travelled in.
 #[derive(Clone)]
-pub(crate) struct Letter {
+pub(crate) struct CapturedMad {
     pub(crate) mad: Mad,
     direction: Direction,
     frame: Frame,
     is_strangers: bool,
 }
 
-impl Letter {
+impl CapturedMad {
     /// The same, from a port that is not the sender's.
     pub(crate) fn of_stranger(mut self) -> Self {
         self.is_strangers = true;
@@ -42,18 +42,18 @@ impl Letter {
 }
 
 /// The datagrams that the nodes have sent.
-pub(crate) struct Tap(Arc<Mutex<Vec<Letter>>>);
+pub(crate) struct Tap(Arc<Mutex<Vec<CapturedMad>>>);
 
 impl Tap {
     pub(crate) fn new(pair: &Pair) -> Self {
-        let letters = Arc::<Mutex<Vec<_>>>::default();
-        let tap = Self(letters.clone());
+        let captured = Arc::<Mutex<Vec<_>>>::default();
+        let tap = Self(captured.clone());
         pair.cable.drop_when(move |direction, frame| {
             let payload = frame.packet().map_or(&[][..], |packet| packet.payload);
-            letters
+            captured
                 .lock()
                 .unwrap()
-                .extend(Mad::read_from_bytes(payload).map(|mad| Letter {
+                .extend(Mad::read_from_bytes(payload).map(|mad| CapturedMad {
                     mad,
                     direction,
                     frame: frame.clone(),
@@ -64,10 +64,10 @@ impl Tap {
         tap
     }
 
-    pub(crate) fn all(&self, direction: Direction, class: u8, attribute: u16) -> Vec<Letter> {
-        let is_wanted = |letter: &&Letter| {
-            let header = &letter.mad.header;
-            (letter.direction, header.class, header.attribute.get())
+    pub(crate) fn all(&self, direction: Direction, class: u8, attribute: u16) -> Vec<CapturedMad> {
+        let is_wanted = |datagram: &&CapturedMad| {
+            let header = &datagram.mad.header;
+            (datagram.direction, header.class, header.attribute.get())
                 == (direction, class, attribute)
         };
         self.0
@@ -80,7 +80,7 @@ impl Tap {
     }
 
     #[track_caller]
-    pub(crate) fn last(&self, direction: Direction, class: u8, attribute: u16) -> Letter {
+    pub(crate) fn last(&self, direction: Direction, class: u8, attribute: u16) -> CapturedMad {
         self.all(direction, class, attribute).pop().unwrap()
     }
 }

@@ -85,7 +85,7 @@ pub(super) fn check(cm: &Cm, backlog: usize) {
                 path, remote_qpn, ..
             } = &slot.agreement;
             assert_eq!(
-                cm.by_remote_qpn(&path.route, slot.remote_guid, *remote_qpn),
+                cm.by_remote_qpn(&path.av, slot.remote_guid, *remote_qpn),
                 Some(index)
             );
         }

@@ -13,8 +13,8 @@ use bareverbs_mlx4::{Gid, Guid, Lid, PortNumber};
 use zerocopy::FromZeros;
 
 use super::{damage, steps};
+use crate::path::AddressVector;
 use crate::random::Random;
-use crate::route::Route;
 use crate::subnet::{Disposition, Link, Manager, dispatch};
 use crate::wire::sa::{self, MemberRecord, Message, PathRecord, member_component, path_component};
 use crate::wire::smp::{NodeInfo, PortInfo, ROUTE_ENTRIES, Smp, attribute, port_state};
@@ -37,21 +37,21 @@ struct Fabric(BTreeMap<(Vec<u8>, u32), PortInfo>);
 impl Fabric {
     fn answer(&mut self, mut mad: Mad) -> Mad {
         let (header, smp) = (mad.header, *mad.body::<Smp>());
-        let route = smp.initial_path[1..=header.hop_count.into()].to_vec();
+        let av = smp.initial_path[1..=header.hop_count.into()].to_vec();
         let data = &mut mad.body_mut::<Smp>().data;
         match header.attribute.get() {
             attribute::NODE_INFO => {
                 let info: &mut NodeInfo = view_mut(data);
                 let guid = |guid: u64, &port| guid.wrapping_mul(4) | u64::from(port);
-                info.port_guid.set(route.iter().fold(1, guid));
-                let is_switch = matches!(route[..], [1] | [1, 3]);
+                info.port_guid.set(av.iter().fold(1, guid));
+                let is_switch = matches!(av[..], [1] | [1, 3]);
                 info.kind = if is_switch { NodeInfo::SWITCH } else { 1 };
-                (info.port_count, info.local_port) = (4 - route.len().min(3) as u8, 1);
+                (info.port_count, info.local_port) = (4 - av.len().min(3) as u8, 1);
             }
             attribute::PORT_INFO => {
                 let info = self
                     .0
-                    .entry((route, header.modifier.get()))
+                    .entry((av, header.modifier.get()))
                     .or_insert_with(|| {
                         let mut info = PortInfo::new_zeroed();
                         info.states.set_logical(port_state::INIT);
@@ -117,7 +117,7 @@ struct Rig {
 }
 
 impl Rig {
-    fn deliver(&mut self, from: &Route, mut mad: Mad) {
+    fn deliver(&mut self, from: &AddressVector, mut mad: Mad) {
         let original = mad;
         match dispatch(from, &mut mad) {
             Disposition::Manager => self.manager.receive(self.now, from, &mad),
@@ -128,7 +128,7 @@ impl Rig {
         self.drain(Some((from, &original)));
     }
 
-    fn drain(&mut self, asked: Option<(&Route, &Mad)>) {
+    fn drain(&mut self, asked: Option<(&AddressVector, &Mad)>) {
         let (mut mad, mut count) = (Mad::default(), 0);
         while let Some(to) = self.manager.transmit(self.now, &mut mad) {
             count += 1;
@@ -190,13 +190,16 @@ pub(super) fn run(input: &[u8]) -> usize {
                     };
                     let mut mad = fabric.answer(request);
                     damage(&mut mad, if left == 0 { &flips } else { &[] });
-                    rig.deliver(&Route::directed(PORT), mad);
+                    rig.deliver(&AddressVector::directed(PORT), mad);
                 }
             }
             ASK => {
                 let mut mad = question(which);
                 damage(&mut mad, &flips);
-                rig.deliver(&Route::to_lid(PORT, Lid::new((which / 8).into())), mad);
+                rig.deliver(
+                    &AddressVector::to_lid(PORT, Lid::new((which / 8).into())),
+                    mad,
+                );
             }
             // One that has resigned waits only for its link to drop.
             WAIT if rig.manager.deadline() != Instant::NEVER => {

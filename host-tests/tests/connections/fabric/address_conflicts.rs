@@ -7,11 +7,11 @@ use bareverbs::internals::wire::method;
 use bareverbs::{Closed, Error, Event, IpAddress, IpError, Options, PortNumber};
 
 use super::site::{CLIENT, Site};
-use super::wiretap::{FROM_CLIENT, FROM_SERVER, Wiretap, announcement, arp_addresses};
 use crate::ip::{
     INFINIBAND, ROCE_V1, ROCE_V2, addresses, at, ip, talk_with, wait_for_ip, with_addresses,
 };
 use crate::pair::{Connection, Pair, events};
+use crate::wiretap::{FROM_CLIENT, FROM_SERVER, Wiretap, announcement, arp_addresses};
 
 const PORT: PortNumber = PortNumber::One;
 

@@ -7,9 +7,9 @@ use bareverbs::{Address, ConnectionState, Gid, Options, PortNumber, Request, Ser
 use bareverbs_sim::wire::{Frame, Route};
 
 use super::site::Site;
-use super::wiretap::{FROM_CLIENT, FROM_SERVER, Wiretap, distinct, link_header};
 use crate::ip::{ROCE_V1, ROCE_V2, at, ip, talk_with, with_addresses};
 use crate::pair::{Pair, SERVICE, events, filled, small};
+use crate::wiretap::{FROM_CLIENT, FROM_SERVER, Wiretap, distinct, link_header};
 
 /// The traffic classes and priorities of the RoCE packets among `frames`.
 fn marks(frames: &[Frame]) -> Vec<(u8, u16)> {

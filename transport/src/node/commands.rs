@@ -1,0 +1,62 @@
+//! The firmware commands that connections are waiting for.
+
+use core::task::Poll;
+
+use bareverbs_hal::{OutOfTableMemory, Platform, TableMemory};
+use bareverbs_mlx4::{Device, Pending};
+
+use crate::fifo::Fifo;
+use crate::{ConnectionId, DeviceError};
+
+/// Places in the device's queue that connections leave to management and to the program.
+const SPARE_COMMANDS: usize = 4;
+
+/// Operations of connections that may be with the firmware at once.
+fn capacity(connections: usize) -> usize {
+    (4 * connections).clamp(4, 32)
+}
+
+/// In the order that firmware finishes them.
+pub(super) struct QpCommands(Fifo<(ConnectionId, Pending<()>)>);
+
+impl QpCommands {
+    pub(super) fn new(
+        memory: &mut dyn TableMemory,
+        connections: usize,
+    ) -> Result<Self, OutOfTableMemory> {
+        Fifo::new(memory, capacity(connections)).map(Self)
+    }
+
+    pub(super) fn table_bytes(connections: usize) -> usize {
+        Fifo::<(ConnectionId, Pending<()>)>::table_bytes(capacity(connections))
+    }
+
+    /// Is busy unless there is room for `count` more, here and in the device.
+    pub(super) fn reserve<P: Platform>(
+        &self,
+        device: &mut Device<P>,
+        count: usize,
+    ) -> Result<(), DeviceError> {
+        if self.0.room() < count {
+            return Err(DeviceError::Busy);
+        }
+        device.reserve_commands(count + SPARE_COMMANDS)
+    }
+
+    pub(super) fn push(&mut self, id: ConnectionId, pending: Pending<()>) {
+        self.0.push((id, pending));
+    }
+
+    /// The oldest one, if it has finished.
+    pub(super) fn next_finished<P: Platform>(
+        &mut self,
+        device: &mut Device<P>,
+    ) -> Option<(ConnectionId, Result<(), DeviceError>)> {
+        let (id, pending) = self.0.front_mut()?;
+        let (id, Poll::Ready(outcome)) = (*id, device.check(pending)) else {
+            return None;
+        };
+        self.0.discard();
+        Some((id, outcome))
+    }
+}
