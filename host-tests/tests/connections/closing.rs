@@ -237,11 +237,13 @@ fn a_shutdown_that_loses_sends_stops_the_card_and_fails() {
 
 #[test]
 fn a_shutdown_reports_an_earlier_loss_once_unless_its_event_was_collected() {
-    for collected in 0..=2 {
+    for (collected, is_reused) in (0..=2).flat_map(|count| [(count, false), (count, true)]) {
         let mut pair = Pair::new();
         let ends = [(); 2].map(|()| stalled(&mut pair, Options::new()));
         let _servers = ends.map(|(_client, server)| server);
         pair.run_for(LINGER + Duration::from_secs(2));
+        let others = (0..8 * usize::from(is_reused)).map(|_| pair.client.open(&Options::new()));
+        let _others = Vec::from_iter(others.map(Result::unwrap));
         let news = std::iter::from_fn(|| pair.client.next_event());
         let losses = news.filter(|event| matches!(event, Event::Closed(_, Closed::Undelivered)));
         assert_eq!(losses.take(collected).count(), collected);
@@ -314,4 +316,15 @@ fn unsignalled_sends_come_back_however_the_connection_ends() {
         pair.client_closed(&client);
         assert!(client.poll().unwrap().into_buffer().is_some());
     }
+}
+
+#[test]
+fn sends_that_a_leaving_peer_turned_down_do_not_fail_a_later_shutdown() {
+    let mut pair = Pair::new();
+    let (client, server) = stalled(&mut pair, Options::new());
+    drop(client);
+    pair.run_for(Duration::from_millis(10));
+    drop(server);
+    pair.run_for(Duration::from_secs(1));
+    assert_eq!(pair.client.shutdown(), Ok(()));
 }

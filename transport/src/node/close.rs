@@ -113,6 +113,7 @@ impl<P: Platform> Node<P> {
         let has_left = cm_id.is_some_and(|id| self.cm.state(id) == cm::State::DisconnectRequested);
         if slot.has_lost_sends() && !has_left && !matches!(slot.state, ConnectionState::Closed(_)) {
             self.undelivered.get_or_insert(reason);
+            slot.fails_shutdown = true;
         }
         if let Some(cm_id) = cm_id.filter(|_| is_first_step) {
             self.invalidate_path(cm_id, reason);

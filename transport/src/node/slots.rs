@@ -50,6 +50,8 @@ pub(super) struct Slot {
     /// Once it is closing with sends outstanding: when to give them up.
     pub(super) linger_until: Instant,
     pub(super) has_lingered: bool,
+    /// It has lost sends that its peer did not turn down by leaving.
+    pub(super) fails_shutdown: bool,
     /// It was dropped between being cut off and the event for that.
     is_unheard: bool,
     /// The latest time for its next keep-alive check.
@@ -83,6 +85,7 @@ impl Slot {
             linger_until: Instant::NEVER,
             check_by: Instant::ZERO,
             has_lingered: false,
+            fails_shutdown: false,
             is_unheard: false,
             handshake: None,
             unreported: Unreported::default(),
@@ -151,6 +154,14 @@ struct Unreported {
     is_loss: bool,
 }
 
+/// The end of a connection whose slot another has taken.
+struct OwedEvent {
+    id: ConnectionId,
+    reason: Closed,
+    /// It is counted among the [`Slots::losses`].
+    is_loss: bool,
+}
+
 /// A slot lives as long as its queue pair, whose tag is its index.
 pub(super) struct Slots {
     slots: Table<Option<Slot>>,
@@ -160,7 +171,7 @@ pub(super) struct Slots {
     /// Those that may have events.
     changed: Worklist,
     /// The events that slots still owed when their places were taken, and how many gave way.
-    owed: Fifo<(ConnectionId, Closed)>,
+    owed: Fifo<OwedEvent>,
     lost_events: u32,
     /// The slot of each of the connection manager's connections.
     by_cm_index: Table<u32>,
@@ -191,7 +202,7 @@ impl Slots {
     pub(super) const fn table_bytes(count: usize) -> usize {
         Table::<Option<Slot>>::bytes_for(count)
             + 3 * Worklist::table_bytes(count)
-            + Fifo::<(ConnectionId, Closed)>::table_bytes(count)
+            + Fifo::<OwedEvent>::table_bytes(count)
             + Table::<u32>::bytes_for(count)
     }
 
@@ -225,7 +236,11 @@ impl Slots {
                 self.owed.discard();
                 self.lost_events = self.lost_events.saturating_add(1);
             }
-            self.owed.push((old.id, reason));
+            self.owed.push(OwedEvent {
+                id: old.id,
+                reason,
+                is_loss: old.unreported.is_loss,
+            });
         }
         self.slots[index] = Some(slot);
     }
@@ -306,7 +321,7 @@ impl Slots {
                 slot.handshake.as_deref().map(Handshake::complete);
                 (slot.unreported.connected, slot.was_connected) = (true, true)
             }
-            ConnectionState::Closed(reason) if slot.is_released && slot.has_lost_sends() => {
+            ConnectionState::Closed(reason) if slot.is_released && slot.fails_shutdown => {
                 (slot.unreported.closed, slot.unreported.is_loss) = (Some(reason), true);
                 self.losses = Some((self.losses.map_or(1, |(count, _)| count + 1), reason));
             }
@@ -323,6 +338,14 @@ impl Slots {
         for slot in self.slots.iter_mut().flatten() {
             slot.unreported.is_loss = false;
         }
+        for _ in 0..self.owed.len() {
+            if let Some(event) = self.owed.pop() {
+                self.owed.push(OwedEvent {
+                    is_loss: false,
+                    ..event
+                });
+            }
+        }
         self.losses.take().map(|(_, reason)| reason)
     }
 
@@ -331,7 +354,13 @@ impl Slots {
             let count = mem::take(&mut self.lost_events);
             return Some(Event::Device(DeviceEvent::Lost(count)));
         }
-        if let Some((id, reason)) = self.owed.pop() {
+        if let Some(OwedEvent {
+            id,
+            reason,
+            is_loss,
+        }) = self.owed.pop()
+        {
+            self.losses = without_one(self.losses, is_loss);
             return Some(Event::Closed(id, reason));
         }
         loop {
@@ -347,10 +376,7 @@ impl Slots {
                 } else if mem::take(&mut unreported.connected) {
                     return Some(Event::Connected(*id));
                 } else if let Some(reason) = unreported.closed.take() {
-                    if mem::take(&mut unreported.is_loss) {
-                        let others = self.losses.filter(|&(count, _)| count > 1);
-                        self.losses = others.map(|(count, last)| (count - 1, last));
-                    }
+                    self.losses = without_one(self.losses, mem::take(&mut unreported.is_loss));
                     return Some(match state {
                         ConnectionState::Closed(_) => Event::Closed(*id, reason),
                         _ => Event::LookupFailed(*id, reason),
@@ -360,4 +386,10 @@ impl Slots {
             self.changed.take();
         }
     }
+}
+
+/// What is left of `losses` once an event has been collected.
+fn without_one(losses: Option<(usize, Closed)>, is_loss: bool) -> Option<(usize, Closed)> {
+    let (count, last) = losses?;
+    Some((count - usize::from(is_loss), last)).filter(|&(count, _)| count > 0)
 }
