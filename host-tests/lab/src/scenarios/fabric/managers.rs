@@ -16,6 +16,11 @@ const ABSENCE: Duration = Duration::from_secs(30);
 /// Long enough for a node that is left waiting to look at the fabric several times.
 const WAIT: Duration = Duration::from_secs(5);
 
+// The reasons that the nodes give for standing aside.
+const SEES_A_SWITCH: &str = "stands aside: the cable leads to a switch";
+const TOO_LARGE: &str = "stands aside: the fabric has more than 64";
+const CONFIGURED: &str = "has configured this fabric";
+
 const SUBNET_MANAGEMENT: &str = "infiniband.mad.mgmtclass in {0x01, 0x81}";
 const GET: &str = "infiniband.mad.method == 0x01";
 const SET: &str = "infiniband.mad.method == 0x02";
@@ -37,10 +42,10 @@ impl Nodes {
         Ok(Self([start(0)?, start(1)?]))
     }
 
-    fn wait_for(&self, text: &str) -> Result<()> {
-        self.0
-            .iter()
-            .try_for_each(|job| job.wait_for(text).map(drop))
+    /// Waits until each node has printed its text.
+    fn wait_for(&self, texts: [&str; 2]) -> Result<()> {
+        let mut expected = self.0.iter().zip(texts);
+        expected.try_for_each(|(job, text)| job.wait_for(text).map(drop))
     }
 
     fn restart(self, ours: &Guest) -> Result<Self> {
@@ -78,7 +83,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
 
     lab.step("our nodes start on a fabric that has never had a manager");
     let nodes = Nodes::start(&ours)?;
-    nodes.wait_for("stands aside")?;
+    nodes.wait_for([SEES_A_SWITCH, TOO_LARGE])?;
     loading.finish()?;
 
     lab.step("opensm starts");
@@ -94,7 +99,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
 
     lab.step("our nodes start again while it runs");
     let nodes = nodes.restart(&ours)?;
-    nodes.wait_for("listening")?;
+    nodes.wait_for(["listening"; 2])?;
 
     lab.step("opensm restarts");
     linux.run(format!("stop_opensm; {START_OPENSM}"))?;
@@ -107,7 +112,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
 
     lab.step("our nodes start again while it is away");
     let nodes = nodes.restart(&ours)?;
-    nodes.wait_for("stands aside")?;
+    nodes.wait_for([SEES_A_SWITCH, CONFIGURED])?;
     lab.pause(WAIT)?;
 
     lab.step("opensm comes back");
