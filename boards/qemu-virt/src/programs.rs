@@ -2,7 +2,7 @@
 
 use core::net::{IpAddr, Ipv4Addr};
 
-use bareverbs::{Config, IpAddress, Node, PortNumber};
+use bareverbs::{Closed, Config, Error, IpAddress, Node, PortNumber};
 use bareverbs_apps::ping::{self, Event};
 use bareverbs_apps::selftest;
 use defmt::{Display2Format, info};
@@ -45,7 +45,11 @@ pub async fn serve_one_client(node: &mut Node<Card>) {
             );
             false
         }
-        _ => true,
+        _ => match node.ip_ready(PortNumber::One) {
+            // Such as too little memory for IP: no client could ever find us.
+            Err(Error::Closed(Closed::Device(error))) => or_exit(Err(error)),
+            _ => true,
+        },
     });
     or_exit(serving.await);
     let memory = node.device().platform().memory();
