@@ -165,15 +165,23 @@ impl<P: Platform + 'static> Station<P> {
         let Some((service, request)) = self.listeners.iter().find_map(next) else {
             return false;
         };
+        let asked = node.now();
         // While the card is down, a refusal would only repeat why.
         let accepted = match node.state() {
             NodeState::Running => self.program.accept(node, (service, &request), scene),
             _ => Ok(false),
         };
-        if accepted != Ok(true) {
-            node.reject(&request, b"").unwrap();
+        let has_waited = node.now() > asked;
+        let rejected = match accepted {
+            Ok(true) => Ok(()),
+            _ => node.reject(&request, b""),
+        };
+        // An `open` that waits polls the node, which may hear that the peer has given up.
+        let is_gone = has_waited && rejected == Err(Error::RequestGone);
+        assert!(rejected.is_ok() || is_gone, "{rejected:?}");
+        if !(is_gone && accepted == Err(Error::RequestGone)) {
+            self.put_up_with(accepted.map(drop), scene);
         }
-        self.put_up_with(accepted.map(drop), scene);
         true
     }
 
@@ -217,6 +225,8 @@ impl<P: Platform + 'static> Station<P> {
                 Platform(hal::Error::Bar(_)) | Command { .. } | ResetFailed | Busy | NotRunning,
             ) => return,
             Error::Device(Invalid(why)) if self.may_overrun && why.contains(BROKEN_SET) => return,
+            // The link may go down while `open` waits.
+            Error::PortNotActive { .. } if self.active_port().is_none() => return,
             _ => panic!("no fault explains this on node {index}: {error}"),
         };
         scene.journal.tally.count(bite, 1);
