@@ -87,3 +87,17 @@ impl fmt::Debug for Access {
         names.try_for_each(|(_, name)| write!(f, " | {name}"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rights_are_shown_by_name() {
+        let rights = [Access::empty(), Access::BIND | Access::REMOTE_READ];
+        assert_eq!(
+            std::format!("{rights:?}"),
+            "[no rights, REMOTE_READ | BIND]"
+        );
+    }
+}

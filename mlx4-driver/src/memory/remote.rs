@@ -82,15 +82,6 @@ mod tests {
     };
 
     #[test]
-    fn rights_are_shown_by_name() {
-        let rights = [Access::empty(), Access::BIND | Access::REMOTE_READ];
-        assert_eq!(
-            std::format!("{rights:?}"),
-            "[no rights, REMOTE_READ | BIND]"
-        );
-    }
-
-    #[test]
     fn a_part_never_leaves_the_whole() {
         assert_eq!(
             SLICE.slice(6, 10),

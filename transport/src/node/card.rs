@@ -21,6 +21,12 @@ impl<P: Platform> Card<P> {
     pub(super) fn take(&mut self) -> Device<P> {
         self.0.take().expect(TAKEN)
     }
+
+    // Apart, so that its copy of the device is not on the stack of every start.
+    #[inline(never)]
+    pub(super) fn take_platform(&mut self) -> P {
+        self.take().into_platform()
+    }
 }
 
 impl<P: Platform> Deref for Card<P> {

@@ -115,23 +115,24 @@ impl<P: Platform> Node<P> {
     /// Sets up the node's tables. The card is reset and started by the polls that follow.
     #[doc(alias = "ibv_open_device")]
     pub fn start(platform: P, config: &Config) -> Result<Self, Error> {
-        Self::try_start(platform, config).map_err(|refused| refused.error)
+        Self::start_or(platform, config, |error, _| error)
     }
 
     /// Like [`start`](Self::start), but a refusal hands the platform back, for another try with a
     /// smaller configuration.
+    pub fn try_start(platform: P, config: &Config) -> Result<Self, Refused<P, Error>> {
+        Self::start_or(platform, config, |error, value| Refused { error, value })
+    }
+
+    /// Makes the caller's own kind of `Result`, since converting one would copy the node on the stack.
     // With `around` inlined, the stack holds one half-made node, and only during this call.
     #[inline(never)]
-    pub fn try_start(platform: P, config: &Config) -> Result<Self, Refused<P, Error>> {
-        let started = Device::start(platform, &config.profile);
-        let mut card = Card::new(started.map_err(|Refused { error, value }| Refused {
-            error: error.into(),
-            value,
-        })?);
-        Self::around(&mut card, config).map_err(|error| Refused {
-            error,
-            value: card.take().into_platform(),
-        })
+    fn start_or<E>(platform: P, config: &Config, refuse: fn(Error, P) -> E) -> Result<Self, E> {
+        let mut card = match Device::start(platform, &config.profile) {
+            Ok(device) => Card::new(device),
+            Err(Refused { error, value }) => return Err(refuse(error.into(), value)),
+        };
+        Self::around(&mut card, config).map_err(|error| refuse(error, card.take_platform()))
     }
 
     /// Takes the card only if it succeeds.
