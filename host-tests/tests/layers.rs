@@ -16,6 +16,11 @@ fn the_transport_has_no_import_cycle() {
     assert_layered("transport");
 }
 
+#[test]
+fn the_driver_has_no_import_cycle() {
+    assert_layered("mlx4-driver");
+}
+
 #[track_caller]
 fn assert_layered(folder: &str) {
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");

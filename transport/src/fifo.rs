@@ -42,6 +42,11 @@ impl<T> Fifo<T> {
         }
     }
 
+    /// In no particular order.
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.items.iter_mut().flatten()
+    }
+
     pub(crate) fn front(&self) -> Option<&T> {
         self.items.get(self.first)?.as_ref()
     }

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use bareverbs::driver::queue::SetOptions;
 use bareverbs::{
-    Closed, ConnectionState, Error, Event, Failure, NodeState, Options, Request, Stage, Transport,
+    Closed, ConnectionState, Error, Event, Failure, NodeState, Options, PortNumber, Request, Stage,
+    Transport,
 };
 use bareverbs_host_tests::crowd::Crowd;
 use bareverbs_sim::Faults;
 
-use crate::pair::{Connection, DREQ, Pair, closed, events, filled, is_cm, pattern};
+use crate::pair::{Connection, DREQ, Pair, closed, events, filled, is_cm, pattern, small};
 
 const COUNT: usize = 32;
 const LEN: usize = 64 << 10;
@@ -209,6 +210,7 @@ fn that_event_outlasts_the_place_of_its_connection() {
         events(&mut pair.client),
         [Event::Closed(id, Closed::Undelivered)]
     );
+    assert_eq!(pair.client.shutdown(), Ok(()));
 }
 
 #[test]
@@ -327,4 +329,49 @@ fn sends_that_a_leaving_peer_turned_down_do_not_fail_a_later_shutdown() {
     drop(server);
     pair.run_for(Duration::from_secs(1));
     assert_eq!(pair.client.shutdown(), Ok(()));
+}
+
+#[test]
+fn a_send_that_arrived_is_no_loss_however_soon_the_peer_leaves() {
+    let configs = [small(), small().subnet_manager(true)];
+    let mut pair = Pair::starting(1, configs, |mut model| {
+        model.unknowns.command_time = Duration::from_micros(400);
+        model
+    });
+    pair.activate();
+    for delay in (0..1000).step_by(25).map(Duration::from_micros) {
+        let (mut client, mut server) = pair.connected(&Options::new());
+        server.receive(pair.server.buffer(8).unwrap()).unwrap();
+        events(&mut pair.client);
+        client.send(b"last").unwrap();
+        drop(client);
+        pair.returned(&mut server);
+        pair.run_for(delay);
+        pair.server.abort(&server).unwrap();
+        pair.run_for(Duration::from_millis(100));
+        assert_eq!(events(&mut pair.client), [], "{delay:?}");
+    }
+}
+
+#[test]
+fn a_shutdown_ends_although_the_program_holds_the_command_queue() {
+    for free in 0..5 {
+        let mut pair = Pair::new();
+        let (_client, _server) = stalled(&mut pair, Options::new());
+        let query = || {
+            pair.client
+                .device_mut()
+                .query_pkeys(PortNumber::One, 0)
+                .ok()
+        };
+        let mut unchecked = Vec::from_iter(std::iter::from_fn(query));
+        unchecked.truncate(unchecked.len() - free);
+        pair.run_for(Duration::from_millis(10));
+        let start = pair.sim.now();
+        pair.client.begin_shutdown();
+        pair.until_true(|pair| pair.client.state() == NodeState::Stopped);
+        let taken = pair.sim.now().since(start);
+        assert!((LINGER..2 * LINGER).contains(&taken), "{free}: {taken:?}");
+        assert_eq!(pair.client.shutdown(), Err(Closed::Undelivered.into()));
+    }
 }

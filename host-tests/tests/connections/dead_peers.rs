@@ -343,3 +343,27 @@ fn idle_connections_are_checked_one_by_one() {
         "{counts:?}"
     );
 }
+
+#[test]
+fn a_short_keep_alive_time_stops_waking_the_node_once_its_connection_has_ended() {
+    let mut pair = Pair::new();
+    let _lasting = pair.connected(&Options::new());
+    let brief = pair.connected(&Options::new().keep_alive(Some(Duration::from_millis(100))));
+    pair.run_for(Duration::from_secs(1));
+    drop(brief);
+    pair.run_for(Duration::from_secs(1));
+    let now = pair.sim.now();
+    assert_eq!(pair.client.poll(now), now + bareverbs::POLL_INTERVAL);
+}
+
+#[test]
+fn checks_that_a_gap_in_polling_has_missed_are_not_all_made_up_for() {
+    let mut pair = Pair::new();
+    let _ends = pair.connected(&Options::new());
+    pair.run_for(INTERVAL);
+    pair.sim.run_for(50 * INTERVAL);
+    let probes = pair.count_probes();
+    pair.run_for(INTERVAL / 2);
+    let probes = *probes.lock().unwrap();
+    assert!((2..=4).contains(&probes), "{probes}");
+}

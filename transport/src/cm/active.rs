@@ -40,7 +40,7 @@ impl Cm {
         private_data: &[u8],
     ) -> Result<ConnectionId, Error> {
         service.check(offer.transport, private_data)?;
-        self.requester = Some(Self::on_answer);
+        self.on_answer = Some(Self::on_answer);
         let index = self
             .allocate_over(0)
             .ok_or(Error::TooManyConnections(self.slots.len()))?;
@@ -193,7 +193,8 @@ impl Cm {
         true
     }
 
-    fn on_answer(&mut self, now: Instant, from: &AddressVector, mad: &Mad) -> bool {
+    /// Takes an answer to one of this side's requests, and says whether the message was one.
+    pub(super) fn on_answer(&mut self, now: Instant, from: &AddressVector, mad: &Mad) -> bool {
         let asked = self
             .by_known_ids(from, mad.body())
             .filter(|&index| !self.slots[index].passive);

@@ -67,9 +67,9 @@ pub(crate) struct Cm {
     /// The node is shutting down.
     is_shutting_down: bool,
     random: Random,
-    /// Takes the answers to this side's requests, and says whether a message was one. The first
-    /// [`Cm::open`] sets it, so that an image that only listens does not link that side's 2 KiB.
-    requester: Option<Requester>,
+    /// [`Cm::on_answer`], from the first [`Cm::open`] on, so that an image that only listens does
+    /// not link the active side.
+    on_answer: Option<AnswerHandler>,
 }
 
 /// The port that a message has come to.
@@ -79,7 +79,7 @@ pub(crate) struct Arrival<'a> {
     pub(crate) has_address: &'a dyn Fn(core::net::IpAddr) -> bool,
 }
 
-type Requester = fn(&mut Cm, Instant, &AddressVector, &Mad) -> bool;
+type AnswerHandler = fn(&mut Cm, Instant, &AddressVector, &Mad) -> bool;
 
 impl Cm {
     /// Listeners can be made at once; messages need [`Cm::set_card`] first.
@@ -100,7 +100,7 @@ impl Cm {
             ack_delay: 0,
             is_shutting_down: false,
             random,
-            requester: None,
+            on_answer: None,
         };
         (0..connections).for_each(|index| cm.lists.push(List::Vacant, index));
         Ok(cm)
@@ -146,8 +146,8 @@ impl Cm {
             attribute::REQ | attribute::SIDR_REQ => self.on_request(now, from, mad, at),
             _ if !mad.has_known_version() => log!(debug, "dropped it: unknown class version"),
             _ if self
-                .requester
-                .is_some_and(|takes| takes(self, now, from, mad)) => {}
+                .on_answer
+                .is_some_and(|on_answer| on_answer(self, now, from, mad)) => {}
             attribute::MRA => self.on_mra(now, from, mad.body()),
             attribute::REJ => self.on_rej(now, from, mad.body()),
             attribute::REP => self.refuse_reply(from, mad, RejectReason::INVALID_COMMUNICATION_ID),

@@ -106,14 +106,13 @@ impl<P: Platform> Node<P> {
     ///
     /// If a connection could not deliver its last requests, the card stops all the same, and the
     /// error is why that connection ended. That includes one that was dropped or released earlier,
-    /// unless its [event](crate::Event::Closed) has been collected.
+    /// but none whose [event](crate::Event::Closed) has been collected.
     #[doc(alias = "ibv_close_device")]
     pub fn shutdown(&mut self) -> Result<(), Error> {
         self.begin_shutdown();
         let stopped = |node: &mut Self| Ok((node.state() == NodeState::Stopped).then_some(()));
         self.wait_for(Duration::MAX, "the card to stop", stopped)?;
-        let loss = self.undelivered.take().or(self.slots.take_loss());
-        loss.map_or(Ok(()), |why| Err(why.into()))
+        self.slots.take_loss().map_or(Ok(()), |why| Err(why.into()))
     }
 
     /// Not generic, so that an image holds the loop once.

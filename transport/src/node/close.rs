@@ -111,9 +111,11 @@ impl<P: Platform> Node<P> {
         };
         // A peer that leaves has turned the rest down, such as a channel's last credits.
         let has_left = cm_id.is_some_and(|id| self.cm.state(id) == cm::State::DisconnectRequested);
-        if slot.has_lost_sends() && !has_left && !matches!(slot.state, ConnectionState::Closed(_)) {
-            self.undelivered.get_or_insert(reason);
-            slot.fails_shutdown = true;
+        let is_loss =
+            slot.has_lost_sends() && !has_left && !matches!(slot.state, ConnectionState::Closed(_));
+        // A program that keeps the connection, and goes on polling, reads that from its state.
+        if is_loss && (slot.is_released || self.is_shutting_down()) {
+            self.slots.note_loss(index, reason);
         }
         if let Some(cm_id) = cm_id.filter(|_| is_first_step) {
             self.invalidate_path(cm_id, reason);

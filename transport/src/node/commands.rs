@@ -10,6 +10,8 @@ use crate::{ConnectionId, DeviceError};
 
 /// Places in the device's queue that connections leave to management and to the program.
 const SPARE_COMMANDS: usize = 4;
+/// The most that a step takes: INIT2RTR and RTR2RTS.
+const STEP_COMMANDS: usize = 2;
 
 /// Operations of connections that may be with the firmware at once.
 fn capacity(connections: usize) -> usize {
@@ -41,6 +43,20 @@ impl QpCommands {
             return Err(DeviceError::Busy);
         }
         device.reserve_commands(count + SPARE_COMMANDS)
+    }
+
+    /// Like [`reserve`](Self::reserve), for a connection's next step. If only results that the
+    /// program has not checked take the room, waiting makes none, and this takes the spare places.
+    pub(super) fn reserve_step<P: Platform>(
+        &self,
+        device: &mut Device<P>,
+    ) -> Result<(), DeviceError> {
+        match self.reserve(device, STEP_COMMANDS) {
+            Err(DeviceError::Busy) if self.0.len() == 0 && !device.has_commands() => {
+                device.reserve_commands(STEP_COMMANDS)
+            }
+            reserved => reserved,
+        }
     }
 
     pub(super) fn push(&mut self, id: ConnectionId, pending: Pending<()>) {

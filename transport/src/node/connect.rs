@@ -1,4 +1,4 @@
-//! Opening, connecting and disconnecting.
+//! Opening and connecting, and what a connection has agreed on.
 
 use core::time::Duration;
 

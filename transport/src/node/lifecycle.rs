@@ -82,7 +82,6 @@ impl<P: Platform> Node<P> {
                 log!(info, "the node is shutting down");
                 self.cm.reject_unanswered(self.now());
                 self.cm.begin_shutdown();
-                self.undelivered = None;
                 (0..self.slots.capacity()).for_each(|index| self.close(index));
                 self.phase = Phase::Disconnecting {
                     closed: 0,
@@ -226,9 +225,35 @@ impl<P: Platform> Node<P> {
                     return deadline;
                 }
             }
+        } else if self.is_starved_of_commands() {
+            deadline = deadline.min(self.now + DRAIN_TIMEOUT);
+            if self.now >= deadline {
+                log!(
+                    warn,
+                    "stopping without a word to the peers: unchecked operations fill the command queue"
+                );
+                self.stop(None);
+                self.poll_again = true;
+                return deadline;
+            }
+        } else {
+            deadline = Instant::NEVER;
         }
         self.phase = Phase::Disconnecting { closed, deadline };
         deadline
+    }
+
+    /// Whether all that is left of closing takes commands, for which no poll will make room.
+    fn is_starved_of_commands(&mut self) -> bool {
+        self.commands.reserve_step(&mut self.device) == Err(DeviceError::Busy)
+            && !self.device.has_commands()
+            && !(0..self.slots.capacity())
+                .any(|index| self.slots.at(index).is_some_and(|slot| slot.lingers()))
+    }
+
+    /// Whether the program has asked for a shutdown, and not for a restart since.
+    pub(super) fn is_shutting_down(&self) -> bool {
+        self.recovery.is_suspended
     }
 
     fn stop(&mut self, error: Option<DeviceError>) {

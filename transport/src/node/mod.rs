@@ -99,8 +99,6 @@ pub struct Node<P: Platform> {
     resolver: Resolver<P>,
     rtu: RtuWatch,
     watch: SendWatch,
-    /// Why the first connection that lost sends in this shutdown ended.
-    undelivered: Option<Closed>,
     device_events: Fifo<DeviceEvent>,
     lost_events: u32,
     /// The time of the last poll.
@@ -156,7 +154,6 @@ impl<P: Platform> Node<P> {
             resolver: Resolver::new(memory, config.connections)?,
             rtu: RtuWatch::new(memory, config.connections)?,
             watch: SendWatch::new(memory, config.connections)?,
-            undelivered: None,
             device_events: Fifo::new(memory, config.connections + SPARE_EVENTS)?,
             lost_events: 0,
             now,

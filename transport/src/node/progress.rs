@@ -8,9 +8,6 @@ use super::{BUDGET, Node};
 use crate::cm::{self, Ending};
 use crate::{Closed, ConnectionId, ConnectionState, DeviceError, Error, Silence};
 
-/// INIT2RTR and RTR2RTS.
-const STEP_COMMANDS: usize = 2;
-
 impl<P: Platform> Node<P> {
     pub(super) fn reserve_commands(&mut self, count: usize) -> Result<(), DeviceError> {
         self.commands.reserve(&mut self.device, count)
@@ -53,7 +50,7 @@ impl<P: Platform> Node<P> {
             let Some(index) = self.slots.due.first() else {
                 break;
             };
-            if matches!(self.reserve_commands(STEP_COMMANDS), Err(DeviceError::Busy)) {
+            if self.commands.reserve_step(&mut self.device) == Err(DeviceError::Busy) {
                 break;
             }
             self.slots.due.take();

@@ -24,8 +24,8 @@ pub(super) struct Resolver<P: Platform> {
     /// How many of them have not been tried since something last changed.
     untried: usize,
     next_retry: Instant,
-    /// Set by the first [`Node::connect`], so that an image that only listens does not link the
-    /// several KiB that find paths.
+    /// [`Node::resolve_paths`], from the first [`Node::connect`] on, so that an image that only
+    /// listens does not link the several KiB that find paths.
     run: Option<fn(&mut Node<P>)>,
 }
 

@@ -50,8 +50,6 @@ pub(super) struct Slot {
     /// Once it is closing with sends outstanding: when to give them up.
     pub(super) linger_until: Instant,
     pub(super) has_lingered: bool,
-    /// It has lost sends that its peer did not turn down by leaving.
-    pub(super) fails_shutdown: bool,
     /// It was dropped between being cut off and the event for that.
     is_unheard: bool,
     /// The latest time for its next keep-alive check.
@@ -85,7 +83,6 @@ impl Slot {
             linger_until: Instant::NEVER,
             check_by: Instant::ZERO,
             has_lingered: false,
-            fails_shutdown: false,
             is_unheard: false,
             handshake: None,
             unreported: Unreported::default(),
@@ -175,8 +172,8 @@ pub(super) struct Slots {
     lost_events: u32,
     /// The slot of each of the connection manager's connections.
     by_cm_index: Table<u32>,
-    /// How many released connections have lost sends without their event being collected, and why
-    /// the last of them ended.
+    /// How many losses of sends a shutdown is to report, their events not having been collected,
+    /// and why the first of those connections ended.
     losses: Option<(usize, Closed)>,
 }
 
@@ -321,10 +318,6 @@ impl Slots {
                 slot.handshake.as_deref().map(Handshake::complete);
                 (slot.unreported.connected, slot.was_connected) = (true, true)
             }
-            ConnectionState::Closed(reason) if slot.is_released && slot.fails_shutdown => {
-                (slot.unreported.closed, slot.unreported.is_loss) = (Some(reason), true);
-                self.losses = Some((self.losses.map_or(1, |(count, _)| count + 1), reason));
-            }
             ConnectionState::LookupFailed(reason) | ConnectionState::Closed(reason) => {
                 slot.unreported.closed = Some(reason)
             }
@@ -333,19 +326,21 @@ impl Slots {
         self.changed.add(index);
     }
 
-    /// Why a released connection lost sends, if the program has not heard of that.
+    /// Has the next shutdown report that a connection lost sends, unless its event is collected.
+    pub(super) fn note_loss(&mut self, index: usize, reason: Closed) {
+        if let Some(slot) = self.at(index)
+            && !mem::replace(&mut slot.unreported.is_loss, true)
+        {
+            self.losses.get_or_insert((0, reason)).0 += 1;
+        }
+    }
+
+    /// What a shutdown is to report, once.
     pub(super) fn take_loss(&mut self) -> Option<Closed> {
         for slot in self.slots.iter_mut().flatten() {
             slot.unreported.is_loss = false;
         }
-        for _ in 0..self.owed.len() {
-            if let Some(event) = self.owed.pop() {
-                self.owed.push(OwedEvent {
-                    is_loss: false,
-                    ..event
-                });
-            }
-        }
+        self.owed.iter_mut().for_each(|event| event.is_loss = false);
         self.losses.take().map(|(_, reason)| reason)
     }
 
@@ -390,6 +385,6 @@ impl Slots {
 
 /// What is left of `losses` once an event has been collected.
 fn without_one(losses: Option<(usize, Closed)>, is_loss: bool) -> Option<(usize, Closed)> {
-    let (count, last) = losses?;
-    Some((count - usize::from(is_loss), last)).filter(|&(count, _)| count > 0)
+    let (count, first) = losses?;
+    Some((count - usize::from(is_loss), first)).filter(|&(count, _)| count > 0)
 }

@@ -22,20 +22,26 @@ const QUERIES: usize = 2;
 /// The pause between two looks at the connections that linger doubles from the one to the other.
 const LINGER_PAUSES: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(50));
 
+#[derive(Clone, Copy)]
 struct Query {
     id: ConnectionId,
-    report: Pending<SendReport>,
+    /// The linger time was over when it was made, so that its answer is the last word.
+    is_final: bool,
     /// It is the second of a pair, to settle the first.
     is_second: bool,
 }
 
 pub(super) struct SendWatch {
-    queries: Fifo<Query>,
+    /// At most one for a connection, since each may pause or resume its queue pair.
+    queries: Fifo<(Query, Pending<SendReport>)>,
     /// Those with keep-alive, in the order of their turns, and the latest time for each one's.
     alive: Worklist,
     turn_by: Table<Instant>,
-    /// The time in which all of them get a turn: the shortest interval that any has asked for.
+    /// The time in which all of them get a turn: the shortest interval that any asks for.
     round: Duration,
+    /// The turns that are left of this round, and the shortest interval that it has met.
+    turns_left: usize,
+    next_round: Duration,
     last_turn: Instant,
     /// Those that are closing, and how many of them are due a look.
     lingering: Worklist,
@@ -54,6 +60,8 @@ impl SendWatch {
             alive: Worklist::new(memory, connections)?,
             turn_by: Table::from_fn(memory, connections, |_| Instant::NEVER)?,
             round: Duration::MAX,
+            turns_left: 0,
+            next_round: Duration::MAX,
             last_turn: Instant::ZERO,
             lingering: Worklist::new(memory, connections)?,
             unseen: 0,
@@ -63,7 +71,7 @@ impl SendWatch {
     }
 
     pub(super) fn table_bytes(connections: usize) -> usize {
-        Fifo::<Query>::table_bytes(QUERIES)
+        Fifo::<(Query, Pending<SendReport>)>::table_bytes(QUERIES)
             + 2 * Worklist::table_bytes(connections)
             + Table::<Instant>::bytes_for(connections)
     }
@@ -74,6 +82,7 @@ impl SendWatch {
             (self.round, self.last_turn) = (interval, now);
         }
         self.round = self.round.min(interval);
+        self.next_round = self.next_round.min(interval);
         if self.alive.add(index) {
             self.turn_by[index] = now + self.round;
         }
@@ -86,9 +95,13 @@ impl SendWatch {
 
     /// Turns come early rather than together, so connections made at once are checked one by one.
     fn next_turn(&self) -> Instant {
-        self.alive.first().map_or(Instant::NEVER, |index| {
-            self.turn_by[index].min(self.last_turn + self.round / self.alive.len() as u32)
+        (self.alive.first()).map_or(Instant::NEVER, |index| {
+            self.turn_by[index].min(self.paced_turn())
         })
+    }
+
+    fn paced_turn(&self) -> Instant {
+        self.last_turn + self.round / self.alive.len().max(1) as u32
     }
 
     /// Returns when to come back.
@@ -101,13 +114,12 @@ impl SendWatch {
         commands: &QpCommands,
     ) -> Instant {
         let mut next = Instant::NEVER;
-        while let Some(query) = self.queries.front_mut()
-            && let Poll::Ready(report) = device.check(&mut query.report)
+        while let Some((query, pending)) = self.queries.front_mut()
+            && let (query, Poll::Ready(report)) = (*query, device.check(pending))
         {
-            let (id, is_second) = (query.id, query.is_second);
             self.queries.discard();
             next = now;
-            self.review(now, device, slots, cm, (id, is_second), report);
+            self.review(device, slots, cm, query, report);
         }
         for _ in 0..BUDGET {
             if self.unseen == 0 && self.next_look <= now {
@@ -117,13 +129,14 @@ impl SendWatch {
             if self.unseen == 0 && next_turn > now {
                 return next.min(next_turn).min(self.next_look);
             }
-            // The end of a command brings the next poll.
-            if self.queries.room() == 0 || commands.reserve(device, 1) == Err(DeviceError::Busy) {
+            // The end of a command brings the next poll. With none to end, waiting makes no room.
+            let is_busy = commands.reserve(device, 1) == Err(DeviceError::Busy);
+            if self.queries.room() == 0 || is_busy && device.has_commands() {
                 return next;
             }
             next = now;
             if next_turn <= now {
-                self.take_turn(now, device, slots, next_turn);
+                self.take_turn(now, device, slots);
             }
             if self.unseen != 0 && self.queries.room() != 0 {
                 self.look_at_lingering(now, device, slots);
@@ -137,18 +150,38 @@ impl SendWatch {
         now: Instant,
         device: &mut Device<P>,
         slots: &mut Slots,
-        due: Instant,
     ) -> Option<()> {
+        if self.turns_left == 0 {
+            let shortest = core::mem::replace(&mut self.next_round, Duration::MAX);
+            if shortest != Duration::MAX {
+                self.round = shortest;
+            }
+            self.turns_left = self.alive.len();
+        }
+        self.turns_left -= 1;
+        // After a gap in polling, only one round is made up for.
+        let round_nanos = u64::try_from(self.round.as_nanos()).unwrap_or(u64::MAX);
+        let round_ago = Instant::from_nanos(now.as_nanos().saturating_sub(round_nanos));
+        let paced = self
+            .paced_turn()
+            .max(round_ago + self.round / self.alive.len() as u32);
+
         let index = self.alive.take()?;
         let slot = slots.at(index)?;
         let interval = slot.keep_alive_interval()?;
         self.alive.add(index);
-        (self.turn_by[index], self.last_turn) = (now + self.round, due);
+        self.next_round = self.next_round.min(interval);
+        (self.turn_by[index], self.last_turn) = (now + self.round, paced.min(now));
         // One with a longer interval lets turns pass.
         if slot.check_by <= now + self.round || interval <= self.round {
             slot.check_by = now + interval;
-            let id = slot.id;
-            self.query_sends(device, id, false);
+            let query = Query {
+                id: slot.id,
+                is_final: false,
+                is_second: false,
+            };
+            // If the card has no room for it, or has lost the queue pair, the next turn tells.
+            _ = self.start(device, query);
         }
         Some(())
     }
@@ -165,11 +198,18 @@ impl SendWatch {
             self.pause = LINGER_PAUSES.1.min(2 * self.pause);
         }
         let index = self.lingering.take()?;
-        let id = slots.at(index).filter(|slot| slot.lingers())?.id;
-        match device.close_sends(id.qp()) {
+        let slot = slots.at(index).filter(|slot| slot.lingers())?;
+        let query = Query {
+            id: slot.id,
+            is_final: slot.linger_until <= now,
+            is_second: false,
+        };
+        match device.close_sends(query.id.qp()) {
             Ok(false) => {
                 self.lingering.add(index);
-                self.query_sends(device, id, false);
+                if self.start(device, query) == Err(DeviceError::Busy) && query.is_final {
+                    slots.fail(index, Closed::Undelivered);
+                }
             }
             // If it is gone, its set was dropped with nothing outstanding.
             Ok(true) | Err(_) => slots.fail(index, Closed::Here),
@@ -177,32 +217,33 @@ impl SendWatch {
         Some(())
     }
 
-    /// If the card has no room for it, or has lost the queue pair, the next turn tells.
-    fn query_sends<P: Platform>(
+    /// Does nothing while the connection has another query with the card.
+    fn start<P: Platform>(
         &mut self,
         device: &mut Device<P>,
-        id: ConnectionId,
-        is_second: bool,
-    ) {
-        if let Ok(report) = device.query_sends(id.qp()) {
-            self.queries.push(Query {
-                id,
-                report,
-                is_second,
-            });
+        query: Query,
+    ) -> Result<(), DeviceError> {
+        if self
+            .queries
+            .iter_mut()
+            .all(|(other, _)| other.id != query.id)
+        {
+            self.queries
+                .push((query, device.query_sends(query.id.qp())?));
         }
+        Ok(())
     }
 
     /// Ends the connection, if that is what the card's report calls for.
     fn review<P: Platform>(
         &mut self,
-        now: Instant,
         device: &mut Device<P>,
         slots: &mut Slots,
         cm: &Cm,
-        (id, is_second): (ConnectionId, bool),
+        query: Query,
         report: Result<SendReport, DeviceError>,
     ) {
+        let id = query.id;
         let Ok(slot) = slots.get(id) else {
             return;
         };
@@ -212,16 +253,26 @@ impl SendWatch {
         let cm_state = slot.cm_id.map(|cm_id| cm.state(cm_id));
         // One that was given up has only the cause of its end to tell of a loss.
         let has_left = cm_state == Some(cm::State::DisconnectRequested) && !slot.is_released;
-        let (lingers, is_late) = (slot.lingers(), slot.linger_until <= now);
+        let lingers = slot.lingers();
         let reason = match report.and_then(|report| device.review_sends(id.qp(), report, probe)) {
-            Ok(Sends::Settling) if !is_second => return self.query_sends(device, id, true),
+            Ok(Sends::Settling) if !query.is_second => {
+                _ = self.start(
+                    device,
+                    Query {
+                        is_second: true,
+                        ..query
+                    },
+                );
+                return;
+            }
             Ok(Sends::Done) if lingers => Closed::Here,
-            _ if has_left => Closed::ByPeer,
+            Ok(Sends::Failed | Sends::PeerDead) if has_left => Closed::ByPeer,
             Ok(Sends::Failed | Sends::PeerDead) if lingers => Closed::Undelivered,
             Ok(Sends::PeerDead) => Closed::PeerDead,
             Ok(Sends::Failed) => Closed::Broken,
-            _ if is_late => Closed::Undelivered,
-            _ => return,
+            _ if !query.is_final => return,
+            _ if has_left => Closed::ByPeer,
+            _ => Closed::Undelivered,
         };
         slots.fail(id.index(), reason);
     }
