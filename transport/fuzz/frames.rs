@@ -71,7 +71,7 @@ impl Host {
             pairs: [0, 1].map(|version| (own[version], other[version].ip())),
         };
         host.interface
-            .set_link_address(Instant::ZERO, 0, Some(hardware(flags, number)));
+            .set_link_address(Instant::ZERO, 0, Some(link_address(flags, number)));
         own.into_iter()
             .for_each(|address| host.interface.add(address).unwrap());
         while host.interface.deadline() < NOW {
@@ -176,7 +176,7 @@ pub(super) fn run(mut input: &[u8]) -> usize {
     }
     let neighbours = host.neighbours();
     for &neighbour in &neighbours {
-        assert_ne!(neighbour, hardware(link, 2));
+        assert_ne!(neighbour, link_address(link, 2));
         assert!(!match neighbour {
             LinkAddress::Ethernet(mac) => mac.is_multicast(),
             LinkAddress::InfiniBand { gid, .. } => gid.is_multicast(),
