@@ -17,10 +17,15 @@ const UNUSED: [(&str, &[&str]); 2] = [
         "acquisition",
         &["resolve_paths", "on_answer", "select_path", "4core3fmt"],
     ),
-    // Shared receive queues, windows and regions.
+    // Shared receive queues, windows, and regions: fast ones, and a method of `Device` for others.
     (
         "selftest",
-        &["SharedRing", "6memory6window", "6memory6region"],
+        &[
+            "SharedRing",
+            "memory..window",
+            "memory..fast",
+            "$GT$10reregister",
+        ],
     ),
 ];
 
