@@ -37,7 +37,7 @@ pub enum Event {
     /// get the destination from [`join_multicast`](crate::Node::join_multicast) again.
     #[cfg(feature = "ipoib")]
     GroupRejoined(ConnectionId, crate::Group),
-    /// News of the card, a port, or a queue that the program made on the device itself.
+    /// An event of the card, a port, or a queue that the program made on the device itself.
     #[doc(alias = "ibv_async_event")]
     Device(bareverbs_mlx4::Event),
 }

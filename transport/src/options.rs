@@ -1,4 +1,4 @@
-//! The kind, size and patience of one connection.
+//! The kind, size and timeouts of one connection.
 
 use core::time::Duration;
 

@@ -300,8 +300,8 @@ copiers! {
         guid "sminfo.guid",
         key "sminfo.sm_key",
         activity "sminfo.actcount",
-        standing[priority set_priority] "sminfo.priority",
-        standing[state set_state] "sminfo.smstate",
+        priority_state[priority set_priority] "sminfo.priority",
+        priority_state[state set_state] "sminfo.smstate",
     }
     switch_info(smp::SwitchInfo) {
         linear_capacity "switchinfo.linearfdbcap",

@@ -68,7 +68,7 @@ pub(crate) struct Cm {
     is_shutting_down: bool,
     random: Random,
     /// [`Cm::on_answer`], from the first [`Cm::open`] on, so that an image that only listens does
-    /// not link the active side.
+    /// not link the active side's 2 KiB.
     on_answer: Option<AnswerHandler>,
 }
 

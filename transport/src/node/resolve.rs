@@ -25,7 +25,7 @@ pub(super) struct Resolver<P: Platform> {
     untried: usize,
     next_retry: Instant,
     /// [`Node::resolve_paths`], from the first [`Node::connect`] on, so that an image that only
-    /// listens does not link the several KiB that find paths.
+    /// listens does not link the 9 KiB that find paths.
     run: Option<fn(&mut Node<P>)>,
 }
 

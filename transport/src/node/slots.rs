@@ -278,7 +278,7 @@ impl Slots {
         if let Some(slot) = self.at(index) {
             slot.cm_id = Some(cm_id);
             slot.set_state(ConnectionState::Connecting);
-            // News of an endpoint's last look-up would be taken for this one's.
+            // The event of an endpoint's last look-up would be taken for this one's.
             slot.unreported = Unreported::default();
         }
         self.due.add(index);
