@@ -33,21 +33,27 @@
 //! | Choose another card or machine | [`Model`], [`Host`] |
 
 mod card;
+mod chip;
 mod counters;
 mod engine;
 mod fabric;
 mod host;
 mod layout;
+mod link;
 mod model;
+mod opcode;
 mod rng;
 mod simulation;
 mod violation;
 pub mod wire;
 
-pub use card::{Fault, FlowControl, LinkLayer, Opcode, PortState, Status, TracedCommand};
+pub use card::Fault;
+pub use chip::{FlowControl, TracedCommand};
 pub use counters::Counters;
 pub use fabric::{Direction, Faults, Plug, Traffic};
+pub use link::{LinkLayer, PortState};
 pub use model::{CardType, Model, Unknowns};
+pub use opcode::{Opcode, Status};
 pub use simulation::{
     Breach, Cable, Host, MemoryUse, SimBar, SimBus, SimCard, SimPlatform, Simulation, Switch,
 };
@@ -61,7 +67,8 @@ pub mod server;
 
 #[doc(hidden)]
 pub use {
-    card::{Barrier, Card},
+    card::Card,
+    chip::Barrier,
     fabric::{CableId, Fabric, NodeId},
     host::{DmaFault, HostMemory},
 };

@@ -56,15 +56,9 @@ impl EndPort {
 
     /// Shows a master subnet manager of this priority, or none.
     pub(crate) fn set_manager(&mut self, priority: Option<u8>) {
-        const IS_SM: u32 = 1 << 1;
         let chip = &mut self.card.chip;
-        chip.node.manager_priority = priority;
-        let port = &mut chip.ports[0];
-        let others = port.management.capabilities() & !IS_SM;
-        let (lid, mask) = (port.lid, others | priority.map_or(0, |_| IS_SM));
-        if port.management.set_capabilities(mask) {
-            chip.report_local_change(1);
-        }
+        chip.show_manager(priority);
+        let lid = chip.ports[0].lid;
         if let Some((_, manager, trap)) = chip.take_trap() {
             self.outgoing
                 .push_back(Frame::subnet_management(lid, manager, &trap));

@@ -1,7 +1,7 @@
 //! Failures of the card itself, on request.
 
-use super::{Chip, Opcode, Status};
-use crate::Card;
+use crate::chip::countdown::Countdowns;
+use crate::{Card, Opcode, Status};
 
 /// A failure to inject with [`SimCard::inject`](crate::SimCard::inject).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,46 +62,16 @@ pub(super) enum CommandFault {
     Hang,
 }
 
-/// A fault that waits for some commands or completions to pass.
-#[derive(Debug)]
-pub(super) struct Countdown<Subject, Effect> {
-    only: Option<Subject>,
-    left: u64,
-    effect: Effect,
-}
-
-/// Counts one command or completion, and gives the effect of a fault that strikes it.
-fn count<Subject: Copy + PartialEq, Effect: Copy>(
-    countdowns: &mut Vec<Countdown<Subject, Effect>>,
-    subject: Subject,
-) -> Option<Effect> {
-    let mut struck = None;
-    countdowns.retain_mut(|countdown| {
-        if countdown.only.is_some_and(|wanted| wanted != subject) {
-            return true;
-        }
-        match countdown.left.checked_sub(1) {
-            Some(left) => countdown.left = left,
-            None => {
-                struck = Some(countdown.effect);
-                return false;
-            }
-        }
-        true
-    });
-    struck
-}
-
 #[derive(Debug, Default)]
 pub(super) struct Faults {
-    countdowns: Vec<Countdown<Opcode, CommandFault>>,
+    countdowns: Countdowns<Opcode, CommandFault>,
     wedged: bool,
     pub(super) vanished: bool,
 }
 
 impl Faults {
     pub(super) fn next_command(&mut self, opcode: Opcode) -> Option<CommandFault> {
-        let struck = count(&mut self.countdowns, opcode);
+        let struck = self.countdowns.count(opcode);
         if self.wedged {
             Some(CommandFault::Hang)
         } else {
@@ -110,33 +80,20 @@ impl Faults {
     }
 }
 
-impl Chip {
-    /// Whether an injected overrun strikes the completion that `qp` is about to write.
-    pub(crate) fn next_completion_overruns(&mut self, qp: u32) -> bool {
-        count(&mut self.overruns, qp).is_some()
-    }
-}
-
 impl Card {
     /// Makes the card fail, now or later.
     pub fn inject(&mut self, fault: Fault) {
-        let mut count_down = |only, left, effect| {
-            self.faults
-                .countdowns
-                .push(Countdown { only, left, effect })
-        };
+        let commands = &mut self.faults.countdowns;
         match fault {
             Fault::CommandFails {
                 opcode,
                 after,
                 status,
-            } => count_down(opcode, after, CommandFault::Fail(status)),
-            Fault::CommandHangs { opcode, after } => count_down(opcode, after, CommandFault::Hang),
-            Fault::CqOverrun { qp, after } => self.chip.overruns.push(Countdown {
-                only: qp,
-                left: after,
-                effect: (),
-            }),
+            } => commands.add(opcode, after, CommandFault::Fail(status)),
+            Fault::CommandHangs { opcode, after } => {
+                commands.add(opcode, after, CommandFault::Hang)
+            }
+            Fault::CqOverrun { qp, after } => self.chip.overruns.add(qp, after, ()),
             Fault::QpFails { qp } => self.engine.fail_qp(&mut self.chip, qp),
             Fault::SrqFails { srq } => self.engine.fail_srq(&mut self.chip, srq),
             Fault::FatalError => self.chip.firmware.dead = true,
@@ -159,6 +116,6 @@ impl Card {
     /// card that had vanished comes back freshly reset. Dead or hung firmware still needs a reset.
     pub fn clear_faults(&mut self) {
         self.faults = Faults::default();
-        self.chip.overruns.clear();
+        self.chip.overruns = Countdowns::default();
     }
 }

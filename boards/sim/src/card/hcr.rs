@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use bitfield_struct::bitfield;
 
-use super::eq::Event;
 use super::faults::CommandFault;
-use super::stores::Epoch;
-use super::{Command, Opcode, Status};
-use crate::{Card, Rule};
-
-pub(super) const LOG_MAX_COMMANDS: u8 = 4;
+use crate::chip::capabilities::LOG_MAX_COMMANDS;
+use crate::chip::event::Event;
+use crate::chip::stores::Epoch;
+use crate::chip::{Command, Outcome};
+use crate::{Card, Opcode, Rule, Status};
 
 const IN_PARAM: usize = 0;
 const IN_MODIFIER: usize = 2;
@@ -192,6 +191,16 @@ impl Card {
             self.hcr.taken_at = None;
             self.hcr.control.set_go(false);
         }
+    }
+
+    fn execute(&mut self, command: &Command) -> Outcome {
+        self.chip.check_stage(command.opcode)?;
+        if command.opcode == Opcode::CLOSE_HCA {
+            self.close_hca();
+            return Ok(0);
+        }
+        let outcome = self.chip.command(command);
+        outcome.unwrap_or_else(|| self.engine.command(&mut self.chip, command))
     }
 
     fn finish(&mut self, posted: &Posted) {

@@ -1,49 +1,28 @@
-//! One card, as the host's bus and the cables see it.
+//! One card, as the host's bus and the cables see it: registers in front of a chip and its engine.
 
-pub(crate) mod agent;
-mod capabilities;
-mod chip;
-mod command;
 pub(crate) mod config;
 mod end_port;
-pub(crate) mod eq;
-mod ethernet;
-mod event;
 mod faults;
-mod firmware;
-mod hca;
 mod hcr;
-pub(crate) mod icm;
-mod loans;
-pub(crate) mod multicast;
-mod opcode;
-pub(crate) mod port;
-mod port_commands;
+mod memory;
+mod ports;
 mod registers;
 mod reset;
-pub(crate) mod stores;
-mod trace;
 
-use std::any::Any;
 use std::time::Duration;
 
-pub(crate) use chip::Chip;
-pub(crate) use command::{Command, Outcome};
 pub(crate) use end_port::EndPort;
-pub use ethernet::FlowControl;
 pub use faults::Fault;
-pub use opcode::{Opcode, Status};
-pub use port::{LinkLayer, PortState};
-pub use stores::Barrier;
-pub use trace::TracedCommand;
 
+use crate::chip::Chip;
+use crate::chip::port::Port;
 use crate::engine::Engine;
-use crate::{Counters, HostMemory, Model, Violation};
+use crate::{Counters, HostMemory, Model, TracedCommand, Violation};
 
 /// A simulated card. It does nothing by itself: the caller supplies bus accesses, packets and time.
 pub struct Card {
     pub(crate) chip: Chip,
-    pub(crate) engine: Engine,
+    engine: Engine,
     config: config::ConfigSpace,
     registers: registers::Registers,
     hcr: hcr::Hcr,
@@ -69,27 +48,15 @@ impl Card {
         }
     }
 
-    /// The host memory given to [`Self::new`], if it is an `H`.
-    pub fn host_mut<H: HostMemory>(&mut self) -> Option<&mut H> {
-        (&mut *self.chip.host as &mut dyn Any).downcast_mut()
-    }
-
     /// Moves the card's clock to `now` and does all that is due. Accesses happen at this time.
     pub fn advance(&mut self, now: Duration) {
         self.chip.now = self.chip.now.max(now);
         self.advance_reset();
         self.advance_commands();
         self.chip.advance_links();
-        if self.is_running() {
+        if self.chip.is_running() {
             self.engine.advance(&mut self.chip);
         }
-    }
-
-    /// Whether the engine may run: the HCA is open, firmware is healthy and DMA is allowed.
-    pub(crate) fn is_running(&self) -> bool {
-        self.chip.firmware.stage == firmware::Stage::Open
-            && !self.chip.firmware.dead
-            && self.chip.bus_master
     }
 
     /// When [`Self::advance`] next has work, if ever.
@@ -99,15 +66,31 @@ impl Card {
             .next_deadline()
             .filter(|_| !self.chip.firmware.dead);
         let engine = self
+            .chip
             .is_running()
             .then(|| self.engine.next_deadline(&self.chip))
             .flatten();
-        let links = self.chip.ports.iter().map(port::Port::next_deadline);
+        let links = self.chip.ports.iter().map(Port::next_deadline);
         [self.reset.write_arrives, commands, engine]
             .into_iter()
             .chain(links)
             .flatten()
             .min()
+    }
+
+    /// Takes the next MSI-X vector that has fired.
+    pub fn take_interrupt(&mut self) -> Option<u16> {
+        self.chip.take_interrupt()
+    }
+
+    /// Starts recording firmware commands, for [`Self::take_trace`].
+    pub fn trace_commands(&mut self) {
+        self.chip.trace.enable();
+    }
+
+    /// Takes the commands recorded since the last call.
+    pub fn take_trace(&mut self) -> Vec<TracedCommand> {
+        self.chip.trace.take()
     }
 
     /// The card's description.

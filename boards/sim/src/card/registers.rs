@@ -3,22 +3,16 @@
 use std::ops::Range;
 
 use super::config::{MSIX_PENDING, MSIX_TABLE};
-use super::eq::EQ_DOORBELLS;
+use crate::chip::capabilities::{CLEAR_INTERRUPT, ERROR_BUFFER, UAR_AREA_BYTES};
+use crate::chip::eq::{EQ_DOORBELL_PAGES, EQ_DOORBELLS};
 use crate::{Card, Rule};
 
 const HCR: Range<u64> = 0x80680..0x8069c;
 const OWNERSHIP: u64 = 0x8069c;
 const RESET: u64 = 0xf0010;
 const RESET_SEMAPHORE: u64 = 0xf03fc;
-pub(super) const ERROR_BUFFER: Range<u64> = 0x1f020..0x1f060;
-pub(super) const CLEAR_INTERRUPT: Range<u64> = 0xf0058..0xf0060;
 /// The vector table and its pending bits, which the bus side (QEMU, or the platform) models.
 const MSIX_PAGES: Range<u64> = MSIX_TABLE..MSIX_PENDING + 0x1000;
-
-/// The first half of BAR 2 holds doorbell pages, and the second their BlueFlame pages.
-pub(super) const UAR_AREA_BYTES: u64 = 4 << 20;
-/// These first UAR pages hold the EQ doorbells.
-pub(super) const EQ_DOORBELL_PAGES: u32 = 128;
 
 /// The word that firmware leaves first in the error buffer when it dies.
 const FIRMWARE_ASSERTION: u32 = 0x0017_f5a0;
@@ -150,7 +144,7 @@ impl Card {
 
     fn write_uar(&mut self, offset: u64, data: &[u8]) {
         // With no open HCA there is no page size. A late doorbell to a stopped card is harmless.
-        if !self.is_running() {
+        if !self.chip.is_running() {
             return;
         }
         let page_bytes = u64::from(self.chip.setup.uar_page_bytes);

@@ -30,6 +30,12 @@ impl Card {
         self.chip.stop_firmware();
     }
 
+    /// Forgets all that was made since `INIT_HCA`.
+    pub(super) fn close_hca(&mut self) {
+        self.engine.reset();
+        self.chip.close_hca();
+    }
+
     /// Power goes and comes back, which ends any reset that was under way.
     pub(crate) fn cycle_power(&mut self) {
         self.bus_reset();

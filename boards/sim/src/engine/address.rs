@@ -4,8 +4,8 @@ use zerocopy::big_endian::{U16, U32};
 
 use super::layout::{LOW_24, Number, words};
 use crate::LinkLayer;
-use crate::card::Chip;
-use crate::card::port::{Gid, Mac, RoceVersion};
+use crate::chip::Chip;
+use crate::chip::port::{Gid, Mac, RoceVersion};
 use crate::layout::layout;
 use crate::wire::{GlobalRoute, LocalRoute, MacRoute, Route, UdpRoute};
 

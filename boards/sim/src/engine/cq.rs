@@ -14,11 +14,11 @@ use super::layout::{LOW_24, Number, Pages, words};
 use super::mtt::{Ring, Unreachable};
 use super::watch::{Watch, Watched};
 use super::{check_uar, doorbell_record, require};
-use crate::Rule;
-use crate::card::eq::Event;
-use crate::card::icm::Object;
-use crate::card::{Chip, Command, Outcome, Status};
+use crate::chip::event::Event;
+use crate::chip::icm::Object;
+use crate::chip::{Chip, Command, Outcome};
 use crate::layout::layout;
+use crate::{Rule, Status};
 
 /// What firmware fills a new ring with.
 const FILLER: u8 = 0xcc;

@@ -10,7 +10,7 @@ use super::qp::{Qp, Qps};
 use super::wqe::{CHUNK_BYTES, Control, SEGMENT_BYTES};
 use super::{Cx, Engine};
 use crate::Rule;
-use crate::card::Chip;
+use crate::chip::Chip;
 
 const SEND_DOORBELL: u32 = 0x14;
 const CQ_DOORBELL: u32 = 0x20;

@@ -1,19 +1,19 @@
 //! Between the QPs and the ports: what may leave, what loops back, and who gets what arrives.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use zerocopy::FromBytes;
 
-use super::Cx;
 use super::qp::Qps;
-use crate::card::port::{Port, PortCounters, RoceVersion};
+use super::{Cx, Engine};
+use crate::chip::Chip;
+use crate::chip::port::{Port, PortCounters, RoceVersion};
 use crate::wire::ethernet::{self, is_multicast};
 use crate::wire::{
     Frame, GRH_BYTES, ICRC_BYTES, Lrh, MANAGEMENT_LANE, MULTICAST_LIDS, MULTICAST_QP,
-    PERMISSIVE_LID, Packet, ParseError, Route,
+    PERMISSIVE_LID, Packet, ParseError, Route, Service,
 };
-use crate::{Card, LinkLayer, PortState};
+use crate::{LinkLayer, PortState};
 
 const FULL_MEMBER: u16 = 1 << 15;
 /// The most that an InfiniBand packet adds to its payload: LRH, GRH, the longest transport headers
@@ -187,7 +187,7 @@ impl Qps {
         match (packet.transport.destination_qp, packet.route.global()) {
             (0 | 1, _) => self.receive_management(cx, number, &packet),
             (MULTICAST_QP, Some(global))
-                if packet.transport.opcode.service == crate::wire::Service::UnreliableDatagram =>
+                if packet.transport.opcode.service == Service::UnreliableDatagram =>
             {
                 for member in cx.chip.multicast_members(&global.destination) {
                     let blocked = member.block_loopback
@@ -207,15 +207,12 @@ impl Qps {
     }
 }
 
-impl Card {
+impl Engine {
     /// A frame from the cable of port `number`.
-    pub(crate) fn receive(&mut self, now: Duration, number: u8, frame: &Frame) {
-        self.chip.now = self.chip.now.max(now);
-        let running = self.is_running();
-        let is_up = |port: &&mut Port| {
-            running && port.state != PortState::Down && port.link_layer == frame.layer
-        };
-        let Some(port) = self.chip.port_mut(number).filter(is_up) else {
+    pub(crate) fn receive(&mut self, chip: &mut Chip, number: u8, frame: &Frame) {
+        let is_up =
+            |port: &&mut Port| port.state != PortState::Down && port.link_layer == frame.layer;
+        let Some(port) = chip.port_mut(number).filter(is_up) else {
             return;
         };
         if !fits(port, frame) {
@@ -224,12 +221,12 @@ impl Card {
         }
         port.counters.received_packets += 1;
         port.counters.received_bytes += frame.bytes.len() as u64;
-        let (qps, mut cx) = self.engine.split(&mut self.chip);
+        let (qps, mut cx) = self.split(chip);
         qps.dispatch(&mut cx, number, frame, Origin::Cable);
     }
 
     /// Takes the next frame for a cable, with its port.
     pub(crate) fn take_sent(&mut self) -> Option<(u8, Frame)> {
-        self.engine.outbox.to_cable.pop_front()
+        self.outbox.to_cable.pop_front()
     }
 }

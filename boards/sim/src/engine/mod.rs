@@ -34,8 +34,8 @@ use srq::Srqs;
 
 use watch::Watch;
 
-use crate::card::{Chip, Command, Outcome, Status};
-use crate::{Opcode, Rule};
+use crate::chip::{Chip, Command, Outcome};
+use crate::{Opcode, Rule, Status};
 
 /// How much one call of [`Engine::advance`] sends.
 const BURST_BYTES: usize = 128 << 10;
@@ -100,7 +100,7 @@ impl Engine {
         self.watch.enabled = watching;
     }
 
-    /// Runs a command that firmware itself does not know. Called only while the HCA is open.
+    /// Runs a command for a key or a queue. Called only while the HCA is open.
     pub(crate) fn command(&mut self, chip: &mut Chip, command: &Command) -> Outcome {
         match command.opcode {
             Opcode::SW2HW_MPT => self.keys.create(chip, &mut self.watch, command),

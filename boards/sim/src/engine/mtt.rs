@@ -6,10 +6,10 @@ use zerocopy::big_endian::U64;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::layout::Pages;
-use crate::card::icm::Table;
-use crate::card::{Chip, Command, Outcome, Status};
+use crate::chip::icm::Table;
+use crate::chip::{Chip, Command, Outcome};
 use crate::layout::layout;
-use crate::{DmaFault, Rule};
+use crate::{DmaFault, Rule, Status};
 
 const ENTRY_BYTES: u64 = size_of::<U64>() as u64;
 const PRESENT: u64 = 1;

@@ -10,7 +10,7 @@ use super::mtt::{Ring, Unreachable};
 use super::watch::Announced;
 use super::wqe::{DataSegment, SEGMENT_BYTES};
 use crate::Rule;
-use crate::card::Chip;
+use crate::chip::Chip;
 
 /// The key that ends a scatter list early.
 const END_OF_LIST: u32 = 0x100;

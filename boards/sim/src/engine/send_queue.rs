@@ -5,7 +5,7 @@ use zerocopy::big_endian::U32;
 use super::mtt::{Ring, Unreachable};
 use super::wqe::{CHUNK_BYTES, Control, Ownership, SEGMENT_BYTES, STAMP, Wqe};
 use crate::Rule;
-use crate::card::Chip;
+use crate::chip::Chip;
 
 /// How far past a WQE the card may read.
 const PREFETCH_BYTES: u32 = 2048;

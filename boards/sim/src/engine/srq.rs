@@ -12,11 +12,11 @@ use super::receive_queue::{RECORD_ALIGNMENT, ReceiveRing, ScatterList};
 use super::watch::{Watch, Watched};
 use super::wqe::{CHUNK_BYTES, SEGMENT_BYTES};
 use super::{check_pd, doorbell_record, require};
-use crate::Rule;
-use crate::card::eq::Event;
-use crate::card::icm::Object;
-use crate::card::{Chip, Command, Outcome, Status};
+use crate::chip::event::Event;
+use crate::chip::icm::Object;
+use crate::chip::{Chip, Command, Outcome};
 use crate::layout::layout;
+use crate::{Rule, Status};
 
 const STATE_ERROR: u8 = 1;
 

@@ -11,7 +11,7 @@ use super::cqe::Syndrome;
 use super::keys::{Accessor, Bind, FastRegister, Right, Segment};
 use super::layout::words;
 use crate::Rule;
-use crate::card::Chip;
+use crate::chip::Chip;
 use crate::layout::layout;
 
 /// WQE sizes count segments of this many bytes.

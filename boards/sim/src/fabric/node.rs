@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{EthernetSwitch, InfiniBandSwitch};
 use crate::card::EndPort;
-use crate::card::agent::{Data, Refusal};
+use crate::chip::agent::{Data, Refusal};
 use crate::wire::Frame;
 use crate::{Card, LinkLayer};
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Key, Keys, STATUS_VALID, index_of, slot_of};
 use crate::DmaFault;
-use crate::card::Chip;
+use crate::chip::Chip;
 use crate::engine::mtt::{PageList, Unreachable};
 
 /// What an access needs to be allowed.

@@ -14,10 +14,10 @@ use super::layout::{Number, words};
 use super::mtt::PageList;
 use super::watch::{Watch, Watched};
 use super::{check_pd, require};
-use crate::Rule;
-use crate::card::icm::{Object, Table};
-use crate::card::{Chip, Command, Outcome, Status};
+use crate::chip::icm::{Object, Table};
+use crate::chip::{Chip, Command, Outcome};
 use crate::layout::layout;
+use crate::{Rule, Status};
 
 const STATUS_VALID: u8 = 0x0;
 const STATUS_FREE: u8 = 0x3;

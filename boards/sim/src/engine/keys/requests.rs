@@ -6,8 +6,8 @@ use super::{
     Accessor, Denied, Flags, Keys, SMALLEST_LOG_PAGE, STATUS_FREE, STATUS_VALID, index_of, slot_of,
 };
 use crate::Rule;
-use crate::card::Chip;
-use crate::card::icm::Table;
+use crate::chip::Chip;
+use crate::chip::icm::Table;
 use crate::engine::layout::{Number, words};
 use crate::layout::layout;
 

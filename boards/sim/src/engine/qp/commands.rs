@@ -6,9 +6,9 @@ use super::context::{
     Context, EthernetFlags, MIGRATED, MTU_CODES, MTU_ETHERNET, Mailbox, Optional, ROCE_MODE_V2,
 };
 use super::{Kind, Qp, Qps, Receiver, State};
-use crate::card::eq::QpEvent;
-use crate::card::icm::Object;
-use crate::card::{Chip, Command, Outcome, Status};
+use crate::chip::event::QpEvent;
+use crate::chip::icm::Object;
+use crate::chip::{Chip, Command, Outcome};
 use crate::engine::layout::{LOW_24, Number};
 use crate::engine::mtt::Ring;
 use crate::engine::psn::Psn;
@@ -18,7 +18,7 @@ use crate::engine::watch::Watched;
 use crate::engine::wqe::{CHUNK_BYTES, SEGMENT_BYTES};
 use crate::engine::{Cx, check_pd, check_uar, doorbell_record, require};
 use crate::wire::{Route, Service};
-use crate::{LinkLayer, Opcode, Rule};
+use crate::{LinkLayer, Opcode, Rule, Status};
 
 /// In the input modifier of `RTS2SQD`.
 const ANNOUNCE_DRAINED: u32 = 1 << 31;

@@ -24,9 +24,9 @@ use super::mtt::Unreachable;
 use super::receive_queue::{Receive, ReceiveRing, ScatterList};
 use super::send_queue::{Format, SendQueue};
 use super::wqe::Wqe;
-use crate::card::Chip;
-use crate::card::eq::{Event, QpEvent};
-use crate::card::icm::Object;
+use crate::chip::Chip;
+use crate::chip::event::{Event, QpEvent};
+use crate::chip::icm::Object;
 use crate::wire::{Frame, Opcode, Operation, Packet, Route, Service, Transport};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -269,7 +269,7 @@ impl Qp {
         // Linux's Ethernet driver gives a CQ exactly as many entries as its ring.
         let spare = u32::from(self.send_queue.format != Format::Ethernet);
         let written = cx.cqs.get(cx.chip, cq).is_some_and(|cq| {
-            if cx.chip.next_completion_overruns(self.number) {
+            if cx.chip.overruns.count(self.number).is_some() {
                 cq.overrun(cx.chip);
             }
             cq.push(cx.chip, cx.agenda, cqe, solicited, spare)

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::Qp;
 use super::responses::Answer;
-use crate::card::eq::QpEvent;
+use crate::chip::event::QpEvent;
 use crate::engine::Cx;
 use crate::engine::keys::{Accessor, Denied, Right, Segment};
 use crate::engine::psn::Psn;

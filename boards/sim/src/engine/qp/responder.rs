@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::replies::{Replies, Reply};
 use super::responses::{Answer, host_order};
 use super::{Kind, Qp, State};
-use crate::card::eq::QpEvent;
+use crate::chip::event::QpEvent;
 use crate::engine::Cx;
 use crate::engine::cqe::{Arrival, Syndrome};
 use crate::engine::keys::{Accessor, Denied, Right, Segment};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Qp;
-use crate::card::Chip;
+use crate::chip::Chip;
 use crate::engine::Cx;
 use crate::engine::cqe::Syndrome;
 use crate::engine::psn::Psn;

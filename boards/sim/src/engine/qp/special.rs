@@ -4,7 +4,7 @@ use zerocopy::FromBytes;
 
 use super::context::ROCE_MODE_V2;
 use super::{Qp, Qps};
-use crate::card::{Chip, Command, Outcome};
+use crate::chip::{Chip, Command, Outcome};
 use crate::engine::cqe::Syndrome;
 use crate::engine::link::partitions_match;
 use crate::engine::wqe::{MlxControl, Wqe};

@@ -4,7 +4,7 @@ use zerocopy::transmute;
 
 use super::{Part, Store, WORD, Watched};
 use crate::Rule;
-use crate::card::Chip;
+use crate::chip::Chip;
 use crate::engine::Engine;
 use crate::engine::cqe::Cqe;
 

@@ -18,9 +18,9 @@ use tables::Translations;
 
 use super::Engine;
 use super::mtt::Ring;
-use crate::card::Chip;
-use crate::card::stores::{REMEMBERED, overlap};
-use crate::{Barrier, Card};
+use crate::Barrier;
+use crate::chip::Chip;
+use crate::chip::stores::{REMEMBERED, overlap};
 
 const WORD: usize = size_of::<u32>();
 
@@ -231,40 +231,31 @@ impl Watch {
     }
 }
 
-/// For a host that can report its CPU's accesses to coherent memory, as a
-/// [`Simulation`](crate::Simulation)'s hosts do.
-impl Card {
-    /// Checks the order of stores to the queues and keys made from now on. The host must then
-    /// report every store and barrier, and deliver each register write before it runs on.
-    pub fn watch_stores(&mut self) {
-        self.engine.watch.enabled = true;
+impl Engine {
+    pub(crate) fn watch_stores(&mut self) {
+        self.watch.enabled = true;
     }
 
-    /// The CPU is about to store `data` at bus address `address`. It is `atomic` if the card cannot
-    /// see only a part of it.
-    pub fn before_store(&mut self, address: u64, data: &[u8], atomic: bool) {
-        self.engine.check_store(
-            &mut self.chip,
-            Store {
-                address,
-                data,
-                atomic,
-            },
-        );
-    }
-
-    /// The CPU has passed a barrier.
-    pub fn after_barrier(&mut self, barrier: Barrier) {
-        self.chip.stores.pass(barrier);
-        self.engine.watch.unordered.clear();
+    pub(crate) fn after_barrier(&mut self, chip: &mut Chip, barrier: Barrier) {
+        chip.stores.pass(barrier);
+        self.watch.unordered.clear();
         if barrier == Barrier::Doorbell {
-            self.engine.watch.unannounced.clear();
+            self.watch.unannounced.clear();
         }
     }
-}
 
-impl Engine {
-    fn check_store(&mut self, chip: &mut Chip, store: Store) {
+    pub(crate) fn before_store(
+        &mut self,
+        chip: &mut Chip,
+        address: u64,
+        data: &[u8],
+        atomic: bool,
+    ) {
+        let store = Store {
+            address,
+            data,
+            atomic,
+        };
         let (addresses, plain) = (store.addresses(), &chip.stores.plain_page);
         if plain.start <= addresses.start
             && addresses.end <= plain.end

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Part, Store, Watched};
 use crate::Rule;
-use crate::card::Chip;
+use crate::chip::Chip;
 use crate::engine::Engine;
 use crate::engine::qp::Qps;
 use crate::engine::receive_queue::ReceiveRing;

@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, transmute};
 
 use super::{Part, Store, WORD, Watch, Watched, remember};
 use crate::Rule;
-use crate::card::Chip;
+use crate::chip::Chip;
 use crate::engine::Engine;
 use crate::engine::mtt::Ring;
 use crate::engine::send_queue::SendQueue;

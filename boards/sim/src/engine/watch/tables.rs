@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::{Store, WORD, Watch, Watched};
 use crate::Rule;
-use crate::card::Chip;
-use crate::card::icm::Table;
+use crate::chip::Chip;
+use crate::chip::icm::Table;
 use crate::engine::Engine;
 use crate::engine::keys::{MPT_BYTES, is_revived};
 

@@ -7,10 +7,10 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes, transmute};
 
 use super::infiniband::InfiniBandSwitch;
 use crate::PortState;
-use crate::card::agent::port_info::{
+use crate::chip::agent::port_info::{
     FOUR_LANES, LINK_UP, MTU_4096, POLLING, PortInfo, UP_TO_QDR, unless_zero, vl_code,
 };
-use crate::card::agent::{
+use crate::chip::agent::{
     DIRECTED_ROUTE, Data, GET, GET_RESPONSE, LID_ROUTED, Packet as Smp, RETURNING, Refusal, SET,
     TRAP,
 };

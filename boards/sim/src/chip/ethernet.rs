@@ -9,10 +9,10 @@ use zerocopy::big_endian::{U16, U32, U64};
 use super::multicast::Member;
 use super::port::{Gid, Mac, RoceVersion, TABLE_ENTRIES};
 use super::port_commands::MAX_ETHERNET_MTU;
-use super::{Chip, Command, LinkLayer, Outcome, Status};
-use crate::Card;
+use super::{Chip, Command, Outcome};
 use crate::layout::layout;
 use crate::wire::ethernet::is_multicast;
+use crate::{LinkLayer, Status};
 
 /// The most that Linux or iPXE adds to the MTU, for headers, tags and the checksum.
 const MAX_FRAME_BYTES: u16 = MAX_ETHERNET_MTU + 54;
@@ -91,14 +91,6 @@ pub struct FlowControl {
     pub obeys_pfc: u8,
 }
 
-impl Card {
-    /// The flow control of `port`, if the card has it and it is Ethernet.
-    pub fn flow_control(&self, port: u8) -> Option<FlowControl> {
-        let port = self.chip.port(port)?;
-        (port.link_layer == LinkLayer::Ethernet).then_some(port.ethernet.flow_control)
-    }
-}
-
 #[derive(Clone, Debug, Default)]
 pub(super) struct EthernetTables {
     flow_control: FlowControl,
@@ -134,6 +126,11 @@ fn gid_entry(gid: Gid, version: RoceVersion) -> Option<(Gid, RoceVersion)> {
 }
 
 impl Chip {
+    pub(crate) fn flow_control(&self, port: u8) -> Option<FlowControl> {
+        let port = self.port(port)?;
+        (port.link_layer == LinkLayer::Ethernet).then_some(port.ethernet.flow_control)
+    }
+
     fn ethernet(&mut self, command: &Command) -> Result<&mut EthernetTables, Status> {
         Ok(&mut self.port_of_kind(command, LinkLayer::Ethernet)?.ethernet)
     }

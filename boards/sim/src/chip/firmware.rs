@@ -3,8 +3,8 @@
 use super::icm::Icm;
 use super::loans::{Loans, Purpose};
 use super::port::Port;
-use super::{Chip, Command, Opcode, Outcome, Status};
-use crate::{Card, Rule};
+use super::{Chip, Command, Outcome};
+use crate::{Opcode, Rule, Status};
 
 pub(super) const PAGE_BYTES: u64 = 4096;
 pub(super) const AREA_PAGES: u16 = 1542;
@@ -33,9 +33,9 @@ impl Stage {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Firmware {
+pub(crate) struct Firmware {
     pub(super) stage: Stage,
-    pub(super) dead: bool,
+    pub(crate) dead: bool,
     /// Whether `MOD_STAT_CFG` has been run.
     pub(super) configured: bool,
     pub(super) capability_queries: u32,
@@ -63,78 +63,69 @@ fn stages_for(opcode: Opcode) -> (Stage, Stage) {
     }
 }
 
-impl Card {
-    /// Whether firmware holds any host memory. A card handed on like this corrupts its next host.
-    pub fn holds_host_memory(&self) -> bool {
-        self.chip.counters.host_bytes_mapped != 0
-    }
-
-    pub(super) fn execute(&mut self, command: &Command) -> Outcome {
-        let chip = &mut self.chip;
-        chip.check_stage(command.opcode)?;
-        match command.opcode {
+impl Chip {
+    /// Runs a command, unless it is one for the engine.
+    pub(crate) fn command(&mut self, command: &Command) -> Option<Outcome> {
+        Some(match command.opcode {
             Opcode::NOP => Ok(0),
-            Opcode::QUERY_FW => chip.query_fw(command),
-            Opcode::MAP_FA => chip.map_area(command, Purpose::FirmwareArea),
-            Opcode::RUN_FW => chip.run_firmware(),
-            Opcode::UNMAP_FA => chip.unmap_firmware_area(),
-            Opcode::MOD_STAT_CFG => chip.static_configuration(command),
-            Opcode::QUERY_DEV_CAP => chip.query_capabilities(command),
-            Opcode::QUERY_ADAPTER => chip.query_adapter(command),
-            Opcode::QUERY_FUNC => chip.query_function(command),
-            Opcode::SET_ICM_SIZE => chip.set_icm_size(command),
-            Opcode::MAP_ICM_AUX => chip.map_area(command, Purpose::Auxiliary),
-            Opcode::UNMAP_ICM_AUX => chip.unmap_auxiliary(),
-            Opcode::MAP_ICM => chip.map_icm(command),
-            Opcode::UNMAP_ICM => chip.unmap_icm(command),
-            Opcode::INIT_HCA => chip.init_hca(command),
-            Opcode::QUERY_HCA => chip.query_hca(command),
-            Opcode::CLOSE_HCA => {
-                self.close_hca();
-                Ok(0)
-            }
-            Opcode::SW2HW_EQ => chip.create_eq(command),
-            Opcode::HW2SW_EQ => chip.destroy_eq(command),
-            Opcode::QUERY_EQ => chip.query_eq(command),
-            Opcode::MAP_EQ => chip.map_events(command),
-            Opcode::QUERY_PORT => chip.query_port(command),
-            Opcode::SENSE_PORT => chip.sense_port(command),
-            Opcode::SET_PORT => chip.set_port(command),
-            Opcode::INIT_PORT => chip.set_port_open(command, true),
-            Opcode::CLOSE_PORT => chip.set_port_open(command, false),
-            Opcode::MAD_IFC => chip.relay_mad(command),
-            Opcode::SET_NODE => chip.set_node_description(command),
-            Opcode::DIAG_RPRT => chip.report_diagnostics(command),
-            Opcode::CONFIG_DEV => chip.configure_device(command),
-            Opcode::SET_VLAN_FLTR => chip.set_vlan_filter(command),
-            Opcode::SET_MCAST_FLTR => chip.set_multicast_filter(command),
-            Opcode::DUMP_ETH_STATS => chip.dump_ethernet_statistics(command),
-            Opcode::MGID_HASH => chip.hash_group(command),
-            Opcode::READ_MCG => chip.read_group(command),
-            Opcode::WRITE_MCG => chip.write_group(command),
-            _ => self.engine.command(chip, command),
-        }
+            Opcode::QUERY_FW => self.query_fw(command),
+            Opcode::MAP_FA => self.map_area(command, Purpose::FirmwareArea),
+            Opcode::RUN_FW => self.run_firmware(),
+            Opcode::UNMAP_FA => self.unmap_firmware_area(),
+            Opcode::MOD_STAT_CFG => self.static_configuration(command),
+            Opcode::QUERY_DEV_CAP => self.query_capabilities(command),
+            Opcode::QUERY_ADAPTER => self.query_adapter(command),
+            Opcode::QUERY_FUNC => self.query_function(command),
+            Opcode::SET_ICM_SIZE => self.set_icm_size(command),
+            Opcode::MAP_ICM_AUX => self.map_area(command, Purpose::Auxiliary),
+            Opcode::UNMAP_ICM_AUX => self.unmap_auxiliary(),
+            Opcode::MAP_ICM => self.map_icm(command),
+            Opcode::UNMAP_ICM => self.unmap_icm(command),
+            Opcode::INIT_HCA => self.init_hca(command),
+            Opcode::QUERY_HCA => self.query_hca(command),
+            Opcode::SW2HW_EQ => self.create_eq(command),
+            Opcode::HW2SW_EQ => self.destroy_eq(command),
+            Opcode::QUERY_EQ => self.query_eq(command),
+            Opcode::MAP_EQ => self.map_events(command),
+            Opcode::QUERY_PORT => self.query_port(command),
+            Opcode::SENSE_PORT => self.sense_port(command),
+            Opcode::SET_PORT => self.set_port(command),
+            Opcode::INIT_PORT => self.set_port_open(command, true),
+            Opcode::CLOSE_PORT => self.set_port_open(command, false),
+            Opcode::MAD_IFC => self.relay_mad(command),
+            Opcode::SET_NODE => self.set_node_description(command),
+            Opcode::DIAG_RPRT => self.report_diagnostics(command),
+            Opcode::CONFIG_DEV => self.configure_device(command),
+            Opcode::SET_VLAN_FLTR => self.set_vlan_filter(command),
+            Opcode::SET_MCAST_FLTR => self.set_multicast_filter(command),
+            Opcode::DUMP_ETH_STATS => self.dump_ethernet_statistics(command),
+            Opcode::MGID_HASH => self.hash_group(command),
+            Opcode::READ_MCG => self.read_group(command),
+            Opcode::WRITE_MCG => self.write_group(command),
+            _ => return None,
+        })
     }
 
     /// Forgets all that was made since `INIT_HCA`.
-    pub(super) fn close_hca(&mut self) {
-        let chip = &mut self.chip;
-        self.engine.reset();
-        chip.eqs = Default::default();
-        chip.icm.close();
-        chip.groups = Default::default();
-        chip.node = Default::default();
-        chip.special_qp_base = None;
-        chip.roce_v2_udp_port = None;
-        for port in &mut chip.ports {
-            *port = Port::after_reset(port, &chip.model);
+    pub(crate) fn close_hca(&mut self) {
+        self.eqs = Default::default();
+        self.icm.close();
+        self.groups = Default::default();
+        self.node = Default::default();
+        self.special_qp_base = None;
+        self.roce_v2_udp_port = None;
+        for port in &mut self.ports {
+            *port = Port::after_reset(port, &self.model);
         }
-        chip.firmware.stage = chip.firmware.stage.min(Stage::IcmSized);
+        self.firmware.stage = self.firmware.stage.min(Stage::IcmSized);
     }
-}
 
-impl Chip {
-    fn check_stage(&mut self, opcode: Opcode) -> Result<(), Status> {
+    /// Whether the engine may run: the HCA is open, firmware is healthy and DMA is allowed.
+    pub(crate) fn is_running(&self) -> bool {
+        self.firmware.stage == Stage::Open && !self.firmware.dead && self.bus_master
+    }
+
+    pub(crate) fn check_stage(&mut self, opcode: Opcode) -> Result<(), Status> {
         let ((first, last), stage) = (stages_for(opcode), self.firmware.stage);
         let (order, other) = if opcode.name().is_none() {
             return Err(Status::BAD_OPCODE);
@@ -192,7 +183,7 @@ impl Chip {
     }
 
     /// Stops firmware, which lets go of all host memory.
-    pub(super) fn stop_firmware(&mut self) {
+    pub(crate) fn stop_firmware(&mut self) {
         self.firmware = Firmware::default();
         self.icm = Icm::default();
         self.loans = Loans::default();

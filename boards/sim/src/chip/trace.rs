@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Command, Opcode, Status};
-use crate::Card;
+use super::Command;
+use crate::{Opcode, Status};
 
 /// One firmware command that has ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,10 +31,18 @@ pub struct TracedCommand {
 
 /// `None` while tracing is off.
 #[derive(Debug, Default)]
-pub(super) struct Trace(Option<Vec<TracedCommand>>);
+pub(crate) struct Trace(Option<Vec<TracedCommand>>);
 
 impl Trace {
-    pub(super) fn begin(&mut self, at: Duration, command: &Command) {
+    pub(crate) fn enable(&mut self) {
+        self.0.get_or_insert_default();
+    }
+
+    pub(crate) fn take(&mut self) -> Vec<TracedCommand> {
+        self.0.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    pub(crate) fn begin(&mut self, at: Duration, command: &Command) {
         let Some(commands) = &mut self.0 else { return };
         commands.push(TracedCommand {
             at,
@@ -49,30 +57,13 @@ impl Trace {
         });
     }
 
-    pub(super) fn current(&mut self) -> Option<&mut TracedCommand> {
+    pub(crate) fn current(&mut self) -> Option<&mut TracedCommand> {
         self.0.as_mut()?.last_mut()
     }
 
-    pub(super) fn end(&mut self, status: Status, result: u64) {
+    pub(crate) fn end(&mut self, status: Status, result: u64) {
         if let Some(command) = self.current() {
             (command.status, command.result) = (status, result);
         }
-    }
-}
-
-impl Card {
-    /// Starts recording firmware commands, for [`Self::take_trace`].
-    pub fn trace_commands(&mut self) {
-        self.chip.trace.0.get_or_insert_default();
-    }
-
-    /// Takes the commands recorded since the last call.
-    pub fn take_trace(&mut self) -> Vec<TracedCommand> {
-        self.chip
-            .trace
-            .0
-            .as_mut()
-            .map(std::mem::take)
-            .unwrap_or_default()
     }
 }

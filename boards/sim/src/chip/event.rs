@@ -4,7 +4,7 @@ use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, transmute};
 
-use super::Status;
+use crate::Status;
 use crate::layout::{Nibbles, layout};
 
 /// An asynchronous event about one QP.

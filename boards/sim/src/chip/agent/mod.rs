@@ -11,10 +11,10 @@ use zerocopy::{FromZeros, transmute};
 
 pub(super) use port_info::{FOUR_LANES, MTU_4096, Management, SDR};
 
-use super::{Chip, Command, Outcome, PortState, Status};
-use crate::Rule;
+use super::{Chip, Command, Outcome};
 use crate::layout::layout;
 use crate::wire::{self, Frame, LocalRoute, Route, Transport};
+use crate::{PortState, Rule, Status};
 
 pub(crate) type Mad = [u8; 256];
 /// An attribute of either agent. None is longer.
@@ -79,7 +79,7 @@ pub(super) struct Node {
     description: Option<Data>,
     traps: VecDeque<(u8, Mad)>,
     /// The priority of the subnet manager that a port with no host shows.
-    pub(super) manager_priority: Option<u8>,
+    manager_priority: Option<u8>,
 }
 
 impl Chip {
@@ -200,6 +200,17 @@ impl Chip {
     pub(super) fn set_node_description(&mut self, command: &Command) -> Outcome {
         self.node.description = Some(self.input(command)?);
         Ok(0)
+    }
+
+    /// Makes port 1 show a master subnet manager of this priority, or none.
+    pub(crate) fn show_manager(&mut self, priority: Option<u8>) {
+        const IS_SM: u32 = 1 << 1;
+        self.node.manager_priority = priority;
+        let management = &mut self.ports[0].management;
+        let others = management.capabilities() & !IS_SM;
+        if management.set_capabilities(others | priority.map_or(0, |_| IS_SM)) {
+            self.report_local_change(1);
+        }
     }
 
     /// Tells the subnet manager, if there is one, that a port's capabilities have changed.

@@ -4,10 +4,10 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, transmute};
 
 use super::{Data, Refusal, SM_INFO};
-use crate::card::Chip;
-use crate::card::eq::Event;
-use crate::card::event::PortChange;
-use crate::card::port::{Port, TABLE_ENTRIES};
+use crate::chip::Chip;
+use crate::chip::event::Event;
+use crate::chip::event::PortChange;
+use crate::chip::port::{Port, TABLE_ENTRIES};
 use crate::layout::{Nibbles, layout};
 
 pub(super) const CHANNEL_ADAPTER: u8 = 1;

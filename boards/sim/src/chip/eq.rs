@@ -7,19 +7,21 @@ use zerocopy::IntoBytes;
 use zerocopy::big_endian::{U16, U32, U64};
 
 use super::capabilities::{EQS_PER_UAR, LOG_MAX_EQ_ENTRIES};
-pub(crate) use super::event::{Event, QpEvent};
+use super::event::Event;
 use super::firmware::PAGE_BYTES;
 use super::icm::{Object, Table};
-use super::{Chip, Command, Outcome, Status};
+use super::{Chip, Command, Outcome};
 use crate::layout::layout;
-use crate::{Card, Rule};
+use crate::{Rule, Status};
 
 const ARMED: u8 = 0x9;
 const FIRED: u8 = 0xa;
 const ALWAYS_ARMED: u8 = 0xb;
 const COUNTER_MASK: u32 = 0xff_ffff;
 const NUMBER_MASK: u32 = 0x3ff;
-pub(super) const EQ_DOORBELLS: u32 = 0x800;
+/// These first UAR pages hold the EQ doorbells.
+pub(crate) const EQ_DOORBELL_PAGES: u32 = 128;
+pub(crate) const EQ_DOORBELLS: u32 = 0x800;
 const DOORBELL_STRIDE: u32 = 8;
 /// The part of an entry that holds the event; a 64-byte entry has as much padding first.
 const EVENT_BYTES: usize = 32;
@@ -144,14 +146,11 @@ impl EventQueues {
     }
 }
 
-impl Card {
-    /// Takes the next MSI-X vector that has fired.
-    pub fn take_interrupt(&mut self) -> Option<u16> {
-        self.chip.eqs.fired.pop_first()
-    }
-}
-
 impl Chip {
+    pub(crate) fn take_interrupt(&mut self) -> Option<u16> {
+        self.eqs.fired.pop_first()
+    }
+
     /// Whether the card owns EQ `eq`.
     pub(crate) fn eq_exists(&self, eq: u32) -> bool {
         self.eqs.queues.contains_key(&eq)
@@ -314,7 +313,7 @@ impl Chip {
     }
 
     /// The EQ that would take `event`.
-    pub(super) fn eq_for(&self, event: Event) -> Option<u32> {
+    pub(crate) fn eq_for(&self, event: Event) -> Option<u32> {
         match event {
             Event::Completion { eq, .. } => Some(eq),
             _ => self.eqs.routes.get(&event.kind()).copied(),
@@ -358,7 +357,7 @@ impl Chip {
         }
     }
 
-    pub(super) fn eq_doorbell(&mut self, page: u32, offset: u32, data: &[u8]) {
+    pub(crate) fn eq_doorbell(&mut self, page: u32, offset: u32, data: &[u8]) {
         self.counters.eq_doorbells += 1;
         let number = (0..EQS_PER_UAR)
             .find(|slot| EQ_DOORBELLS + slot * DOORBELL_STRIDE == offset)

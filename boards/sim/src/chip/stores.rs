@@ -17,7 +17,7 @@ pub enum Barrier {
 
 /// The time between two barriers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Epoch(u64);
+pub(crate) struct Epoch(u64);
 
 /// Stores by bus address. Those to a queue that the card owns are the engine's to watch.
 #[derive(Default)]
@@ -26,9 +26,9 @@ pub(crate) struct StoreLog {
     recent: VecDeque<(Epoch, Range<u64>)>,
     now: Epoch,
     /// A register write may overtake the stores from here on.
-    pub(super) flushed: Epoch,
+    pub(crate) flushed: Epoch,
     /// While a command runs, what `flushed` was at its go bit.
-    pub(super) command: Option<Epoch>,
+    pub(crate) command: Option<Epoch>,
     /// A page found to hold no queue and no ICM, which only a command can change. It keeps the
     /// filling of a mailbox cheap.
     pub(crate) plain_page: Range<u64>,

@@ -1,16 +1,22 @@
 //! What firmware says about itself and the card.
 
+use std::ops::Range;
+
 use bitfield_struct::bitfield;
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32, U64};
 
 use super::firmware::AREA_PAGES;
-use super::hcr::LOG_MAX_COMMANDS;
 use super::icm::{MAX_ICM_BYTES, Table};
-use super::registers::{CLEAR_INTERRUPT, ERROR_BUFFER, UAR_AREA_BYTES};
-use super::{Chip, Command, Outcome, Status};
+use super::{Chip, Command, Outcome};
+use crate::Status;
 use crate::layout::{Nibbles, layout};
 
+pub(crate) const ERROR_BUFFER: Range<u64> = 0x1f020..0x1f060;
+pub(crate) const CLEAR_INTERRUPT: Range<u64> = 0xf0058..0xf0060;
+/// The first half of BAR 2 holds doorbell pages, and the second their BlueFlame pages.
+pub(crate) const UAR_AREA_BYTES: u64 = 4 << 20;
+pub(crate) const LOG_MAX_COMMANDS: u8 = 4;
 /// QPs, CQs and SRQs.
 pub(super) const LOG_MAX_QUEUES: u8 = 24;
 pub(super) const LOG_MAX_EQS: u8 = 9;

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::firmware::{PAGE_BYTES, Stage};
 use super::loans::Purpose;
-use super::{Chip, Command, Outcome, Status};
-use crate::Rule;
+use super::{Chip, Command, Outcome};
+use crate::{Rule, Status};
 
 pub(super) const MAX_ICM_BYTES: u64 = 1 << 52;
 /// Linux maps all its EQ contexts after budgeting for a few, and so runs up to a chunk past the

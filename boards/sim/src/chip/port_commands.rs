@@ -6,9 +6,9 @@ use zerocopy::big_endian::{U16, U32};
 
 use super::agent::{FOUR_LANES, MTU_4096, SDR};
 use super::port::{Mac, Port, TABLE_ENTRIES};
-use super::{Chip, Command, LinkLayer, Outcome, PortState, Status};
-use crate::Rule;
+use super::{Chip, Command, Outcome};
 use crate::layout::{Nibbles, layout};
+use crate::{LinkLayer, PortState, Rule, Status};
 
 pub(super) const MAX_ETHERNET_MTU: u16 = 9600;
 const MAX_VLS: u8 = 8;

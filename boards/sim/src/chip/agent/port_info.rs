@@ -5,16 +5,16 @@ use zerocopy::{FromZeros, transmute};
 
 use super::subnet::Request;
 use super::{Data, Refusal};
-use crate::Model;
-use crate::card::eq::Event;
-use crate::card::event::{InfoChanges, PortChange};
-use crate::card::port::{Port, TABLE_ENTRIES};
-use crate::card::{Chip, PortState};
+use crate::chip::Chip;
+use crate::chip::event::Event;
+use crate::chip::event::{InfoChanges, PortChange};
+use crate::chip::port::{Port, TABLE_ENTRIES};
 use crate::layout::{Nibbles, layout};
+use crate::{Model, PortState};
 
 pub(crate) const MTU_4096: u8 = 5;
 pub(crate) const FOUR_LANES: u8 = 2;
-pub(in crate::card) const SDR: u8 = 1;
+pub(in crate::chip) const SDR: u8 = 1;
 pub(crate) const UP_TO_QDR: u8 = 7;
 const FDR: u8 = 1;
 const LINK_LOCAL_PREFIX: u64 = 0xfe80 << 48;
@@ -73,14 +73,14 @@ layout! {
 
 /// What the subnet agent keeps for a port.
 #[derive(Clone, Debug)]
-pub(in crate::card) struct Management {
+pub(in crate::chip) struct Management {
     /// The fields that a manager sets and the card only keeps.
     pub(super) kept: PortInfo,
-    pub(in crate::card) guids: Vec<u64>,
-    pub(in crate::card) vls: u8,
-    pub(in crate::card) mtu_cap: u8,
-    pub(in crate::card) speeds: u8,
-    pub(in crate::card) disabled: bool,
+    pub(in crate::chip) guids: Vec<u64>,
+    pub(in crate::chip) vls: u8,
+    pub(in crate::chip) mtu_cap: u8,
+    pub(in crate::chip) speeds: u8,
+    pub(in crate::chip) disabled: bool,
     /// The low- and high-priority tables.
     pub(super) arbitration: [Data; 2],
     host_capabilities: u32,
@@ -88,7 +88,7 @@ pub(in crate::card) struct Management {
 }
 
 impl Management {
-    pub(in crate::card) fn new(model: &Model, port: u8) -> Self {
+    pub(in crate::chip) fn new(model: &Model, port: u8) -> Self {
         let mut guids = vec![0; TABLE_ENTRIES];
         guids[0] = model.node_guid.wrapping_add(port.into());
         let vls = model.limits().vls_at_largest_mtu;
@@ -113,7 +113,7 @@ impl Management {
         }
     }
 
-    pub(in crate::card) fn prefix(&self) -> u64 {
+    pub(in crate::chip) fn prefix(&self) -> u64 {
         self.kept.prefix.get()
     }
 
@@ -121,15 +121,15 @@ impl Management {
         self.kept.manager_lid.get()
     }
 
-    pub(in crate::card) fn mtu_bytes(&self) -> u32 {
+    pub(in crate::chip) fn mtu_bytes(&self) -> u32 {
         128 << self.kept.mtu_and_manager_sl.high()
     }
 
-    pub(in crate::card) fn is_sdr_only(&self) -> bool {
+    pub(in crate::chip) fn is_sdr_only(&self) -> bool {
         self.speeds == SDR
     }
 
-    pub(in crate::card) fn set_limits(&mut self, vls: u8, mtu: u8) {
+    pub(in crate::chip) fn set_limits(&mut self, vls: u8, mtu: u8) {
         let old = self.kept.mtu_and_manager_sl;
         if vls != self.vls {
             self.kept.operational_vls = Nibbles::new(vl_code(vls), 0);
@@ -138,12 +138,12 @@ impl Management {
         self.kept.mtu_and_manager_sl = Nibbles::new(old.high().min(mtu), old.low());
     }
 
-    pub(in crate::card) fn capabilities(&self) -> u32 {
+    pub(in crate::chip) fn capabilities(&self) -> u32 {
         FIXED_CAPABILITIES | self.host_capabilities | if self.fdr { EXTENDED_SPEEDS } else { 0 }
     }
 
     /// Takes the bits of `mask` that are the host's to set. Returns whether any changed.
-    pub(in crate::card) fn set_capabilities(&mut self, mask: u32) -> bool {
+    pub(in crate::chip) fn set_capabilities(&mut self, mask: u32) -> bool {
         std::mem::replace(&mut self.host_capabilities, mask & HOST_CAPABILITIES)
             != mask & HOST_CAPABILITIES
     }

@@ -4,36 +4,13 @@ use std::time::Duration;
 
 use super::Chip;
 use super::agent::Management;
-use super::eq::Event;
 use super::ethernet::EthernetTables;
-use crate::{Card, Model};
+use super::event::Event;
+use crate::{LinkLayer, Model, PortState};
 
 /// The size of the GID, P_Key, MAC and VLAN tables.
 pub(super) const TABLE_ENTRIES: usize = 128;
 const DEFAULT_PKEY: u16 = 0xffff;
-
-/// What a port speaks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum LinkLayer {
-    /// InfiniBand.
-    #[default]
-    InfiniBand,
-    /// Ethernet, which carries RoCE.
-    Ethernet,
-}
-
-/// A port's logical state. An Ethernet port is only ever down or active.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum PortState {
-    /// No link.
-    Down = 1,
-    /// The link is up and carries only subnet management.
-    Init = 2,
-    /// The port receives data but does not yet send it.
-    Armed = 3,
-    /// The port carries everything.
-    Active = 4,
-}
 
 pub(crate) type Gid = [u8; 16];
 pub(crate) type Mac = [u8; 6];
@@ -76,7 +53,7 @@ pub(crate) struct Port {
     pub(super) management: Management,
     pub(super) ethernet: EthernetTables,
     /// Between `INIT_PORT` and `CLOSE_PORT`.
-    pub(super) open: bool,
+    pub(crate) open: bool,
     /// The far end of the cable is sending a signal.
     carrier: bool,
     /// When the link, which is training, comes up.
@@ -135,12 +112,12 @@ impl Port {
         [a, b, c, d, e, f]
     }
 
-    /// Whether the far end of the cable sees a signal.
+    /// Whether the driver has opened the port, and no manager holds it down.
     pub(super) fn is_open(&self) -> bool {
         self.open && !self.management.disabled && self.dark_until.is_none()
     }
 
-    pub(super) fn next_deadline(&self) -> Option<Duration> {
+    pub(crate) fn next_deadline(&self) -> Option<Duration> {
         self.dark_until.or(self.trained_at)
     }
 
@@ -195,8 +172,22 @@ impl Chip {
             .is_some_and(|port| port.state == PortState::Active || port.open && any_state)
     }
 
+    /// Whether the far end of `port`'s cable sees a signal.
+    pub(crate) fn signals(&self, port: u8) -> bool {
+        let idle_signals = self.model.unknowns.idle_port_signals;
+        self.port(port)
+            .is_some_and(|port| port.is_open() || idle_signals && !port.open)
+    }
+
+    pub(crate) fn set_carrier(&mut self, port: u8, present: bool) {
+        if let Some(port) = self.port_mut(port).filter(|port| port.carrier != present) {
+            port.carrier = present;
+            self.advance_links();
+        }
+    }
+
     /// Brings each link's state into line with its port, its cable and the time.
-    pub(super) fn advance_links(&mut self) {
+    pub(crate) fn advance_links(&mut self) {
         for index in 0..self.ports.len() {
             let (now, unknowns) = (self.now, &self.model.unknowns);
             let port = &mut self.ports[index];
@@ -264,40 +255,5 @@ impl Chip {
         if let Some(port) = self.port_mut(number) {
             port.dark_until = Some(until);
         }
-    }
-}
-
-impl Card {
-    /// Whether the far end of `port`'s cable sees a signal, as it does once the driver opens it.
-    pub fn port_is_open(&self, port: u8) -> bool {
-        let idle_signals = self.chip.model.unknowns.idle_port_signals;
-        self.chip
-            .port(port)
-            .is_some_and(|port| port.is_open() || idle_signals && !port.open)
-    }
-
-    /// Says whether a cable joins `port` to an open port. The link trains when both hold.
-    pub fn set_carrier(&mut self, port: u8, present: bool) {
-        if let Some(port) = self
-            .chip
-            .port_mut(port)
-            .filter(|port| port.carrier != present)
-        {
-            port.carrier = present;
-            self.chip.advance_links();
-        }
-    }
-
-    /// The state of `port`, if the card has it.
-    pub fn port_state(&self, port: u8) -> Option<PortState> {
-        self.chip.port(port).map(|port| port.state)
-    }
-
-    /// The LID that a subnet manager gave `port`, if one has.
-    pub fn port_lid(&self, port: u8) -> Option<u16> {
-        self.chip
-            .port(port)
-            .map(|port| port.lid)
-            .filter(|&lid| lid != 0)
     }
 }

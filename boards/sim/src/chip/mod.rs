@@ -1,24 +1,45 @@
-//! The state that firmware and the packet engine share.
+//! Firmware, and the state that it shares with the packet engine.
+
+pub(crate) mod agent;
+pub(crate) mod capabilities;
+mod command;
+pub(crate) mod countdown;
+pub(crate) mod eq;
+mod ethernet;
+pub(crate) mod event;
+mod firmware;
+mod hca;
+pub(crate) mod icm;
+mod loans;
+mod multicast;
+pub(crate) mod port;
+mod port_commands;
+pub(crate) mod stores;
+mod trace;
 
 use std::fmt::Display;
 use std::time::Duration;
 
-use super::Status;
-use super::agent::Node;
-use super::eq::EventQueues;
-use super::faults::Countdown;
-use super::firmware::Firmware;
-use super::hca::HcaParameters;
-use super::icm::{Icm, Setup};
-use super::loans::Loans;
-use super::multicast::Groups;
-use super::port::Port;
-use super::stores::{StoreLog, overlap};
-use super::trace::Trace;
+use agent::Node;
+pub(crate) use command::{Command, Outcome};
+use countdown::Countdowns;
+use eq::EventQueues;
+pub use ethernet::FlowControl;
+use firmware::Firmware;
+use hca::HcaParameters;
+use icm::{Icm, Setup};
+use loans::Loans;
+use multicast::Groups;
+use port::Port;
+pub use stores::Barrier;
+use stores::{StoreLog, overlap};
+use trace::Trace;
+pub use trace::TracedCommand;
+
 use crate::model::Limits;
 use crate::rng::Rng;
 use crate::violation::Violations;
-use crate::{Counters, DmaFault, HostMemory, Model, Rule};
+use crate::{Counters, DmaFault, HostMemory, Model, Rule, Status};
 
 /// Everything of a card but its registers and its engine, which each borrow it in turn.
 pub(crate) struct Chip {
@@ -35,24 +56,24 @@ pub(crate) struct Chip {
     /// The UDP destination port of RoCE v2, once `CONFIG_DEV` has set it.
     pub(crate) roce_v2_udp_port: Option<u16>,
     pub(crate) stores: StoreLog,
-    pub(super) host: Box<dyn HostMemory>,
-    pub(super) bus_master: bool,
-    pub(super) violations: Violations,
-    pub(super) trace: Trace,
-    pub(super) firmware: Firmware,
-    pub(super) loans: Loans,
-    pub(super) hca_parameters: HcaParameters,
-    pub(super) groups: Groups,
-    pub(super) node: Node,
-    pub(super) icm: Icm,
-    pub(super) eqs: EventQueues,
-    pub(super) ports: Vec<Port>,
+    pub(crate) host: Box<dyn HostMemory>,
+    pub(crate) bus_master: bool,
+    pub(crate) violations: Violations,
+    pub(crate) trace: Trace,
+    pub(crate) firmware: Firmware,
+    loans: Loans,
+    hca_parameters: HcaParameters,
+    groups: Groups,
+    node: Node,
+    icm: Icm,
+    eqs: EventQueues,
+    pub(crate) ports: Vec<Port>,
     /// Injected CQ overruns that have yet to strike, by QP.
-    pub(super) overruns: Vec<Countdown<u32, ()>>,
+    pub(crate) overruns: Countdowns<u32, ()>,
 }
 
 impl Chip {
-    pub(super) fn new(model: Model, seed: u64, host: Box<dyn HostMemory>) -> Self {
+    pub(crate) fn new(model: Model, seed: u64, host: Box<dyn HostMemory>) -> Self {
         Self {
             limits: model.limits(),
             now: Duration::ZERO,
@@ -76,7 +97,7 @@ impl Chip {
             ports: (1..=model.port_count())
                 .map(|number| Port::new(&model, number))
                 .collect(),
-            overruns: Vec::new(),
+            overruns: Countdowns::default(),
             model,
         }
     }

@@ -4,8 +4,8 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, transmute};
 
 use super::{Data, Refusal};
-use crate::card::Chip;
-use crate::card::port::PortCounters;
+use crate::chip::Chip;
+use crate::chip::port::PortCounters;
 use crate::layout::layout;
 
 const CLASS_PORT_INFO: u16 = 0x0001;

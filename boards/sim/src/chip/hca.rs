@@ -5,16 +5,16 @@ use zerocopy::big_endian::{U16, U32, U64};
 
 use super::capabilities::{
     EQS_PER_UAR, FUNCTION_EQS, FUNCTION_RESERVED_EQS, LOG_MAX_EQS, LOG_MAX_GROUPS, LOG_MAX_MPTS,
-    LOG_MAX_QUEUES,
+    LOG_MAX_QUEUES, UAR_AREA_BYTES,
 };
+use super::eq::EQ_DOORBELL_PAGES;
 use super::firmware::Stage;
 use super::icm::{Extent, Object, Setup, Table};
 use super::loans::Purpose;
 use super::multicast::Groups;
-use super::registers::{EQ_DOORBELL_PAGES, UAR_AREA_BYTES};
-use super::{Chip, Command, Outcome, Status};
+use super::{Chip, Command, Outcome};
 use crate::layout::layout;
-use crate::{CardType, Rule};
+use crate::{CardType, Rule, Status};
 
 const VERSION: u8 = 2;
 /// In place of the log EQ count: the table is sized by `system_eqs`.

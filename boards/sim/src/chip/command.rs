@@ -2,8 +2,8 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Chip, Opcode, Status};
-use crate::Rule;
+use super::Chip;
+use crate::{Opcode, Rule, Status};
 
 /// A command's immediate result, or the status that refuses it.
 pub(crate) type Outcome = Result<u64, Status>;

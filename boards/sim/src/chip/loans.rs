@@ -7,9 +7,9 @@ use zerocopy::big_endian::U64;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::firmware::PAGE_BYTES;
-use super::{Chip, Command, Outcome, Status};
+use super::{Chip, Command, Outcome};
 use crate::layout::layout;
-use crate::{Card, Rule};
+use crate::{Rule, Status};
 
 const MAX_MAP_ENTRIES: u32 = 256;
 const LOG_PAGES_MASK: u64 = 0x3f;
@@ -136,28 +136,25 @@ impl Chip {
             self.counters.host_bytes_mapped -= len;
         }
     }
-}
 
-impl Card {
-    /// Tells the card that the host has just withdrawn `len` bytes at `address` from DMA.
+    /// The host has just withdrawn `len` bytes at `address` from DMA.
     ///
     /// Firmware does not outlive its memory. Losing it is a violation too, unless bus mastering was
     /// turned off first, as a kernel does for a process that has died.
-    pub fn host_unmapped(&mut self, address: u64, len: u64) {
-        let chip = &mut self.chip;
-        let (at, user) = if let Some((at, purpose)) = chip.loans.overlapping(address, len) {
+    pub(crate) fn host_unmapped(&mut self, address: u64, len: u64) {
+        let (at, user) = if let Some((at, purpose)) = self.loans.overlapping(address, len) {
             (at, purpose.to_string())
-        } else if let Some((at, eq)) = chip.eqs.ring_within(address, len) {
+        } else if let Some((at, eq)) = self.eqs.ring_within(address, len) {
             (at, format!("EQ {eq}"))
         } else {
             return;
         };
-        chip.firmware.dead = true;
-        if chip.bus_master {
+        self.firmware.dead = true;
+        if self.bus_master {
             let message = format_args!(
                 "bus address {at:#x} was freed while it serves {user}; take it back or reset the card first"
             );
-            chip.violate(Rule::FreedInUse, message);
+            self.violate(Rule::FreedInUse, message);
         }
     }
 }

@@ -10,9 +10,9 @@ use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use super::icm::Table;
 use super::port::{Gid, Mac};
-use super::{Chip, Command, Outcome, Status};
-use crate::Rule;
+use super::{Chip, Command, Outcome};
 use crate::wire::ethernet::is_multicast;
+use crate::{Rule, Status};
 
 const INFINIBAND: u8 = 0;
 const ETHERNET: u8 = 1;
