@@ -138,10 +138,10 @@ impl Shared {
             running: 0,
             panic: None,
         };
-        assert!(
-            self.lock().turns.replace(turns).is_none(),
-            "programs are already running"
-        );
+        let mut world = self.lock();
+        assert!(world.turns.is_none(), "programs are already running");
+        world.turns = Some(turns);
+        drop(world);
         thread::scope(|scope| {
             for (index, program) in programs.into_iter().enumerate() {
                 scope.spawn(move || {

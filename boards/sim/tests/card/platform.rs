@@ -296,6 +296,13 @@ fn a_panic_in_one_program_ends_one_that_would_wait_for_ever() {
 }
 
 #[test]
+#[should_panic = "programs are already running"]
+fn a_program_that_starts_programs_ends_them_all() {
+    let sim = Simulation::new(1);
+    sim.run_both(|| sim.run_all([|| ()]), || ());
+}
+
+#[test]
 fn a_host_can_use_the_top_of_the_bus() {
     let (_sim, card) = card_in(Host::default().with_bus_addresses(u64::MAX - 0x1fff..u64::MAX));
     let mut platform = card.platform();
