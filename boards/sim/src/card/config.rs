@@ -6,7 +6,7 @@ use crate::{Card, CardType, LinkLayer, Model, Rule};
 pub(crate) const CONFIG_BYTES: usize = 4096;
 const IMPLEMENTED_BYTES: usize = 256;
 
-pub(super) const MELLANOX: u16 = 0x15b3;
+const MELLANOX: u16 = 0x15b3;
 pub(super) const MSIX_TABLE: u64 = 0x7c000;
 pub(super) const MSIX_PENDING: u64 = 0x7d000;
 

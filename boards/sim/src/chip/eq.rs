@@ -9,7 +9,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 use super::capabilities::{EQS_PER_UAR, LOG_MAX_EQ_ENTRIES};
 use super::event::Event;
 use super::firmware::PAGE_BYTES;
-use super::icm::{Object, Table};
+use super::icm::{MTT_PRESENT, Object, Table};
 use super::{Chip, Command, Outcome};
 use crate::layout::layout;
 use crate::{Rule, Status};
@@ -26,7 +26,6 @@ const DOORBELL_STRIDE: u32 = 8;
 /// The part of an entry that holds the event; a 64-byte entry has as much padding first.
 const EVENT_BYTES: usize = 32;
 const OWNER: u32 = 0x80;
-const MTT_PRESENT: u64 = 1;
 
 layout! {
     struct Context[0x40] {

@@ -11,14 +11,13 @@ use super::port::{Gid, Mac, RoceVersion, TABLE_ENTRIES};
 use super::port_commands::MAX_ETHERNET_MTU;
 use super::{Chip, Command, Outcome};
 use crate::layout::layout;
-use crate::wire::ethernet::is_multicast;
+use crate::wire::ethernet::{VLAN_ID_MASK, is_multicast};
 use crate::{LinkLayer, Status};
 
 /// The most that Linux or iPXE adds to the MTU, for headers, tags and the checksum.
 const MAX_FRAME_BYTES: u16 = MAX_ETHERNET_MTU + 54;
 const QP_MASK: u32 = 0xff_ffff;
 const BROADCAST: Mac = [0xff; 6];
-const VLAN_ID_MASK: u32 = 0xfff;
 
 layout! {
     struct General[0x100] {
@@ -106,12 +105,9 @@ pub(super) struct EthernetTables {
 
 impl EthernetTables {
     fn passes(&self, destination: &Mac, vlan: Option<u16>) -> bool {
-        let vlan_passes = match (
-            vlan.map(|tag| u32::from(tag) & VLAN_ID_MASK),
-            &self.vlan_filter,
-        ) {
+        let vlan_passes = match (vlan, &self.vlan_filter) {
             (Some(id @ 1..), Some(filter)) => {
-                filter[filter.len() - 1 - id as usize / 32].get() >> (id % 32) & 1 != 0
+                filter[filter.len() - 1 - usize::from(id) / 32].get() >> (id % 32) & 1 != 0
             }
             _ => true,
         };
@@ -157,7 +153,7 @@ impl Chip {
             VLANS => {
                 let table: [U32; TABLE_ENTRIES] = self.input(command)?;
                 let id = |entry: U32| {
-                    (entry.get() & VLAN_VALID != 0).then_some((entry.get() & VLAN_ID_MASK) as u16)
+                    (entry.get() & VLAN_VALID != 0).then_some(entry.get() as u16 & VLAN_ID_MASK)
                 };
                 self.ethernet(command)?.vlans = table.map(id).into();
             }
@@ -297,7 +293,7 @@ impl Chip {
         }
     }
 
-    /// The QPs that receive a frame that is not RoCE, after the port's filters.
+    /// The QPs that receive a frame that is not RoCE, after the port's filters. `vlan` is an ID.
     pub(crate) fn steer_frame(
         &self,
         number: u8,

@@ -4,6 +4,7 @@ use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, transmute};
 
+use super::agent::attribute::{GUID_INFO, PKEY_TABLE, PORT_INFO};
 use crate::Status;
 use crate::layout::{Nibbles, layout};
 
@@ -215,8 +216,8 @@ impl PortChange {
             })
         };
         match self {
-            Self::Guids { block, entries } => (0x14, table(block, entries)),
-            Self::PartitionKeys { block, entries } => (0x16, table(block, entries)),
+            Self::Guids { block, entries } => (GUID_INFO as u8, table(block, entries)),
+            Self::PartitionKeys { block, entries } => (PKEY_TABLE as u8, table(block, entries)),
             Self::Info {
                 changed,
                 lid,
@@ -233,7 +234,7 @@ impl PortChange {
                     prefix: prefix.into(),
                     ..FromZeros::new_zeroed()
                 };
-                (0x15, transmute!(detail))
+                (PORT_INFO as u8, transmute!(detail))
             }
         }
     }

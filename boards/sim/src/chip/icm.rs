@@ -12,6 +12,7 @@ pub(super) const MAX_ICM_BYTES: u64 = 1 << 52;
 /// Linux maps all its EQ contexts after budgeting for a few, and so runs up to a chunk past the
 /// size that it gave.
 const OVERRUN_ALLOWED: u64 = 256 << 10;
+pub(crate) const MTT_PRESENT: u64 = 1;
 const TABLE_COUNT: usize = Table::EqControlMpt as usize + 1;
 
 /// A context table whose place `INIT_HCA` gives.
@@ -302,8 +303,8 @@ impl Chip {
 
     /// Hands `number` to the card for a command that creates it: checks that its slot (the low
     /// bits) is not firmware's and that its pages are mapped in every table. They must then stay
-    /// mapped until [`Self::release`]. Returns the slot.
-    pub(crate) fn claim(&mut self, object: Object, number: u32) -> Result<u32, Status> {
+    /// mapped until [`Self::release`].
+    pub(crate) fn claim(&mut self, object: Object, number: u32) -> Result<(), Status> {
         let slot = self.slot(object, number);
         let Extent {
             entries, reserved, ..
@@ -336,7 +337,7 @@ impl Chip {
             }
             self.icm.claimed.insert((object, slot));
         }
-        Ok(slot)
+        Ok(())
     }
 
     /// Hands an object back to the driver.

@@ -43,6 +43,15 @@ struct Link {
     up: bool,
 }
 
+impl Link {
+    fn of(port: &Port) -> Self {
+        let ethernet = port.link_layer == LinkLayer::Ethernet;
+        Self::new()
+            .with_infiniband(!ethernet)
+            .with_ethernet(ethernet)
+    }
+}
+
 #[bitfield(u32)]
 struct Changes {
     reset_qkey_violations: bool,
@@ -118,11 +127,7 @@ impl Chip {
         const FORTY_GIGABIT: u8 = 0x40;
         let fast = self.limits.fdr;
         let port = self.commanded_port(command, command.in_modifier)?;
-        let ethernet = port.link_layer == LinkLayer::Ethernet;
-        let link = Link::new()
-            .with_infiniband(!ethernet)
-            .with_ethernet(ethernet)
-            .with_up(port.state != PortState::Down);
+        let link = Link::of(port).with_up(port.state != PortState::Down);
         let log_entries = TABLE_ENTRIES.ilog2() as u8;
         let capabilities = PortCapabilities {
             link: link.into_bits(),
@@ -141,12 +146,7 @@ impl Chip {
 
     pub(super) fn sense_port(&mut self, command: &Command) -> Outcome {
         let port = self.commanded_port(command, command.in_modifier)?;
-        let ethernet = port.link_layer == LinkLayer::Ethernet;
-        Ok(Link::new()
-            .with_infiniband(!ethernet)
-            .with_ethernet(ethernet)
-            .into_bits()
-            .into())
+        Ok(Link::of(port).into_bits().into())
     }
 
     pub(super) fn set_port_open(&mut self, command: &Command, open: bool) -> Outcome {

@@ -2,7 +2,7 @@
 
 use zerocopy::big_endian::{U16, U32};
 
-use super::layout::{LOW_24, Number, words};
+use super::layout::{Number, words};
 use crate::LinkLayer;
 use crate::chip::Chip;
 use crate::chip::port::{Gid, Mac, RoceVersion};
@@ -208,7 +208,7 @@ impl Datagram {
             ..
         } = *self;
         let vlan_tag = self.owner.tagged().then(|| self.vlan_tag.get());
-        let source_port = FIRST_SOURCE_PORT | ((qp ^ self.qp.value()) & LOW_24) as u16;
+        let source_port = FIRST_SOURCE_PORT | (qp ^ self.qp.value()) as u16;
         Address {
             local,
             hops,

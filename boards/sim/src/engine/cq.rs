@@ -118,12 +118,12 @@ fn initialise(chip: &mut Chip, ring: &Ring, producer: u32) -> Result<(), Unreach
 }
 
 impl Cqs {
-    pub(super) fn get(&mut self, chip: &Chip, number: u32) -> Option<&mut Cq> {
-        self.0.get_mut(&chip.slot(Object::Cq, number))
+    pub(super) fn get(&mut self, number: u32) -> Option<&mut Cq> {
+        self.0.get_mut(&number)
     }
 
     fn named(&mut self, chip: &mut Chip, command: &Command) -> Result<&mut Cq, Status> {
-        self.get(chip, command.in_modifier).ok_or_else(|| {
+        self.get(command.in_modifier).ok_or_else(|| {
             let message = format_args!(
                 "{} of CQ {:#x}, which the card does not own",
                 command.opcode, command.in_modifier
@@ -139,7 +139,7 @@ impl Cqs {
         command: &Command,
     ) -> Outcome {
         let (context, number): (Context, _) = (chip.input(command)?, command.in_modifier & LOW_24);
-        if self.get(chip, number).is_some() {
+        if self.get(number).is_some() {
             let message = format_args!("SW2HW_CQ of CQ {number:#x}, which the card already owns");
             return Err(chip.refuse(Status::BAD_RESOURCE_STATE, Rule::ContextState, message));
         }
@@ -166,7 +166,8 @@ impl Cqs {
             moderation_deadline: None,
             users: 0,
         };
-        self.0.insert(chip.claim(Object::Cq, number)?, cq);
+        chip.claim(Object::Cq, number)?;
+        self.0.insert(number, cq);
         watch.add_counted_ring(chip, Watched::Cq(number), &ring, record);
         Ok(0)
     }
@@ -199,7 +200,7 @@ impl Cqs {
         if command.op_modifier != WITHOUT_MAILBOX {
             self.query(chip, command)?;
         }
-        self.0.remove(&chip.slot(Object::Cq, number));
+        self.0.remove(&number);
         watch.remove(Watched::Cq(number));
         chip.release(Object::Cq, number);
         Ok(0)

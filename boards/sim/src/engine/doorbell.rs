@@ -57,15 +57,9 @@ fn target<'a>(qps: &'a mut Qps, chip: &mut Chip, uar: u32, number: u32) -> Optio
 }
 
 impl Engine {
-    /// A write at `offset` within UAR page `uar`, which is not one of the EQ doorbell pages.
+    /// A write of whole words at `offset` within UAR page `uar`, other than an EQ doorbell.
     pub(crate) fn doorbell(&mut self, chip: &mut Chip, uar: u32, offset: u32, data: &[u8]) {
-        let (words, rest) = data.as_chunks::<WORD>();
-        if !rest.is_empty() {
-            return chip.violate(
-                Rule::DoorbellTarget,
-                format_args!("a write of {} bytes to UAR {uar}", data.len()),
-            );
-        }
+        let (words, _) = data.as_chunks::<WORD>();
         for (offset, &word) in (offset..).step_by(WORD).zip(words) {
             match offset {
                 SEND_DOORBELL => self.ring_send_queue(chip, uar, transmute!(word)),
@@ -108,11 +102,7 @@ impl Engine {
             );
         };
         chip.counters.cq_doorbells += 1;
-        match self
-            .cqs
-            .get(chip, request.number())
-            .filter(|cq| cq.uar() == uar)
-        {
+        match self.cqs.get(request.number()).filter(|cq| cq.uar() == uar) {
             Some(cq) => cq.arm(
                 chip,
                 &mut self.agenda,
@@ -127,7 +117,7 @@ impl Engine {
         }
     }
 
-    /// A write at `offset` within the BlueFlame page of UAR `uar`.
+    /// A write of whole words at `offset` within the BlueFlame page of UAR `uar`.
     pub(crate) fn blueflame(&mut self, chip: &mut Chip, uar: u32, offset: u32, data: &[u8]) {
         let (buffer, start) = (
             (uar, offset as usize / BURST_BYTES),
@@ -140,8 +130,8 @@ impl Engine {
                 format_args!("at offset {offset:#x} of UAR {uar}: {why}"),
             )
         };
-        if start + data.len() > BURST_BYTES || !(start | data.len()).is_multiple_of(WORD) {
-            return fault("a write is not whole words within half a register");
+        if start + data.len() > BURST_BYTES {
+            return fault("a write runs past the end of half a register");
         }
         let words = first_words(data.len()) << (start / WORD);
         let burst = self.doorbells.bursts.entry(buffer).or_insert(Burst {

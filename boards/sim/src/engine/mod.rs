@@ -143,7 +143,7 @@ impl Engine {
     }
 
     pub(crate) fn fail_srq(&mut self, chip: &mut Chip, number: u32) {
-        let srq = self.srqs.get(chip, number);
+        let srq = self.srqs.get(number);
         srq.expect("the card has that SRQ").fail(chip);
     }
 
@@ -165,7 +165,7 @@ impl Engine {
                     .for_each(|qp| qp.timer_expired(cx)),
                 Timer::Cq(cq) => cx
                     .cqs
-                    .get(cx.chip, cq)
+                    .get(cq)
                     .into_iter()
                     .for_each(|cq| cq.notify(cx.chip, cx.agenda)),
             }

@@ -6,13 +6,12 @@ use zerocopy::big_endian::U64;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::layout::Pages;
-use crate::chip::icm::Table;
+use crate::chip::icm::{MTT_PRESENT, Table};
 use crate::chip::{Chip, Command, Outcome};
 use crate::layout::layout;
 use crate::{DmaFault, Rule, Status};
 
 const ENTRY_BYTES: u64 = size_of::<U64>() as u64;
-const PRESENT: u64 = 1;
 const LOG_4K: u8 = 12;
 const LARGEST_LOG_PAGE: u8 = 40;
 
@@ -67,7 +66,7 @@ impl PageList {
         let mut entry = U64::ZERO;
         chip.icm_read(Table::Mtt, index, entry.as_mut_bytes())
             .map_err(|_| Unreachable)?;
-        if entry.get() % page_bytes != PRESENT {
+        if entry.get() % page_bytes != MTT_PRESENT {
             let message = format_args!(
                 "MTT entry {index:#x} is {:#x}, not the address of a {page_bytes}-byte page with bit 0 set",
                 entry.get()
@@ -76,7 +75,7 @@ impl PageList {
             return Err(Unreachable);
         }
         let within = offset % page_bytes;
-        Ok((entry.get() - PRESENT + within, page_bytes - within))
+        Ok((entry.get() - MTT_PRESENT + within, page_bytes - within))
     }
 
     /// Calls `visit` with the bus address of each page's share of `len` bytes at `offset`.

@@ -60,14 +60,12 @@ pub(super) struct Srq {
 pub(super) struct Srqs(BTreeMap<u32, Srq>);
 
 impl Srqs {
-    pub(super) fn get(&mut self, chip: &Chip, number: u32) -> Option<&mut Srq> {
-        self.0
-            .get_mut(&chip.slot(Object::Srq, number))
-            .filter(|srq| srq.context.identity.number() == number)
+    pub(super) fn get(&mut self, number: u32) -> Option<&mut Srq> {
+        self.0.get_mut(&number)
     }
 
     fn named(&mut self, chip: &mut Chip, command: &Command) -> Result<&mut Srq, Status> {
-        self.get(chip, command.in_modifier).ok_or_else(|| {
+        self.get(command.in_modifier).ok_or_else(|| {
             let message = format_args!(
                 "{} of SRQ {:#x}, which the card does not own",
                 command.opcode, command.in_modifier
@@ -84,7 +82,7 @@ impl Srqs {
     ) -> Outcome {
         let (mut context, number): (Context, _) =
             (chip.input(command)?, command.in_modifier & LOW_24);
-        if self.0.contains_key(&chip.slot(Object::Srq, number)) {
+        if self.0.contains_key(&number) {
             let message = format_args!("SW2HW_SRQ of SRQ {number:#x}, which the card already owns");
             return Err(chip.refuse(Status::BAD_RESOURCE_STATE, Rule::ContextState, message));
         }
@@ -117,10 +115,10 @@ impl Srqs {
             doorbell_record(chip, context.record.get(), RECORD_ALIGNMENT),
         );
         context.identity.set_state(0);
-        let slot = chip.claim(Object::Srq, number)?;
+        chip.claim(Object::Srq, number)?;
         watch.add_counted_ring(chip, Watched::Srq(number), &ring, queue.record);
         self.0.insert(
-            slot,
+            number,
             Srq {
                 context,
                 queue,
@@ -166,7 +164,7 @@ impl Srqs {
         if command.op_modifier != WITHOUT_MAILBOX {
             self.query(chip, command)?;
         }
-        self.0.remove(&chip.slot(Object::Srq, number));
+        self.0.remove(&number);
         watch.remove(Watched::Srq(number));
         chip.release(Object::Srq, number);
         Ok(0)

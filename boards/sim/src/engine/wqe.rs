@@ -20,6 +20,7 @@ pub(super) const SEGMENT_BYTES: usize = 16;
 pub(super) const CHUNK_BYTES: usize = 64;
 /// The first word of a chunk that is not to be trusted yet.
 pub(super) const STAMP: u32 = u32::MAX;
+pub(super) const ATOMIC_BYTES: u32 = 8;
 const LONGEST_READ_WQE: usize = 512;
 /// In a segment's first word, marks data that follows in place. As a length, it is what 0 means.
 const INLINE: u32 = 1 << 31;

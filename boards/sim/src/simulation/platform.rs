@@ -12,9 +12,9 @@ use bareverbs_hal::{
 
 use super::access::{SimBar, SimBus};
 use super::machine::{Boot, memory};
+use crate::card::config::CONFIG_BYTES;
 use crate::{Card, Rule};
 
-const CONFIG_BYTES: u16 = 4096;
 const WINDOW_ALIGNMENT: u64 = 4096;
 const MSIX_CONTROL: u16 = 0x9e;
 const MSIX_ENABLE: u16 = 1 << 15;
@@ -82,7 +82,7 @@ impl<const COHERENT: bool> fmt::Debug for SimPlatform<COHERENT> {
 }
 
 fn check_config(offset: u16) -> Result<(), Error> {
-    let valid = offset < CONFIG_BYTES && offset.is_multiple_of(4);
+    let valid = usize::from(offset) < CONFIG_BYTES && offset.is_multiple_of(4);
     valid.then_some(()).ok_or(Error::ConfigSpace { offset })
 }
 

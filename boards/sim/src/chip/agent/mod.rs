@@ -1,5 +1,6 @@
 //! Firmware's management agents, reached through `MAD_IFC` or straight from the wire.
 
+pub(crate) mod attribute;
 mod performance;
 pub(crate) mod port_info;
 mod subnet;
@@ -9,6 +10,7 @@ use std::collections::VecDeque;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, transmute};
 
+use attribute::{NOTICE, SM_INFO};
 pub(super) use port_info::{FOUR_LANES, MTU_4096, Management, SDR};
 
 use super::{Chip, Command, Outcome};
@@ -30,7 +32,6 @@ pub(crate) const TRAP: u8 = 0x05;
 const TRAP_REPRESS: u8 = 0x07;
 pub(crate) const GET_RESPONSE: u8 = 0x81;
 
-const SM_INFO: u16 = 0x0020;
 pub(crate) const RETURNING: u16 = 0x8000;
 const TRAPS_KEPT: usize = 4;
 
@@ -216,7 +217,6 @@ impl Chip {
     /// Tells the subnet manager, if there is one, that a port's capabilities have changed.
     pub(super) fn report_local_change(&mut self, number: u8) {
         const GENERIC_INFORMATION: u8 = 0x84;
-        const NOTICE: u16 = 0x0002;
         const LOCAL_CHANGE: u16 = 144;
         let transaction = self.rng.next_u64().into();
         let Some(port) = self

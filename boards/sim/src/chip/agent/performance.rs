@@ -3,6 +3,7 @@
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, transmute};
 
+use super::port_info::saturated;
 use super::{Data, Refusal};
 use crate::chip::Chip;
 use crate::chip::port::PortCounters;
@@ -79,14 +80,13 @@ impl PortCounters {
 
     /// These counters stick at their largest value.
     fn narrow(&self, request: Narrow) -> Narrow {
-        let short = |count: u64| U16::new(count.try_into().unwrap_or(u16::MAX));
         Narrow {
             port: request.port,
             select: request.select,
             link_downs: self.link_downs.try_into().unwrap_or(u8::MAX),
-            receive_errors: short(self.receive_errors),
-            send_discards: short(self.send_discards),
-            vl15_dropped: short(self.vl15_dropped),
+            receive_errors: saturated(self.receive_errors),
+            send_discards: saturated(self.send_discards),
+            vl15_dropped: saturated(self.vl15_dropped),
             traffic: self
                 .traffic()
                 .map(|count| U32::new(count.try_into().unwrap_or(u32::MAX))),

@@ -10,6 +10,7 @@ use crate::chip::event::Event;
 use crate::chip::event::{InfoChanges, PortChange};
 use crate::chip::port::{Port, TABLE_ENTRIES};
 use crate::layout::{Nibbles, layout};
+use crate::wire::MULTICAST_LIDS;
 use crate::{Model, PortState};
 
 pub(crate) const MTU_4096: u8 = 5;
@@ -18,7 +19,6 @@ pub(in crate::chip) const SDR: u8 = 1;
 pub(crate) const UP_TO_QDR: u8 = 7;
 const FDR: u8 = 1;
 const LINK_LOCAL_PREFIX: u64 = 0xfe80 << 48;
-const FIRST_MULTICAST_LID: u16 = 0xc000;
 
 /// Traps, path migration, SL mapping, a system GUID, notices of this mask and re-registration.
 const FIXED_CAPABILITIES: u32 = 0x0240_0868;
@@ -185,7 +185,7 @@ pub(crate) fn vl_code(vls: u8) -> u8 {
     vls.ilog2() as u8 + 1
 }
 
-fn saturated(count: u64) -> U16 {
+pub(super) fn saturated(count: u64) -> U16 {
     u16::try_from(count).unwrap_or(u16::MAX).into()
 }
 
@@ -243,8 +243,8 @@ impl Port {
         };
         state_is_reachable
             && new.physical_and_default_state.high() <= DISABLED
-            && new.lid.get() < FIRST_MULTICAST_LID
-            && new.manager_lid.get() < FIRST_MULTICAST_LID
+            && new.lid.get() < MULTICAST_LIDS.start
+            && new.manager_lid.get() < MULTICAST_LIDS.start
             && new.mtu_and_manager_sl.high() <= self.management.mtu_cap
             && new.operational_vls.high() <= vl_code(self.management.vls)
     }

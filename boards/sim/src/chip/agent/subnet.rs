@@ -3,7 +3,11 @@
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, transmute};
 
-use super::{Data, Refusal, SM_INFO};
+use super::attribute::{
+    GUID_INFO, NODE_DESCRIPTION, NODE_INFO, NodeInfo, PKEY_TABLE, PORT_INFO, SL_TO_VL_TABLE,
+    SM_INFO, VL_ARBITRATION_TABLE,
+};
+use super::{Data, Refusal};
 use crate::chip::Chip;
 use crate::chip::event::Event;
 use crate::chip::event::PortChange;
@@ -14,32 +18,10 @@ pub(super) const CHANNEL_ADAPTER: u8 = 1;
 const MELLANOX_OUI: [u8; 3] = [0x00, 0x02, 0xc9];
 const DEFAULT_DESCRIPTION: &[u8] = b"MT25408 ConnectX Mellanox Technologies";
 
-const NODE_DESCRIPTION: u16 = 0x0010;
-const NODE_INFO: u16 = 0x0011;
-const GUID_INFO: u16 = 0x0014;
-const PORT_INFO: u16 = 0x0015;
-const PKEY_TABLE: u16 = 0x0016;
-const SL_TO_VL_TABLE: u16 = 0x0017;
-const VL_ARBITRATION_TABLE: u16 = 0x0018;
 /// Mellanox's own, which says whether a link runs FDR10. None here does.
 const EXTENDED_PORT_INFO: u16 = 0xff90;
 
 layout! {
-    struct NodeInfo[64] {
-        0 => base_version: u8,
-        1 => class_version: u8,
-        2 => node_type: u8,
-        3 => ports: u8,
-        4 => system_guid: U64,
-        12 => node_guid: U64,
-        20 => port_guid: U64,
-        28 => partitions: U16,
-        30 => device_id: U16,
-        32 => revision: U32,
-        36 => local_port: u8,
-        37 => vendor: [u8; 3],
-    }
-
     struct SmInfo[64] {
         0 => guid: U64,
         16 => activity: U32,

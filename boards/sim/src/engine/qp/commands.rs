@@ -142,13 +142,10 @@ fn rings(
 impl Qp {
     fn create(cx: &mut Cx, number: u32, context: Context) -> Result<Self, Status> {
         let (chip, service) = (&mut *cx.chip, context.flags.service());
-        let kind = kind_of(service);
-        require(
-            chip,
-            kind.is_some(),
-            format_args!("QP {number:#x} has service type {service}"),
-        )?;
-        let kind = kind.ok_or(Status::BAD_PARAMETER)?;
+        let Some(kind) = kind_of(service) else {
+            let message = format_args!("QP {number:#x} has service type {service}");
+            return Err(chip.refuse(Status::BAD_PARAMETER, Rule::ContextField, message));
+        };
         let is_special = super::special::role(chip, number).is_some();
         require(
             chip,
@@ -158,7 +155,7 @@ impl Qp {
         check_pd(chip, context.pd.value())?;
         check_uar(chip, context.uar.value())?;
         for cq in [context.send_cq.value(), context.receive_cq.value()] {
-            let exists = cx.cqs.get(chip, cq).is_some();
+            let exists = cx.cqs.get(cq).is_some();
             require(
                 chip,
                 exists,
@@ -168,7 +165,7 @@ impl Qp {
         let is_xrc = kind == Kind::Transport(Service::ExtendedReliable);
         let srq = (context.shared.attached() && !is_xrc).then(|| context.shared.srq());
         if let Some(srq) = srq {
-            let usable = cx.srqs.get(chip, srq).is_some() && context.responder.invalid_credits();
+            let usable = cx.srqs.get(srq).is_some() && context.responder.invalid_credits();
             require(
                 chip,
                 usable,
@@ -229,12 +226,12 @@ impl Qp {
 
     fn count_uses(&self, cx: &mut Cx, change: i32) {
         for cq in [self.context.send_cq, self.context.receive_cq] {
-            if let Some(cq) = cx.cqs.get(cx.chip, cq.value()) {
+            if let Some(cq) = cx.cqs.get(cq.value()) {
                 cq.users = cq.users.saturating_add_signed(change);
             }
         }
         if let Receiver::Shared(srq) = self.receiver
-            && let Some(srq) = cx.srqs.get(cx.chip, srq)
+            && let Some(srq) = cx.srqs.get(srq)
         {
             srq.users = srq.users.saturating_add_signed(change);
         }

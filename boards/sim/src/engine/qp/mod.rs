@@ -268,7 +268,7 @@ impl Qp {
         }
         // Linux's Ethernet driver gives a CQ exactly as many entries as its ring.
         let spare = u32::from(self.send_queue.format != Format::Ethernet);
-        let written = cx.cqs.get(cx.chip, cq).is_some_and(|cq| {
+        let written = cx.cqs.get(cq).is_some_and(|cq| {
             if cx.chip.overruns.count(self.number).is_some() {
                 cq.overrun(cx.chip);
             }
@@ -331,7 +331,7 @@ impl Qp {
                     .map(|entry| (counter, ScatterList::parse(cx.chip, who, &entry)))
             }
             (&mut Receiver::Shared(number), _) | (_, Some(number)) => {
-                let srq = cx.srqs.get(cx.chip, number).ok_or(Unreachable)?;
+                let srq = cx.srqs.get(number).ok_or(Unreachable)?;
                 cq = xrc_srq.map_or(cq, |_| srq.cq());
                 srq.take(cx.chip, who)?
             }

@@ -12,9 +12,8 @@ use crate::engine::keys::{Accessor, Denied, Right, Segment};
 use crate::engine::layout::LOW_24;
 use crate::engine::psn::Psn;
 use crate::engine::receive_queue::Receive;
+use crate::engine::wqe::ATOMIC_BYTES;
 use crate::wire::{Operation, Packet, Service, Transport};
-
-const ATOMIC_BYTES: u32 = 8;
 
 /// The message whose last packet has not come yet.
 #[derive(Clone, Copy, Default)]
@@ -197,10 +196,8 @@ impl Qp {
         if self.kind != Kind::Transport(Service::ExtendedReliable) {
             return Ok(self.accessor());
         }
-        let srq = cx.srqs.get(cx.chip, header.srq).ok_or(Refusal::Invalid)?;
-        valid(
-            self.context.xrc_domain == srq.xrc_domain() && cx.cqs.get(cx.chip, srq.cq()).is_some(),
-        )?;
+        let srq = cx.srqs.get(header.srq).ok_or(Refusal::Invalid)?;
+        valid(self.context.xrc_domain == srq.xrc_domain() && cx.cqs.get(srq.cq()).is_some())?;
         Ok(Accessor {
             pd: srq.pd(),
             ..self.accessor()

@@ -6,9 +6,8 @@ use crate::engine::Cx;
 use crate::engine::cqe::Syndrome;
 use crate::engine::keys::Right;
 use crate::engine::send_queue::Format;
-use crate::engine::wqe::{Extra, Local, Piece, Work, Wqe};
+use crate::engine::wqe::{ATOMIC_BYTES, Extra, Local, Piece, Work, Wqe};
 
-const ATOMIC_BYTES: u64 = 8;
 /// The longest frame that a raw QP can send.
 const LONGEST_FRAME: u64 = 16 << 10;
 const LONGEST_SEGMENTED: u64 = 128 << 10;
@@ -50,11 +49,12 @@ impl Qp {
     /// Checks all that can be known of a request before it starts.
     fn admit(&self, cx: &mut Cx, wqe: &Wqe) -> Result<(), Syndrome> {
         let offered = match wqe.work {
-            Work::Local(Local::Nop) | Work::Datagram(..) | Work::Send(Extra::None) => true,
+            Work::Local(Local::Nop)
+            | Work::Datagram(..)
+            | Work::Send(Extra::None | Extra::Immediate) => true,
             Work::Local(Local::FastRegister(_)) => {
                 self.is_connected() && self.context.requester.fast_registration()
             }
-            Work::Send(Extra::Immediate) => true,
             Work::Write(..) | Work::Local(_) => self.is_connected(),
             Work::Send(Extra::Invalidate) => self.is_reliable(),
             Work::Read(_) | Work::CompareSwap(..) | Work::FetchAdd(..) => {
@@ -77,7 +77,7 @@ impl Qp {
                 .log_max_message()
                 .min(cx.chip.limits.log_max_message);
         let fits = match wqe.work {
-            Work::CompareSwap(..) | Work::FetchAdd(..) => wqe.length == ATOMIC_BYTES,
+            Work::CompareSwap(..) | Work::FetchAdd(..) => wqe.length == u64::from(ATOMIC_BYTES),
             Work::Datagram(..) => wqe.length <= longest.min(self.context.mtu().into()),
             Work::Segmented(_) => wqe.length <= LONGEST_SEGMENTED,
             _ if self.kind == Kind::Mlx => wqe.length <= longest.min(LONGEST_FRAME),

@@ -23,7 +23,7 @@ impl Engine {
     ) -> Option<()> {
         self.watch
             .note_store(Watched::Cq(number), Part::Ring, offset, store);
-        let cq = self.cqs.get(chip, number)?;
+        let cq = self.cqs.get(number)?;
         let (unread, stride) = (cq.unread_counters(), u64::from(cq.ring.stride));
         for (offset, store) in store.pieces(offset, stride) {
             let entry = (offset / stride) as u32;
@@ -46,7 +46,7 @@ impl Engine {
         offset: u64,
         store: Store,
     ) -> Option<()> {
-        let cq = self.cqs.get(chip, number)?;
+        let cq = self.cqs.get(number)?;
         let (_, index) = store.effect::<WORD>(chip, store.address - offset)?;
         let (before, ring) = (cq.unread_counters(), cq.ring);
         cq.set_consumer(chip, transmute!(index));

@@ -28,7 +28,7 @@ fn ring_of<'a>(
 ) -> Option<&'a mut ReceiveRing> {
     match queue {
         Watched::Qp(qp) => qps.get(chip, qp)?.receive_ring(),
-        Watched::Srq(srq) => Some(&mut srqs.get(chip, srq)?.queue),
+        Watched::Srq(srq) => Some(&mut srqs.get(srq)?.queue),
         Watched::Cq(_) | Watched::Mpt(_) => None,
     }
 }

@@ -2,11 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use zerocopy::big_endian::{U16, U32, U64};
+use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, IntoBytes, transmute};
 
 use super::infiniband::InfiniBandSwitch;
 use crate::PortState;
+use crate::chip::agent::attribute::{
+    GUID_INFO, MULTICAST_TABLE, NODE_DESCRIPTION, NODE_INFO, NOTICE, NodeInfo, PKEY_TABLE,
+    PORT_INFO, SL_TO_VL_TABLE, SWITCH_INFO, UNICAST_TABLE, VL_ARBITRATION_TABLE,
+};
 use crate::chip::agent::port_info::{
     FOUR_LANES, LINK_UP, MTU_4096, POLLING, PortInfo, UP_TO_QDR, unless_zero, vl_code,
 };
@@ -16,18 +20,6 @@ use crate::chip::agent::{
 };
 use crate::layout::{Nibbles, layout};
 use crate::wire::{Frame, MULTICAST_LIDS, PERMISSIVE_LID, Route};
-
-const NOTICE: u16 = 0x02;
-const NODE_DESCRIPTION: u16 = 0x10;
-const NODE_INFO: u16 = 0x11;
-const SWITCH_INFO: u16 = 0x12;
-const GUID_INFO: u16 = 0x14;
-const PORT_INFO: u16 = 0x15;
-const PARTITION_TABLE: u16 = 0x16;
-const LANE_MAPPING: u16 = 0x17;
-const LANE_ARBITRATION: u16 = 0x18;
-const UNICAST_TABLE: u16 = 0x19;
-const MULTICAST_TABLE: u16 = 0x1b;
 
 const NODE_TYPE_SWITCH: u8 = 2;
 const QDR: u8 = 4;
@@ -42,15 +34,6 @@ const MULTICAST_GROUPS: u16 = 1024;
 const GROUPS_PER_BLOCK: u16 = 32;
 
 layout! {
-    struct NodeInfo[64] {
-        0 => versions: [u8; 2],
-        2 => node_type: u8,
-        3 => ports: u8,
-        4 => guids: [U64; 3],
-        28 => partitions: U16,
-        36 => local_port: u8,
-    }
-
     struct SwitchInfo[64] {
         0 => unicast_capacity: U16,
         4 => multicast_capacity: U16,
@@ -189,21 +172,24 @@ impl InfiniBandSwitch {
         match (attribute, new) {
             (NODE_DESCRIPTION, None) => Ok(padded(b"bareverbs simulated switch")),
             (NODE_INFO, None) => Ok(transmute!(NodeInfo {
-                versions: [1; 2],
+                base_version: 1,
+                class_version: 1,
                 node_type: NODE_TYPE_SWITCH,
                 ports: self.ports(),
-                guids: [self.guid.into(); 3],
+                system_guid: self.guid.into(),
+                node_guid: self.guid.into(),
+                port_guid: self.guid.into(),
                 partitions: PARTITIONS.into(),
                 local_port,
                 ..FromZeros::new_zeroed()
             })),
             (GUID_INFO, None) if modifier == 0 => Ok(padded(&self.guid.to_be_bytes())),
-            (PARTITION_TABLE, _) if modifier == 0 => {
+            (PKEY_TABLE, _) if modifier == 0 => {
                 Ok(self
                     .settings
                     .table((attribute, modifier), &u16::MAX.to_be_bytes(), new))
             }
-            (LANE_MAPPING | LANE_ARBITRATION, _) => {
+            (SL_TO_VL_TABLE | VL_ARBITRATION_TABLE, _) => {
                 Ok(self.settings.table((attribute, modifier), &[], new))
             }
             (SWITCH_INFO, _) => Ok(self.switch_info(new)),
@@ -292,14 +278,7 @@ impl InfiniBandSwitch {
                 POLLING
             ),
             speed_and_enabled: Nibbles::new(QDR, UP_TO_QDR),
-            mtu_and_manager_sl: Nibbles::new(
-                if mtu.high() == 0 {
-                    MTU_4096
-                } else {
-                    mtu.high()
-                },
-                mtu.low()
-            ),
+            mtu_and_manager_sl: Nibbles::new(unless_zero(mtu.high(), MTU_4096), mtu.low()),
             vl_cap: Nibbles::new(vl_code(DATA_LANES), 0),
             arbitration_entries: [ARBITRATION_ENTRIES; 2],
             mtu_cap: MTU_4096,
