@@ -21,6 +21,11 @@ fn the_driver_has_no_import_cycle() {
     assert_layered("mlx4-driver");
 }
 
+#[test]
+fn the_simulator_has_no_import_cycle() {
+    assert_layered("boards/sim");
+}
+
 #[track_caller]
 fn assert_layered(folder: &str) {
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
