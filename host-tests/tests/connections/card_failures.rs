@@ -262,3 +262,27 @@ fn a_configuration_states_its_memory_beforehand() {
         );
     }
 }
+
+#[test]
+fn a_node_rests_while_its_card_takes_no_more_management_datagrams() {
+    // Path queries must be repeated before the next health check, whenever that is.
+    for delay in [10, 340, 670].map(Duration::from_millis) {
+        let mut pair = Pair::new();
+        let all = [(); 8].map(|()| pair.client.open(&Options::new()).unwrap());
+        pair.run_for(delay);
+        pair.client_card.inject(Fault::FatalError);
+        for (host, one) in (1..).zip(&all) {
+            let to = format!("service:1@fe80::{host}").parse().unwrap();
+            pair.client.connect(one, to, b"").unwrap();
+            pair.run_for(Duration::from_millis(1));
+        }
+        let mut rush = 0;
+        pair.until_true(|pair| {
+            let now = pair.sim.now();
+            let is_rushed = pair.client.poll(now) <= now;
+            rush = if is_rushed { rush + 1 } else { 0 };
+            assert!(rush < 100, "the node keeps asking to be polled at once");
+            pair.client.state() != NodeState::Running
+        });
+    }
+}

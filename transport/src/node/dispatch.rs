@@ -125,12 +125,6 @@ impl<P: Platform> Node<P> {
 
     /// Sends what is due, and says when more will be.
     pub(super) fn transmit_mads(&mut self) -> Instant {
-        // A query or a request may run out of attempts here, which the next poll must follow up.
-        if self.ports.iter().any(|port| port.sa.deadline() <= self.now) {
-            self.resolver.retry_all();
-            self.poll_again = true;
-        }
-        self.poll_again |= self.cm.deadline() <= self.now;
         for _ in 0..BUDGET {
             let limit = match self.mads.held_until.take() {
                 Some(limit) => limit,
@@ -180,6 +174,12 @@ impl<P: Platform> Node<P> {
 
     /// Has a protocol write the outgoing datagram, and says whether one did.
     fn take_from_protocols(&mut self) -> bool {
+        // A query or a request may run out of attempts here, which the next poll must follow up.
+        if self.ports.iter().any(|port| port.sa.deadline() <= self.now) {
+            self.resolver.retry_all();
+            self.poll_again = true;
+        }
+        self.poll_again |= self.cm.deadline() <= self.now;
         for port in self.ports.iter_mut() {
             let packet = &mut self.mads.outgoing;
             let Some(av) = &port.transmit(self.now, &mut packet.mad) else {
