@@ -182,6 +182,21 @@ fn closing_gives_up_after_the_linger_time_and_says_so() {
 }
 
 #[test]
+fn what_arrives_while_the_node_is_not_polled_counts_as_delivered() {
+    for polls in 1..6 {
+        let mut pair = Pair::new();
+        let (client, _server) = sending(&mut pair, &Options::new(), true);
+        pair.client.disconnect(&client, b"").unwrap();
+        for _ in 0..polls {
+            let next = pair.client.poll(pair.sim.now());
+            pair.sim.step(next);
+        }
+        pair.sim.run_for(2 * LINGER);
+        assert_eq!(pair.client_closed(&client), Closed::Here);
+    }
+}
+
+#[test]
 fn a_dropped_connection_that_loses_sends_has_an_event() {
     let mut pair = Pair::new();
     let (client, server) = stalled(&mut pair, Options::new());

@@ -59,11 +59,10 @@ impl<T: Resource> Owned<T> {
                 handles: AtomicUsize::new(1),
                 home: home.clone(),
                 next: AtomicPtr::default(),
-                // SAFETY: the header starts this `Node<T>`, which lives until it is taken.
                 number: |dropped| {
-                    unsafe { dropped.0.cast::<Node<T>>().as_ref() }
-                        .value
-                        .number()
+                    // SAFETY: the header starts this `Node<T>`, which lives until it is taken.
+                    let node = unsafe { dropped.0.cast::<Node<T>>().as_ref() };
+                    node.value.number()
                 },
                 take: |dropped| {
                     // SAFETY: likewise, and `dropped` was the only way to it. The node never drops
