@@ -251,6 +251,33 @@ fn a_send_that_waits_for_a_receive_outlives_the_checks_whatever_the_card_reports
 }
 
 #[test]
+fn a_check_leaves_a_full_queue_of_long_sends_whole_although_it_looks_idle() {
+    const DEPTH: u8 = 4;
+    let mut pair = Pair::starting(1, [small(), small().subnet_manager(true)], |mut model| {
+        model.unknowns.retry_rewinds_psn = true;
+        model
+    });
+    pair.activate();
+    let options = Options::new().keep_alive(Some(Duration::from_millis(100)));
+    let options = options.send_depth(DEPTH.into()).inline(100);
+    let (mut client, mut server) = pair.connected(&options.rnr_delay(Duration::from_millis(20)));
+    // The second round reuses the WQEs that follow the probes.
+    for round in [0, DEPTH] {
+        for byte in round..round + DEPTH {
+            client.send(&[byte; 100]).unwrap();
+        }
+        pair.run_for(Duration::from_secs(4));
+        for byte in round..round + DEPTH {
+            server.receive(pair.server.buffer(100).unwrap()).unwrap();
+            assert_eq!(*pair.returned(&mut server), [byte; 100]);
+        }
+        pair.run_for(Duration::from_secs(1));
+        let sent: Vec<_> = std::iter::from_fn(|| Some(client.poll()?.status())).collect();
+        assert_eq!(sent, [Ok(()); DEPTH as usize]);
+    }
+}
+
+#[test]
 fn an_option_changes_the_time_or_turns_the_checks_off() {
     let mut pair = Pair::new();
     let time = Duration::from_secs(2);

@@ -11,11 +11,11 @@ use crate::queue::handle::{Handle, next_serial};
 use crate::queue::hardware::{QpHardware, SrqHardware, WorkQueue};
 use crate::queue::options::Service;
 use crate::queue::record::{Drain, QpRecord};
-use crate::queue::ring::wqe::SizeWord;
-use crate::queue::ring::{Ledger, OVERFLOW_BYTES, ReceiveRing, SendRing};
-use crate::queue::set::{Pair, Queues, SharedQueue};
+use crate::queue::ring::Wq;
+use crate::queue::rq::{OVERFLOW_BYTES, ReceiveQueue};
+use crate::queue::set::{Qps, QueuePair, Queues, SharedQueue};
 use crate::queue::signal::Phase;
-use crate::queue::slab::Slab;
+use crate::queue::sq::SendQueue;
 use crate::queue::{Qp, QpOptions, QueueSet, Segment, WITH_SRQ, XrcDomain};
 use crate::{Device, Error, Feature, LinkLayer, Pending, PortNumber, Qpn, ResourceKind};
 
@@ -34,13 +34,13 @@ impl SharedQueue {
                 "an XRC queue serves only the targets of its domain",
             ));
         }
-        if overflow.is_some() && !self.ring.can_take_datagrams(bus) {
+        if overflow.is_some() && !self.rq.can_take_datagrams(bus) {
             return Err(Error::Invalid(
                 "the shared queue has given connections receives that a datagram could overflow: \
                  create its datagram queue pairs first",
             ));
         }
-        self.ring.serve(overflow, bus);
+        self.rq.serve(overflow, bus);
         Ok(hardware.clone())
     }
 }
@@ -106,13 +106,13 @@ impl<P: Platform> Device<P> {
             port.check_pkey_index(options.pkey_index)?;
         }
         set.tidy();
-        let place = set.queues.pairs.vacancy("queue pairs")?;
+        let place = set.queues.qps.vacancy("queue pairs")?;
         let overflow = match service.is_connected() {
             true => None,
             false => Some(self.overflow()?),
         };
         let srq = options.shared_queue().map(|srq| {
-            let queue = set.queues.shared.get_mut(srq.0).ok_or(Error::Stale)?;
+            let queue = set.queues.srqs.get_mut(srq.0).ok_or(Error::Stale)?;
             queue.share(overflow, &set.bus)
         });
         let srq = srq.transpose()?;
@@ -123,14 +123,28 @@ impl<P: Platform> Device<P> {
             options.requests(),
             plan.send.bytes() + plan.receive.bytes(),
         )?;
-        let sends = Ledger::new(self.table_memory(), plan.send.entries, plan.segments)?;
+        let (memory, offsets) = (&work_queue.ring, plan.offsets());
+        // SAFETY: the queue pair holds the memory.
+        let (sends, receives, doorbell_record) = unsafe {
+            (
+                memory.ring(offsets.0, plan.send),
+                memory.ring(offsets.1, plan.receive),
+                memory.record(),
+            )
+        };
+        let sends = Wq::new(self.table_memory(), sends, plan.send_depth, plan.segments)?;
         let probed = if options.has_probes() {
             plan.send.entries
         } else {
             0
         };
-        let old_counters = Table::from_fn(self.table_memory(), probed as usize, |_| 0)?;
-        let receives = Ledger::new(self.table_memory(), plan.receive.entries, plan.segments)?;
+        let old_indices = Table::from_fn(self.table_memory(), probed as usize, |_| 0)?;
+        let receives = Wq::new(
+            self.table_memory(),
+            receives,
+            plan.receive_depth,
+            plan.segments,
+        )?;
         let number = self.number_for(options)?;
         let hardware = self.hca.own(QpHardware {
             number,
@@ -138,7 +152,7 @@ impl<P: Platform> Device<P> {
             _srq: srq,
         })?;
         let handle = Handle {
-            offset: Slab::<Pair>::offset_of(place),
+            offset: Qps::offset_of(place),
             serial: next_serial(),
             number: number.get(),
             tag: options.tag,
@@ -170,49 +184,26 @@ impl<P: Platform> Device<P> {
         })?;
         let position = self.hca.register_qp(record);
 
-        let (ring, (send_offset, receive_offset)) = (&hardware.work_queue.ring, plan.offsets());
-        // SAFETY: the ring and the ledgers were sized by the plan, and the pair holds the ring.
-        let (send, receive) = unsafe {
-            (
-                SendRing::new(
-                    ring.spot(send_offset),
-                    plan.send,
-                    plan.send_depth,
-                    sends,
-                    old_counters,
-                ),
-                ReceiveRing::new(
-                    ring.spot(receive_offset),
-                    plan.receive,
-                    ring.record(),
-                    plan.receive_depth,
-                    (receives, overflow.filter(|_| plan.receive_depth != 0)),
-                ),
-            )
-        };
+        let mut sq = SendQueue::new(sends, number, old_indices);
         // Raw frames and software headers have other uses for the word that BlueFlame fills in.
-        let bursts = !service.is_raw() && !service.is_management();
+        if !service.is_raw() && !service.is_management() {
+            sq.max_blue_flame = set.uar.max_blue_flame();
+        }
         let unsupported = service.verbs(self.capabilities()).others();
-        let pair = Pair {
-            send,
-            receive,
+        let pair = QueuePair {
+            sq,
+            rq: ReceiveQueue::new(receives, doorbell_record, overflow),
             handle,
-            home: set.home.clone(),
             forbidden: unsupported,
             unsupported,
-            doorbell: SizeWord::doorbell(number),
-            burst_limit: if bursts {
-                set.doorbells.burst_limit()
-            } else {
-                0
-            },
             longest_message: service.longest_message(self.capabilities()),
-            shared: options.shared_queue().map(|srq| srq.0),
+            srq: options.shared_queue().map(|srq| srq.0),
             service,
             port_and_domain: (options.port.get(), pd.number()),
             too_long: 0,
             phase: Phase::Reset,
             failure: None,
+            stopped: false,
             drained: true,
             supervised: options.supervised,
             watch: None,
@@ -262,8 +253,8 @@ impl<P: Platform> Device<P> {
             return Err(Error::QpState(state));
         }
         set.tidy();
-        let Queues { pairs, shared, .. } = &set.queues;
-        let srq = pairs.get(qp.0).and_then(|pair| shared.get(pair.shared?));
+        let Queues { qps, srqs, .. } = &set.queues;
+        let srq = qps.get(qp.0).and_then(|pair| srqs.get(pair.srq?));
         if srq.is_some_and(|srq| srq.phase != Phase::Receiving) {
             return Err(Error::Invalid("its shared receive queue has failed"));
         }
@@ -277,7 +268,7 @@ impl<P: Platform> Device<P> {
         service: Service,
         is_new: bool,
     ) -> Result<Pending<()>, Error> {
-        let pair = set.queues.pairs.get_mut(qp.0).ok_or(Error::Stale)?;
+        let pair = set.queues.qps.get_mut(qp.0).ok_or(Error::Stale)?;
         if !pair.drained {
             return Err(Error::Invalid(
                 "the set has not been polled since the queue pair was reset",

@@ -13,7 +13,7 @@ impl<P: Platform> Device<P> {
         self.check_set(set)?;
         let (record, pair) = (
             self.hca.record(qp)?,
-            set.queues.pairs.get(qp.0).ok_or(Error::Stale)?,
+            set.queues.qps.get(qp.0).ok_or(Error::Stale)?,
         );
         let (state, outstanding) = (record.state(), set.outstanding(qp));
         let Outstanding { sends, receives } = outstanding;
@@ -23,7 +23,7 @@ impl<P: Platform> Device<P> {
         let can_receive = !record.service.is_xrc();
         let is_ready =
             state == QpState::ReadyToSend || (is_target && state == QpState::ReadyToReceive);
-        let is_waiting = set.completions.peek(&set.bus).is_some();
+        let is_waiting = set.cq.peek(&set.bus).is_some();
         let unsignalled = set.unsignalled(qp);
         let findings = [
             (has_port && port_state != PortState::Active)

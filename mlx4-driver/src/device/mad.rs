@@ -7,7 +7,7 @@ use crate::hw::QpState;
 use crate::memory::Chunks;
 use crate::queue::mad::{MOST_QUEUES, Queue};
 use crate::queue::options::Service;
-use crate::queue::ring::wqe::CHUNK;
+use crate::queue::wqe::CHUNK;
 use crate::queue::{GRH_LEN, MadQueues, Qp, QpOptions, QueueSet, SetOptions};
 use crate::{Device, Error, LinkLayer, MAD_BYTES, Pending, Psn, QKey};
 

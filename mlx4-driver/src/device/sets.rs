@@ -12,12 +12,12 @@ use crate::hca::{Notice, Step};
 use crate::hw::{Opcode, PAGE};
 use crate::owned::{Number, Owned};
 use crate::queue::context::{CqContext, Numbered};
-use crate::queue::doorbell::Doorbells;
+use crate::queue::cq::CompletionQueue;
 use crate::queue::hardware::{CqHardware, RingMemory};
-use crate::queue::ring::CompletionRing;
-use crate::queue::set::{Queues, Recent};
+use crate::queue::set::Queues;
 use crate::queue::signal::{SetSignals, Worklist};
 use crate::queue::slab::Slab;
+use crate::queue::uar::Uar;
 use crate::queue::{QueueSet, SetOptions, WITH_SRQ};
 use crate::{CqNumber, Device, Error, Pending, ResourceKind};
 
@@ -55,13 +55,13 @@ impl<P: Platform> Device<P> {
     }
 
     fn completion_entries(&self, requests: u32) -> Result<u32, Error> {
-        let limit = CompletionRing::requests_for(
+        let limit = CompletionQueue::requests_for(
             self.capabilities()
                 .max_cq_entries
-                .min(CompletionRing::MOST_ENTRIES),
+                .min(CompletionQueue::MOST_ENTRIES),
         );
         Error::check_limit("requests in a queue set", requests, limit)?;
-        Ok(CompletionRing::entries_for(requests))
+        Ok(CompletionQueue::entries_for(requests))
     }
 
     /// A UAR page, and whether it is the set's own. When the card has none left, a set rings on
@@ -99,18 +99,18 @@ impl<P: Platform> Device<P> {
 
         let memory = self.table_memory();
         let queues = Queues {
-            pairs: Slab::new(memory, qps)?,
-            shared: Slab::new(memory, srqs)?,
+            qps: Slab::new(memory, qps)?,
+            srqs: Slab::new(memory, srqs)?,
             ..Queues::default()
         };
         let abandoned = Worklist::new(memory, qps + srqs)?;
         let (doorbell_page, is_own) = self.doorbell_page()?;
         let (page, blue_flame) = self.hca.map_uar(doorbell_page.1)?;
         let blue_flame = blue_flame.filter(|_| is_own);
-        let (memory, room) = (self.table_memory(), CompletionRing::requests_for(entries));
+        let (memory, room) = (self.table_memory(), CompletionQueue::requests_for(entries));
         let signals = SetSignals::new(memory, qps + srqs, room, doorbell_page)?;
         let signals = Shared::new(memory, || signals)?;
-        let ring = self.allocate_ring(CompletionRing::bytes(entries))?;
+        let ring = self.allocate_ring(CompletionQueue::shape(entries).bytes())?;
         let number = CqNumber::new(self.hca.allocate_number(ResourceKind::CompletionQueue)?);
         let hardware = self.hca.own(CqHardware {
             number,
@@ -120,14 +120,16 @@ impl<P: Platform> Device<P> {
 
         let (bus, ring) = (self.hca.platform.bus(), &hardware.ring);
         let register_bytes = self.capabilities().blue_flame_bytes as usize;
-        // SAFETY: the ring was sized for these entries, and BlueFlame is this set's alone.
-        let (completions, doorbells) = unsafe {
-            let completions = CompletionRing::new(ring.spot(0), entries, ring.record(), &bus);
+        // SAFETY: the set holds the ring's memory, and BlueFlame is this set's alone.
+        let (cqes, record, uar) = unsafe {
+            let uar = Uar::new(page, blue_flame.map(|window| (window, register_bytes)));
             (
-                completions,
-                Doorbells::new(page, blue_flame.map(|window| (window, register_bytes))),
+                ring.ring(0, CompletionQueue::shape(entries)),
+                ring.record(),
+                uar,
             )
         };
+        let cq = CompletionQueue::new(cqes, record, &bus);
         let mut context = ring_context(ring, entries);
         context
             .logsize_usrpage
@@ -143,9 +145,8 @@ impl<P: Platform> Device<P> {
         }
         Ok(pending.with(QueueSet {
             queues,
-            completions,
-            recent: Recent::NONE,
-            doorbells,
+            cq,
+            uar,
             bus,
             home: self.hca.home.clone(),
             signals: hardware.signals.clone(),
@@ -208,19 +209,20 @@ impl<P: Platform> Device<P> {
         }
         set.tidy();
         let entries = self.completion_entries(requests)?;
-        let room = CompletionRing::requests_for(entries);
+        let room = CompletionQueue::requests_for(entries);
         Error::check_room("requests", set.reserved, room)?;
         if set.queues.next_ring.is_some() && !set.signals.resize_failed.load(Acquire) {
             return Err(Error::Invalid(
                 "the set has not been polled since it was last resized",
             ));
         }
-        if entries == set.completions.entries() {
+        if entries == set.cq.entries() {
             return Ok(Pending::ready(()));
         }
-        let ring = self.allocate_ring(CompletionRing::bytes(entries))?;
+        let ring = self.allocate_ring(CompletionQueue::shape(entries).bytes())?;
         let context = ring_context(&ring, entries);
-        set.completions.successor = Some((ring.spot(0), entries));
+        // SAFETY: the set holds the memory until it has gone on to another ring.
+        set.cq.resized = Some(unsafe { ring.ring(0, CompletionQueue::shape(entries)) });
         set.queues.next_ring = Some(ring);
         set.signals.resize_failed.store(false, Release);
         set.signals.resizing.store(true, Release);

@@ -11,11 +11,11 @@ use crate::owned::Number;
 use crate::queue::context::{Numbered, SrqContext};
 use crate::queue::handle::{Handle, next_serial};
 use crate::queue::hardware::SrqHardware;
-use crate::queue::ring::wqe::UNIT;
-use crate::queue::ring::{Ledger, SharedRing};
-use crate::queue::set::SharedQueue;
+use crate::queue::ring::Wq;
+use crate::queue::set::{SharedQueue, Srqs};
 use crate::queue::signal::Phase;
-use crate::queue::slab::Slab;
+use crate::queue::srq::SharedReceiveQueue;
+use crate::queue::wqe::UNIT;
 use crate::queue::{QueueSet, Srq, SrqOptions, XrcDomain};
 use crate::{Device, Error, Pending, ResourceKind, SrqNumber};
 
@@ -48,25 +48,18 @@ impl<P: Platform> Device<P> {
         self.reserve_commands(1)?;
         let shape = options.plan(self.capabilities())?;
         set.tidy();
-        let place = set.queues.shared.vacancy("shared receive queues")?;
+        let place = set.queues.srqs.vacancy("shared receive queues")?;
         let work_queue =
             self.allocate_work_queue(set, (pd, &options.domain), options.depth, shape.bytes())?;
-        let ledger = Ledger::new(self.table_memory(), shape.entries, options.segments)?;
+        // SAFETY: the queue holds the memory.
+        let (ring, record) = unsafe { (work_queue.ring.ring(0, shape), work_queue.ring.record()) };
+        let wq = Wq::new(self.table_memory(), ring, options.depth, options.segments)?;
         let links = Table::from_fn(self.table_memory(), shape.entries as usize, |_| None)?;
         let number = SrqNumber::new(self.hca.allocate_number(ResourceKind::SharedReceiveQueue)?);
         let hardware = self.hca.own(SrqHardware { number, work_queue })?;
 
         let memory = &hardware.work_queue.ring;
-        // SAFETY: the ring and the tables were sized by the shape, and the queue holds the ring.
-        let mut ring = unsafe {
-            SharedRing::new(
-                (memory.spot(0), memory.record()),
-                shape,
-                options.depth,
-                (ledger, links),
-                &set.bus,
-            )
-        };
+        let mut rq = SharedReceiveQueue::new(wq, record, links, &set.bus);
         let mut context = SrqContext::new_zeroed();
         context.logsize_srqn = Numbered::new()
             .with_lead(shape.entries.ilog2() as u8)
@@ -78,24 +71,24 @@ impl<P: Platform> Device<P> {
         if options.domain.is_some() {
             context.xrcd = (hardware.work_queue.domain_number() as u16).into();
             context.cqn = set.number.get().into();
-            ring.serve(None, &set.bus);
+            rq.serve(None, &set.bus);
         }
 
         let handle = Handle {
-            offset: Slab::<SharedQueue>::offset_of(place),
+            offset: Srqs::offset_of(place),
             serial: next_serial(),
             number: number.get(),
             tag: options.tag,
         };
         let queue = SharedQueue {
-            ring,
+            rq,
             handle,
             phase: Phase::Receiving,
             users: 0,
             destroyed: false,
             hardware: Some(hardware),
         };
-        set.queues.shared.insert(handle, queue);
+        set.queues.srqs.insert(handle, queue);
         set.reserved += options.depth;
         let index = set.index_of(Srq(handle));
         set.signals.queues[index as usize].renew(handle);
@@ -118,7 +111,7 @@ impl<P: Platform> Device<P> {
     fn live_srq<'a>(&self, set: &'a QueueSet<P>, srq: Srq) -> Result<&'a SharedQueue, Error> {
         self.check_set(set)?;
         set.queues
-            .shared
+            .srqs
             .get(srq.0)
             .filter(|queue| queue.phase == Phase::Receiving)
             .ok_or(Error::Stale)
@@ -136,7 +129,7 @@ impl<P: Platform> Device<P> {
         Error::check_limit(
             "receives as a limit",
             limit,
-            self.live_srq(set, srq)?.ring.depth,
+            self.live_srq(set, srq)?.rq.wq.depth,
         )?;
         self.hca.submit(
             &Command::new(Opcode::ArmSrq, srq.number().get()).in_param(limit.into()),
@@ -161,7 +154,7 @@ impl<P: Platform> Device<P> {
     pub fn destroy_srq(&mut self, set: &mut QueueSet<P>, srq: Srq) -> Result<Pending<()>, Error> {
         self.check_set(set)?;
         set.tidy();
-        let queue = set.queues.shared.get_mut(srq.0);
+        let queue = set.queues.srqs.get_mut(srq.0);
         let queue = queue.filter(|queue| !queue.destroyed).ok_or(Error::Stale)?;
         if queue.users != 0 {
             return Err(Error::Invalid(

@@ -4,13 +4,12 @@
 use core::mem;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
-use bareverbs_hal::{Bus, Platform};
+use bareverbs_hal::Platform;
 
 use crate::hw::QpState;
-use crate::queue::doorbell::Doorbells;
-use crate::queue::ring::wqe::SizeWord;
 use crate::queue::signal::Phase;
 use crate::queue::supervise::{Position, decode};
+use crate::queue::uar::{Uar, doorbell_qpn};
 use crate::queue::{Probe, Qp, SendReport, Sends};
 use crate::{Device, Error, Pending, Psn};
 
@@ -22,7 +21,7 @@ impl<P: Platform> Device<P> {
         let record = self.hca.record(qp)?;
         record.signals.announce(qp.place(), Phase::Draining);
         let signal = record.signal();
-        Ok(signal.loan.is_quiet() || signal.delivered.load(Acquire))
+        Ok(signal.loan.close() || signal.delivered.load(Acquire))
     }
 
     /// Asks the card how far the sends of a supervised queue pair have come.
@@ -95,8 +94,7 @@ impl<P: Platform> Device<P> {
         unsafe {
             ring.post(idle.wqe_counter, probe, &bus);
             loan.written();
-            bus.before_doorbell();
-            Doorbells::new(page, None).send(SizeWord::doorbell(qp.number()));
+            Uar::new(page, None).ring_send(doorbell_qpn(qp.number()), &bus);
         }
         record.probed_at = Some(idle.next_psn);
         record.idle_at = Some(Position {

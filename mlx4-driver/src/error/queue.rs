@@ -155,12 +155,12 @@ impl Verbs {
     };
     pub(crate) const NONE: Self = Self(0);
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn with(self, verb: Verb) -> Self {
         Self(self.0 | 1 << verb as u8)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn without(self, verb: Verb) -> Self {
         Self(self.0 & !(1 << verb as u8))
     }
@@ -173,7 +173,7 @@ impl Verbs {
         Self(!self.0)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn meets(self, other: Self) -> bool {
         self.0 & other.0 != 0
     }

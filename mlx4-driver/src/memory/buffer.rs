@@ -4,6 +4,8 @@ use core::fmt;
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
+use bareverbs_hal::Bus;
+
 use super::ReadOnly;
 use super::registration::Registration;
 use crate::owned::{Home, Owned};
@@ -118,41 +120,62 @@ impl Buffer {
     }
 
     /// The address by which a raw request names the first byte.
-    #[inline(always)]
+    #[inline]
     pub fn address(&self) -> u64 {
         (self.cpu.addr().get() as u64).wrapping_add(self.backing.address_offset)
     }
 
     /// The key that goes with [`address`](Self::address).
-    #[inline(always)]
+    #[doc(alias = "lkey")]
+    #[inline]
     pub fn local_key(&self) -> LocalKey {
         LocalKey::new(self.backing.key())
     }
 
     /// Its address is a bus address, which another card must never be given.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn belongs_to(&self, home: &Home) -> bool {
         self.backing.home() == home
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn memory(&self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(self.cpu, self.len)
     }
 
-    #[inline(always)]
     pub(crate) fn whole(&self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(self.cpu, self.capacity)
     }
 
+    /// Hands its bytes to the card, or its `whole` capacity.
+    #[inline]
+    pub(crate) fn sync_for_device<B: Bus>(&self, whole: bool, bus: &B) {
+        if !B::COHERENT {
+            // SAFETY: a buffer's memory is mapped.
+            unsafe { bus.sync_for_device(if whole { self.whole() } else { self.memory() }) }
+        }
+    }
+
+    /// Takes it back from a request, with what the card wrote: `filled` bytes, if that is given.
+    #[inline]
+    pub(crate) fn reclaim<B: Bus>(&mut self, filled: Option<u32>, bus: &B) {
+        if let Some(len) = filled {
+            self.set_len_clamped(len as usize);
+        }
+        if !B::COHERENT && !self.is_keep_alive() {
+            // SAFETY: these lines were synced when the buffer was posted, and nobody has held it since.
+            unsafe { bus.sync_for_cpu(self.memory()) }
+        }
+    }
+
     /// Takes a length from the card, which is not trusted.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set_len_clamped(&mut self, len: usize) {
         self.len = len.min(self.capacity);
     }
 
     /// Whether it has no bytes, and only holds a registration until a request completes.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_keep_alive(&self) -> bool {
         self.capacity == 0
     }
@@ -172,7 +195,7 @@ impl Buffer {
     ///
     /// The bytes lie within the length, and nothing writes them any more.
     pub(super) unsafe fn alias(&self, offset: usize, len: usize) -> Self {
-        // SAFETY: the caller's bounds.
+        // SAFETY: `offset` lies within the length.
         let cpu = unsafe { self.cpu.add(offset) };
         Self {
             cpu,

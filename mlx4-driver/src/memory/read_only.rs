@@ -21,30 +21,20 @@ impl ReadOnly {
     }
 
     /// The address by which a raw request names the first byte.
-    #[inline(always)]
+    #[inline]
     pub fn address(&self) -> u64 {
         self.0.address()
     }
 
     /// The key that goes with [`address`](Self::address).
-    #[inline(always)]
+    #[doc(alias = "lkey")]
+    #[inline]
     pub fn local_key(&self) -> LocalKey {
         self.0.local_key()
     }
 
-    #[inline(always)]
-    pub(crate) fn as_buffer(&self) -> &Buffer {
-        &self.0
-    }
-
-    #[inline(always)]
     pub(crate) fn memory(&self) -> NonNull<[u8]> {
         self.0.memory()
-    }
-
-    #[inline(always)]
-    pub(crate) fn into_keep_alive(self) -> Buffer {
-        Buffer::keep_alive(self.0.backing)
     }
 }
 

@@ -1,9 +1,11 @@
 //! The end of a request.
 
+use bareverbs_hal::Bus;
 use bitfield_struct::bitfield;
 
+use super::cq::{Cqe, MessageFields, VlanMyQpn, opcode};
 use super::handle::Handle;
-use super::ring::{Details, Marks};
+use super::wqe::Opcode;
 use super::{Failure, Qp, Srq};
 use crate::memory::Buffer;
 use crate::{Lid, MacAddress, Qpn, RemoteKey};
@@ -12,46 +14,44 @@ use crate::{Lid, MacAddress, Qpn, RemoteKey};
 /// An IPv4 header takes the last 20 of them. Those of a [`Buffer`] that hold no header are zero.
 pub const GRH_LEN: usize = 40;
 
-/// The first word of a completion entry.
-#[bitfield(u32, order = Msb)]
-pub(super) struct QueueWord {
-    #[bits(2)]
-    __: u8,
-    tagged: bool,
-    #[bits(5)]
-    __: u8,
-    #[bits(24)]
-    pub(crate) number: u32,
-}
-
-impl QueueWord {
-    /// The queue pair's number in a word that is still in the card's byte order.
-    #[inline(always)]
-    pub(super) fn number_in(word: u32) -> u32 {
-        u32::from_be(word) % (1 << Self::NUMBER_BITS)
-    }
-}
-
-#[bitfield(u32, order = Msb)]
-pub(super) struct SourceWord {
-    pub(crate) global: bool,
-    #[bits(7)]
-    path_bits: u8,
-    /// The sender's queue pair, or with XRC our shared receive queue.
-    #[bits(24)]
-    pub(crate) number: u32,
+/// What a request did, as its completion entry says.
+#[doc(alias = "ibv_wc_opcode")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum CompletionOpcode {
+    /// A send.
+    Send,
+    /// An RDMA write.
+    Write,
+    /// An RDMA read.
+    Read,
+    /// A compare-and-swap.
+    CompareSwap,
+    /// A fetch-and-add.
+    FetchAdd,
+    /// Binding a memory window.
+    Bind,
+    /// A fast registration.
+    FastRegister,
+    /// Invalidating a key of this card.
+    Invalidate,
+    /// A receive that a send filled.
+    Receive,
+    /// A receive that an RDMA write with immediate data used up.
+    ReceiveWrite,
 }
 
 bitflags::bitflags! {
-    /// What the driver knows about a completion beyond the card's entry.
+    /// What the driver knows about a completion beyond the CQE.
     #[derive(Clone, Copy, Debug)]
-    pub(crate) struct Notes: u8 {
+    pub(super) struct Flags: u8 {
         /// The origin is a shared receive queue.
-        const SHARED = 1;
+        const SRQ = 1;
         const MORE = 2;
         /// The request was unsignalled, and a later one has completed.
-        const IMPLIED = 4;
-        /// The entry completes nothing: its datagram was too long.
+        const UNSIGNALLED = 4;
+        /// The CQE completes nothing: its datagram was too long.
         const DROPPED = 8;
     }
 }
@@ -59,49 +59,95 @@ bitflags::bitflags! {
 /// A request that has succeeded or failed, with the buffer that it held.
 ///
 /// Every request has one, in the order posted to its queue; a list has one for each buffer.
+#[doc(alias("ibv_wc", "wc", "cqe"))]
 #[derive(Debug)]
 pub struct Completion {
-    pub(crate) id: u64,
-    pub(crate) buffer: Option<Buffer>,
-    pub(crate) origin: Handle,
-    pub(crate) len: u32,
-    pub(crate) status: Result<(), Failure>,
-    pub(crate) marks: Marks,
-    pub(super) notes: Notes,
-    /// In the card's byte order.
-    pub(super) queue_word: u32,
-    pub(super) details: Details,
+    pub(super) wr_id: u64,
+    pub(super) buffer: Option<Buffer>,
+    pub(super) origin: Handle,
+    pub(super) status: Result<(), Failure>,
+    pub(super) flags: Flags,
+    // The rest is from the CQE.
+    pub(super) sr_opcode: u8,
+    pub(super) vendor_err_syndrome: u8,
+    pub(super) byte_cnt: u32,
+    pub(super) vlan_my_qpn: VlanMyQpn,
+    pub(super) message: MessageFields,
 }
 
 impl Completion {
-    /// A completion with nothing to say about a message.
-    #[inline(always)]
-    pub(super) fn bare(origin: Handle, is_send: bool, id: u64, buffer: Option<Buffer>) -> Self {
-        let marks = Marks::bare(is_send);
+    /// The `sr_opcode` of completions that no successful CQE describes.
+    pub(super) const SEND_WITHOUT_CQE: u8 = opcode::IS_SEND | opcode::ERROR;
+    pub(super) const RECEIVE_WITHOUT_CQE: u8 = opcode::ERROR;
+
+    /// A success with nothing to say about a message.
+    #[inline]
+    pub(super) fn new(
+        origin: Handle,
+        sr_opcode: u8,
+        (wr_id, buffer): (u64, Option<Buffer>),
+    ) -> Self {
         Self {
-            id,
+            wr_id,
             buffer,
             origin,
-            len: 0,
             status: Ok(()),
-            marks,
-            notes: Notes::empty(),
-            queue_word: 0,
-            details: Details::default(),
+            flags: Flags::empty(),
+            sr_opcode,
+            vendor_err_syndrome: 0,
+            byte_cnt: 0,
+            vlan_my_qpn: VlanMyQpn::default(),
+            message: MessageFields::default(),
         }
     }
 
-    /// Adds what the card's entry says about a receive.
-    #[inline(always)]
-    pub(super) fn note_message(&mut self, marks: Marks, word: u32, len: u32, details: Details) {
-        (self.marks, self.queue_word, self.len, self.details) = (marks, word, len, details);
+    /// Adds what a receive's CQE says.
+    #[inline]
+    pub(super) fn set_message(&mut self, cqe: &Cqe<'_, impl Bus>, byte_cnt: u32) {
+        (self.byte_cnt, self.vlan_my_qpn, self.message) =
+            (byte_cnt, cqe.vlan_my_qpn(), cqe.message());
     }
 
     /// The number given when the request was posted.
+    #[doc(alias = "wr_id")]
     #[inline]
     #[must_use]
     pub fn id(&self) -> u64 {
-        self.id
+        self.wr_id
+    }
+
+    /// What the request did. `None` if it failed, or was unsignalled and so had no entry to say.
+    #[must_use]
+    pub fn opcode(&self) -> Option<CompletionOpcode> {
+        use CompletionOpcode::*;
+        const SENDS: &[(Opcode, CompletionOpcode)] = &[
+            (Opcode::Send, Send),
+            (Opcode::SendImm, Send),
+            (Opcode::SendInval, Send),
+            (Opcode::RdmaWrite, Write),
+            (Opcode::RdmaWriteImm, Write),
+            (Opcode::RdmaRead, Read),
+            (Opcode::AtomicCs, CompareSwap),
+            (Opcode::AtomicFa, FetchAdd),
+            (Opcode::BindMw, Bind),
+            (Opcode::Fmr, FastRegister),
+            (Opcode::LocalInval, Invalidate),
+        ];
+        match self.sr_opcode {
+            opcode::RECV_RDMA_WRITE_IMM => Some(ReceiveWrite),
+            code if opcode::RECEIVED.contains(&code) => Some(Receive),
+            code => SENDS
+                .iter()
+                .find_map(|&(wqe, done)| (opcode::IS_SEND | wqe as u8 == code).then_some(done)),
+        }
+    }
+
+    /// The card's own code for a failure, which only its vendor can explain; otherwise 0.
+    #[doc(alias = "vendor_err")]
+    #[inline]
+    #[must_use]
+    pub fn vendor_syndrome(&self) -> u8 {
+        self.vendor_err_syndrome
     }
 
     /// Whether the request succeeded, and why not.
@@ -115,16 +161,14 @@ impl Completion {
     #[inline]
     #[must_use]
     pub fn qp(&self) -> Option<Qp> {
-        (!self.notes.contains(Notes::SHARED)).then_some(Qp(self.origin))
+        (!self.flags.contains(Flags::SRQ)).then_some(Qp(self.origin))
     }
 
     /// The shared receive queue, where there is no [`qp`](Self::qp).
     #[inline]
     #[must_use]
     pub fn srq(&self) -> Option<Srq> {
-        self.notes
-            .contains(Notes::SHARED)
-            .then_some(Srq(self.origin))
+        self.flags.contains(Flags::SRQ).then_some(Srq(self.origin))
     }
 
     /// The tag of the [`qp`](Self::qp) or [`srq`](Self::srq).
@@ -138,7 +182,7 @@ impl Completion {
     #[inline]
     #[must_use]
     pub fn is_receive(&self) -> bool {
-        !self.marks.is_of_send()
+        self.sr_opcode & opcode::IS_SEND == 0
     }
 
     /// Whether the receive was used up by an RDMA write with immediate data. Its buffer is then
@@ -146,10 +190,11 @@ impl Completion {
     #[inline]
     #[must_use]
     pub fn is_write(&self) -> bool {
-        self.marks.kind() == Marks::WRITTEN
+        self.sr_opcode == opcode::RECV_RDMA_WRITE_IMM
     }
 
     /// The bytes that arrived for a receive, with [`GRH_LEN`] for a datagram; otherwise 0.
+    #[doc(alias = "byte_len")]
     #[inline]
     #[must_use]
     #[expect(
@@ -157,26 +202,28 @@ impl Completion {
         reason = "the length of a message, not of a collection"
     )]
     pub fn len(&self) -> usize {
-        self.len as usize
+        self.byte_cnt as usize
     }
 
     /// The immediate data that arrived.
+    #[doc(alias = "imm_data")]
     #[inline]
     #[must_use]
     pub fn immediate(&self) -> Option<u32> {
         matches!(
-            self.marks.kind(),
-            Marks::WRITTEN | Marks::RECEIVED_IMMEDIATE
+            self.sr_opcode,
+            opcode::RECV_RDMA_WRITE_IMM | opcode::RECV_SEND_IMM
         )
-        .then(|| self.details.immediate.get())
+        .then(|| self.message.immed_rss_invalid.get())
     }
 
     /// The key of ours that the message invalidated.
+    #[doc(alias = "invalidated_rkey")]
     #[inline]
     #[must_use]
     pub fn invalidated(&self) -> Option<RemoteKey> {
-        (self.marks.kind() == Marks::RECEIVED_INVALIDATE)
-            .then(|| RemoteKey::new(self.details.immediate.get()))
+        (self.sr_opcode == opcode::RECV_SEND_INVAL)
+            .then(|| RemoteKey::new(self.message.immed_rss_invalid.get()))
     }
 
     /// Where a datagram came from.
@@ -184,8 +231,8 @@ impl Completion {
     #[must_use]
     pub fn sender(&self) -> Sender {
         Sender {
-            tagged: QueueWord(u32::from_be(self.queue_word)).tagged(),
-            details: self.details,
+            tagged: self.vlan_my_qpn.has_vlan(),
+            message: self.message,
         }
     }
 
@@ -193,7 +240,7 @@ impl Completion {
     #[inline]
     #[must_use]
     pub fn has_more(&self) -> bool {
-        self.notes.contains(Notes::MORE)
+        self.flags.contains(Flags::MORE)
     }
 
     /// The request's buffer. After a receive it holds what arrived, and after a failed one nothing.
@@ -215,59 +262,58 @@ impl Completion {
 #[derive(Clone, Copy, Debug)]
 pub struct Sender {
     tagged: bool,
-    details: Details,
+    message: MessageFields,
 }
 
 impl Sender {
     /// The sending queue pair.
     #[must_use]
     pub fn qpn(&self) -> Qpn {
-        Qpn::new(SourceWord(self.details.source.get()).number())
+        Qpn::new(self.message.source().rqpn())
     }
 
     /// Whether the first [`GRH_LEN`] bytes received hold a header.
     #[must_use]
     pub fn is_global(&self) -> bool {
-        SourceWord(self.details.source.get()).global()
+        self.message.source().has_grh()
     }
 
     /// InfiniBand: the sender's LID.
     #[must_use]
     pub fn lid(&self) -> Lid {
-        let [high, low, ..] = self.details.link_address;
+        let [high, low, ..] = self.message.smac;
         Lid::new(u16::from_be_bytes([high, low]))
     }
 
     /// InfiniBand: the service level.
     #[must_use]
     pub fn service_level(&self) -> u8 {
-        LevelWord(self.details.level_and_vlan.get()).level()
+        SlVid(self.message.sl_vid.get()).sl()
     }
 
     /// InfiniBand: the low bits of our own LID that the datagram was sent to.
     #[must_use]
     pub fn path_bits(&self) -> u8 {
-        SourceWord(self.details.source.get()).path_bits()
+        self.message.source().path_bits()
     }
 
     /// Management datagrams: the entry of the port's P_Key table that matched.
     #[must_use]
     pub fn pkey_index(&self) -> u8 {
         const PKEY_INDEX: u32 = 0x7f;
-        (self.details.immediate.get() & PKEY_INDEX) as u8
+        (self.message.immed_rss_invalid.get() & PKEY_INDEX) as u8
     }
 
     /// Ethernet: the sender's address.
     #[must_use]
     pub fn mac(&self) -> MacAddress {
-        MacAddress::new(self.details.link_address)
+        MacAddress::new(self.message.smac)
     }
 
     /// Ethernet: the VLAN, if the frame was tagged.
     #[must_use]
     pub fn vlan(&self) -> Option<u16> {
-        self.tagged
-            .then(|| LevelWord(self.details.level_and_vlan.get()).vlan())
+        self.tagged.then(|| SlVid(self.message.sl_vid.get()).vid())
     }
 
     /// Ethernet: the priority.
@@ -278,10 +324,10 @@ impl Sender {
 }
 
 #[bitfield(u16, order = Msb)]
-struct LevelWord {
+struct SlVid {
     /// On Ethernet the priority is its upper three bits.
     #[bits(4)]
-    level: u8,
+    sl: u8,
     #[bits(12)]
-    vlan: u16,
+    vid: u16,
 }

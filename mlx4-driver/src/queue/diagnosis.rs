@@ -24,13 +24,13 @@ impl<P: Platform> QueueSet<P> {
     /// What `qp` has outstanding; nothing once it is gone. It has drained when both are 0.
     #[must_use]
     pub fn outstanding(&self, qp: Qp) -> Outstanding {
-        let Some(pair) = self.queues.pairs.get(qp.0) else {
+        let Some(pair) = self.queues.qps.get(qp.0) else {
             return Outstanding::default();
         };
-        let shared = pair.shared.and_then(|srq| self.queues.shared.get(srq));
-        let receives = shared.map_or(pair.receive.outstanding(), |queue| queue.ring.outstanding);
+        let shared = pair.srq.and_then(|srq| self.queues.srqs.get(srq));
+        let receives = shared.map_or(pair.rq.wq.outstanding(), |queue| queue.rq.wq.outstanding());
         Outstanding {
-            sends: pair.send.outstanding(),
+            sends: pair.sq.wq.outstanding(),
             receives,
         }
     }
@@ -38,8 +38,8 @@ impl<P: Platform> QueueSet<P> {
     /// How many of the latest sends on `qp` are unsignalled, and so complete only with a later one.
     #[must_use]
     pub fn unsignalled(&self, qp: Qp) -> u32 {
-        let pair = self.queues.pairs.get(qp.0);
-        pair.map_or(0, |pair| pair.send.unsignalled(&self.bus))
+        let pair = self.queues.qps.get(qp.0);
+        pair.map_or(0, |pair| pair.sq.unsignalled(&self.bus))
     }
 
     /// For how long calls of this method have seen sends outstanding on `qp` and none completing.
@@ -47,15 +47,15 @@ impl<P: Platform> QueueSet<P> {
     /// A peer with no receives posted can stall a sender for ever, with no error. Call this now and
     /// then to notice; it costs the data path nothing.
     pub fn stalled_for(&mut self, qp: Qp, now: Instant) -> Duration {
-        let Some(pair) = self.queues.pairs.get_mut(qp.0) else {
+        let Some(pair) = self.queues.qps.get_mut(qp.0) else {
             return Duration::ZERO;
         };
-        let tail = pair.send.tail;
+        let tail = pair.sq.wq.tail;
         let watch = pair
             .watch
             .filter(|&(seen, _)| seen == tail)
             .unwrap_or((tail, now));
-        pair.watch = (pair.send.outstanding() != 0).then_some(watch);
+        pair.watch = (pair.sq.wq.outstanding() != 0).then_some(watch);
         now.since(watch.1)
     }
 }

@@ -2,13 +2,13 @@
 
 use bareverbs_hal::{Shared, Table};
 
+use super::cq::CompletionQueue;
 use super::hardware::{CqHardware, QpHardware, RingMemory};
 use super::options::DEEPEST;
 use super::record::QpRecord;
-use super::ring::{CompletionRing, Ledger};
-use super::set::{Pair, SharedQueue};
+use super::ring::wq_table_bytes;
+use super::set::{Qps, Srqs};
 use super::signal::{SetSignals, Worklist};
-use super::slab::Slab;
 use super::{QpOptions, SetOptions};
 use crate::owned::{Number, Owned};
 
@@ -47,18 +47,18 @@ impl SetOptions {
     /// What the empty set takes; its queues come on top.
     #[must_use]
     pub fn footprint(&self) -> Footprint {
-        if self.qps.max(self.srqs) > MOST_QUEUES || self.requests > CompletionRing::MOST_ENTRIES {
+        if self.qps.max(self.srqs) > MOST_QUEUES || self.requests > CompletionQueue::MOST_ENTRIES {
             return Footprint::IMPOSSIBLE;
         }
         let (qps, srqs) = (self.qps as usize, self.srqs as usize);
-        let tables = Slab::<Pair>::bytes_for(qps)
-            + Slab::<SharedQueue>::bytes_for(srqs)
+        let tables = Qps::bytes_for(qps)
+            + Srqs::bytes_for(srqs)
             + Worklist::bytes_for(qps + srqs)
             + SetSignals::bytes_for(qps + srqs)
             + Owned::<Number>::BYTES
             + Owned::<CqHardware>::BYTES;
         Footprint::with_ring(
-            CompletionRing::bytes(CompletionRing::entries_for(self.requests)),
+            CompletionQueue::shape(CompletionQueue::entries_for(self.requests)).bytes(),
             tables,
         )
     }
@@ -75,8 +75,8 @@ impl QpOptions {
             return Footprint::IMPOSSIBLE;
         }
         let plan = self.layout();
-        let tables = Ledger::bytes_for(plan.send.entries, plan.segments)
-            + Ledger::bytes_for(plan.receive.entries, plan.segments)
+        let tables = wq_table_bytes(plan.send, plan.segments)
+            + wq_table_bytes(plan.receive, plan.segments)
             + Table::<u16>::bytes_for(plan.send.entries as usize * usize::from(self.has_probes()))
             + Owned::<QpHardware>::BYTES
             + Shared::<QpRecord>::BYTES;

@@ -3,8 +3,7 @@
 use core::num::NonZeroU32;
 use core::sync::atomic::{AtomicU32, Ordering};
 
-use super::set::{Pair, SharedQueue};
-use super::slab::Slab;
+use super::set::{Qps, Srqs};
 use crate::{Qpn, SrqNumber};
 
 /// One queue's place in its set and on its card.
@@ -28,16 +27,6 @@ impl Handle {
         number: 0,
         tag: 0,
     };
-
-    /// Only what finding the queue takes, which is less to keep in registers.
-    #[inline(always)]
-    pub(super) const fn bare(self) -> Self {
-        Self {
-            offset: self.offset,
-            serial: self.serial,
-            ..Self::NONE
-        }
-    }
 }
 
 pub(crate) fn next_serial() -> NonZeroU32 {
@@ -49,16 +38,18 @@ pub(crate) fn next_serial() -> NonZeroU32 {
 /// A queue pair in a [`QueueSet`](super::QueueSet).
 ///
 /// Using it after the queue pair is destroyed, or with another set or card, is an error.
+#[doc(alias = "ibv_qp")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 pub struct Qp(pub(crate) Handle);
 
 impl Qp {
     pub(crate) const fn place(self) -> u32 {
-        Slab::<Pair>::place_of(self.0)
+        Qps::place_of(self.0)
     }
 
     /// The number by which peers know it.
+    #[doc(alias = "qp_num")]
     #[inline]
     #[must_use]
     pub const fn number(self) -> Qpn {
@@ -74,13 +65,14 @@ impl Qp {
 }
 
 /// A shared receive queue in a [`QueueSet`](super::QueueSet); checked like a [`Qp`].
+#[doc(alias = "ibv_srq")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 pub struct Srq(pub(crate) Handle);
 
 impl Srq {
     pub(crate) const fn place(self) -> u32 {
-        Slab::<SharedQueue>::place_of(self.0)
+        Srqs::place_of(self.0)
     }
 
     /// The number that an XRC peer sends to.

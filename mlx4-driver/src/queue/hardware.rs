@@ -4,13 +4,14 @@
 //! order destroys queue pairs before their completion queue, and that before its memory.
 
 use core::fmt;
+use core::ptr::NonNull;
 
 use bareverbs_hal::{DmaBlock, Shared};
 use zerocopy::big_endian::U64;
 
 use super::WITH_SRQ;
 use super::context::{MttBase, MttHigh};
-use super::ring::Spot;
+use super::ring::{DoorbellRecord, Ring, Shape};
 use super::signal::SetSignals;
 use crate::hw::PAGE;
 use crate::icm::MttRange;
@@ -40,15 +41,21 @@ impl RingMemory {
         self.block.len() - RECORD
     }
 
-    /// A position in the ring, which starts on a page.
-    pub(crate) fn spot(&self, offset: usize) -> Spot {
-        let start = Spot(self.block.cpu());
-        // SAFETY: clamped to the block.
-        unsafe { start.add(offset.min(self.record_offset())) }
+    /// # Safety
+    ///
+    /// The result is used only while this is alive.
+    pub(crate) unsafe fn ring<const MIN: usize>(&self, offset: usize, shape: Shape) -> Ring<MIN> {
+        let memory = NonNull::slice_from_raw_parts(self.block.cpu(), self.block.len());
+        // SAFETY: the block is mapped while this is alive, and only rings point into it.
+        unsafe { Ring::new(memory, offset, shape) }
     }
 
-    pub(crate) fn record(&self) -> Spot {
-        self.spot(self.record_offset())
+    /// # Safety
+    ///
+    /// As for [`ring`](Self::ring).
+    pub(crate) unsafe fn record(&self) -> DoorbellRecord {
+        // SAFETY: the result is used only while this is alive.
+        unsafe { self.ring(self.record_offset(), DoorbellRecord::SHAPE) }
     }
 
     pub(crate) fn record_address(&self) -> U64 {

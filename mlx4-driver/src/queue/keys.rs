@@ -7,8 +7,7 @@ use crate::memory::grant::Grants;
 use crate::memory::paging::Paging;
 use crate::memory::registration::standing_entry;
 use crate::{
-    Access, Buffer, Error, FastRegion, LocalKey, MemoryError, PageList, RemoteSlice, Window,
-    WindowKind,
+    Access, Error, FastRegion, LocalKey, MemoryError, PageList, RemoteSlice, Window, WindowKind,
 };
 
 impl<P: Platform> QueueSet<P> {
@@ -16,6 +15,7 @@ impl<P: Platform> QueueSet<P> {
     ///
     /// The request completes with `id`. A later send on the same queue pair may already carry the
     /// returned slice.
+    #[doc(alias = "ibv_bind_mw")]
     pub fn bind(
         &mut self,
         qp: Qp,
@@ -65,7 +65,7 @@ impl<P: Platform> QueueSet<P> {
         let region_key = LocalKey::new(window.region.key.get());
         let request = Request::bind(slice, region_key, access, window.kind == WindowKind::Type2)
             .id(id)
-            .holding(Buffer::keep_alive(window.grants.backing.clone()));
+            .holding(window.grants.backing.clone());
         // SAFETY: the window is alive until the request completes. The card keeps the bind inside
         // the exposed region, and gives the window up before that.
         Ok(unsafe { self.post_raw(qp, request) }?)
@@ -122,7 +122,7 @@ impl<P: Platform> QueueSet<P> {
         region.fill(paging, &|entry| {
             paging.page(entry, &|offset| pages.run(offset))
         })?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the list has just been filled, with pages that this method may open to peers.
         unsafe { self.post_list(qp, id, region, paging, access) }
     }
 
@@ -155,11 +155,9 @@ impl<P: Platform> QueueSet<P> {
             access
         };
         let request = Request::fast_register(slice, region.list_address, paging.shift, access);
-        let request = request
-            .id(id)
-            .holding(Buffer::keep_alive(region.list_in_use.clone()));
-        // SAFETY: the caller's promise. The request keeps the list and the region alive, and the
-        // list unchanged.
+        let request = request.id(id).holding(region.list_in_use.clone());
+        // SAFETY: peers may reach the listed pages. The request keeps the list and the region
+        // alive, and the list unchanged.
         unsafe { self.post_raw(qp, request) }?;
         region.grants.posted();
         Ok(slice)
@@ -183,7 +181,7 @@ impl<P: Platform> QueueSet<P> {
         self.check_grants(qp, grants)?;
         let request = Request::invalidate(grants.latest_key())
             .id(id)
-            .holding(Buffer::keep_alive(grants.backing.clone()));
+            .holding(grants.backing.clone());
         // SAFETY: only peers use the key, and its entry is alive until the request completes.
         Ok(unsafe { self.post_raw(qp, request) }?)
     }

@@ -74,41 +74,44 @@
 
 mod completion;
 pub(crate) mod context;
+pub(crate) mod cq;
 mod diagnosis;
-pub(crate) mod doorbell;
 mod event;
 mod footprint;
 pub(crate) mod handle;
 pub(crate) mod hardware;
-mod hint;
 mod keys;
 pub(crate) mod mad;
-pub mod operation;
 pub(crate) mod options;
 mod path;
 mod payload;
-mod piece;
 mod poll;
-mod post;
+mod post_receive;
+mod post_send;
 mod probe;
 pub(crate) mod record;
 mod request;
 pub(crate) mod ring;
 mod route;
+pub(crate) mod rq;
 pub(crate) mod set;
 pub(crate) mod signal;
 pub(crate) mod slab;
+pub(crate) mod sq;
+pub(crate) mod srq;
 #[cfg(feature = "srq")]
 mod srq_options;
 pub(crate) mod status;
 pub(crate) mod supervise;
+pub(crate) mod uar;
+pub(crate) mod wqe;
 
 /// Whether there can be shared receive queues and XRC. If not, their branches compile to nothing.
 pub(crate) const WITH_SRQ: bool = cfg!(feature = "srq");
 
 pub use crate::error::{Failure, PostError, Verb};
 pub use crate::hw::QpState;
-pub use completion::{Completion, GRH_LEN, Sender};
+pub use completion::{Completion, CompletionOpcode, GRH_LEN, Sender};
 pub use diagnosis::{Diagnosis, Finding, Outstanding};
 pub use event::QpEvent;
 pub use footprint::Footprint;
@@ -120,11 +123,11 @@ pub use options::{QpOptions, SetOptions};
 pub use path::Ethernet;
 pub use path::{Destination, Global, Path};
 pub use payload::{Payload, Safe, Segment, Sink};
-pub use post::{Batch, Posted};
+pub use post_send::{Batch, Posted};
 pub use probe::Probe;
-pub use request::Request;
-pub(crate) use ring::OVERFLOW_BYTES;
+pub use request::{Request, operation};
 pub use route::Route;
+pub(crate) use rq::OVERFLOW_BYTES;
 pub use set::{QueueSet, Wake};
 #[cfg(feature = "srq")]
 pub use srq_options::SrqOptions;

@@ -1,7 +1,9 @@
 //! The sizes and settings of new queues.
 
-use super::ring::wqe::{self, CHUNK, Control, DatagramSegment, RemoteSegment, UNIT};
-use super::ring::{ReceiveRing, SendRing, Shape};
+use super::ring::Shape;
+use super::rq::ReceiveQueue;
+use super::sq::SendQueue;
+use super::wqe::{self, CHUNK, CtrlSeg, DatagramSeg, RaddrSeg, UNIT};
 use super::{Srq, Verb, WITH_SRQ, XrcDomain, mad};
 use crate::error::Verbs;
 use crate::{Access, Capabilities, Error, Feature, Mtu, PortNumber, QKey};
@@ -134,11 +136,11 @@ impl Service {
 
     /// The most that comes before the payload in a send entry that may have a list or inline data.
     fn header(self) -> usize {
-        size_of::<Control>()
+        size_of::<CtrlSeg>()
             + match self {
-                _ if self.is_connected() => size_of::<RemoteSegment>(),
+                _ if self.is_connected() => size_of::<RaddrSeg>(),
                 _ if self.is_management() => mad::OVERHEAD,
-                Self::Datagram => size_of::<DatagramSegment>(),
+                Self::Datagram => size_of::<DatagramSeg>(),
                 _ => 0,
             }
     }
@@ -183,6 +185,7 @@ impl Service {
 }
 
 /// The kind and sizes of a queue pair.
+#[doc(alias = "ibv_qp_init_attr")]
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct QpOptions {
@@ -268,18 +271,21 @@ impl QpOptions {
     }
 
     /// Sets how many sends can be outstanding: at least 1, and 64 unless set.
+    #[doc(alias = "max_send_wr")]
     pub const fn send_depth(mut self, depth: u32) -> Self {
         self.send_depth = depth;
         self
     }
 
     /// Sets how many receives can be outstanding: at least 1, and 64 unless set.
+    #[doc(alias = "max_recv_wr")]
     pub const fn receive_depth(mut self, depth: u32) -> Self {
         self.receive_depth = depth;
         self
     }
 
     /// Sets the longest scatter list, in either direction: at least 1.
+    #[doc(alias("max_send_sge", "max_recv_sge"))]
     pub const fn segments(mut self, segments: u32) -> Self {
         self.segments = segments;
         self
@@ -287,6 +293,7 @@ impl QpOptions {
 
     /// Makes room for at least this many bytes of inline data. Unless set there is room for 44 in a
     /// send on a connection, 28 in a write and 60 in a datagram.
+    #[doc(alias = "max_inline_data")]
     pub const fn inline(mut self, bytes: u32) -> Self {
         self.inline = bytes;
         self
@@ -397,7 +404,7 @@ impl QpOptions {
         )?;
         let entries = card.max_queue_entries.min(DEEPEST);
         let most_sends = entries
-            .saturating_sub(SendRing::headroom(self.send_stride()) + u32::from(self.has_probes()));
+            .saturating_sub(SendQueue::headroom(self.send_stride()) + u32::from(self.has_probes()));
         Error::check_limit("sends in a queue", send_depth, most_sends)?;
         Error::check_limit("receives in a queue", receive_depth, entries)?;
         Ok(self.layout())
@@ -423,11 +430,11 @@ impl QpOptions {
     pub(crate) fn layout(&self) -> QpPlan {
         let ((send_depth, receive_depth), segments) = (self.depths(), self.segments.max(1));
         QpPlan {
-            send: SendRing::shape(
-                send_depth + u32::from(self.has_probes()),
+            send: SendQueue::shape(
+                SendQueue::most_wqes(send_depth, self.has_probes()),
                 self.send_stride(),
             ),
-            receive: ReceiveRing::shape(
+            receive: ReceiveQueue::shape(
                 receive_depth,
                 segments + u32::from(self.overflow_segments()),
             ),

@@ -2,7 +2,7 @@
 
 use bitfield_struct::bitfield;
 
-use super::ring::wqe::{DatagramSegment, PortAndDomain};
+use super::wqe::{DatagramSeg, PortPd};
 use crate::memory::Pd;
 use crate::{Gid, Lid, LinkLayer, Mtu, PortNumber, QKey, Qpn};
 #[cfg(feature = "roce")]
@@ -276,9 +276,10 @@ pub(crate) struct Source {
 /// Where a datagram goes: an address handle with the peer's queue pair and key.
 ///
 /// It is plain data, made without the card, and works on the datagram queue pairs of one domain.
+#[doc(alias("ibv_ah", "ibv_create_ah"))]
 #[derive(Clone, Copy, Debug)]
 pub struct Destination {
-    pub(crate) segment: DatagramSegment,
+    pub(crate) segment: DatagramSeg,
     pub(crate) port_and_domain: (u8, u32),
     pub(crate) longest: u32,
 }
@@ -290,30 +291,30 @@ impl Destination {
         let flow = path
             .global
             .map_or(ClassAndFlow::new(), |global| global.class_and_flow());
-        let mut segment = DatagramSegment {
-            port_and_domain: PortAndDomain::new()
+        let mut segment = DatagramSeg {
+            port_pd: PortPd::new()
                 .with_port(path.port.get())
                 .with_pd(pd.number()),
-            source: path.source().into(),
-            lid: path.lid.get().into(),
-            rate: path.rate_code(),
-            level_class_flow: flow.with_lead(path.level()).into_bits().into(),
-            qpn: qpn.get().into(),
+            g_slid: path.source().into(),
+            dlid: path.lid.get().into(),
+            stat_rate: path.rate_code(),
+            sl_tclass_flowlabel: flow.with_lead(path.level()).into_bits().into(),
+            dqpn: qpn.get().into(),
             qkey: qkey.get().into(),
-            ..DatagramSegment::default()
+            ..DatagramSeg::default()
         };
         if let Some(global) = &path.global {
             (segment.gid_index, segment.hop_limit) = (global.source_index, global.hop_limit);
-            segment.gid = global.destination.octets();
+            segment.dgid = global.destination.octets();
         }
         #[cfg(feature = "roce")]
         if let Some(ethernet) = &path.ethernet {
             segment.mac = ethernet.destination.octets();
-            segment.port_and_domain.set_tagged(ethernet.vlan.is_some());
+            segment.port_pd.set_vlan_present(ethernet.vlan.is_some());
             segment.vlan = path.vlan_tag().map_or(0, u16::from).into();
             if ethernet.destination.is_multicast() {
                 // The card goes by the LID even here.
-                segment.lid = Lid::FIRST_MULTICAST.get().into();
+                segment.dlid = Lid::FIRST_MULTICAST.get().into();
             }
         }
         Self {

@@ -1,25 +1,24 @@
-//! What a request can carry: buffers, lists of them, inline bytes and raw segments.
+//! What a request can carry: buffers, lists of them, inline bytes and raw SGEs.
 
-use core::fmt;
+use core::mem::offset_of;
+use core::{fmt, slice};
 
 use bareverbs_hal::Bus;
 
 use super::PostError;
-use super::hint::QUICK_PATHS;
-use super::piece::Pieces;
-use super::ring::Pocket;
-use super::ring::wqe::{self, Entry, LONGEST_SEGMENT};
+use super::ring::{Entry, Wq};
+use super::wqe::{CHUNK, DataSeg, LONGEST_SEGMENT};
 use crate::LocalKey;
 use crate::memory::{Buffer, ReadOnly};
 use crate::owned::Home;
 
-/// Memory named as the card names it, for the raw posts.
+/// Memory named as the card names it, for the raw posts: an SGE.
+#[doc(alias("ibv_sge", "sge"))]
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(C, align(8))]
 pub struct Segment {
-    pub(crate) address: u64,
-    /// Side by side, so that a post moves them as one.
-    len_and_key: [u32; 2],
+    pub(super) addr: u64,
+    /// The length in the lower half, so that a post moves both as one.
+    lkey_and_len: u64,
 }
 
 impl Segment {
@@ -28,37 +27,48 @@ impl Segment {
     #[must_use]
     pub const fn new(address: u64, len: u32, key: LocalKey) -> Self {
         Self {
-            address,
-            len_and_key: [len, key.get()],
+            addr: address,
+            lkey_and_len: (key.get() as u64) << u32::BITS | len as u64,
         }
     }
 
-    /// The key in the upper half, and the length in the lower.
-    #[inline(always)]
-    pub(super) const fn key_and_len(self) -> u64 {
-        let both: u64 = zerocopy::transmute!(self.len_and_key);
-        if cfg!(target_endian = "big") {
-            both.rotate_left(u32::BITS)
-        } else {
-            both
+    #[inline]
+    pub(super) const fn len(self) -> u32 {
+        self.lkey_and_len as u32
+    }
+
+    #[inline]
+    pub(super) const fn lkey(self) -> u32 {
+        (self.lkey_and_len >> u32::BITS) as u32
+    }
+
+    /// Stores it as a [`DataSeg`]. In a send WQE, the first word of a chunk comes last.
+    #[inline]
+    pub(super) fn store<const MIN: usize>(self, wqe: Entry<'_, impl Bus, MIN>, offset: usize) {
+        wqe.store32(offset + offset_of!(DataSeg, lkey), self.lkey());
+        wqe.store64(offset + offset_of!(DataSeg, addr), self.addr);
+        if MIN == CHUNK && offset.is_multiple_of(CHUNK) {
+            wqe.bus.order_stores();
         }
+        wqe.store32(offset + offset_of!(DataSeg, byte_count), self.len());
     }
 
-    #[inline(always)]
-    pub(crate) const fn len(self) -> u32 {
-        self.key_and_len() as u32
-    }
-
-    #[inline(always)]
-    pub(crate) const fn key(self) -> u32 {
-        (self.key_and_len() >> u32::BITS) as u32
+    /// Stores it in two moves, in no particular order. That is quicker for one that was loaded whole.
+    #[inline]
+    pub(super) fn store_packed<const MIN: usize>(
+        self,
+        wqe: Entry<'_, impl Bus, MIN>,
+        offset: usize,
+    ) {
+        wqe.store64(offset, self.lkey_and_len.rotate_left(u32::BITS));
+        wqe.store64(offset + offset_of!(DataSeg, addr), self.addr);
     }
 }
 
 impl fmt::Debug for Segment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (address, [len, key]) = (self.address, self.len_and_key);
-        write!(f, "Segment({len} bytes at {address:#x}, key {key:#010x})")
+        let (addr, len, lkey) = (self.addr, self.len(), self.lkey());
+        write!(f, "Segment({len} bytes at {addr:#x}, key {lkey:#010x})")
     }
 }
 
@@ -66,11 +76,8 @@ impl From<&Buffer> for Segment {
     /// Names the bytes that the buffer holds, up to 2 GiB.
     #[inline]
     fn from(buffer: &Buffer) -> Self {
-        Self::new(
-            buffer.address(),
-            buffer.len().min(LONGEST_SEGMENT) as u32,
-            buffer.local_key(),
-        )
+        let len = buffer.len().min(LONGEST_SEGMENT) as u32;
+        Self::new(buffer.address(), len, buffer.local_key())
     }
 }
 
@@ -84,12 +91,13 @@ impl From<&Buffer> for Segment {
 /// | `()` | nothing |
 /// | [`Segment`], `&[Segment]` | that memory; raw posts only |
 /// | an array of buffers, read-only ranges or segments | each in turn |
+#[doc(alias = "sg_list")]
 pub trait Payload: Data {}
 
 impl<T: Data> Payload for T {}
 
 /// What a receive or a read can fill: a [`Buffer`], an array of them, `()`, or raw [`Segment`]s.
-pub trait Sink: Pieces {}
+pub trait Sink: Payload {}
 
 impl Sink for () {}
 impl Sink for Buffer {}
@@ -99,154 +107,276 @@ impl<const N: usize> Sink for [Segment; N] {}
 impl Sink for &[Segment] {}
 
 /// An operation or payload that safe code may post.
+// No other crate can make either, and so none can widen this.
 #[diagnostic::on_unimplemented(
     note = "raw segments and key operations go through the `unsafe` posts"
 )]
-pub trait Safe: Sealed {}
+pub trait Safe {}
 
-pub trait Sealed {}
+impl Safe for () {}
+impl Safe for Buffer {}
+impl Safe for ReadOnly {}
+impl Safe for &[u8] {}
+impl<const N: usize> Safe for &[u8; N] {}
+impl<T: Safe, const N: usize> Safe for [T; N] {}
 
-impl<T: Sealed> Safe for T {}
-
-impl Sealed for () {}
-impl Sealed for Buffer {}
-impl Sealed for ReadOnly {}
-impl Sealed for &[u8] {}
-impl<const N: usize> Sealed for &[u8; N] {}
-impl<T: Sealed, const N: usize> Sealed for [T; N] {}
-
-/// What a queue can take.
-pub struct Bounds<'a> {
-    /// Where in an entry the payload starts.
-    pub(crate) offset: usize,
-    pub(crate) stride: usize,
-    pub(crate) segments: usize,
-    pub(crate) home: &'a Home,
-}
-
-pub trait Data: Sized {
-    /// Whether lengths are to be checked; raw segments are taken on trust.
-    const CHECKED: bool = true;
-    const INLINE: bool = false;
-    /// Whether its completions must take the careful path: it is a list, or only kept alive.
-    const NEEDS_CARE: bool = false;
+/// Memory that takes one SGE.
+pub trait Element: Sized {
+    /// Whether its lengths are taken on trust.
+    const RAW: bool = false;
 
     /// The bytes to send.
-    fn total(&self) -> u64;
+    fn len(&self) -> usize;
 
-    /// The bytes that would fit.
-    #[inline(always)]
-    fn room(&self) -> u64 {
-        0
+    /// The bytes that the card may fill.
+    #[inline]
+    fn capacity(&self) -> usize {
+        self.len()
     }
 
-    /// Makes `len` bytes, no more than the room, the ones that the card fills.
-    #[inline(always)]
-    fn expect(&mut self, _len: usize) {}
+    #[inline]
+    fn set_len(&mut self, _len: usize) {}
 
-    /// Whether it is of the commonest shape, for which `gather` at `offset` has no choices to make.
-    #[inline(always)]
-    fn is_simple(&self, _offset: usize) -> bool {
-        true
+    /// The buffer that it is, or is a view of.
+    fn buffer(&self) -> Option<&Buffer>;
+
+    /// Hands its bytes to the card. Their length has been checked.
+    fn to_send(&self, bus: &impl Bus) -> Segment;
+
+    /// Hands its capacity to the card.
+    #[inline]
+    fn to_fill(&self, bus: &impl Bus) -> Segment {
+        self.to_send(bus)
     }
 
-    fn check(&self, bounds: &Bounds<'_>) -> Result<(), PostError>;
+    /// Leaves what must live until the completion, at `position` in the request at `counter`.
+    #[inline]
+    fn hold<const MIN: usize>(self, _wq: &mut Wq<MIN>, _counter: u32, _position: usize) {}
+}
 
-    /// Writes the payload's part of a send entry, and returns the offset after it.
-    ///
-    /// # Safety
-    ///
-    /// It passed `check` for this entry and offset, and is shorter than 2 GiB.
-    unsafe fn gather<B: Bus>(&self, entry: Entry<'_, B>, offset: usize, bus: &B) -> usize;
+impl Element for Buffer {
+    #[inline]
+    fn len(&self) -> usize {
+        self[..].len()
+    }
 
-    #[inline(always)]
-    fn keep(self, _pocket: Pocket<'_>) {}
+    #[inline]
+    fn capacity(&self) -> usize {
+        self.capacity()
+    }
+
+    #[inline]
+    fn set_len(&mut self, len: usize) {
+        self.set_len_clamped(len);
+    }
+
+    #[inline]
+    fn buffer(&self) -> Option<&Buffer> {
+        Some(self)
+    }
+
+    #[inline]
+    fn to_send(&self, bus: &impl Bus) -> Segment {
+        self.sync_for_device(false, bus);
+        Segment::new(self.address(), self.len() as u32, self.local_key())
+    }
+
+    #[inline]
+    fn to_fill(&self, bus: &impl Bus) -> Segment {
+        self.sync_for_device(true, bus);
+        let len = self.capacity().min(LONGEST_SEGMENT) as u32;
+        Segment::new(self.address(), len, self.local_key())
+    }
+
+    #[inline]
+    fn hold<const MIN: usize>(self, wq: &mut Wq<MIN>, counter: u32, position: usize) {
+        wq.hold(counter, position, self, true);
+    }
+}
+
+impl Element for ReadOnly {
+    #[inline]
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    #[inline]
+    fn buffer(&self) -> Option<&Buffer> {
+        Some(&self.0)
+    }
+
+    #[inline]
+    fn to_send(&self, bus: &impl Bus) -> Segment {
+        self.0.to_send(bus)
+    }
+
+    #[inline]
+    fn hold<const MIN: usize>(self, wq: &mut Wq<MIN>, counter: u32, position: usize) {
+        wq.hold(counter, position, Buffer::keep_alive(self.0.backing), false);
+    }
+}
+
+impl Element for Segment {
+    const RAW: bool = true;
+
+    #[inline]
+    fn len(&self) -> usize {
+        Segment::len(*self) as usize
+    }
+
+    #[inline]
+    fn buffer(&self) -> Option<&Buffer> {
+        None
+    }
+
+    #[inline]
+    fn to_send(&self, _: &impl Bus) -> Segment {
+        *self
+    }
+}
+
+/// A [`Payload`] as the queues see it: inline bytes, or a list of elements.
+pub trait Data: Sized {
+    type Element: Element;
+    const INLINE: bool = false;
+
+    #[inline]
+    fn inline(&self) -> &[u8] {
+        &[]
+    }
+
+    #[inline]
+    fn elements(&self) -> &[Self::Element] {
+        &[]
+    }
+
+    /// Those that it owns.
+    #[inline]
+    fn elements_mut(&mut self) -> &mut [Self::Element] {
+        &mut []
+    }
+
+    /// Leaves its buffers with the request at `counter`.
+    #[inline]
+    fn keep<const MIN: usize>(self, _wq: &mut Wq<MIN>, _counter: u32) {}
+}
+
+impl<T: Element> Data for T {
+    type Element = T;
+
+    #[inline]
+    fn elements(&self) -> &[T] {
+        slice::from_ref(self)
+    }
+
+    #[inline]
+    fn elements_mut(&mut self) -> &mut [T] {
+        slice::from_mut(self)
+    }
+
+    #[inline]
+    fn keep<const MIN: usize>(self, wq: &mut Wq<MIN>, counter: u32) {
+        self.hold(wq, counter, 0);
+    }
+}
+
+impl<T: Element, const N: usize> Data for [T; N] {
+    type Element = T;
+
+    #[inline]
+    fn elements(&self) -> &[T] {
+        self
+    }
+
+    #[inline]
+    fn elements_mut(&mut self) -> &mut [T] {
+        self
+    }
+
+    #[inline]
+    fn keep<const MIN: usize>(self, wq: &mut Wq<MIN>, counter: u32) {
+        for (position, element) in self.into_iter().enumerate() {
+            element.hold(wq, counter, position);
+        }
+    }
+}
+
+impl Data for &[Segment] {
+    type Element = Segment;
+
+    #[inline]
+    fn elements(&self) -> &[Segment] {
+        self
+    }
+}
+
+impl Data for () {
+    type Element = Buffer;
 }
 
 impl Data for &[u8] {
+    type Element = Buffer;
     const INLINE: bool = true;
 
-    #[inline(always)]
-    fn total(&self) -> u64 {
-        self.len() as u64
-    }
-
-    #[inline(always)]
-    fn is_simple(&self, offset: usize) -> bool {
-        (1..=wqe::chunk_room(offset)).contains(&self.len())
-    }
-
-    #[inline(always)]
-    fn check(&self, bounds: &Bounds<'_>) -> Result<(), PostError> {
-        // Every entry has the whole of the chunk in which its payload starts.
-        if self.len() <= wqe::chunk_room(bounds.offset) {
-            return Ok(());
-        }
-        match wqe::inline_room(bounds.offset, bounds.stride) {
-            limit if self.len() <= limit => Ok(()),
-            limit => Err(PostError::InlineTooLong {
-                len: self.len().try_into().unwrap_or(u32::MAX),
-                limit: limit as u32,
-            }),
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn gather<B: Bus>(&self, entry: Entry<'_, B>, offset: usize, _: &B) -> usize {
-        // SAFETY: the caller's check.
-        unsafe {
-            if QUICK_PATHS && self.len() <= wqe::chunk_room(offset) {
-                entry.inline_short(offset, self)
-            } else {
-                entry.inline(offset, self)
-            }
-        }
+    #[inline]
+    fn inline(&self) -> &[u8] {
+        self
     }
 }
 
 impl<const N: usize> Data for &[u8; N] {
+    type Element = Buffer;
     const INLINE: bool = true;
 
-    #[inline(always)]
-    fn total(&self) -> u64 {
-        N as u64
-    }
-
-    #[inline(always)]
-    fn check(&self, bounds: &Bounds<'_>) -> Result<(), PostError> {
-        self.as_slice().check(bounds)
-    }
-
-    #[inline(always)]
-    unsafe fn gather<B: Bus>(&self, entry: Entry<'_, B>, offset: usize, bus: &B) -> usize {
-        // SAFETY: the caller's promise.
-        unsafe { self.as_slice().gather(entry, offset, bus) }
+    #[inline]
+    fn inline(&self) -> &[u8] {
+        *self
     }
 }
 
-/// Memory that a request does not send, but must keep alive.
-pub(crate) struct Held(pub(crate) Buffer);
+#[inline]
+fn sum<T>(elements: &[T], len: impl Fn(&T) -> usize) -> u64 {
+    let add = |sum: u64, element| sum.saturating_add(len(element) as u64);
+    elements.iter().fold(0, add)
+}
 
-impl Data for Held {
-    const NEEDS_CARE: bool = true;
+/// The bytes to send.
+#[inline]
+pub(super) fn total_len(data: &impl Data) -> u64 {
+    data.inline().len() as u64 + sum(data.elements(), Element::len)
+}
 
-    #[inline(always)]
-    fn total(&self) -> u64 {
-        0
+/// The bytes that the card may fill.
+#[inline]
+pub(super) fn total_capacity(data: &impl Data) -> u64 {
+    sum(data.elements(), Element::capacity)
+}
+
+/// Makes the first `len` bytes of the capacity the ones that the card fills.
+#[inline]
+pub(super) fn set_total_len(data: &mut impl Data, mut len: usize) {
+    for element in data.elements_mut() {
+        element.set_len(len);
+        len = len.saturating_sub(element.len());
     }
+}
 
-    #[inline(always)]
-    fn check(&self, bounds: &Bounds<'_>) -> Result<(), PostError> {
-        self.0.check(bounds)
-    }
+#[inline]
+pub(super) fn is_ours(element: &impl Element, home: &Home) -> bool {
+    element
+        .buffer()
+        .is_none_or(|buffer| buffer.belongs_to(home))
+}
 
-    #[inline(always)]
-    unsafe fn gather<B: Bus>(&self, _: Entry<'_, B>, offset: usize, _: &B) -> usize {
-        offset
-    }
-
-    #[inline(always)]
-    fn keep(self, mut pocket: Pocket<'_>) {
-        pocket.hold_any(0, self.0);
+/// Refuses a list of more than `max_sge`, which is at least 1, and the buffers of another card.
+#[inline]
+pub(super) fn check_list(data: &impl Data, max_sge: usize, home: &Home) -> Result<(), PostError> {
+    match data.elements() {
+        list if list.len() > max_sge.max(1) => Err(PostError::TooManySegments {
+            given: list.len().try_into().unwrap_or(u32::MAX),
+            limit: max_sge as u32,
+        }),
+        list if list.iter().all(|element| is_ours(element, home)) => Ok(()),
+        _ => Err(PostError::ForeignBuffer),
     }
 }

@@ -4,18 +4,23 @@
 //! and the set takes the ring back when it next starts a run of posts, skipping the entries that
 //! the device has used. Neither waits for the other, and a post takes no lock:
 //!
-//! - A post stores where it is about to write in [`Posting`], and then looks for announcements.
+//! - A post [marks](super::signal::SetSignals::begin_post) its queue pair, and then looks for announcements.
 //! - The device announces that it borrows the ring, lets two firmware commands pass, and then
-//!   looks at `Posting`.
+//!   looks for that mark.
 //!
 //! So either the post sees the announcement or the device sees the post. The two commands stand in
 //! for a fence in the post: a core's stores are visible long before they have ended.
 
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
-use core::sync::atomic::{AtomicU32, AtomicUsize, compiler_fence};
+use core::mem::offset_of;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use super::handle::Handle;
-use super::ring::wqe::Opcode;
+use bareverbs_hal::Bus;
+use zerocopy::FromZeros;
+
+use super::ring::Ring;
+use super::sq::SendQueue;
+use super::wqe::{CHUNK, CtrlSeg, Opcode, RaddrSeg, UNIT};
 
 /// What a keep-alive probe is. The peer's queue pair must allow it; no key is needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,47 +32,44 @@ pub enum Probe {
     Read,
 }
 
-impl Probe {
-    pub(crate) fn opcode(self) -> Opcode {
-        match self {
-            Self::Write => Opcode::Write,
-            Self::Read => Opcode::Read,
-        }
-    }
+/// A send ring as its device sees it.
+pub(crate) struct BorrowedRing {
+    pub(super) ring: Ring<CHUNK>,
+    pub(super) depth: u32,
 }
 
-/// Where a set may be in the middle of a post: at the address of one WQE, or anywhere in one queue.
-#[derive(Default)]
-pub(super) struct Posting(AtomicUsize);
-
-impl Posting {
-    /// Odd, as no WQE's address is.
-    const fn anywhere_in(queue: Handle) -> usize {
-        queue.offset as usize | 1
+impl BorrowedRing {
+    /// Whether `counter` is the first WQE that has not been posted. The owner bits tell, so the
+    /// card's word for it need not be trusted.
+    pub(super) fn ends_at(&self, counter: u16, bus: &impl Bus) -> bool {
+        let is_posted = |counter: u16| {
+            let wqe = self.ring.entry(counter.into(), bus);
+            let owner = wqe.load32(offset_of!(CtrlSeg, owner_opcode)) & CtrlSeg::OWNER;
+            (owner != 0) == self.ring.is_odd_pass(counter.into())
+        };
+        is_posted(counter.wrapping_sub(1)) && !is_posted(counter)
     }
 
-    /// Needs no [`end`](Self::end): the WQE's owner bit shows when the post is over.
-    #[inline(always)]
-    pub(super) fn begin_at(&self, wqe: usize) {
-        self.0.store(wqe, Release);
-        compiler_fence(SeqCst);
-    }
+    /// # Safety
+    ///
+    /// The ring [ends at](Self::ends_at) `counter`, the card holds at most `depth` WQEs, and the
+    /// set leaves that WQE and the one before those alone meanwhile.
+    pub(crate) unsafe fn post(&self, counter: u16, probe: Probe, bus: &impl Bus) {
+        let counter = u32::from(counter);
+        let completed = counter.wrapping_sub(SendQueue::most_wqes(self.depth, true));
+        let headroom = self.ring.entry(completed, bus);
+        headroom.stamp(headroom.len());
 
-    #[inline(always)]
-    pub(super) fn begin_in(&self, queue: Handle) {
-        self.begin_at(Self::anywhere_in(queue));
-    }
-
-    #[inline(always)]
-    pub(crate) fn end(&self) {
-        self.0.store(0, Release);
-    }
-
-    /// Whether the set may be posting to `queue`, or writing the WQE at `wqe`. Ask before reading
-    /// that one's owner bit.
-    pub(crate) fn covers(&self, queue: Handle, wqe: Option<usize>) -> bool {
-        let place = self.0.load(Acquire);
-        Some(place) == wqe || place == Self::anywhere_in(queue)
+        let mut ctrl = CtrlSeg::new(match probe {
+            Probe::Write => Opcode::RdmaWrite,
+            Probe::Read => Opcode::RdmaRead,
+        });
+        ctrl.owner_opcode |= CtrlSeg::OWNER * u32::from(self.ring.is_odd_pass(counter));
+        ctrl.qpn_vlan = ((size_of::<CtrlSeg>() + size_of::<RaddrSeg>()) / UNIT) as u32;
+        let wqe = self.ring.entry(counter, bus);
+        wqe.store_segment(size_of::<CtrlSeg>(), &RaddrSeg::new_zeroed());
+        wqe.set_flags(&ctrl);
+        wqe.publish(&ctrl);
     }
 }
 
@@ -88,6 +90,8 @@ impl Loan {
     /// The set has nothing outstanding.
     const QUIET: u32 = 1 << 30;
     const WRITING: u32 = 1 << 29;
+    /// The set may start no more runs.
+    const CLOSED: u32 = 1 << 28;
     /// A multiple of any WQE counter's range, so it may wrap.
     const COUNT: u32 = (1 << 28) - 1;
 
@@ -119,6 +123,12 @@ impl Loan {
         self.0.load(Acquire) & Self::QUIET != 0
     }
 
+    /// Keeps the ring from the set for good, and says whether it is quiet. That is one step, so
+    /// that a post on another core is either refused or makes the ring count as busy.
+    pub(crate) fn close(&self) -> bool {
+        self.0.fetch_or(Self::CLOSED, AcqRel) & Self::QUIET != 0
+    }
+
     /// Counts a probe, unless the set has taken the ring back. [`written`](Self::written) follows.
     pub(crate) fn claim(&self) -> bool {
         let counted = |word: u32| {
@@ -132,15 +142,33 @@ impl Loan {
         self.0.fetch_and(!Self::WRITING, Release);
     }
 
-    pub(crate) fn take_back(&self) -> Returned {
+    /// Nothing once the ring is closed.
+    pub(crate) fn take_back(&self) -> Option<Returned> {
         // Most runs start with nothing to take, and are spared the atomic write.
-        let word = match self.0.load(Acquire) {
-            0 => 0,
-            _ => self.0.fetch_and(Self::WRITING, AcqRel),
-        };
-        Returned {
+        let taken = |word| (word != 0 && word & Self::CLOSED == 0).then_some(word & Self::WRITING);
+        let (Ok(word) | Err(word)) = self.0.fetch_update(AcqRel, Acquire, taken);
+        (word & Self::CLOSED == 0).then_some(Returned {
             probes: word & Self::COUNT,
             is_writing: word & Self::WRITING != 0,
-        }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_post_that_meets_a_close_is_refused_or_counted() {
+        let loan = Loan::default();
+        loan.renew();
+        assert!(loan.close());
+        assert!(loan.take_back().is_none());
+        assert!(loan.is_quiet());
+
+        loan.renew();
+        assert!(loan.take_back().is_some());
+        assert!(!loan.close());
+        assert!(loan.take_back().is_none());
     }
 }

@@ -5,35 +5,32 @@ use core::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
 use bareverbs_hal::{Bus, Instant, Platform, Shared};
 
-use super::doorbell::Doorbells;
+use super::cq::CompletionQueue;
 use super::handle::Handle;
 use super::hardware::{CqHardware, QpHardware, RingMemory, SrqHardware};
 use super::options::Service;
-use super::ring::{CompletionRing, ReceiveRing, SendRing, SharedRing};
+use super::rq::ReceiveQueue;
 use super::signal::{Phase, QueueSignal, SetSignals, Worklist};
-use super::slab::{Slab, Stored};
-use super::{Failure, PostError, Qp, Srq, Verb, WITH_SRQ};
+use super::slab::Slab;
+use super::sq::SendQueue;
+use super::srq::SharedReceiveQueue;
+use super::uar::Uar;
+use super::{Failure, Qp, Srq, Verb, WITH_SRQ};
 use crate::error::Verbs;
 use crate::owned::{Home, Owned};
 use crate::{CqNumber, Mtu};
 
 /// The data path's half of a queue pair.
-pub(crate) struct Pair {
-    pub(crate) send: SendRing,
-    pub(crate) receive: ReceiveRing,
+pub(crate) struct QueuePair {
+    pub(crate) sq: SendQueue,
+    pub(crate) rq: ReceiveQueue,
     pub(crate) handle: Handle,
-    /// The set's, here too so that a batch needs only the pair.
-    pub(crate) home: Home,
     /// What it can never do, and what its route rules out.
     pub(crate) forbidden: Verbs,
     /// What it can never do.
     pub(crate) unsupported: Verbs,
-    /// Its send doorbell, in the card's byte order.
-    pub(crate) doorbell: u32,
-    /// The longest entry to send by BlueFlame.
-    pub(crate) burst_limit: u32,
     pub(crate) longest_message: u32,
-    pub(crate) shared: Option<Handle>,
+    pub(crate) srq: Option<Handle>,
     pub(crate) service: Service,
     /// What the destinations of its datagrams must name.
     pub(crate) port_and_domain: (u8, u32),
@@ -41,6 +38,8 @@ pub(crate) struct Pair {
     pub(crate) too_long: u32,
     pub(crate) phase: Phase,
     pub(crate) failure: Option<Failure>,
+    /// The card has stopped.
+    pub(crate) stopped: bool,
     /// The set has completed all that a reset left behind.
     pub(crate) drained: bool,
     pub(crate) supervised: bool,
@@ -52,33 +51,22 @@ pub(crate) struct Pair {
     pub(crate) hardware: Option<Owned<QpHardware>>,
 }
 
-impl Pair {
-    /// Why nothing can be posted, other than a full queue.
-    pub(crate) fn refusal(&self, stopped: bool) -> Option<PostError> {
-        match self.phase {
-            _ if stopped => Some(PostError::CardStopped),
-            Phase::Sending if self.failure.is_none() => None,
-            Phase::Receiving if self.failure.is_none() => Some(PostError::NotReady),
-            _ => Some(PostError::Closed),
-        }
-    }
-
+impl QueuePair {
     /// Readies the rings for a card that does not hold them yet.
     pub(crate) fn restart(&mut self, bus: &impl Bus) {
-        self.send.restart(bus);
-        self.receive.restart(bus);
-        self.receive.set_open(true);
+        self.sq.restart(bus);
+        self.rq.restart(bus);
         (self.phase, self.failure, self.drained, self.watch) =
             (Phase::Receiving, None, false, None);
     }
 
     fn requests(&self) -> u32 {
-        self.send.depth + self.receive.depth + u32::from(self.send.has_probes())
+        self.sq.wq.depth + self.rq.wq.depth + u32::from(self.sq.has_probes())
     }
 
     /// Whether it has sends that may yet arrive.
     fn is_sending(&self) -> bool {
-        self.send.outstanding() != 0 && self.phase <= Phase::Draining && self.failure.is_none()
+        self.sq.wq.outstanding() != 0 && self.phase <= Phase::Draining && self.failure.is_none()
     }
 
     fn enter(&mut self, phase: Phase, signal: &QueueSignal) {
@@ -92,19 +80,19 @@ impl Pair {
             self.longest_message = mtu.bytes() as u32;
         }
         self.phase = phase;
-        self.send.end_run();
+        self.sq.end_run();
         if !has_failed && phase <= Phase::Sending {
             self.failure = self.failure.filter(|&failure| failure == Failure::Flushed);
         }
         if phase >= Phase::Closed {
-            self.receive.set_open(false);
+            self.rq.set_open(false);
         }
     }
 }
 
 /// The data path's half of a shared receive queue.
 pub(crate) struct SharedQueue {
-    pub(crate) ring: SharedRing,
+    pub(crate) rq: SharedReceiveQueue,
     pub(crate) handle: Handle,
     pub(crate) phase: Phase,
     /// The queue pairs that take receives from it.
@@ -114,33 +102,16 @@ pub(crate) struct SharedQueue {
     pub(crate) hardware: Option<Owned<SrqHardware>>,
 }
 
-impl Stored for Pair {}
-
-impl Stored for SharedQueue {
-    const EXISTS: bool = WITH_SRQ;
-}
+pub(crate) type Qps = Slab<QueuePair, true>;
+pub(crate) type Srqs = Slab<SharedQueue, WITH_SRQ>;
 
 #[derive(Default)]
 pub(crate) struct Queues {
-    pub(crate) pairs: Slab<Pair>,
-    pub(crate) shared: Slab<SharedQueue>,
+    pub(crate) qps: Qps,
+    pub(crate) srqs: Srqs,
     /// The completion ring after a resize, and the one that a resize under way will bring.
     pub(crate) ring: Option<Owned<RingMemory>>,
     pub(crate) next_ring: Option<Owned<RingMemory>>,
-}
-
-/// The queue pair of the last completion, if the next can be handled as simply.
-pub(crate) struct Recent {
-    /// The first word of its entries, widened so that no entry matches [`NONE`](Self::NONE).
-    pub(crate) word: u64,
-    pub(crate) offset: u32,
-}
-
-impl Recent {
-    pub(crate) const NONE: Self = Self {
-        word: u64::MAX,
-        offset: 0,
-    };
 }
 
 /// A completion queue, the queue pairs and shared receive queues that report to it, and doorbells
@@ -149,14 +120,14 @@ impl Recent {
 /// The completion queue cannot overflow, because a queue is created only if its whole depth fits.
 /// Dropping the set has its device destroy everything in it; the buffers that it holds are freed
 /// once the card has let go of them.
+#[doc(alias("ibv_cq", "cq"))]
 #[repr(C)]
 pub struct QueueSet<P: Platform> {
     pub(crate) queues: Queues,
     // What posts and polls write lies between two cache lines' worth that they do not, so that sets
     // side by side share no written line.
-    pub(crate) completions: CompletionRing,
-    pub(crate) recent: Recent,
-    pub(crate) doorbells: Doorbells<P::Bar>,
+    pub(crate) cq: CompletionQueue,
+    pub(crate) uar: Uar<P::Bar>,
     /// The abandoned queue whose requests are being completed.
     pub(crate) draining: Option<u32>,
     pub(crate) strays: u32,
@@ -195,6 +166,7 @@ impl<P: Platform> QueueSet<P> {
     ///
     /// A set that is still being created gets its event when that ends, with or without an entry.
     /// Completions that the set makes itself, for a destroyed queue or a stopped card, raise none.
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self, wake: Wake) {
         self.listen();
         if self.stopped {
@@ -208,18 +180,17 @@ impl<P: Platform> QueueSet<P> {
             }
         }
         let events = self.signals.events.load(Acquire);
-        let doorbell = self.completions.arm(
+        let doorbell = self.cq.arm(
             self.number.get(),
             events,
             wake == Wake::Solicited,
             &self.bus,
         );
-        self.bus.before_doorbell();
-        self.doorbells.arm(doorbell);
+        self.uar.arm_cq(doorbell, &self.bus);
     }
 
     /// Takes in whatever the device has announced.
-    #[cfg_attr(not(optimize_for_size), inline(always))]
+    #[inline]
     pub(crate) fn listen(&mut self) {
         if !self.signals.changed.is_empty() {
             self.take_announcements();
@@ -227,7 +198,6 @@ impl<P: Platform> QueueSet<P> {
     }
 
     #[cold]
-    #[inline(never)]
     fn take_announcements(&mut self) {
         let queues = self.signals.queues.len() as u32;
         while let Some(index) = self.signals.changed.take() {
@@ -248,13 +218,14 @@ impl<P: Platform> QueueSet<P> {
         } else {
             Phase::Receiving
         });
-        let Queues { pairs, shared, .. } = &mut self.queues;
-        if let Some(pair) = pairs.at_mut(index) {
+        let Queues { qps, srqs, .. } = &mut self.queues;
+        if let Some(pair) = qps.at_mut(index) {
             pair.enter(phase, signal);
-            if pair.supervised && pair.send.outstanding() == 0 && pair.failure.is_none() {
+            pair.stopped = self.stopped;
+            if pair.supervised && pair.sq.wq.outstanding() == 0 && pair.failure.is_none() {
                 signal.loan.mark_quiet();
             }
-        } else if let Some(queue) = shared.at_mut(index.wrapping_sub(pairs.places())) {
+        } else if let Some(queue) = srqs.at_mut(index.wrapping_sub(qps.places())) {
             queue.phase = phase;
         }
         if phase >= Phase::Botched || self.signals.is_delivered(index) {
@@ -264,70 +235,69 @@ impl<P: Platform> QueueSet<P> {
 
     /// The protection domain of `qp`, unless the handle is stale.
     pub(crate) fn pd_of(&self, qp: Qp) -> Option<&crate::Pd> {
-        Some(self.queues.pairs.get(qp.0)?.hardware.as_ref()?.pd())
+        Some(self.queues.qps.get(qp.0)?.hardware.as_ref()?.pd())
     }
 
     /// Where the signals have `srq`.
     pub(crate) fn index_of(&self, srq: Srq) -> u32 {
-        self.queues.pairs.places() + srq.place()
+        self.queues.qps.places() + srq.place()
     }
 
-    pub(crate) fn adopt(&mut self, pair: Pair) {
+    pub(crate) fn adopt(&mut self, pair: QueuePair) {
         self.reserved += pair.requests();
-        if let Some(queue) = pair.shared.and_then(|srq| self.queues.shared.get_mut(srq)) {
+        if let Some(queue) = pair.srq.and_then(|srq| self.queues.srqs.get_mut(srq)) {
             queue.users += 1;
         }
-        self.queues.pairs.insert(pair.handle, pair);
+        self.queues.qps.insert(pair.handle, pair);
     }
 
     /// Finishes with an abandoned queue that has nothing left to flush.
     pub(super) fn retire(&mut self, index: u32) {
-        let Queues { pairs, shared, .. } = &mut self.queues;
-        let place = index.wrapping_sub(pairs.places());
-        if let Some(pair) = pairs.at_mut(index) {
+        let Queues { qps, srqs, .. } = &mut self.queues;
+        let place = index.wrapping_sub(qps.places());
+        if let Some(pair) = qps.at_mut(index) {
             pair.drained = pair.phase == Phase::Reset;
-            let is_unused = pair.shared.is_none() && pair.receive.outstanding() == 0;
+            let is_unused = pair.srq.is_none() && pair.rq.wq.outstanding() == 0;
             if pair.phase == Phase::Gone || (pair.phase == Phase::Botched && is_unused) {
-                self.recent = Recent::NONE;
                 self.reserved -= pair.requests();
                 if pair.supervised {
                     self.signals.queues[index as usize].vacate();
                     self.news.add(pair.position);
                 }
-                if let Some(queue) = pair.shared.and_then(|srq| shared.get_mut(srq)) {
+                if let Some(queue) = pair.srq.and_then(|srq| srqs.get_mut(srq)) {
                     queue.users -= 1;
                 }
-                pairs.remove(index);
+                qps.remove(index);
             }
-        } else if let Some(queue) = shared.at(place).filter(|queue| queue.phase == Phase::Gone) {
-            self.reserved -= queue.ring.depth;
-            shared.remove(place);
+        } else if let Some(queue) = srqs.at(place).filter(|queue| queue.phase == Phase::Gone) {
+            self.reserved -= queue.rq.wq.depth;
+            srqs.remove(place);
         }
     }
 
     pub(crate) fn is_drained(&mut self, qp: Qp) -> bool {
         self.tidy();
-        self.queues.pairs.get(qp.0).is_some_and(|pair| pair.drained)
+        self.queues.qps.get(qp.0).is_some_and(|pair| pair.drained)
     }
 }
 
 impl<P: Platform> Drop for QueueSet<P> {
     fn drop(&mut self) {
         self.listen();
-        for pair in self.queues.pairs.values_mut() {
+        for pair in self.queues.qps.values_mut() {
             let signal = &self.signals.queues[Qp(pair.handle).place() as usize];
             (signal.lingers).store(pair.supervised && pair.is_sending(), Release);
         }
         self.signals.dropped.store(true, Release);
         // The queues go first. The completion queue follows them, and holds the buffers until then.
-        for pair in self.queues.pairs.values_mut() {
+        for pair in self.queues.qps.values_mut() {
             if pair.supervised {
                 self.news.add(pair.position);
             }
             pair.hardware = None;
         }
         self.queues
-            .shared
+            .srqs
             .values_mut()
             .for_each(|queue| queue.hardware = None);
         // SAFETY: this is the set, being dropped.

@@ -4,16 +4,16 @@
 //! it happens when queues are made, changed or destroyed; an operation only reads one word.
 
 use core::cell::UnsafeCell;
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, compiler_fence};
 
 use bareverbs_hal::{OutOfTableMemory, Shared, Table, TableMemory};
 
-use super::Failure;
 use super::handle::Handle;
-use super::probe::{Loan, Posting};
+use super::probe::Loan;
 use super::set::Queues;
 use super::slab::NOWHERE;
+use super::{Failure, Qp};
 use crate::hw::QpState;
 use crate::owned::{Number, Owned};
 
@@ -40,7 +40,7 @@ impl Worklist {
         Table::<AtomicU32>::bytes_for(indices)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.first.load(Relaxed) == NOWHERE
     }
@@ -211,8 +211,9 @@ pub(crate) struct SetSignals {
     /// The set is gone, so its queues take no more commands.
     pub(crate) dropped: AtomicBool,
     pub(crate) doorbell_page: Owned<Number>,
-    /// Every post writes this, so it lies a cache line from either end.
-    pub(super) posting: Posting,
+    /// The serial of the queue pair that the set is posting to, or zero. Every post writes it, so
+    /// it lies a cache line from either end.
+    posting: AtomicU32,
     /// The queues of a dropped set: their buffers live until the device lets go of this too.
     remains: UnsafeCell<Option<Queues>>,
 }
@@ -239,7 +240,7 @@ impl SetSignals {
             fault: FirstFault::default(),
             dropped: AtomicBool::new(false),
             doorbell_page,
-            posting: Posting::default(),
+            posting: AtomicU32::new(0),
             remains: UnsafeCell::default(),
         })
     }
@@ -255,6 +256,23 @@ impl SetSignals {
         let signal = &self.queues[index as usize];
         let is_kept = !self.dropped.load(Acquire) || signal.lingers.load(Acquire);
         (signal.serial() == handle.serial.get() && is_kept).then_some(signal)
+    }
+
+    /// Comes before a post looks for announcements: see [`probe`](super::probe).
+    #[inline]
+    pub(super) fn begin_post(&self, qp: Qp) {
+        self.posting.store(qp.0.serial.get(), Release);
+        compiler_fence(SeqCst);
+    }
+
+    #[inline]
+    pub(super) fn end_post(&self) {
+        self.posting.store(0, Release);
+    }
+
+    /// Whether the set may be in the middle of a post to `qp`. Ask before reading the ring.
+    pub(super) fn is_posting(&self, qp: Qp) -> bool {
+        self.posting.load(Acquire) == qp.0.serial.get()
     }
 
     pub(crate) fn announce(&self, index: u32, phase: Phase) {

@@ -6,7 +6,6 @@ use core::ptr::NonNull;
 use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
 
 use super::handle::Handle;
-use super::hint::{in_one_register, usually};
 
 /// The end of a chain of places.
 pub(super) const NOWHERE: u32 = u32::MAX;
@@ -57,23 +56,21 @@ impl Directory {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn hash(&self, number: u32) -> usize {
         number as usize & self.links.len().wrapping_sub(1)
     }
 
-    #[cfg_attr(not(optimize_for_size), inline(always))]
+    #[inline]
     fn find(&self, number: u32) -> Option<u32> {
         let mut place = self.links.get(self.hash(number))?.bucket;
-        while place != NOWHERE {
-            // SAFETY: chains hold only places, and each place has a link.
-            let link = unsafe { self.links.get_unchecked(place as usize) };
+        loop {
+            let link = self.links.get(place as usize)?;
             if link.number == number {
                 return Some(place);
             }
             place = link.next;
         }
-        None
     }
 
     fn take(&mut self, number: u32) -> usize {
@@ -101,21 +98,15 @@ impl Directory {
     }
 }
 
-/// What a slab holds.
-pub(crate) trait Stored {
-    /// Whether this build can make one. If not, every look-up is known to fail.
-    const EXISTS: bool = true;
-}
-
-struct Slot<T: Stored> {
+struct Slot<T, const EXISTS: bool> {
     /// Zero exactly when there is no value.
     serial: u32,
     value: MaybeUninit<T>,
 }
 
-impl<T: Stored> Slot<T> {
+impl<T, const EXISTS: bool> Slot<T, EXISTS> {
     fn is_full(&self) -> bool {
-        T::EXISTS && self.serial != 0
+        EXISTS && self.serial != 0
     }
 
     fn get(&self) -> Option<&T> {
@@ -125,7 +116,7 @@ impl<T: Stored> Slot<T> {
     }
 
     fn get_mut(&mut self) -> Option<&mut T> {
-        // SAFETY: as above.
+        // SAFETY: a slot with a serial has a value.
         self.is_full()
             .then(|| unsafe { self.value.assume_init_mut() })
     }
@@ -142,25 +133,28 @@ impl<T: Stored> Slot<T> {
     }
 }
 
-impl<T: Stored> Drop for Slot<T> {
+impl<T, const EXISTS: bool> Drop for Slot<T, EXISTS> {
     fn drop(&mut self) {
         self.clear();
     }
 }
 
-pub(crate) struct Slab<T: Stored> {
-    slots: Table<Slot<T>>,
+/// Unless such values exist in this build, every look-up is known to fail.
+pub(crate) struct Slab<T, const EXISTS: bool> {
+    slots: Table<Slot<T, EXISTS>>,
     /// The offset after the last slot.
     end: u32,
     directory: Directory,
+    /// The number that was last looked up, and the offset of its value. CQEs come in streaks.
+    last: (u32, u32),
 }
 
-impl<T: Stored> Slab<T> {
+impl<T, const EXISTS: bool> Slab<T, EXISTS> {
     pub(crate) fn new(
         memory: &mut dyn TableMemory,
         places: usize,
     ) -> Result<Self, OutOfTableMemory> {
-        if !T::EXISTS {
+        if !EXISTS {
             return Ok(Self::default());
         }
         Ok(Self {
@@ -170,11 +164,13 @@ impl<T: Stored> Slab<T> {
             })?,
             end: Self::offset_of(places as u32),
             directory: Directory::new(memory, places)?,
+            last: (NOWHERE, 0),
         })
     }
 
     pub(crate) const fn bytes_for(places: usize) -> usize {
-        Table::<Slot<T>>::bytes_for(places) + Table::<Link>::bytes_for(Directory::buckets(places))
+        Table::<Slot<T, EXISTS>>::bytes_for(places)
+            + Table::<Link>::bytes_for(Directory::buckets(places))
     }
 
     pub(crate) fn places(&self) -> u32 {
@@ -196,6 +192,7 @@ impl<T: Stored> Slab<T> {
     /// Fills the [`vacancy`](Self::vacancy), which is the handle's place.
     pub(crate) fn insert(&mut self, handle: Handle, value: T) {
         let place = self.directory.take(handle.number);
+        self.last = (NOWHERE, 0);
         let slot = &mut self.slots[place];
         slot.value.write(value);
         slot.serial = handle.serial.get();
@@ -209,19 +206,22 @@ impl<T: Stored> Slab<T> {
     pub(super) fn remove(&mut self, place: u32) {
         if self.slots.get_mut(place as usize).is_some_and(Slot::clear) {
             self.directory.vacate(place);
+            self.last = (NOWHERE, 0);
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn find(&self, number: u32) -> Option<u32> {
         self.directory.find(number)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn by_number(&mut self, number: u32) -> Option<&mut T> {
-        let place = self.find(number)?;
-        // SAFETY: the directory lists only places that hold a value.
-        Some(unsafe { self.at_offset(Self::offset_of(place)) })
+        if number != self.last.0 || number == NOWHERE {
+            self.last = (number, Self::offset_of(self.find(number)?));
+        }
+        // SAFETY: the directory lists only places that hold a value, and `remove` clears `last`.
+        Some(unsafe { self.slot(self.last.1).value.assume_init_mut() })
     }
 
     #[inline]
@@ -234,38 +234,23 @@ impl<T: Stored> Slab<T> {
         self.slots.get_mut(place as usize)?.get_mut()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn offset_of(place: u32) -> u32 {
-        place * size_of::<Slot<T>>() as u32
+        place * size_of::<Slot<T, EXISTS>>() as u32
     }
 
     pub(super) const fn place_of(handle: Handle) -> u32 {
-        handle.offset / size_of::<Slot<T>>() as u32
+        handle.offset / size_of::<Slot<T, EXISTS>>() as u32
     }
 
     /// # Safety
     ///
     /// `offset` is that of a place.
-    #[inline(always)]
-    unsafe fn slot(&mut self, offset: u32) -> &mut Slot<T> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            in_one_register(
-                NonNull::from(&mut *self.slots)
-                    .cast()
-                    .byte_add(offset as usize),
-            )
-            .as_mut()
-        }
-    }
-
-    /// # Safety
-    ///
-    /// `offset` is that of a place that holds a value.
-    #[inline(always)]
-    pub(super) unsafe fn at_offset(&mut self, offset: u32) -> &mut T {
-        // SAFETY: the caller's promise.
-        unsafe { self.slot(offset).value.assume_init_mut() }
+    #[inline]
+    unsafe fn slot(&mut self, offset: u32) -> &mut Slot<T, EXISTS> {
+        let first = NonNull::from(&mut *self.slots).cast::<Slot<T, EXISTS>>();
+        // SAFETY: a place lies in the table, which is borrowed exclusively.
+        unsafe { first.byte_add(offset as usize).as_mut() }
     }
 
     pub(crate) fn get(&self, handle: Handle) -> Option<&T> {
@@ -274,18 +259,20 @@ impl<T: Stored> Slab<T> {
     }
 
     /// `handle` may be stale or of another slab, but is for values of this type.
-    #[cfg_attr(not(optimize_for_size), inline(always))]
+    #[inline]
     pub(crate) fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
+        if !EXISTS || handle.offset >= self.end {
+            return None;
+        }
         // SAFETY: a handle's offset is a whole number of slots, and a slot with a serial has a value.
         unsafe {
-            let slot =
-                usually(T::EXISTS && handle.offset < self.end).then(|| self.slot(handle.offset))?;
-            usually(slot.serial == handle.serial.get()).then(|| slot.value.assume_init_mut())
+            let slot = self.slot(handle.offset);
+            (slot.serial == handle.serial.get()).then(|| slot.value.assume_init_mut())
         }
     }
 }
 
-impl<T: Stored> Default for Slab<T> {
+impl<T, const EXISTS: bool> Default for Slab<T, EXISTS> {
     fn default() -> Self {
         Self {
             slots: Table::empty(),
@@ -294,6 +281,7 @@ impl<T: Stored> Default for Slab<T> {
                 links: Table::empty(),
                 vacant: NOWHERE,
             },
+            last: (NOWHERE, 0),
         }
     }
 }

@@ -5,12 +5,14 @@ use bareverbs_hal::Table;
 use super::footprint::MOST_SEGMENTS;
 use super::hardware::SrqHardware;
 use super::options::DEEPEST;
-use super::ring::{Ledger, Shape, SharedRing};
+use super::ring::{Shape, wq_table_bytes};
+use super::srq::SharedReceiveQueue;
 use super::{Footprint, XrcDomain};
 use crate::owned::Owned;
 use crate::{Capabilities, Error, Feature};
 
 /// The sizes of a shared receive queue.
+#[doc(alias = "ibv_srq_init_attr")]
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct SrqOptions {
@@ -65,7 +67,7 @@ impl SrqOptions {
             self.segments,
             card.max_receive_segments.saturating_sub(2).into(),
         )?;
-        Ok(SharedRing::shape(self.depth, self.segments))
+        Ok(SharedReceiveQueue::shape(self.depth, self.segments))
     }
 
     /// What the queue takes.
@@ -74,8 +76,8 @@ impl SrqOptions {
         if self.depth > DEEPEST || self.segments > MOST_SEGMENTS {
             return Footprint::IMPOSSIBLE;
         }
-        let shape = SharedRing::shape(self.depth, self.segments);
-        let tables = Ledger::bytes_for(shape.entries, self.segments)
+        let shape = SharedReceiveQueue::shape(self.depth, self.segments);
+        let tables = wq_table_bytes(shape, self.segments)
             + Table::<Option<u16>>::bytes_for(shape.entries as usize)
             + Owned::<SrqHardware>::BYTES;
         Footprint::with_ring(shape.bytes(), tables)

@@ -3,8 +3,8 @@
 use bareverbs_hal::Bus;
 
 use super::context::QpContext;
+use super::probe::BorrowedRing;
 use super::record::QpRecord;
-use super::ring::BorrowedRing;
 use crate::cmd::{Reply, parse};
 use crate::hw::QpState;
 use crate::{Error, Psn, Qpn};
@@ -60,17 +60,18 @@ pub(crate) fn decode(reply: &Reply) -> Result<SendReport, Error> {
 impl QpRecord {
     pub(crate) fn ring(&self) -> Result<BorrowedRing, Error> {
         let unsupervised = Error::Invalid("the queue pair is not supervised");
-        let ring = &self.hold.as_ref().ok_or(unsupervised)?.work_queue.ring;
-        let start = ring.spot(self.plan.offsets().0);
-        // SAFETY: the plan sized the ring, and the record holds it.
-        Ok(unsafe { BorrowedRing::new(start, self.plan.send, self.plan.send_depth) })
+        let memory = &self.hold.as_ref().ok_or(unsupervised)?.work_queue.ring;
+        Ok(BorrowedRing {
+            // SAFETY: the record holds the memory, and the ring is used only beside the record.
+            ring: unsafe { memory.ring(self.plan.offsets().0, self.plan.send) },
+            depth: self.plan.send_depth,
+        })
     }
 
     /// Whether the set has posted nothing from WQE `counter` on, and is not about to.
     pub(crate) fn ends_at(&self, ring: &BorrowedRing, counter: u16, bus: &impl Bus) -> bool {
-        let (loan, posting) = (&self.signal().loan, &self.signals.posting);
-        // After a probe the set's next post takes the ring back first, so a WQE's mark is an old one.
-        let wqe = (!loan.has_probed() && !loan.is_quiet()).then(|| ring.address(counter));
-        !posting.covers(self.qp.0, wqe) && ring.ends_at(counter, bus) && loan.is_borrowed()
+        !self.signals.is_posting(self.qp)
+            && ring.ends_at(counter, bus)
+            && self.signal().loan.is_borrowed()
     }
 }

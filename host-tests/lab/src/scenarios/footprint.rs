@@ -21,7 +21,7 @@ const UNUSED: [(&str, &[&str]); 2] = [
     (
         "selftest",
         &[
-            "SharedRing",
+            "SharedReceiveQueue",
             "memory..window",
             "memory..fast",
             "$GT$10reregister",

@@ -405,3 +405,34 @@ fn a_batch_costs_one_doorbell_and_a_short_request_one_burst_if_that_is_quicker()
         assert_eq!(bus_traffic(&mut a, sixteen), doorbell);
     }
 }
+
+#[test]
+fn a_completion_says_what_its_request_did() {
+    use CompletionOpcode::*;
+    let sim = Simulation::new(1);
+    let ([mut a, mut b], _cable) = linked(&sim, CardType::ConnectX3);
+    let (qa, qb) = connect(&mut a, &mut b, &wide());
+    let target = b.expose(&[0; 8]);
+    let (remote, [first, second, third]) = (target.remote(), [(); 3].map(|()| a.empty(8)));
+    let list = [a.holding(b"a"), a.holding(b"b")];
+    (0..3).for_each(|id| b.receive(qb, id, 8));
+    a.post(qa, Request::write((), remote).immediate(1).id(1));
+    a.post(qa, Request::send(()).unsignalled().id(0));
+    a.post(qa, Request::read(first, remote).id(2));
+    a.post(qa, Request::fetch_add(second, remote, 1).id(3));
+    a.post(qa, Request::compare_swap(third, remote, 0, 1).id(4));
+    assert_eq!(a.done(1).opcode(), Some(Write));
+    assert_eq!(a.done(0).opcode(), None);
+    let opcodes = [2, 3, 4].map(|id| a.done(id).opcode());
+    assert_eq!(opcodes, [Read, FetchAdd, CompareSwap].map(Some));
+    a.post(qa, Request::send(list).id(5));
+    assert_eq!([5, 5].map(|id| a.done(id).opcode()), [Some(Send); 2]);
+    let opcodes = [0, 1, 2].map(|id| b.done(id).opcode());
+    assert_eq!(opcodes, [ReceiveWrite, Receive, Receive].map(Some));
+
+    let (key, data) = (bareverbs_mlx4::RemoteKey::new(0), a.holding(b"a"));
+    a.post(qa, Request::write(data, RemoteSlice { key, ..remote }));
+    let failed = a.next();
+    assert_eq!(failed.status(), Err(Failure::RemoteAccess));
+    assert_eq!(failed.opcode(), None);
+}

@@ -132,7 +132,7 @@ impl<P: Platform> MadQueues<P> {
         self.set
             .post(qp, wqe::request(from, path, headers, buffer))
             .map_err(|refused| {
-                self.shelve(refused.value.0);
+                self.shelve(refused.value);
                 refused.error
             })
     }
@@ -154,7 +154,7 @@ impl<P: Platform> MadQueues<P> {
     /// The next datagram that has arrived on any port.
     pub fn receive(&mut self) -> Option<ReceivedMad> {
         loop {
-            let completion = self.set.poll_slowly()?;
+            let completion = self.set.poll_general(true)?;
             let (status, sender, is_receive) = (
                 completion.status(),
                 completion.sender(),

@@ -1,41 +1,38 @@
-//! Polling: from the card's entries, which are never trusted, to completions.
+//! Polling: from the card's CQEs, which are never trusted, to completions.
 //!
-//! An entry can only ever finish a request that is outstanding, and takes its buffer out of the
-//! ledger as it does. One that fits no such request is counted and passed over.
+//! A CQE can only ever finish a request that is outstanding, and takes its buffer out of the queue
+//! as it does. One that fits no such request is counted and passed over.
+//!
+//! Successes with at most one buffer are handled here, and all else in [`general`].
 
-mod careful;
+mod general;
 mod receive;
-mod streak;
 
 use core::hint::cold_path;
+use core::iter::zip;
 
-use bareverbs_hal::Platform;
+use bareverbs_hal::{Bus, Platform};
 
-use super::completion::QueueWord;
-use super::hint::QUICK_PATHS;
-use super::ring::Marks;
-use super::set::{Pair, Queues, Recent};
+use super::cq::Cqe;
+use super::cq::opcode::{RECEIVED, RECV_RDMA_WRITE_IMM, SENT};
+use super::handle::Handle;
+use super::ring::WorkRequest;
 use super::{Completion, QueueSet};
-
-enum Quick {
-    Done(Completion),
-    Empty,
-    Unusual,
-}
 
 impl<P: Platform> QueueSet<P> {
     /// The next completion, if there is one. It never waits and reads no register.
-    #[inline(always)]
+    #[doc(alias = "ibv_poll_cq")]
+    #[inline]
     pub fn poll(&mut self) -> Option<Completion> {
-        self.next::<true>()
+        self.poll_one::<true>()
     }
 
     /// Hands up to `limit` completions to `each`, and says how many there were.
     ///
     /// If `each` panics, completions that it has had may come again, without their buffers.
-    #[inline(always)]
+    #[inline]
     pub fn poll_each(&mut self, limit: usize, each: impl FnMut(Completion)) -> usize {
-        self.each::<true>(limit, each)
+        self.poll_many::<true>(limit, each)
     }
 
     /// Like [`poll`](Self::poll), for a set that has only raw requests: it passes over unsignalled
@@ -44,9 +41,9 @@ impl<P: Platform> QueueSet<P> {
     /// # Safety
     ///
     /// No outstanding request holds a [`Buffer`](crate::Buffer); it would be lost.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn poll_raw(&mut self) -> Option<Completion> {
-        self.next::<false>()
+        self.poll_one::<false>()
     }
 
     /// Like [`poll_each`](Self::poll_each) and [`poll_raw`](Self::poll_raw).
@@ -54,21 +51,88 @@ impl<P: Platform> QueueSet<P> {
     /// # Safety
     ///
     /// As for `poll_raw`.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn poll_each_raw(&mut self, limit: usize, each: impl FnMut(Completion)) -> usize {
-        self.each::<false>(limit, each)
+        self.poll_many::<false>(limit, each)
     }
 
-    #[inline(always)]
-    fn each<const OWNED: bool>(&mut self, limit: usize, mut each: impl FnMut(Completion)) -> usize {
+    /// How many entries the card has written that have not been polled. Unsignalled requests have
+    /// none, so there may be more completions than this.
+    #[must_use]
+    pub fn entries_waiting(&self) -> u32 {
+        self.cq.waiting(&self.bus)
+    }
+
+    /// Requests have buffers only if `OWNED`.
+    #[inline(always)] // For "poll one completion".
+    fn poll_one<const OWNED: bool>(&mut self) -> Option<Completion> {
+        let (cq, bus) = (&mut self.cq, &self.bus);
+        let Some(cqe) = cq.peek(bus) else {
+            let is_settled = self.signals.changed.is_empty()
+                && self.abandoned.is_empty()
+                && self.draining.is_none();
+            return if is_settled {
+                None
+            } else {
+                self.poll_unusual(OWNED)
+            };
+        };
+        let Some(queue) = self.queues.qps.by_number(cqe.vlan_my_qpn().qpn()) else {
+            return self.poll_unusual(OWNED);
+        };
+        let (sq, rq) = (&mut queue.sq, &mut queue.rq);
+        if RECEIVED.contains(&cqe.sr_opcode) && rq.is_plain() && rq.wq.outstanding() != 0 {
+            let oldest = rq.wq.tail;
+            rq.complete(1);
+            let completion = received::<OWNED>(queue.handle, rq.wq.request(oldest), &cqe, bus);
+            cq.consume(1, bus);
+            return Some(completion);
+        }
+        if !SENT.contains(&cqe.sr_opcode) || !sq.is_plain() || sq.wq.outstanding() == 0 {
+            return self.poll_unusual(OWNED);
+        }
+        let (mut counter, mut sr_opcode) = (sq.wq.tail, cqe.sr_opcode);
+        let unsignalled = u32::from(cqe.wqe_index().wrapping_sub(counter as u16));
+        if unsignalled != 0 {
+            if unsignalled >= sq.wq.outstanding() {
+                return self.poll_unusual(OWNED);
+            } else if OWNED {
+                sr_opcode = Completion::SEND_WITHOUT_CQE;
+            } else {
+                counter = counter.wrapping_add(unsignalled);
+            }
+        }
+        sq.wq.tail = counter.wrapping_add(1);
+        let request = sq.wq.request(counter).finish::<OWNED>(None, bus);
+        // The CQE stays until the unsignalled requests before its own have had their completions.
+        if !OWNED || unsignalled == 0 {
+            cq.consume(1, bus);
+        }
+        Some(Completion::new(queue.handle, sr_opcode, request))
+    }
+
+    #[inline(always)] // For "poll one completion".
+    fn poll_unusual(&mut self, with_unsignalled: bool) -> Option<Completion> {
+        cold_path(); // Likewise.
+        let completion = self.poll_general(with_unsignalled)?;
+        // Moved field by field, so that only this completion has to pass through memory.
+        Some(Completion {
+            wr_id: completion.wr_id,
+            ..completion
+        })
+    }
+
+    #[inline]
+    fn poll_many<const OWNED: bool>(
+        &mut self,
+        limit: usize,
+        mut each: impl FnMut(Completion),
+    ) -> usize {
         let mut done = 0;
         while done < limit {
-            let streak = match QUICK_PATHS {
-                true => self.streak::<OWNED>(limit - done, &mut each),
-                false => 0,
-            };
+            let streak = self.poll_streak::<OWNED>(limit - done, &mut each);
             if streak == 0 {
-                let Some(completion) = self.next::<OWNED>() else {
+                let Some(completion) = self.poll_one::<OWNED>() else {
                     break;
                 };
                 each(completion);
@@ -78,130 +142,75 @@ impl<P: Platform> QueueSet<P> {
         done
     }
 
-    /// How many entries the card has written that have not been polled. Unsignalled requests have
-    /// none, so there may be more completions than this.
-    #[must_use]
-    pub fn entries_waiting(&self) -> u32 {
-        self.completions.waiting(&self.bus)
-    }
-
-    #[inline(always)]
-    fn next<const OWNED: bool>(&mut self) -> Option<Completion> {
-        if !QUICK_PATHS {
-            return self.careful(OWNED);
-        }
-        match self.quick::<OWNED>() {
-            Quick::Done(completion) => Some(completion),
-            Quick::Empty if self.is_settled() => None,
-            _ => {
-                cold_path();
-                // Moved field by field, so that the quick path's result need not pass through the
-                // memory that this call returns in.
-                let completion = self.careful(OWNED)?;
-                Some(Completion {
-                    id: completion.id,
-                    ..completion
-                })
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn is_settled(&self) -> bool {
-        self.signals.changed.is_empty() && self.abandoned.is_empty() && self.draining.is_none()
-    }
-
-    /// Handles a success on a queue pair's own queues, with at most one buffer.
-    #[inline(always)]
-    fn quick<const OWNED: bool>(&mut self) -> Quick {
-        let Self {
-            queues,
-            completions,
-            recent,
-            bus,
-            ..
-        } = self;
-        let Some((cqe, marks)) = completions.peek(bus) else {
-            return Quick::Empty;
+    /// Hands over up to `limit` signalled successes of one queue, and says how many. CQEs tend to
+    /// come in such streaks, whose queue is found once and whose counters stay in registers.
+    #[inline]
+    fn poll_streak<const OWNED: bool>(
+        &mut self,
+        limit: usize,
+        each: &mut impl FnMut(Completion),
+    ) -> usize {
+        let (cq, bus) = (&mut self.cq, &self.bus);
+        let Some(first) = cq.peek(bus) else {
+            return 0;
         };
-        let word = cqe.queue_word();
-        let Some(pair) = queues.recall(word, recent) else {
-            return Quick::Unusual;
+        let vlan_my_qpn = first.vlan_my_qpn();
+        let Some(queue) = self.queues.qps.by_number(vlan_my_qpn.qpn()) else {
+            return 0;
         };
-        if marks.is_among(Marks::PLAIN_RECEIVES) {
-            if pair.receive.outstanding() == 0 {
-                return Quick::Unusual;
+        let (origin, sq, rq) = (queue.handle, &mut queue.sq, &mut queue.rq);
+        let is_ours = |cqe: &Cqe<'_, _>| cqe.vlan_my_qpn() == vlan_my_qpn;
+        let mut done = 0;
+        if first.is_send() && sq.is_plain() {
+            let tail = sq.wq.tail;
+            for (request, cqe) in zip(sq.wq.oldest(limit), cq.peek_ahead(SENT, bus)) {
+                let is_next = |cqe: &Cqe<'_, _>| cqe.wqe_index() == tail.wrapping_add(done) as u16;
+                let Some(cqe) = cqe.filter(is_ours).filter(is_next) else {
+                    break;
+                };
+                each(Completion::new(
+                    origin,
+                    cqe.sr_opcode,
+                    request.finish::<OWNED>(None, bus),
+                ));
+                done += 1;
             }
-            let (receive, len) = (&mut pair.receive, cqe.len());
-            let index = receive.oldest();
-            receive.pass(1);
-            // SAFETY: as above.
-            let (id, buffer) = unsafe { receive.ledger.record(index) }
-                .finish::<OWNED>(Some(filled(marks, len)), bus);
-            let mut completion = Completion::bare(pair.handle, false, id, buffer);
-            completion.note_message(marks, word, len, cqe.details());
-            completions.consume(bus);
-            Quick::Done(completion)
-        } else if marks.is_among(Marks::PLAIN_SENDS) {
-            let send = &mut pair.send;
-            let (position, mut count) = (cqe.position(), send.tail);
-            let is_oldest = position == count as u16;
-            if is_oldest {
-                if count == send.head {
-                    return Quick::Unusual;
-                }
-            } else {
-                cold_path();
-                let ahead = u32::from(position.wrapping_sub(count as u16));
-                if ahead >= send.outstanding() {
-                    return Quick::Unusual;
-                }
-                count = count.wrapping_add(if OWNED { 0 } else { ahead });
+            sq.wq.tail = tail.wrapping_add(done);
+        } else if rq.is_plain() {
+            for (request, cqe) in zip(rq.wq.oldest(limit), cq.peek_ahead(RECEIVED, bus)) {
+                let Some(cqe) = cqe.filter(is_ours) else {
+                    break;
+                };
+                each(received::<OWNED>(origin, request, &cqe, bus));
+                done += 1;
             }
-            send.tail = count.wrapping_add(1);
-            // SAFETY: a ring with a request outstanding has entries, and the mask bounds the index.
-            let (id, buffer) =
-                unsafe { send.ledger.record(count & send.mask) }.finish::<OWNED>(None, bus);
-            // The entry stays until the unsignalled requests before it have had their completions.
-            if !OWNED || is_oldest {
-                completions.consume(bus);
-            }
-            Quick::Done(Completion::bare(pair.handle, true, id, buffer))
-        } else {
-            Quick::Unusual
+            rq.complete(done);
         }
+        cq.consume(done, bus);
+        done as usize
     }
+}
+
+#[inline(always)] // For "poll one completion".
+fn received<const OWNED: bool>(
+    origin: Handle,
+    request: &mut WorkRequest,
+    cqe: &Cqe<'_, impl Bus>,
+    bus: &impl Bus,
+) -> Completion {
+    let byte_cnt = cqe.byte_cnt();
+    let request = request.finish::<OWNED>(Some(filled(cqe.sr_opcode, byte_cnt)), bus);
+    let mut completion = Completion::new(origin, cqe.sr_opcode, request);
+    completion.set_message(cqe, byte_cnt);
+    completion
 }
 
 /// The bytes that a receive's buffers hold: none if an RDMA write used it up.
-#[inline(always)]
-fn filled(marks: Marks, len: u32) -> u32 {
-    if marks.kind() == Marks::WRITTEN {
+#[inline]
+fn filled(opcode: u8, byte_cnt: u32) -> u32 {
+    if opcode == RECV_RDMA_WRITE_IMM {
         0
     } else {
-        len
-    }
-}
-
-impl Queues {
-    /// The queue pair that an entry starting with `word` is for, if all its requests are simple.
-    /// Those of datagrams are not.
-    #[inline(always)]
-    fn recall(&mut self, word: u32, recent: &mut Recent) -> Option<&mut Pair> {
-        if recent.word == u64::from(word) {
-            // SAFETY: `recent` is cleared whenever a queue pair is removed.
-            return Some(unsafe { self.pairs.at_offset(recent.offset) });
-        }
-        cold_path();
-        let pair = self.pairs.by_number(QueueWord::number_in(word))?;
-        let takes_datagrams = pair.receive.overflow.is_some();
-        if takes_datagrams || pair.send.needs_care() || pair.receive.ledger.needs_care() {
-            return None;
-        }
-        *recent = Recent {
-            word: word.into(),
-            offset: pair.handle.offset,
-        };
-        Some(pair)
+        byte_cnt
     }
 }

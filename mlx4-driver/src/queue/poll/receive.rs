@@ -3,50 +3,51 @@
 use bareverbs_hal::Bus;
 
 use crate::memory::Buffer;
-use crate::queue::ring::{Ledger, ReceiveRing, SharedRing};
+use crate::queue::ring::Wq;
+use crate::queue::rq::ReceiveQueue;
+use crate::queue::srq::SharedReceiveQueue;
+use crate::queue::wqe::UNIT;
 use crate::queue::{Completion, GRH_LEN, WITH_SRQ};
 
 const IPV4_HEADER_LEN: usize = 20;
 
 /// An outstanding receive.
 pub(super) enum Receive<'a> {
-    Oldest(&'a mut ReceiveRing),
-    Shared(&'a mut SharedRing, u16),
+    Oldest(&'a mut ReceiveQueue),
+    Shared(&'a mut SharedReceiveQueue, u16),
 }
 
 impl<'a> Receive<'a> {
-    pub(super) fn oldest(ring: &'a mut ReceiveRing) -> Option<Self> {
-        (ring.outstanding() != 0).then_some(Self::Oldest(ring))
+    pub(super) fn oldest(queue: &'a mut ReceiveQueue) -> Option<Self> {
+        (queue.wq.outstanding() != 0).then_some(Self::Oldest(queue))
     }
 
-    pub(super) fn shared(ring: &'a mut SharedRing, position: u16) -> Option<Self> {
-        ring.is_posted(position)
-            .then_some(Self::Shared(ring, position))
+    pub(super) fn shared(queue: &'a mut SharedReceiveQueue, wqe_index: u16) -> Option<Self> {
+        queue
+            .is_posted(wqe_index)
+            .then_some(Self::Shared(queue, wqe_index))
     }
 
-    fn record(&mut self) -> (&mut Ledger, u32) {
+    fn request(&mut self) -> (u32, &mut Wq<UNIT>) {
         match self {
-            Self::Oldest(ring) => {
-                let index = ring.oldest();
-                (&mut ring.ledger, index)
-            }
-            Self::Shared(ring, position) => (&mut ring.ledger, (*position).into()),
+            Self::Oldest(queue) => (queue.wq.tail, &mut queue.wq),
+            Self::Shared(queue, wqe_index) => ((*wqe_index).into(), &mut queue.wq),
         }
     }
 
     /// Whether a message of `len` bytes has run past its buffers.
     pub(super) fn has_overflowed(&self, len: u32, bus: &impl Bus) -> bool {
         match self {
-            Self::Oldest(ring) => ring.has_overflowed(len, bus),
-            Self::Shared(ring, position) => ring.has_overflowed(*position, len, bus),
+            Self::Oldest(queue) => queue.has_overflowed(len, bus),
+            Self::Shared(queue, wqe_index) => queue.has_overflowed(*wqe_index, len, bus),
         }
     }
 
     /// Puts it at the back of its queue, with no completion.
     pub(super) fn repost(self, bus: &impl Bus) {
         match self {
-            Self::Oldest(ring) => ring.repost(bus),
-            Self::Shared(ring, position) => ring.repost(position, bus),
+            Self::Oldest(queue) => queue.repost(bus),
+            Self::Shared(queue, wqe_index) => queue.repost(wqe_index, bus),
         }
     }
 
@@ -59,20 +60,20 @@ impl<'a> Receive<'a> {
         done: &mut Completion,
         bus: &impl Bus,
     ) {
-        let (ledger, index) = self.record();
-        let has_grh = has_grh.filter(|_| ledger.is_whole(index));
-        let is_last = done.take_part(ledger, index, Some(filled), bus);
+        let (index, wq) = self.request();
+        let has_grh = has_grh.filter(|_| wq.is_whole(index));
+        let is_last = done.take_next(wq, index, Some(filled), bus);
         if let Some(has_grh) = has_grh {
             let stale = match has_grh {
-                true => stale_before_header(done.buffer.iter_mut().chain(ledger.extras(index))),
+                true => stale_before_header(done.buffer.iter_mut().chain(wq.extras(index))),
                 false => GRH_LEN,
             };
-            let buffers = done.buffer.iter_mut().chain(ledger.extras(index));
+            let buffers = done.buffer.iter_mut().chain(wq.extras(index));
             leading(buffers, stale).for_each(|bytes| bytes.fill(0));
         }
         match self {
-            Self::Oldest(ring) => ring.pass(is_last.into()),
-            Self::Shared(ring, position) if WITH_SRQ && is_last => ring.free(position, bus),
+            Self::Oldest(queue) => queue.complete(is_last.into()),
+            Self::Shared(queue, wqe_index) if WITH_SRQ && is_last => queue.free(wqe_index, bus),
             Self::Shared(..) => {}
         }
     }
@@ -91,7 +92,7 @@ fn leading<'b>(
 }
 
 /// The bytes that the card leaves as they were in front of a datagram's header, if that is IPv4.
-/// The completion entry does not say so; the checksum does, as for Linux.
+/// The CQE does not say so; the checksum does, as for Linux.
 fn stale_before_header<'b>(buffers: impl Iterator<Item = &'b mut Buffer>) -> usize {
     const VERSION_AND_LEN: u8 = 0x45;
     const BEFORE: usize = GRH_LEN - IPV4_HEADER_LEN;

@@ -1,0 +1,267 @@
+//! Posting to a send queue: every check that a request must pass before it becomes a WQE.
+//!
+//! This is the only way to a send queue. A [`Safe`] payload is copied, or owned by the set until the
+//! card is done with it; any other comes through an `unsafe` method.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use bareverbs_hal::{Bar, Bus, Platform};
+
+use super::operation::Operation;
+use super::payload::{self, Data, Element};
+use super::set::QueuePair;
+use super::signal::{Phase, SetSignals};
+use super::uar::Uar;
+use super::wqe::{self, UNIT};
+use super::{Payload, PostError, Qp, QueueSet, Request, Safe};
+use crate::Refused;
+use crate::owned::Home;
+
+/// Nothing, or the reason with the payload that was not posted. A refusal changes nothing.
+pub type Posted<D> = Result<(), Refused<D, PostError>>;
+
+#[inline]
+pub(super) fn refuse<D>(error: PostError, value: D) -> Posted<D> {
+    Err(Refused { error, value })
+}
+
+impl<P: Platform> QueueSet<P> {
+    /// Posts one request and tells the card. Its buffers come back from [`poll`](Self::poll).
+    ///
+    /// A short inline request or read is copied straight to the card by BlueFlame.
+    #[doc(alias = "ibv_post_send")]
+    #[inline]
+    pub fn post<O: Operation + Safe, D: Payload + Safe>(
+        &mut self,
+        qp: Qp,
+        request: Request<O, D>,
+    ) -> Posted<D> {
+        self.post_send(qp, request)
+    }
+
+    /// Like [`post`](Self::post), for any request.
+    ///
+    /// # Safety
+    ///
+    /// Each [`Segment`](super::Segment) is shorter than 2 GiB. Until the request completes, the
+    /// card may read it, and write it for a read or an atomic; the caller also syncs it where
+    /// caches are not coherent. Nothing relies on a key that the request invalidates.
+    #[inline]
+    pub unsafe fn post_raw<O: Operation, D: Payload>(
+        &mut self,
+        qp: Qp,
+        request: Request<O, D>,
+    ) -> Posted<D> {
+        self.post_send(qp, request)
+    }
+
+    #[inline(always)] // For "post one RDMA write".
+    fn post_send<O: Operation, D: Payload>(&mut self, qp: Qp, request: Request<O, D>) -> Posted<D> {
+        let Some(queue) = self.queues.qps.get_mut(qp.0) else {
+            return refuse(PostError::StaleHandle, request.data);
+        };
+        self.signals.begin_post(qp);
+        if !self.signals.changed.is_empty() || !queue.is_ready_for(&request, &self.home) {
+            let qp = Qp(queue.handle);
+            return self.post_unusual(qp, request.rebuilt());
+        }
+        queue.sq.post(request, Some(&mut self.uar), &self.bus);
+        self.signals.end_post();
+        Ok(())
+    }
+
+    /// Takes in the device's announcements first.
+    #[cold]
+    fn post_unusual<O: Operation, D: Payload>(
+        &mut self,
+        qp: Qp,
+        request: Request<O, D>,
+    ) -> Posted<D> {
+        self.listen();
+        let (home, signals, uar) = (&self.home, &*self.signals, Some(&mut self.uar));
+        let posted = match self.queues.qps.get_mut(qp.0) {
+            Some(queue) => queue.post_any(request, home, signals, uar, &self.bus),
+            None => refuse(PostError::StaleHandle, request.data),
+        };
+        signals.end_post();
+        posted
+    }
+
+    /// Starts posting several requests to `qp` for the price of one doorbell.
+    #[inline]
+    pub fn batch(&mut self, qp: Qp) -> Result<Batch<'_, P>, PostError> {
+        self.signals.begin_post(qp);
+        self.listen();
+        let Some(queue) = self.queues.qps.get_mut(qp.0) else {
+            self.signals.end_post();
+            return Err(PostError::StaleHandle);
+        };
+        Ok(Batch {
+            start: queue.sq.wq.head,
+            queue,
+            home: &self.home,
+            signals: &self.signals,
+            uar: &mut self.uar,
+            bus: &mut self.bus,
+        })
+    }
+}
+
+/// Requests for one queue pair that share a doorbell, which rings when this is dropped.
+#[must_use = "an empty batch does nothing"]
+pub struct Batch<'a, P: Platform> {
+    queue: &'a mut QueuePair,
+    start: u32,
+    home: &'a Home,
+    signals: &'a SetSignals,
+    // These two are borrowed exclusively because they are `Send`, but not `Sync`.
+    uar: &'a mut Uar<P::Bar>,
+    bus: &'a mut P::Bus,
+}
+
+impl<P: Platform> Batch<'_, P> {
+    /// Adds a request, as [`QueueSet::post`] does. The card may start on it at once.
+    #[inline]
+    pub fn post<O: Operation + Safe, D: Payload + Safe>(
+        &mut self,
+        request: Request<O, D>,
+    ) -> Posted<D> {
+        self.post_send(request)
+    }
+
+    /// Adds a request, as [`QueueSet::post_raw`] does.
+    ///
+    /// # Safety
+    ///
+    /// As for that method.
+    #[inline]
+    pub unsafe fn post_raw<O: Operation, D: Payload>(
+        &mut self,
+        request: Request<O, D>,
+    ) -> Posted<D> {
+        self.post_send(request)
+    }
+
+    #[inline(always)] // For "post 16 writes".
+    fn post_send<O: Operation, D: Payload>(&mut self, request: Request<O, D>) -> Posted<D> {
+        let (queue, bus) = (&mut *self.queue, &*self.bus);
+        let (home, signals, uar) = (self.home, self.signals, None::<&mut Uar<P::Bar>>);
+        if !queue.is_ready_for(&request, home) {
+            return queue.post_any(request.rebuilt(), home, signals, uar, bus);
+        }
+        queue.sq.post(request, uar, bus);
+        Ok(())
+    }
+}
+
+impl<P: Platform> Drop for Batch<'_, P> {
+    #[inline]
+    fn drop(&mut self) {
+        let sq = &self.queue.sq;
+        // The card may have failed meanwhile, and be in its reset.
+        if sq.wq.head != self.start && self.signals.opened.load(Relaxed) {
+            // SAFETY: each WQE is of a safe request, or of one that `post_raw`'s caller vouched for.
+            unsafe { self.uar.ring_send(sq.doorbell_qpn, self.bus) }
+        }
+        self.signals.end_post();
+    }
+}
+
+impl QueuePair {
+    /// Whether the request is in order, and can be written with no call: there is room, and its
+    /// payload is neither an empty buffer nor inline data that is empty or has to be split.
+    #[inline(always)] // For "post one RDMA write".
+    fn is_ready_for<O: Operation, D: Data>(
+        &mut self,
+        request: &Request<O, D>,
+        home: &Home,
+    ) -> bool {
+        let room = wqe::chunk_room(request.operation.payload_offset());
+        let is_usual = match request.data.elements() {
+            [element] => element.len() != 0,
+            _ => !D::INLINE || (1..=room).contains(&request.data.inline().len()),
+        };
+        is_usual && self.check_send(request, home).is_ok() && self.sq.has_room()
+    }
+
+    /// Posts any request, or says why not. Its faults come before a full queue, so that only `Full`
+    /// invites a retry.
+    #[cold]
+    fn post_any<O: Operation, D: Data>(
+        &mut self,
+        request: Request<O, D>,
+        home: &Home,
+        signals: &SetSignals,
+        uar: Option<&mut Uar<impl Bar>>,
+        bus: &impl Bus,
+    ) -> Posted<D> {
+        let checked = self.check_send(&request, home);
+        if let Err(error) = checked.and_then(|()| self.make_room(signals, bus)) {
+            return refuse(error, request.data);
+        }
+        self.sq.post(request, uar, bus);
+        Ok(())
+    }
+
+    #[inline(always)] // For "post one RDMA write".
+    fn check_send<O: Operation, D: Data>(
+        &self,
+        request: &Request<O, D>,
+        home: &Home,
+    ) -> Result<(), PostError> {
+        let (operation, data, verbs) = (&request.operation, &request.data, request.verbs);
+        if self.forbidden.meets(verbs) {
+            return Err(match self.unsupported.meets(verbs) {
+                true => PostError::Unsupported(self.unsupported.first_shared(verbs)),
+                false => PostError::NoReadDepth,
+            });
+        }
+        let (offset, inline) = (operation.payload_offset(), data.inline().len());
+        // Every WQE has the whole of the chunk in which its payload starts.
+        if inline > wqe::chunk_room(offset) {
+            let limit = wqe::inline_room(offset, self.sq.wq.ring().stride());
+            if inline > limit {
+                let (len, limit) = (inline.try_into().unwrap_or(u32::MAX), limit as u32);
+                return Err(PostError::InlineTooLong { len, limit });
+            }
+        }
+        let max_sge = self.sq.wq.max_sge().min((O::LONGEST - offset) / UNIT);
+        payload::check_list(data, max_sge, home)?;
+        let source = operation.port_and_domain();
+        if source.is_some_and(|source| source != self.port_and_domain) {
+            return Err(PostError::ForeignDestination);
+        }
+        match source {
+            _ if <D::Element as Element>::RAW => Ok(()),
+            // Inline data is shorter than any limit but an MTU.
+            None if D::INLINE => operation.check(data, u32::MAX),
+            _ => operation.check(data, self.longest_message),
+        }
+    }
+
+    /// If the run is over, takes the ring back from [probes](super::probe) and starts another.
+    fn make_room(&mut self, signals: &SetSignals, bus: &impl Bus) -> Result<(), PostError> {
+        if self.sq.has_room() {
+            return Ok(());
+        }
+        let signal = &signals.queues[Qp(self.handle).place() as usize];
+        // A batch has not listened since it began.
+        let is_open = self.failure.is_none() && signal.phase() < Phase::Draining;
+        match self.phase {
+            _ if self.stopped => return Err(PostError::CardStopped),
+            Phase::Sending if is_open => {}
+            Phase::Receiving if is_open => return Err(PostError::NotReady),
+            _ => return Err(PostError::Closed),
+        }
+        let returned = signal.loan.take_back().ok_or(PostError::Closed)?;
+        if returned.probes != 0 {
+            self.sq.skip(returned.probes);
+        }
+        let after_probes = returned.probes != 0 || returned.is_writing;
+        let is_blocked = returned.is_writing && !self.sq.has_room_beside_probe();
+        if is_blocked || !self.sq.start_run(after_probes, bus) {
+            return Err(PostError::Full);
+        }
+        Ok(())
+    }
+}

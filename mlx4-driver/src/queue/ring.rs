@@ -1,0 +1,426 @@
+//! Rings of WQEs and CQEs, and the wr_id and buffers that are kept beside each WQE.
+//!
+//! All access to a ring goes through an [`Entry`], which knows its bounds. A ring is indexed by a
+//! counter that runs on past its end, so no index is out of range.
+
+use core::mem;
+use core::ptr::NonNull;
+
+use bareverbs_hal::{Bus, OutOfTableMemory, Table, TableMemory};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::memory::Buffer;
+
+/// The shape of a ring. Both figures are powers of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shape {
+    /// Zero for a ring that the queue does not have.
+    pub(crate) entries: u32,
+    pub(crate) stride: u32,
+}
+
+impl Shape {
+    pub(crate) const fn bytes(self) -> usize {
+        self.entries as usize * self.stride as usize
+    }
+}
+
+/// Entries of at least `MIN` bytes each, in coherent memory.
+pub(crate) struct Ring<const MIN: usize> {
+    start: NonNull<u8>,
+    mask: u32,
+    stride: u32,
+}
+
+/// The two words from which the card learns a queue's counters.
+pub(crate) type DoorbellRecord = Ring<8>;
+
+// SAFETY: coherent memory belongs to no thread.
+unsafe impl<const MIN: usize> Send for Ring<MIN> {}
+
+impl<const MIN: usize> Ring<MIN> {
+    /// The ring at `offset` in `memory`. One of no entries gets one, which is never used.
+    ///
+    /// # Safety
+    ///
+    /// `memory` stays mapped for as long as the ring is used, and no reference points into it.
+    pub(crate) unsafe fn new(memory: NonNull<[u8]>, offset: usize, shape: Shape) -> Self {
+        let (entries, stride) = (shape.entries.max(1), shape.stride);
+        let bytes = entries.saturating_mul(stride) as usize;
+        let start = memory.cast::<u8>();
+        assert!(
+            stride as usize >= MIN
+                && bytes < u32::MAX as usize
+                && offset.saturating_add(bytes) <= memory.len()
+                && (start.addr().get() | offset | stride as usize).is_multiple_of(size_of::<u64>())
+        );
+        Self {
+            // SAFETY: just checked to lie in `memory`.
+            start: unsafe { start.add(offset) },
+            mask: entries - 1,
+            stride,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn entries(&self) -> u32 {
+        self.mask + 1
+    }
+
+    #[inline]
+    pub(crate) fn stride(&self) -> usize {
+        self.stride as usize
+    }
+
+    #[inline]
+    pub(crate) fn index(&self, counter: u32) -> u32 {
+        counter & self.mask
+    }
+
+    /// The owner bit of the pass round the ring that `counter` is in.
+    #[inline]
+    pub(crate) fn is_odd_pass(&self, counter: u32) -> bool {
+        counter & self.entries() != 0
+    }
+
+    #[inline]
+    pub(crate) fn entry<'a, B>(&self, counter: u32, bus: &'a B) -> Entry<'a, B, MIN> {
+        // SAFETY: the mask keeps it within the bytes that `new` checked.
+        let start = unsafe { self.start.add((self.index(counter) * self.stride) as usize) };
+        Entry {
+            start,
+            len: self.stride(),
+            bus,
+        }
+    }
+
+    /// The entries from `counter` to the end of a ring whose stride is `MIN`.
+    #[inline]
+    pub(super) fn rest_of_pass<'a, B>(
+        &self,
+        counter: u32,
+        bus: &'a B,
+    ) -> impl Iterator<Item = Entry<'a, B, MIN>> + use<'a, B, MIN> {
+        debug_assert_eq!(self.stride(), MIN);
+        let first = self.entry(counter, bus).start;
+        (0..self.index(!counter) as usize + 1).map(move |ahead| Entry {
+            // SAFETY: so many entries follow the first, and each has at least `MIN` bytes.
+            start: unsafe { first.add(ahead * MIN) },
+            len: MIN,
+            bus,
+        })
+    }
+}
+
+impl DoorbellRecord {
+    pub(super) const SHAPE: Shape = Shape {
+        entries: 1,
+        stride: 8,
+    };
+
+    /// Stores the first word or the second.
+    #[inline]
+    pub(crate) fn set(&self, word: usize, value: u32, bus: &impl Bus) {
+        let record = Entry::<_, 8> {
+            start: self.start,
+            len: self.stride(),
+            bus,
+        };
+        record.store32(word * size_of::<u32>(), value);
+    }
+}
+
+/// One entry of a ring, whose words are big-endian.
+///
+/// An access outside it panics. That costs nothing for a constant offset within the first `MIN` bytes.
+pub struct Entry<'a, B, const MIN: usize> {
+    start: NonNull<u8>,
+    len: usize,
+    pub(super) bus: &'a B,
+}
+
+impl<B: Bus, const MIN: usize> Entry<'_, B, MIN> {
+    /// Where `len` bytes at `offset` are.
+    #[inline]
+    pub(super) fn span(&self, offset: usize, len: usize) -> NonNull<u8> {
+        let end = offset.saturating_add(len);
+        assert!(end <= MIN || end <= self.len);
+        // SAFETY: just checked against the stride, which is at least `MIN`.
+        unsafe { self.start.add(offset) }
+    }
+
+    #[inline]
+    fn field<T>(&self, offset: usize) -> NonNull<T> {
+        const { assert!(align_of::<T>() <= size_of::<u64>()) };
+        assert!(offset.is_multiple_of(align_of::<T>()));
+        self.span(offset, size_of::<T>()).cast()
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub(super) fn load32(&self, offset: usize) -> u32 {
+        // SAFETY: a field is aligned, and within the ring.
+        u32::from_be(unsafe { self.bus.load32(self.field(offset)) })
+    }
+
+    /// Reads from an entry that the card has finished with. What is not used is not loaded.
+    #[inline]
+    pub(super) fn read<T: FromBytes>(&self, offset: usize) -> T {
+        // SAFETY: a field is aligned and within the ring, and any bytes are a `T`.
+        unsafe { self.field(offset).read() }
+    }
+
+    #[inline]
+    pub(super) fn store32(&self, offset: usize, value: u32) {
+        // SAFETY: a field is aligned, and within the ring.
+        unsafe { self.bus.store32(self.field(offset), value.to_be()) }
+    }
+
+    #[inline]
+    pub(super) fn store64(&self, offset: usize, value: u64) {
+        // SAFETY: a field is aligned, and within the ring.
+        unsafe { self.bus.store64(self.field(offset), value.to_be()) }
+    }
+
+    #[inline]
+    pub(super) fn store_bytes(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: a span is within the ring, which no reference such as `bytes` points into.
+        unsafe { self.bus.store_bytes(self.span(offset, bytes.len()), bytes) }
+    }
+
+    /// Stores a WQE segment, in no particular order.
+    #[inline]
+    pub(super) fn store_segment<T: IntoBytes + Immutable>(&self, offset: usize, segment: &T) {
+        let (double_words, _) = segment.as_bytes().as_chunks::<8>();
+        for (index, bytes) in double_words.iter().enumerate() {
+            self.store64(offset + index * bytes.len(), u64::from_be_bytes(*bytes));
+        }
+    }
+}
+
+impl<B, const MIN: usize> Clone for Entry<'_, B, MIN> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<B, const MIN: usize> Copy for Entry<'_, B, MIN> {}
+
+/// An outstanding work request, kept where the card cannot reach it.
+#[derive(Default)]
+pub(super) struct WorkRequest {
+    pub(super) wr_id: u64,
+    buffer: Option<Buffer>,
+}
+
+impl WorkRequest {
+    /// The wr_id of a finished request of a [plain](Wq::is_plain) queue and, if `OWNED`, its buffer,
+    /// which then holds `filled` bytes if that is given.
+    #[inline]
+    pub(super) fn finish<const OWNED: bool>(
+        &mut self,
+        filled: Option<u32>,
+        bus: &impl Bus,
+    ) -> (u64, Option<Buffer>) {
+        let mut buffer = if OWNED { self.buffer.take() } else { None };
+        if let Some(buffer) = &mut buffer {
+            buffer.reclaim(filled, bus);
+        }
+        (self.wr_id, buffer)
+    }
+}
+
+/// What send, receive and shared receive queues have alike: a ring, and a request for each WQE.
+pub struct Wq<const MIN: usize> {
+    ring: Ring<MIN>,
+    /// As many as the ring has entries.
+    requests: Table<WorkRequest>,
+    /// The second and later buffers of lists: `max_sge - 1` places for each request.
+    extras: Table<Option<Buffer>>,
+    max_sge: u32,
+    /// How many extras are in use, plus the first buffers that are only kept alive.
+    irregular: u32,
+    /// Requests posted, counting on past the end of the ring.
+    pub(super) head: u32,
+    /// Requests completed.
+    pub(super) tail: u32,
+    /// The most that may be outstanding.
+    pub(crate) depth: u32,
+}
+
+impl<const MIN: usize> Wq<MIN> {
+    pub(crate) fn new(
+        memory: &mut dyn TableMemory,
+        ring: Ring<MIN>,
+        depth: u32,
+        max_sge: u32,
+    ) -> Result<Self, OutOfTableMemory> {
+        let entries = ring.entries() as usize;
+        Ok(Self {
+            ring,
+            requests: Table::from_fn(memory, entries, |_| WorkRequest::default())?,
+            extras: Table::from_fn(memory, entries * (max_sge as usize - 1), |_| None)?,
+            max_sge,
+            irregular: 0,
+            head: 0,
+            tail: 0,
+            depth,
+        })
+    }
+
+    #[inline]
+    pub(super) fn ring(&self) -> &Ring<MIN> {
+        &self.ring
+    }
+
+    #[inline]
+    pub(crate) fn outstanding(&self) -> u32 {
+        self.head.wrapping_sub(self.tail)
+    }
+
+    /// The longest list that a request may carry.
+    #[inline]
+    pub(super) fn max_sge(&self) -> usize {
+        self.max_sge as usize
+    }
+
+    /// Whether no request has more than one buffer, or one that is only kept alive.
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        self.irregular == 0
+    }
+
+    #[inline]
+    pub(super) fn request(&mut self, counter: u32) -> &mut WorkRequest {
+        let index = self.ring.index(counter) as usize;
+        // SAFETY: `new` made a request for each index of the ring, and neither is ever replaced.
+        unsafe { self.requests.get_unchecked_mut(index) }
+    }
+
+    /// Up to `limit` of the oldest outstanding requests, as far as the end of the ring.
+    #[inline]
+    pub(super) fn oldest(&mut self, limit: usize) -> &mut [WorkRequest] {
+        let (first, count) = (
+            self.ring.index(self.tail) as usize,
+            limit.min(self.outstanding() as usize),
+        );
+        let end = self.requests.len().min(first + count);
+        self.requests.get_mut(first..end).unwrap_or_default()
+    }
+
+    /// The places for the buffers after a request's first.
+    fn extras_mut(&mut self, counter: u32) -> &mut [Option<Buffer>] {
+        let each = self.max_sge() - 1;
+        &mut self.extras[self.ring.index(counter) as usize * each..][..each]
+    }
+
+    /// Keeps the buffer at `position` in a request's list. Unless it `returns`, it is only kept alive.
+    #[inline]
+    pub(super) fn hold(&mut self, counter: u32, position: usize, buffer: Buffer, returns: bool) {
+        self.irregular += u32::from(position != 0 || !returns);
+        let place = match position {
+            0 => &mut self.request(counter).buffer,
+            _ => &mut self.extras_mut(counter)[position - 1],
+        };
+        // The place was emptied when its last request completed, so this saves only a test.
+        mem::forget(place.replace(buffer));
+    }
+
+    /// Whether a request has a buffer, and has given none back.
+    pub(super) fn is_whole(&mut self, counter: u32) -> bool {
+        self.request(counter).buffer.is_some()
+    }
+
+    /// The buffers that a request holds after its first.
+    pub(super) fn extras(&mut self, counter: u32) -> impl Iterator<Item = &mut Buffer> {
+        self.extras_mut(counter).iter_mut().flatten()
+    }
+
+    /// Takes the next buffer of any finished request, and says whether more remain. Together they
+    /// hold `filled` bytes, if that is given.
+    pub(super) fn take_next(
+        &mut self,
+        counter: u32,
+        mut filled: Option<u32>,
+        bus: &impl Bus,
+    ) -> (Option<Buffer>, bool) {
+        let mut next = self.request(counter).buffer.take();
+        let is_irregular = if let Some(first) = &mut next {
+            // The whole list is reclaimed with its first buffer.
+            let is_keep_alive = first.is_keep_alive();
+            for buffer in [first].into_iter().chain(self.extras(counter)) {
+                buffer.reclaim(filled, bus);
+                filled = filled.map(|len| len - buffer.len() as u32);
+            }
+            is_keep_alive
+        } else {
+            next = self.extras_mut(counter).iter_mut().find_map(Option::take);
+            next.is_some()
+        };
+        self.irregular -= u32::from(is_irregular);
+        let has_more = self.extras(counter).next().is_some();
+        (next.filter(|buffer| !buffer.is_keep_alive()), has_more)
+    }
+
+    /// Moves a request to the WQE `to`, which is the same or has none.
+    pub(super) fn relocate(&mut self, from: u32, to: u32) {
+        let [from, to] = [from, to].map(|counter| self.ring.index(counter) as usize);
+        let each = self.max_sge() - 1;
+        self.requests.swap(from, to);
+        (0..each).for_each(|extra| self.extras.swap(from * each + extra, to * each + extra));
+    }
+
+    /// Moves every request `steps` WQEs on, round the end.
+    pub(super) fn rotate(&mut self, steps: u32) {
+        let (steps, each) = (self.ring.index(steps) as usize, self.max_sge() - 1);
+        self.requests.rotate_right(steps);
+        self.extras.rotate_right(steps * each);
+    }
+}
+
+/// The table memory of a [`Wq`].
+pub(super) fn wq_table_bytes(shape: Shape, max_sge: u32) -> usize {
+    let entries = shape.entries.max(1) as usize;
+    Table::<WorkRequest>::bytes_for(entries)
+        + Table::<Option<Buffer>>::bytes_for(entries * (max_sge as usize - 1))
+}
+
+#[cfg(test)]
+mod tests {
+    use bareverbs_hal::CoherentBus;
+
+    use super::*;
+
+    fn ring(memory: &mut [u64; 16], offset: usize) -> Ring<16> {
+        let (entries, stride) = (4, 32);
+        let memory = NonNull::from(memory.as_mut_bytes());
+        // SAFETY: each test is done with the ring before it looks at the memory again.
+        unsafe { Ring::new(memory, offset, Shape { entries, stride }) }
+    }
+
+    #[test]
+    fn a_counter_wraps_round_the_ring() {
+        let mut memory = [0; 16];
+        let entry = ring(&mut memory, 0).entry(u32::MAX, &CoherentBus);
+        entry.store32(28, 0x0102_0304);
+        assert_eq!(memory.as_bytes()[124..], [1, 2, 3, 4]);
+    }
+
+    #[test]
+    #[should_panic = "end <= self.len"]
+    fn a_store_cannot_reach_the_next_entry() {
+        let mut memory = [0; 16];
+        let entry = ring(&mut memory, 0).entry(0, &CoherentBus);
+        entry.store_bytes(30, &[0; 3]);
+    }
+
+    #[test]
+    #[should_panic = "memory.len()"]
+    fn a_ring_must_fit_its_memory() {
+        ring(&mut [0; 16], 8);
+    }
+}

@@ -1,0 +1,225 @@
+//! A queue pair's own receive queue, and the scatter list of any receive WQE.
+//!
+//! A datagram that does not fit its receive can fail the queue pair, and anybody can send one. So
+//! each receive of a datagram ends in an *overflow* SGE that takes the rest of any packet. A
+//! datagram that has reached it is dropped, and its receive posted again.
+
+use core::mem::offset_of;
+
+use bareverbs_hal::Bus;
+
+use super::Segment;
+use super::payload::{Data, Element};
+use super::ring::{DoorbellRecord, Entry, Shape, Wq};
+use super::wqe::{DataSeg, INVALID_LKEY, UNIT};
+use crate::LocalKey;
+
+/// More than the longest InfiniBand packet, and than the longest frame that a port takes.
+pub(crate) const OVERFLOW_BYTES: usize = 12 << 10;
+
+pub(crate) struct ReceiveQueue {
+    pub(crate) wq: Wq<UNIT>,
+    record: DoorbellRecord,
+    is_open: bool,
+    /// Where the head runs out of [room for a lone SGE](Self::has_single_room).
+    single_end: u32,
+    /// What each completion adds to `single_end`: 1 while there can be such room, else 0.
+    single_step: u32,
+    /// The last SGE of each receive, if they are for datagrams or frames.
+    overflow: Option<Segment>,
+}
+
+impl ReceiveQueue {
+    pub(crate) const fn shape(depth: u32, sges: u32) -> Shape {
+        let (entries, sges) = match depth {
+            0 => (0, 1),
+            // A ring of one entry has been seen to fail on a card.
+            1 => (2, sges),
+            _ => (depth.next_power_of_two(), sges),
+        };
+        let stride = sges.next_power_of_two() * UNIT as u32;
+        Shape { entries, stride }
+    }
+
+    /// A queue that is closed until [`set_open`](Self::set_open).
+    pub(crate) fn new(wq: Wq<UNIT>, record: DoorbellRecord, overflow: Option<Segment>) -> Self {
+        Self {
+            overflow: overflow.filter(|_| wq.depth != 0),
+            wq,
+            record,
+            is_open: false,
+            single_end: 0,
+            single_step: 0,
+        }
+    }
+
+    /// Opens the queue and counts from zero, as the card does after a reset.
+    pub(super) fn restart(&mut self, bus: &impl Bus) {
+        (self.wq.head, self.wq.tail) = (0, 0);
+        self.record.set(0, 0, bus);
+        self.set_open(true);
+    }
+
+    pub(super) fn set_open(&mut self, open: bool) {
+        self.is_open = open && self.wq.depth != 0;
+        self.single_step = (self.is_open && self.wq.ring().stride() == UNIT).into();
+        self.single_end = match self.single_step {
+            0 => self.wq.head,
+            _ => self.wq.tail.wrapping_add(self.wq.depth),
+        };
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.is_open && self.wq.outstanding() < self.wq.depth
+    }
+
+    /// Whether it has room, and WQEs of just one SGE: all in one comparison.
+    #[inline]
+    pub(super) fn has_single_room(&self) -> bool {
+        self.wq.head != self.single_end
+    }
+
+    /// Posts to a queue that [has room](Self::has_room).
+    pub(super) fn post(&mut self, wr_id: u64, sink: impl Data, bus: &impl Bus) {
+        debug_assert!(self.has_room());
+        self.list(self.wq.head, bus).offer(&sink, self.overflow);
+        let counter = self.push(wr_id, sink);
+        self.set_open(true);
+        self.ring_doorbell(counter, bus);
+    }
+
+    /// Posts a sink that is just `sge`, which is not empty and so fills the WQE, to a queue with
+    /// [room for that](Self::has_single_room).
+    #[inline]
+    pub(super) fn post_single<D: Data>(
+        &mut self,
+        wr_id: u64,
+        sink: D,
+        sge: Segment,
+        bus: &impl Bus,
+    ) {
+        let counter = self.push(wr_id, sink);
+        let wqe = self.wq.ring().entry(counter, bus);
+        match D::Element::RAW {
+            true => sge.store_packed(wqe, 0),
+            false => sge.store(wqe, 0),
+        }
+        self.ring_doorbell(counter, bus);
+    }
+
+    /// Keeps a request, and returns its counter.
+    #[inline]
+    fn push(&mut self, wr_id: u64, sink: impl Data) -> u32 {
+        let counter = self.wq.head;
+        self.wq.head = counter.wrapping_add(1);
+        self.wq.request(counter).wr_id = wr_id;
+        sink.keep(&mut self.wq, counter);
+        counter
+    }
+
+    /// Gives the card the WQEs up to and including `last`.
+    #[inline]
+    fn ring_doorbell(&self, last: u32, bus: &impl Bus) {
+        bus.order_stores();
+        self.record
+            .set(0, (last.wrapping_add(1) as u16).into(), bus);
+    }
+
+    /// Whether its WQ [is plain](Wq::is_plain), and no message can have overflowed.
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        self.overflow.is_none() && self.wq.is_plain()
+    }
+
+    /// Counts the `count` oldest receives as complete.
+    #[inline]
+    pub(super) fn complete(&mut self, count: u32) {
+        self.wq.tail = self.wq.tail.wrapping_add(count);
+        self.single_end = self.single_end.wrapping_add(count * self.single_step);
+    }
+
+    fn list<'a, B: Bus>(&self, counter: u32, bus: &'a B) -> SgList<'a, B> {
+        SgList::new(self.wq.ring().entry(counter, bus), 0)
+    }
+
+    /// Whether `len` bytes have reached the overflow SGE of the oldest receive.
+    pub(super) fn has_overflowed(&self, len: u32, bus: &impl Bus) -> bool {
+        self.overflow.is_some() && u64::from(len) > self.list(self.wq.tail, bus).room(self.overflow)
+    }
+
+    /// Posts the oldest receive again, once the card has finished with it.
+    pub(super) fn repost(&mut self, bus: &impl Bus) {
+        let (from, to) = (self.wq.tail, self.wq.head);
+        self.list(to, bus).set(&mut self.list(from, bus).sges());
+        self.wq.relocate(from, to);
+        (self.wq.tail, self.wq.head) = (from.wrapping_add(1), to.wrapping_add(1));
+        self.set_open(self.is_open);
+        self.ring_doorbell(to, bus);
+    }
+}
+
+/// The SGEs of a receive WQE, which the card reads only once the doorbell record counts it.
+pub(super) struct SgList<'a, B> {
+    wqe: Entry<'a, B, UNIT>,
+    start: usize,
+}
+
+impl<'a, B: Bus> SgList<'a, B> {
+    /// The list from `start` to the end of `wqe`.
+    pub(super) fn new(wqe: Entry<'a, B, UNIT>, start: usize) -> Self {
+        Self { wqe, start }
+    }
+
+    fn offsets(&self) -> impl Iterator<Item = usize> + use<B> {
+        (self.start / UNIT..self.wqe.len() / UNIT).map(|unit| unit * UNIT)
+    }
+
+    pub(super) fn sges(&self) -> impl Iterator<Item = Segment> {
+        self.offsets().map_while(|offset| {
+            let sge: DataSeg = self.wqe.read(offset);
+            let (len, lkey) = (sge.byte_count.get(), sge.lkey.get());
+            (lkey != INVALID_LKEY).then(|| Segment::new(sge.addr.get(), len, LocalKey::new(lkey)))
+        })
+    }
+
+    /// The bytes that fit before `overflow`.
+    pub(super) fn room(&self, overflow: Option<Segment>) -> u64 {
+        let own = self.sges().take_while(|&sge| Some(sge) != overflow);
+        own.map(|sge| u64::from(sge.len())).sum()
+    }
+
+    /// Offers all the capacity of `sink`, and then `overflow`. What the card makes of an empty SGE
+    /// is unknown, so none is written.
+    pub(super) fn offer(&self, sink: &impl Data, overflow: Option<Segment>) {
+        let own = sink
+            .elements()
+            .iter()
+            .map(|each| each.to_fill(self.wqe.bus));
+        self.set(&mut own.filter(|sge| sge.len() != 0).chain(overflow));
+    }
+
+    /// Rewrites a list that the card does not hold. A full one has no end marker.
+    pub(super) fn set(&self, sges: &mut dyn Iterator<Item = Segment>) {
+        for offset in self.offsets() {
+            match sges.next() {
+                Some(sge) => sge.store(self.wqe, offset),
+                None => return self.end_at(offset),
+            }
+        }
+    }
+
+    /// Puts an end marker in the place of every SGE.
+    #[cfg(feature = "srq")]
+    pub(super) fn clear(&self) {
+        self.offsets().for_each(|offset| self.end_at(offset));
+    }
+
+    fn end_at(&self, offset: usize) {
+        self.wqe.store64(offset, INVALID_LKEY.into());
+        self.wqe.store64(offset + offset_of!(DataSeg, addr), 0);
+    }
+}

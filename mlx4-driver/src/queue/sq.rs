@@ -1,0 +1,349 @@
+//! The send queue, and the order in which a WQE must be written.
+//!
+//! The card prefetches WQEs in 64-byte chunks, and trusts a chunk as soon as its first word is not
+//! [`STAMP`]. So each chunk's first word is stored after the rest, behind a barrier, and the owner
+//! word last of all.
+//!
+//! WQEs are handed out in *runs*: consecutive ones that are free, have stamped headroom after them
+//! and lie in one pass round the ring. A post inside a run has one comparison to make. A run grows
+//! as requests complete; everything else is decided in [`SendQueue::start_run`].
+
+use core::mem::offset_of;
+
+use bareverbs_hal::{Bar, Bus, Table};
+
+use super::Request;
+use super::payload::{Data, Element};
+use super::request::operation::Kind;
+use super::ring::{Entry, Shape, Wq};
+use super::uar::{Uar, doorbell_qpn};
+use super::wqe::{self, CHUNK, CtrlSeg, INLINE_HEADER, INLINE_SEG, STAMP, UNIT};
+use crate::Qpn;
+
+/// The card reads this far, and one WQE more, ahead of the last one posted.
+const PREFETCH: u32 = 2048;
+
+pub(crate) struct SendQueue {
+    pub(crate) wq: Wq<CHUNK>,
+    /// The end of the current run.
+    run_end: u32,
+    /// How far the run may grow.
+    run_limit: u32,
+    /// The owner bit of this pass, in the card's byte order.
+    owner: u32,
+    /// A request is always signalled when these bits of its counter are clear.
+    signal_mask: u32,
+    /// Whether any WQE has reached past its first chunk, and so overwritten a stamp.
+    needs_stamps: bool,
+    pub(super) doorbell_qpn: u32,
+    /// The largest WQE to send by BlueFlame, in units.
+    pub(crate) max_blue_flame: u32,
+    /// How many of the oldest requests were posted before probes, and so have been counted anew.
+    renumbered: u32,
+    /// For each of those, the WQE index that its CQE has. Empty for a queue without probes.
+    old_indices: Table<u16>,
+}
+
+impl SendQueue {
+    pub(crate) const fn shape(depth: u32, stride: u32) -> Shape {
+        Shape {
+            entries: (depth + Self::headroom(stride)).next_power_of_two(),
+            stride,
+        }
+    }
+
+    /// The most WQEs that the card can hold. A full queue can look idle, and so get a probe too.
+    pub(crate) fn most_wqes(depth: u32, has_probes: bool) -> u32 {
+        depth + u32::from(has_probes)
+    }
+
+    /// The WQEs that must stay unposted.
+    pub(crate) const fn headroom(stride: u32) -> u32 {
+        PREFETCH / stride + 1
+    }
+
+    /// A queue that takes nothing until [`start_run`](Self::start_run).
+    pub(crate) fn new(wq: Wq<CHUNK>, qpn: Qpn, old_indices: Table<u16>) -> Self {
+        Self {
+            wq,
+            run_end: 0,
+            run_limit: 0,
+            owner: 0,
+            signal_mask: 0,
+            needs_stamps: false,
+            doorbell_qpn: doorbell_qpn(qpn),
+            max_blue_flame: 0,
+            renumbered: 0,
+            old_indices,
+        }
+    }
+
+    /// Takes every WQE from the card, before it first sees the ring or sees it again after a reset.
+    pub(super) fn restart(&mut self, bus: &impl Bus) {
+        (self.wq.head, self.wq.tail, self.needs_stamps) = (0, 0, false);
+        self.end_run();
+        for index in 0..self.wq.ring().entries() {
+            let wqe = self.wq.ring().entry(index, bus);
+            wqe.store32(offset_of!(CtrlSeg, owner_opcode), CtrlSeg::OWNER);
+            wqe.stamp(wqe.len());
+        }
+    }
+
+    /// Writes the next WQE of a run that [has room](Self::has_room), and keeps the request's buffers.
+    /// With a `uar` it then tells the card, by BlueFlame where that pays; without, a batch will.
+    #[inline(always)] // For "post one RDMA write".
+    pub(super) fn post<O: Kind, D: Data>(
+        &mut self,
+        request: Request<O, D>,
+        uar: Option<&mut Uar<impl Bar>>,
+        bus: &impl Bus,
+    ) {
+        let (operation, mut ctrl, mut data) = (request.operation, request.ctrl, request.data);
+        let counter = self.wq.head;
+        debug_assert!(counter != self.run_end);
+        self.wq.head = counter.wrapping_add(1);
+        if ctrl.srcrb_flags & CtrlSeg::CQ_UPDATE == 0 && counter & self.signal_mask == 0 {
+            ctrl.srcrb_flags |= CtrlSeg::CQ_UPDATE;
+        }
+        let wqe = self.wq.ring().entry(counter, bus);
+        wqe.set_flags(&ctrl);
+        operation.write(wqe, &mut data);
+        let size = operation.finish(wqe, wqe.set_payload(operation.payload_offset(), &data));
+        self.wq.request(counter).wr_id = request.wr_id;
+        data.keep(&mut self.wq, counter);
+        if size > CHUNK / UNIT {
+            (self.needs_stamps, self.run_limit) = (true, self.run_end);
+        }
+
+        ctrl.owner_opcode = merge(ctrl.owner_opcode, self.owner);
+        ctrl.qpn_vlan |= size as u32;
+        let Some(uar) = uar else {
+            return wqe.publish(&ctrl);
+        };
+        let is_small = size > size_of::<CtrlSeg>() / UNIT && size <= self.max_blue_flame as usize;
+        if (D::INLINE || O::READS) && is_small {
+            // A copy has to say which queue it is for, and where in that queue.
+            ctrl.owner_opcode |= u32::from(counter as u16) << CtrlSeg::NUMBER_SHIFT;
+            ctrl.qpn_vlan = merge(ctrl.qpn_vlan, self.doorbell_qpn);
+            wqe.publish(&ctrl);
+            // SAFETY: the queue holds what its WQEs name, or a raw post's caller does; the size fits.
+            unsafe { uar.blue_flame(wqe, size) }
+        } else {
+            wqe.publish(&ctrl);
+            // SAFETY: the queue holds what its WQEs name, or a raw post's caller does.
+            unsafe { uar.ring_send(self.doorbell_qpn, bus) }
+        }
+    }
+
+    /// Whether the run has a WQE left.
+    #[inline]
+    pub(super) fn has_room(&mut self) -> bool {
+        self.wq.head != self.run_end || self.grow_run()
+    }
+
+    #[inline]
+    fn grow_run(&mut self) -> bool {
+        let full = self.wq.tail.wrapping_add(self.wq.depth);
+        let fills_first = (full.wrapping_sub(self.run_limit) as i32) < 0;
+        self.run_end = if fills_first { full } else { self.run_limit };
+        self.wq.head != self.run_end
+    }
+
+    /// Makes the next post call [`start_run`](Self::start_run).
+    pub(super) fn end_run(&mut self) {
+        (self.run_end, self.run_limit) = (self.wq.head, self.wq.head);
+    }
+
+    /// Starts a run, unless the queue is full. It has just one WQE if that comes `after_probes`.
+    pub(super) fn start_run(&mut self, after_probes: bool, bus: &impl Bus) -> bool {
+        let (head, depth, ring) = (self.wq.head, self.wq.depth, self.wq.ring());
+        let lag = Self::most_wqes(depth, self.has_probes());
+        let left_in_pass = ring.entries() - ring.index(head);
+        self.run_limit = head.wrapping_add(if after_probes { 1 } else { left_in_pass });
+        self.owner = (CtrlSeg::OWNER * u32::from(ring.is_odd_pass(head))).to_be();
+        // At least two in every `depth` requests are signalled, so a full queue has a CQE on its
+        // way. The probes may have taken those turns.
+        self.signal_mask = match after_probes && self.wq.outstanding() != 0 {
+            true => 0,
+            false => (1 << (depth / 2).max(1).ilog2()) - 1,
+        };
+        let has_room = self.grow_run();
+        if self.needs_stamps {
+            self.run_limit = self.run_end;
+            // The headroom moves on by one completed WQE for each WQE of the run.
+            for ahead in 0..self.run_end.wrapping_sub(head) {
+                let completed = head.wrapping_add(ahead).wrapping_sub(lag);
+                let wqe = self.wq.ring().entry(completed, bus);
+                let size = wqe.load32(offset_of!(CtrlSeg, qpn_vlan)) & CtrlSeg::SIZE;
+                wqe.stamp(wqe.len().min(size as usize * UNIT));
+            }
+        }
+        has_room
+    }
+
+    pub(super) fn has_probes(&self) -> bool {
+        !self.old_indices.is_empty()
+    }
+
+    /// Whether its WQ [is plain](Wq::is_plain), and each CQE has the counter of its request.
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        self.renumbered == 0 && self.wq.is_plain()
+    }
+
+    /// Whether a probe that the device is still writing leaves room for a request. The device
+    /// stamps a WQE at least the headroom further on.
+    pub(super) fn has_room_beside_probe(&self) -> bool {
+        self.wq.outstanding() + 1 < Self::headroom(self.wq.ring().stride() as u32)
+    }
+
+    /// Passes over the WQEs of `probes`. Outstanding requests move along with the head, so that
+    /// they stay next to it.
+    pub(super) fn skip(&mut self, probes: u32) {
+        let (wq, outstanding) = (&self.wq, self.wq.outstanding());
+        for counter in (self.renumbered..outstanding).map(|ahead| wq.tail.wrapping_add(ahead)) {
+            self.old_indices[wq.ring().index(counter) as usize] = counter as u16;
+        }
+        if outstanding != 0 {
+            (self.old_indices).rotate_right(wq.ring().index(probes) as usize);
+            self.wq.rotate(probes);
+        }
+        self.renumbered = outstanding;
+        self.wq.head = self.wq.head.wrapping_add(probes);
+        self.wq.tail = self.wq.tail.wrapping_add(probes);
+        self.end_run();
+    }
+
+    /// How many requests are older than the one whose CQE has `wqe_index`, if that is outstanding.
+    pub(super) fn older_than(&self, wqe_index: u16) -> Option<u32> {
+        let (ring, tail) = (self.wq.ring(), self.wq.tail);
+        let had_it = |ahead: &u32| {
+            self.old_indices[ring.index(tail.wrapping_add(*ahead)) as usize] == wqe_index
+        };
+        let ahead = u32::from(wqe_index.wrapping_sub(tail as u16));
+        let has_it = (self.renumbered..self.wq.outstanding()).contains(&ahead);
+        let renumbered = (0..self.renumbered).find(had_it);
+        renumbered.or(has_it.then_some(ahead))
+    }
+
+    /// Counts the oldest request as complete.
+    pub(super) fn complete_oldest(&mut self) {
+        self.wq.tail = self.wq.tail.wrapping_add(1);
+        self.renumbered = self.renumbered.saturating_sub(1);
+    }
+
+    /// How many of the latest requests are unsignalled, and so wait for a later one to complete.
+    pub(super) fn unsignalled(&self, bus: &impl Bus) -> u32 {
+        let is_silent = |back: &u32| {
+            let wqe = self.wq.ring().entry(self.wq.head.wrapping_sub(*back), bus);
+            wqe.load32(offset_of!(CtrlSeg, srcrb_flags)) & CtrlSeg::CQ_UPDATE == 0
+        };
+        (1..=self.wq.outstanding()).take_while(is_silent).count() as u32
+    }
+}
+
+/// Adds bits that are in the card's byte order already, so that constants need no swapping.
+#[inline]
+fn merge(word: u32, big_endian: u32) -> u32 {
+    u32::from_be(word.to_be() | big_endian)
+}
+
+/// A WQE of a send queue that software owns. Methods that add segments return its size in units.
+pub(super) type SendWqe<'a, B> = Entry<'a, B, CHUNK>;
+
+impl<B: Bus> SendWqe<'_, B> {
+    /// Hides the chunks after the first, up to `bytes`, from the card's prefetching.
+    pub(super) fn stamp(self, bytes: usize) {
+        for offset in (CHUNK..bytes).step_by(CHUNK) {
+            self.store32(offset, STAMP);
+        }
+    }
+
+    /// Stores the second half of the control segment.
+    #[inline]
+    pub(super) fn set_flags(self, ctrl: &CtrlSeg) {
+        let both = u64::from(ctrl.srcrb_flags) << u32::BITS | u64::from(ctrl.imm);
+        self.store64(offset_of!(CtrlSeg, srcrb_flags), both);
+    }
+
+    /// Stores the first half, and so gives the WQE to the card, which may start before any doorbell.
+    #[inline]
+    pub(super) fn publish(self, ctrl: &CtrlSeg) {
+        self.store32(offset_of!(CtrlSeg, qpn_vlan), ctrl.qpn_vlan);
+        self.bus.order_stores();
+        self.store32(offset_of!(CtrlSeg, owner_opcode), ctrl.owner_opcode);
+    }
+
+    /// Stores a payload from `offset`. Empty buffers are left out.
+    #[inline(always)] // For "post one RDMA write".
+    pub(super) fn set_payload<D: Data>(self, offset: usize, data: &D) -> usize {
+        match (data.inline(), data.elements()) {
+            ([], []) => offset / UNIT,
+            (bytes, []) if bytes.len() <= wqe::chunk_room(offset) => {
+                self.set_inline_seg(offset, bytes)
+            }
+            (bytes, []) => self.set_inline(offset, bytes),
+            (_, [element]) if element.len() == 0 => offset / UNIT,
+            (_, [element]) => {
+                self.set_data_seg(offset, element);
+                offset / UNIT + 1
+            }
+            (_, list) => {
+                let filled = || list.iter().filter(|element| element.len() != 0);
+                let size = offset / UNIT + filled().count();
+                for (back, element) in (1..).zip(filled().rev()) {
+                    self.set_data_seg((size - back) * UNIT, element);
+                }
+                size
+            }
+        }
+    }
+
+    #[inline]
+    fn set_data_seg<E: Element>(self, offset: usize, element: &E) {
+        let sge = element.to_send(self.bus);
+        if E::RAW && !offset.is_multiple_of(CHUNK) {
+            sge.store_packed(self, offset);
+        } else {
+            sge.store(self, offset);
+        }
+    }
+
+    /// Stores inline data of any length, with a header in each chunk.
+    pub(super) fn set_inline(self, offset: usize, mut bytes: &[u8]) -> usize {
+        let mut size = offset / UNIT;
+        while !bytes.is_empty() {
+            let part;
+            (part, bytes) = bytes.split_at(bytes.len().min(wqe::chunk_room(size * UNIT)));
+            size = self.set_inline_seg(size * UNIT, part);
+        }
+        size
+    }
+
+    /// Stores inline data that fits its chunk, in two overlapping moves where `memcpy` would be a call.
+    #[inline(always)] // For "post one inline send".
+    fn set_inline_seg(self, offset: usize, bytes: &[u8]) -> usize {
+        let start = offset + INLINE_HEADER;
+        match bytes.len() {
+            16..=32 => self.copy_ends::<16>(start, bytes),
+            33.. => self.copy_ends::<32>(start, bytes),
+            8.. => self.copy_ends::<8>(start, bytes),
+            4.. => self.copy_ends::<4>(start, bytes),
+            2.. => self.copy_ends::<2>(start, bytes),
+            _ => self.copy_ends::<1>(start, bytes),
+        }
+        if offset.is_multiple_of(CHUNK) {
+            self.bus.order_stores();
+        }
+        self.store32(offset, INLINE_SEG | bytes.len() as u32);
+        (start + bytes.len() - 1) / UNIT + 1
+    }
+
+    #[inline]
+    fn copy_ends<const N: usize>(self, offset: usize, bytes: &[u8]) {
+        if let (Some(first), Some(last)) = (bytes.first_chunk::<N>(), bytes.last_chunk::<N>()) {
+            self.store_bytes(offset, first);
+            self.store_bytes(offset + bytes.len() - N, last);
+        }
+    }
+}
