@@ -63,20 +63,21 @@ impl<P: Platform> QueueSet<P> {
         self.signals.begin_post(qp);
         if !self.signals.changed.is_empty() || !queue.is_ready_for(&request, &self.home) {
             let qp = Qp(queue.handle);
-            return self.post_unusual(qp, request.rebuilt());
+            return self.post_general(qp, request.rebuilt());
         }
         queue.sq.post(request, Some(&mut self.uar), &self.bus);
         self.signals.end_post();
         Ok(())
     }
 
-    /// Takes in the device's announcements first.
+    /// Posts any request, after taking in the device's announcements.
     #[cold]
-    fn post_unusual<O: Operation, D: Payload>(
+    pub(super) fn post_general<O: Operation, D: Payload>(
         &mut self,
         qp: Qp,
         request: Request<O, D>,
     ) -> Posted<D> {
+        self.signals.begin_post(qp);
         self.listen();
         let (home, signals, uar) = (&self.home, &*self.signals, Some(&mut self.uar));
         let posted = match self.queues.qps.get_mut(qp.0) {

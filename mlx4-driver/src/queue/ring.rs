@@ -373,13 +373,6 @@ impl<const MIN: usize> Wq<MIN> {
         self.requests.swap(from, to);
         (0..each).for_each(|extra| self.extras.swap(from * each + extra, to * each + extra));
     }
-
-    /// Moves every request `steps` WQEs on, round the end.
-    pub(super) fn rotate(&mut self, steps: u32) {
-        let (steps, each) = (self.ring.index(steps) as usize, self.max_sge() - 1);
-        self.requests.rotate_right(steps);
-        self.extras.rotate_right(steps * each);
-    }
 }
 
 /// The table memory of a [`Wq`].

@@ -180,9 +180,9 @@ impl<'a, B: Bus> SgList<'a, B> {
 
     pub(super) fn sges(&self) -> impl Iterator<Item = Segment> {
         self.offsets().map_while(|offset| {
-            let sge: DataSeg = self.wqe.read(offset);
-            let (len, lkey) = (sge.byte_count.get(), sge.lkey.get());
-            (lkey != INVALID_LKEY).then(|| Segment::new(sge.addr.get(), len, LocalKey::new(lkey)))
+            let [len, lkey, high, low] = [0, 4, 8, 12].map(|word| self.wqe.load32(offset + word));
+            let addr = u64::from(high) << u32::BITS | u64::from(low);
+            (lkey != INVALID_LKEY).then(|| Segment::new(addr, len, LocalKey::new(lkey)))
         })
     }
 

@@ -204,9 +204,16 @@ impl SendQueue {
         for counter in (self.renumbered..outstanding).map(|ahead| wq.tail.wrapping_add(ahead)) {
             self.old_indices[wq.ring().index(counter) as usize] = counter as u16;
         }
-        if outstanding != 0 {
-            (self.old_indices).rotate_right(wq.ring().index(probes) as usize);
-            self.wq.rotate(probes);
+        // Newest first, and never so far at once that one would land on another.
+        let (mut tail, mut left) = (wq.tail, wq.ring().index(probes));
+        while left != 0 {
+            let step = left.min(self.wq.ring().entries() - outstanding);
+            for from in (0..outstanding).rev().map(|ahead| tail.wrapping_add(ahead)) {
+                let [from, to] = [from, from.wrapping_add(step)].map(|at| self.wq.ring().index(at));
+                self.wq.relocate(from, to);
+                self.old_indices[to as usize] = self.old_indices[from as usize];
+            }
+            (tail, left) = (tail.wrapping_add(step), left - step);
         }
         self.renumbered = outstanding;
         self.wq.head = self.wq.head.wrapping_add(probes);
@@ -325,12 +332,12 @@ impl<B: Bus> SendWqe<'_, B> {
     fn set_inline_seg(self, offset: usize, bytes: &[u8]) -> usize {
         let start = offset + INLINE_HEADER;
         match bytes.len() {
-            16..=32 => self.copy_ends::<16>(start, bytes),
-            33.. => self.copy_ends::<32>(start, bytes),
-            8.. => self.copy_ends::<8>(start, bytes),
-            4.. => self.copy_ends::<4>(start, bytes),
-            2.. => self.copy_ends::<2>(start, bytes),
-            _ => self.copy_ends::<1>(start, bytes),
+            16..=32 => self.copy_ends(16, start, bytes),
+            33.. => self.copy_ends(32, start, bytes),
+            8.. => self.copy_ends(8, start, bytes),
+            4.. => self.copy_ends(4, start, bytes),
+            2.. => self.copy_ends(2, start, bytes),
+            _ => self.copy_ends(1, start, bytes),
         }
         if offset.is_multiple_of(CHUNK) {
             self.bus.order_stores();
@@ -339,11 +346,12 @@ impl<B: Bus> SendWqe<'_, B> {
         (start + bytes.len() - 1) / UNIT + 1
     }
 
+    /// Copies the first and the last `len` of at least that many bytes.
     #[inline]
-    fn copy_ends<const N: usize>(self, offset: usize, bytes: &[u8]) {
-        if let (Some(first), Some(last)) = (bytes.first_chunk::<N>(), bytes.last_chunk::<N>()) {
-            self.store_bytes(offset, first);
-            self.store_bytes(offset + bytes.len() - N, last);
+    fn copy_ends(self, len: usize, offset: usize, bytes: &[u8]) {
+        if let Some(last) = bytes.len().checked_sub(len) {
+            self.store_bytes(offset, &bytes[..len]);
+            self.store_bytes(offset + last, &bytes[last..][..len]);
         }
     }
 }

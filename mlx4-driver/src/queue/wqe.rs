@@ -2,7 +2,7 @@
 
 use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 /// A WQE's size is counted in these, and an SGE takes one.
 pub(crate) const UNIT: usize = 16;
@@ -99,7 +99,6 @@ impl CtrlSeg {
 }
 
 /// An SGE.
-#[derive(FromBytes)]
 #[repr(C)]
 pub(crate) struct DataSeg {
     /// In a send, zero means 2 GiB.

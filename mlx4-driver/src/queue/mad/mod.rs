@@ -130,7 +130,7 @@ impl<P: Platform> MadQueues<P> {
         );
         self.psn = Psn::new(self.psn.get() + 1);
         self.set
-            .post(qp, wqe::request(from, path, headers, buffer))
+            .post_general(qp, wqe::request(from, path, headers, buffer))
             .map_err(|refused| {
                 self.shelve(refused.value);
                 refused.error

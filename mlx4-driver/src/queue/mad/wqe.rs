@@ -11,7 +11,7 @@ use crate::queue::operation::Kind;
 use crate::queue::payload::Data;
 use crate::queue::sq::SendWqe;
 use crate::queue::wqe::{self, CtrlSeg, Opcode, UNIT};
-use crate::queue::{Path, Request, Safe, Verb};
+use crate::queue::{Path, Request, Verb};
 
 const CONTROL: usize = size_of::<CtrlSeg>();
 
@@ -32,8 +32,6 @@ struct MlxFlags {
     #[bits(4)]
     sl: u8,
 }
-
-impl Safe for Headers {}
 
 impl Kind for Headers {
     fn payload_offset(&self) -> usize {
