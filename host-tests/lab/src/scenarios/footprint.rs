@@ -21,7 +21,7 @@ const UNUSED: [(&str, &[&str]); 2] = [
     (
         "selftest",
         &[
-            "SharedReceiveQueue",
+            "3srq18SharedReceiveQueue",
             "memory..window",
             "memory..fast",
             "$GT$10reregister",
