@@ -55,7 +55,7 @@ impl<P: Platform> QueueSet<P> {
         self.post_send(qp, request)
     }
 
-    #[inline(always)] // For "post one RDMA write".
+    #[inline]
     fn post_send<O: Operation, D: Payload>(&mut self, qp: Qp, request: Request<O, D>) -> Posted<D> {
         let Some(queue) = self.queues.qps.get_mut(qp.0) else {
             return refuse(PostError::StaleHandle, request.data);
@@ -143,7 +143,7 @@ impl<P: Platform> Batch<'_, P> {
         self.post_send(request)
     }
 
-    #[inline(always)] // For "post 16 writes".
+    #[inline]
     fn post_send<O: Operation, D: Payload>(&mut self, request: Request<O, D>) -> Posted<D> {
         let (queue, bus) = (&mut *self.queue, &*self.bus);
         let (home, signals, uar) = (self.home, self.signals, None::<&mut Uar<P::Bar>>);
@@ -171,7 +171,7 @@ impl<P: Platform> Drop for Batch<'_, P> {
 impl QueuePair {
     /// Whether the request is in order, and can be written with no call: there is room, and its
     /// payload is neither an empty buffer nor inline data that is empty or has to be split.
-    #[inline(always)] // For "post one RDMA write".
+    #[inline]
     fn is_ready_for<O: Operation, D: Data>(
         &mut self,
         request: &Request<O, D>,
@@ -204,7 +204,7 @@ impl QueuePair {
         Ok(())
     }
 
-    #[inline(always)] // For "post one RDMA write".
+    #[inline]
     fn check_send<O: Operation, D: Data>(
         &self,
         request: &Request<O, D>,

@@ -91,7 +91,7 @@ impl SendQueue {
 
     /// Writes the next WQE of a run that [has room](Self::has_room), and keeps the request's buffers.
     /// With a `uar` it then tells the card, by BlueFlame where that pays; without, a batch will.
-    #[inline(always)] // For "post one RDMA write".
+    #[inline]
     pub(super) fn post<O: Kind, D: Data>(
         &mut self,
         request: Request<O, D>,
@@ -282,7 +282,7 @@ impl<B: Bus> SendWqe<'_, B> {
     }
 
     /// Stores a payload from `offset`. Empty buffers are left out.
-    #[inline(always)] // For "post one RDMA write".
+    #[inline]
     pub(super) fn set_payload<D: Data>(self, offset: usize, data: &D) -> usize {
         match (data.inline(), data.elements()) {
             ([], []) => offset / UNIT,
@@ -328,7 +328,7 @@ impl<B: Bus> SendWqe<'_, B> {
     }
 
     /// Stores inline data that fits its chunk, in two overlapping moves where `memcpy` would be a call.
-    #[inline(always)] // For "post one inline send".
+    #[inline]
     fn set_inline_seg(self, offset: usize, bytes: &[u8]) -> usize {
         let start = offset + INLINE_HEADER;
         match bytes.len() {

@@ -113,7 +113,7 @@ impl<P: Platform> QueueSet<P> {
 
     #[inline(always)] // For "poll one completion".
     fn poll_unusual(&mut self, with_unsignalled: bool) -> Option<Completion> {
-        cold_path(); // Likewise.
+        cold_path(); // For "poll one completion".
         let completion = self.poll_general(with_unsignalled)?;
         // Moved field by field, so that only this completion has to pass through memory.
         Some(Completion {
