@@ -127,7 +127,7 @@ impl Profile {
         /// RDMA reads and atomics that each queue pair can serve at once, rounded up to a power of
         /// two.
         responder_depth: u32,
-        /// Firmware commands that can wait their turn before [`Error::Busy`]; at least 13. A reply
+        /// Firmware commands that can wait their turn before [`Error::Busy`](crate::Error::Busy); at least 13. A reply
         /// or a failure keeps its slot until its [`Pending`](crate::Pending) is checked or dropped.
         command_slots: u32,
         /// The largest MTU that InfiniBand ports offer.

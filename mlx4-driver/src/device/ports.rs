@@ -17,7 +17,7 @@ impl<P: Platform> Device<P> {
     /// A port as the driver last saw it. This reads no register.
     ///
     /// An open port is queried when the card reports a change, and twice a second until it is
-    /// active; [`Event::Port`] announces each difference.
+    /// active; [`Event::Port`](crate::Event::Port) announces each difference.
     #[doc(alias = "ibv_query_port", alias = "ibv_query_gid")]
     pub fn port(&self, port: PortNumber) -> Result<&PortStatus, Error> {
         self.hca.port(port)

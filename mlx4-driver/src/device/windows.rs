@@ -70,7 +70,7 @@ impl<P: Platform> Device<P> {
         self.create_fast(&parent.pd, count, Some(parent), Some((paging, pages)))
     }
 
-    /// Makes a fast region for [lists](QueueSet::fast_register_pages) of up to `max_pages` pages.
+    /// Makes a fast region for [lists](crate::queue::QueueSet::fast_register_pages) of up to `max_pages` pages.
     #[doc(alias = "ib_alloc_mr")]
     pub fn create_fast_region_for_pages(
         &mut self,

@@ -87,7 +87,7 @@ pub enum Verb {
     /// A send with no destination, on a connection.
     #[error("a send without a destination")]
     Send,
-    /// A send to a [`Destination`](super::Destination).
+    /// A send to a [`Destination`](crate::queue::Destination).
     #[error("a send to a destination")]
     Datagram,
     /// A raw Ethernet frame.

@@ -18,7 +18,7 @@ pub enum WindowKind {
     Type2,
 }
 
-/// A key that can be bound to any part of one [`Exposed`] memory, with no firmware command.
+/// A key that can be bound to any part of one [`Exposed`](crate::Exposed) memory, with no firmware command.
 ///
 /// It can be bound 255 times, each under a new key. Revoking or dropping the memory withdraws it.
 pub struct Window {
