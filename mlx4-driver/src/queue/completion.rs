@@ -116,7 +116,7 @@ impl Completion {
         self.wr_id
     }
 
-    /// What the request did. `None` if it failed, or was unsignalled and so had no entry to say.
+    /// What the request did. `None` if it failed, or had no entry to say, as an unsignalled one may not.
     #[must_use]
     pub fn opcode(&self) -> Option<CompletionOpcode> {
         use CompletionOpcode::*;

@@ -47,6 +47,7 @@ impl Segment {
     pub(super) fn store<const MIN: usize>(self, wqe: Entry<'_, impl Bus, MIN>, offset: usize) {
         wqe.store32(offset + offset_of!(DataSeg, lkey), self.lkey());
         wqe.store64(offset + offset_of!(DataSeg, addr), self.addr);
+        // Only a send queue has entries of at least a chunk.
         if MIN == CHUNK && offset.is_multiple_of(CHUNK) {
             wqe.bus.order_stores();
         }

@@ -62,6 +62,7 @@ impl<P: Platform> QueueSet<P> {
         };
         self.signals.begin_post(qp);
         if !self.signals.changed.is_empty() || !queue.is_ready_for(&request, &self.home) {
+            // The same as `qp`, which then need not be kept in registers.
             let qp = Qp(queue.handle);
             return self.post_general(qp, request.rebuilt());
         }
@@ -234,7 +235,7 @@ impl QueuePair {
         }
         match source {
             _ if <D::Element as Element>::RAW => Ok(()),
-            // Inline data is shorter than any limit but an MTU.
+            // Only a datagram has a source, and inline data is shorter than any limit but its MTU.
             None if D::INLINE => operation.check(data, u32::MAX),
             _ => operation.check(data, self.longest_message),
         }

@@ -111,6 +111,7 @@ impl SendQueue {
         let size = operation.finish(wqe, wqe.set_payload(operation.payload_offset(), &data));
         self.wq.request(counter).wr_id = request.wr_id;
         data.keep(&mut self.wq, counter);
+        // Its later chunks must be stamped again before the card prefetches them, which takes a new run.
         if size > CHUNK / UNIT {
             (self.needs_stamps, self.run_limit) = (true, self.run_end);
         }
