@@ -117,6 +117,29 @@ pub enum Error {
         /// The size of the refused request.
         needed: usize,
     },
+    /// The kernel cannot reset the card, and only the kernel can set its payload size again.
+    #[cfg(feature = "vfio")]
+    #[error(
+        "the kernel cannot reset the card ({}), and the card's own reset would lose its PCIe \
+         payload size of {bytes} bytes: boot with pci=pcie_bus_peer2peer",
+        std::io::Error::from_raw_os_error(*.errno)
+    )]
+    NoKernelReset {
+        /// The size that the host has chosen.
+        bytes: u16,
+        /// The kernel's error number.
+        errno: i32,
+    },
+    /// The card has reset itself, and the kernel sets its payload size again only when it is closed.
+    #[cfg(feature = "vfio")]
+    #[error(
+        "the card has reset itself and lost its PCIe payload size of {bytes} bytes: close it and \
+         open it again"
+    )]
+    PayloadSizeLost {
+        /// The size that the host has chosen.
+        bytes: u16,
+    },
     /// The source of entropy is missing or failed.
     #[error("the platform has no source of entropy")]
     NoEntropy,

@@ -23,6 +23,7 @@ use crate::{
 ///   platform is dropped**, and its bus address is never reused before then. What is not freed
 ///   leaks.
 /// - A [`Bar`] may be accessed for as long as any clone of it lives.
+/// - When [`reset_function`](Self::reset_function) gives true, the card has forgotten every address.
 /// - [`DmaKind::Coherent`] memory needs no cache maintenance, and [`Bus`] orders and syncs memory
 ///   as it documents.
 pub unsafe trait Platform: TableMemory + Send + 'static {
@@ -42,6 +43,15 @@ pub unsafe trait Platform: TableMemory + Send + 'static {
     ///
     /// The write must not move a BAR over other memory or start DMA that nobody expects.
     unsafe fn write_config(&mut self, offset: u16, value: u32) -> Result<(), Error>;
+
+    /// Resets the function and keeps its configuration, or gives false to have the driver use the
+    /// card's reset register and restore configuration space itself.
+    ///
+    /// Override this where [`write_config`](Self::write_config) does not reach all that a reset
+    /// wipes. It may block for as long as the reset takes.
+    fn reset_function(&mut self) -> Result<bool, Error> {
+        Ok(false)
+    }
 
     /// The size of a BAR in bytes.
     fn bar_size(&mut self, bar: BarIndex) -> Result<u64, Error>;

@@ -8,6 +8,7 @@ macro_rules! forward_platform {
         $crate::forward_platform! {
             fn read_config(offset: u16) -> Result<u32, bareverbs_hal::Error>;
             @unsafe fn write_config(offset: u16, value: u32) -> Result<(), bareverbs_hal::Error>;
+            fn reset_function() -> Result<bool, bareverbs_hal::Error>;
             fn bar_size(bar: bareverbs_hal::BarIndex) -> Result<u64, bareverbs_hal::Error>;
             @unsafe fn free(block: bareverbs_hal::DmaBlock);
             @unsafe fn pin(memory: std::ptr::NonNull<[u8]>, access: bareverbs_hal::DmaAccess)

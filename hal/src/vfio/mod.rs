@@ -1,6 +1,7 @@
 //! A [`Platform`] for a Linux process: a device bound to vfio-pci, behind an IOMMU.
 
 mod bar;
+mod express;
 mod host;
 mod iommu;
 mod iova;
@@ -27,6 +28,7 @@ use vmm_sys_util::ioctl::ioctl;
 
 use self::bar::MappedBar;
 pub use self::bar::VfioBar;
+use self::express::Sizes;
 pub use self::host::{Function, Host};
 use self::iommu::Iommu;
 use self::mapping::Mapping;
@@ -55,6 +57,10 @@ pub struct Vfio {
     iommu: Iommu,
     bars: [Option<Arc<MappedBar>>; BARS],
     interrupt: Option<EventFd>,
+    /// The host's choice, which configuration space shows whatever the card has.
+    sizes: Sizes,
+    /// Whether the card has been seen to have reset itself, and so to have lost them.
+    has_lost_sizes: bool,
     /// The device's descriptor, since the library's own reads and writes hide failure. It must
     /// close before `device` does.
     file: File,
@@ -87,6 +93,8 @@ impl Vfio {
             iommu: Iommu::new(container).map_err(kernel("learn the IOMMU's address ranges"))?,
             bars: Default::default(),
             interrupt: None,
+            sizes: Sizes::AFTER_RESET,
+            has_lost_sizes: false,
             file: descriptor
                 .try_clone_to_owned()
                 .map_err(kernel("duplicate the device's descriptor"))?
@@ -99,6 +107,8 @@ impl Vfio {
         // The driver makes it a bus master again once it has reset it.
         // SAFETY: this starts no DMA.
         unsafe { vfio.write_config(COMMAND, command & !BUS_MASTER | DECODE_MEMORY)? };
+        vfio.has_lost_sizes = false;
+        vfio.sizes = Sizes::read(|offset| vfio.read_config(offset))?;
         vfio.pool.grow(&mut vfio.iommu, dma_bytes)?;
         Ok(vfio)
     }
@@ -111,6 +121,13 @@ impl Vfio {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
+    }
+
+    /// The command register is the card's own, and only a reset turns decoding off.
+    fn read_command(&mut self) -> Result<u32, Error> {
+        let command = self.read_config(COMMAND)?;
+        self.has_lost_sizes |= command & DECODE_MEMORY == 0;
+        Ok(command)
     }
 
     fn config_offset(&self, offset: u16) -> u64 {
@@ -146,9 +163,32 @@ unsafe impl Platform for Vfio {
     }
 
     unsafe fn write_config(&mut self, offset: u16, value: u32) -> Result<(), Error> {
+        if offset == COMMAND {
+            self.read_command()?;
+        }
         self.file
             .write_all_at(&value.to_le_bytes(), self.config_offset(offset))
             .map_err(|_| Error::ConfigSpace { offset })
+    }
+
+    fn reset_function(&mut self) -> Result<bool, Error> {
+        // Where it loses nothing, the card's own reset is the one that Linux's driver has proven.
+        if self.sizes == Sizes::AFTER_RESET || self.read_command()? == u32::MAX {
+            return Ok(false);
+        }
+        let bytes = self.sizes.payload;
+        // A read request of the wrong size only costs speed.
+        let matters = bytes != Sizes::AFTER_RESET.payload;
+        match self.reset() {
+            // The kernel has saved and restored the wrong size.
+            Ok(()) if matters && self.has_lost_sizes => Err(Error::PayloadSizeLost { bytes }),
+            Ok(()) => Ok(true),
+            Err(cause) if matters => Err(Error::NoKernelReset {
+                bytes,
+                errno: cause.raw_os_error().unwrap_or_default(),
+            }),
+            Err(_) => Ok(false),
+        }
     }
 
     fn bar_size(&mut self, bar: BarIndex) -> Result<u64, Error> {

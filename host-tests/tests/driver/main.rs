@@ -10,4 +10,5 @@ mod memory;
 mod multicast;
 mod ports;
 mod queues;
+mod reset;
 mod retirement;

@@ -45,22 +45,24 @@ pub(super) fn claim<P: Platform>(hca: &mut Hca<P>) -> Result<(), Error> {
 
 /// Leaves the card with DMA off, knowing no address of ours.
 pub(super) async fn reset<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
-    let deadline = cx.now() + SEMAPHORE_TIMEOUT;
-    while !cx.with(take_flash_semaphore)? {
-        if cx.now() < deadline {
-            cx.pause(cx.now() + RETRY).await;
-        } else if cx.with(|hca| hca.profile.take_over || hca.card_is_live) {
-            // A killed driver may have left it taken, and a card with our memory must stop.
-            break;
-        } else {
-            return Err(Error::FlashBusy);
+    log!(debug, "resetting the card");
+    cx.with(Hca::disable_interrupts);
+    // Nothing says that the platform's reset frees the semaphore, which RUN_FW needs.
+    if !cx.with(|hca| hca.platform.reset_function())? {
+        let deadline = cx.now() + SEMAPHORE_TIMEOUT;
+        while !cx.with(take_flash_semaphore)? {
+            if cx.now() < deadline {
+                cx.pause(cx.now() + RETRY).await;
+            } else if cx.with(|hca| hca.profile.take_over || hca.card_is_live) {
+                // A killed driver may have left it taken, and a card with our memory must stop.
+                break;
+            } else {
+                return Err(Error::FlashBusy);
+            }
         }
+        cx.with(|hca| hca.pci.reset_page.write(RESET, RESET_VALUE));
     }
-
     let written = cx.with(|hca| {
-        log!(debug, "resetting the card");
-        hca.disable_interrupts();
-        hca.pci.reset_page.write(RESET, RESET_VALUE);
         hca.platform.bus().order_all();
         hca.platform.now().max(hca.now)
     });
@@ -96,7 +98,6 @@ fn has_returned<P: Platform>(hca: &mut Hca<P>) -> Result<bool, Error> {
         return Ok(false);
     }
     hca.pci.restore(&mut hca.platform)?;
-    // VFIO answers for the card in configuration space, so only a register proves it is back.
     Ok(hca.hcr.ready_after_reset())
 }
 

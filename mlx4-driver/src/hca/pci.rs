@@ -11,6 +11,7 @@ const WORD: usize = size_of::<u32>();
 mod config {
     pub(super) const IDS: u16 = 0x00;
     pub(super) const COMMAND: u16 = 0x04;
+    pub(super) const CLASS: u16 = 0x08;
     pub(super) const FIRST_BAR: u16 = 0x10;
     pub(super) const CAPABILITIES: u16 = 0x34;
     pub(super) const HEADER_BYTES: u16 = 0x40;
@@ -113,7 +114,11 @@ impl<P: Platform> Pci<P> {
         Ok(unsafe { platform.write_config(config::COMMAND, command) }?)
     }
 
+    /// VFIO gives the IDs from a copy of its own, and the class from the card.
     pub(crate) fn answers(&self, platform: &mut P) -> Result<bool, Error> {
-        Ok(platform.read_config(config::IDS)? as u16 == Model::VENDOR_ID)
+        Ok(
+            platform.read_config(config::IDS)? as u16 == Model::VENDOR_ID
+                && platform.read_config(config::CLASS)? != ALL_ONES,
+        )
     }
 }
