@@ -45,6 +45,7 @@ pub struct Profile {
     pub(crate) pfc: u8,
     pub(crate) take_over: bool,
     pub(crate) interrupts: bool,
+    pub(crate) uncached_blue_flame: bool,
 }
 
 macro_rules! setters {
@@ -85,6 +86,7 @@ impl Profile {
             pfc: 0,
             take_over: false,
             interrupts: false,
+            uncached_blue_flame: false,
         }
     }
 
@@ -138,6 +140,9 @@ impl Profile {
         /// Has events raise an MSI-X interrupt, so that [`Device::sleep`](crate::Device::sleep)
         /// needs no polling.
         interrupts: bool,
+        /// Uses BlueFlame even where the platform does not combine writes, as under VFIO. No other
+        /// driver is known to do that to a card.
+        uncached_blue_flame: bool,
     }
 
     /// The largest payload of a frame on Ethernet ports; 1,500 unless set.

@@ -117,7 +117,9 @@ impl<P: Platform, H: Harness> Rig<P, H> {
     /// `connection` and `disconnection`, which the first card does.
     pub fn new(platforms: [P; 2], mut harness: H) -> Result<Self, Error> {
         let [first, second] = platforms.map(|platform| {
-            let mut device = Device::open(platform, &Profile::new())?;
+            // As rdma-core does, so that the inline row counts the same work.
+            let profile = Profile::new().uncached_blue_flame(true);
+            let mut device = Device::open(platform, &profile)?;
             let management = run(&mut device, |device| device.open_management(32))?;
             for port in device.capabilities().ports().collect::<Vec<_>>() {
                 run(&mut device, |device| device.open_port(port))?;

@@ -115,6 +115,7 @@ fn take_in_capabilities<P: Platform>(hca: &mut Hca<P>, reply: &Reply) -> Result<
     if hca.icm.eq_mtt.is_some() && limits != hca.icm.limits {
         return Err(bad_capability("change of limits since the last start"));
     }
+    hca.home.set_static_rates(limits.static_rates);
     (hca.eq.number, hca.icm.limits) = (limits.first_eq, limits);
     Ok(())
 }

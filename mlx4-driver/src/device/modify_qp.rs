@@ -139,6 +139,7 @@ impl<P: Platform> Device<P> {
         let checked = self.check_route(route);
         let card = self.capabilities();
         let (longest_message, roce_v2) = (card.max_message_bytes, card.has(Feature::RoceV2));
+        let rates = self.hca.home.static_rates();
         let (record, batch) = self.hca.batch_for(qp, to as usize - from as usize)?;
         record.expect_peer()?;
         record.expect(&[from])?;
@@ -151,7 +152,7 @@ impl<P: Platform> Device<P> {
                 0
             };
             record.start_receiving();
-            let context = record.to_receiving(route, longest_message);
+            let context = record.to_receiving(route, longest_message, rates);
             record.enter(batch, Opcode::Init2RtrQp, &context, false);
         }
         if to == ReadyToSend {

@@ -154,6 +154,7 @@ impl<P: Platform> Device<P> {
             draining: None,
             stopped: false,
             strays: 0,
+            failed_cqe: None,
             reserved: 0,
             news: self.hca.tables.queues.news.clone(),
             number,

@@ -122,7 +122,9 @@ struct QueryDevCap {
     _reserved8: u8,
     ports: u8,
     log_message_bytes: u8,
-    _reserved9: [u8; 7],
+    _reserved9: [u8; 3],
+    static_rates: U16,
+    _pkeys: [u8; 2],
     flags: U64,
     reserved_doorbell_pages: u8,
     log_doorbell_mib: u8,
@@ -199,6 +201,7 @@ pub(crate) struct Limits {
     pub(crate) tables: CardTables,
     /// Zero unless the card's functions share a pool of event queues.
     pub(crate) system_eqs: u16,
+    pub(crate) static_rates: u16,
     pub(crate) first_eq: u32,
     /// The first usable number and the end, for each.
     pub(crate) protection_domains: (u32, u32),
@@ -292,6 +295,7 @@ pub(crate) fn parse_capabilities(reply: &Reply, card: &mut Capabilities) -> Resu
             },
         },
         system_eqs,
+        static_rates: raw.static_rates.get(),
         first_eq,
         protection_domains: ((raw.reserved_pds >> 4).into(), power(raw.log_pds, 0x3f)),
         // Linux never uses domain 0, whatever the card reserves.

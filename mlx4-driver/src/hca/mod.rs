@@ -17,7 +17,7 @@ mod watch;
 
 use core::ops::{Deref, DerefMut};
 
-use bareverbs_hal::{BarUse, BusAddress, Coherent, DmaBlock, Instant, Platform};
+use bareverbs_hal::{Bar, BarUse, BusAddress, Coherent, DmaBlock, Instant, Platform};
 
 pub(crate) use self::faults::SrqRecord;
 pub(crate) use self::icm::{IcmMemory, allocate_pages};
@@ -246,7 +246,7 @@ impl<P: Platform> Hca<P> {
         }
     }
 
-    /// Maps the UAR `number`, and its BlueFlame page if the card has them.
+    /// Maps the UAR `number`, and its BlueFlame page if the card has them and they are wanted.
     pub(crate) fn map_uar(&mut self, number: u32) -> Result<(P::Bar, Option<P::Bar>), Error> {
         let offset = u64::from(number) * PAGE as u64;
         let mut map = |offset, purpose| self.platform.map_bar(DOORBELL_BAR, offset, PAGE, purpose);
@@ -254,6 +254,7 @@ impl<P: Platform> Hca<P> {
         let blue_flame = offset + u64::from(self.capabilities.doorbell_area_bytes);
         let has_blue_flame = self.capabilities.has(Feature::BlueFlame);
         let blue_flame = has_blue_flame.then(|| map(blue_flame, BarUse::Bursts));
-        Ok((doorbells, blue_flame.transpose()?))
+        let is_wanted = |page: &P::Bar| page.combines_writes() || self.profile.uncached_blue_flame;
+        Ok((doorbells, blue_flame.transpose()?.filter(is_wanted)))
     }
 }

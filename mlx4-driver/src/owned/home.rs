@@ -2,7 +2,7 @@
 
 use core::cell::UnsafeCell;
 use core::sync::atomic::Ordering::{AcqRel, Relaxed};
-use core::sync::atomic::{AtomicU8, AtomicU32};
+use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32};
 
 use bareverbs_hal::{OutOfTableMemory, Shared, Table, TableMemory};
 
@@ -19,6 +19,8 @@ struct State {
     dropped: DroppedList,
     /// [`SWEEPING`] and [`MORE`].
     sweep: AtomicU8,
+    /// A bit for each rate that the card can hold a path to. Destinations are made without the device.
+    static_rates: AtomicU16,
     /// That of a device that is gone.
     platform: UnsafeCell<Option<TableBox<dyn FreeMemory>>>,
     /// For each slot of the operation queue, the serial of the ticket that waits on it, or zero.
@@ -56,6 +58,7 @@ impl Home {
         let state = || State {
             dropped: DroppedList::default(),
             sweep: AtomicU8::new(SWEEPING),
+            static_rates: AtomicU16::new(0),
             platform: UnsafeCell::new(None),
             claims,
             keys,
@@ -69,6 +72,14 @@ impl Home {
 
     pub(crate) fn keys(&self) -> &KeyStates {
         &self.0.keys
+    }
+
+    pub(crate) fn static_rates(&self) -> u16 {
+        self.0.static_rates.load(Relaxed)
+    }
+
+    pub(crate) fn set_static_rates(&self, offered: u16) {
+        self.0.static_rates.store(offered, Relaxed);
     }
 
     /// Lists a resource whose last handle is gone, and destroys it if the device is gone too.

@@ -159,6 +159,10 @@ impl<'a, B: Bus> Cqe<'a, B> {
         u16::from_be_bytes([high, low])
     }
 
+    pub(super) fn bytes(&self) -> [u8; CQE] {
+        self.entry.read(0)
+    }
+
     /// Why a request failed: the syndrome, and the vendor's own.
     pub(super) fn syndromes(&self) -> (u8, u8) {
         let word = self.entry.load32(offset_of!(Layout, wqe_index));

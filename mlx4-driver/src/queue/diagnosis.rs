@@ -42,6 +42,11 @@ impl<P: Platform> QueueSet<P> {
         pair.map_or(0, |pair| pair.sq.unsignalled(&self.bus))
     }
 
+    /// The first CQE of a failed request since the last call, as the card wrote it, for a bug report.
+    pub fn take_failed_cqe(&mut self) -> Option<[u8; 32]> {
+        self.failed_cqe.take()
+    }
+
     /// For how long calls of this method have seen sends outstanding on `qp` and none completing.
     ///
     /// A peer with no receives posted can stall a sender for ever, with no error. Call this now and

@@ -242,16 +242,15 @@ impl Path {
             .with_bits(self.source_bits % 128)
     }
 
-    /// The card's code for the rate. Every card has the rates up to 40 Gb/s; the codes after those
-    /// are not in order of speed, and no port is much faster, so they mean no limit.
-    pub(super) fn rate_code(&self) -> u8 {
+    /// The card's code for the fastest rate within the limit, of those that are a bit in `offered`;
+    /// or for no limit, if there is none. No port is much faster than the rates listed here.
+    pub(super) fn rate_code(&self, offered: u16) -> u8 {
         const OFFSET: u8 = 5;
-        const KNOWN: core::ops::RangeInclusive<u8> = 2..=7;
-        if KNOWN.contains(&self.rate) {
-            self.rate + OFFSET
-        } else {
-            0
-        }
+        /// 40, 30, 20, 10, 5 and 2.5 Gb/s.
+        const FASTEST_FIRST: &[u8] = &[7, 4, 6, 3, 5, 2];
+        let within = FASTEST_FIRST.iter().skip_while(|&&rate| rate != self.rate);
+        let mut codes = within.map(|rate| rate + OFFSET);
+        codes.find(|code| offered >> code & 1 != 0).unwrap_or(0)
     }
 
     #[cfg(feature = "roce")]
@@ -297,7 +296,7 @@ impl Destination {
                 .with_pd(pd.number()),
             g_slid: path.source().into(),
             dlid: path.lid.get().into(),
-            stat_rate: path.rate_code(),
+            stat_rate: path.rate_code(pd.0.home().static_rates()),
             sl_tclass_flowlabel: flow.with_lead(path.level()).into_bits().into(),
             dqpn: qpn.get().into(),
             qkey: qkey.get().into(),
@@ -332,4 +331,13 @@ impl Destination {
             ..self
         }
     }
+}
+
+#[test]
+fn a_rate_is_lowered_to_one_that_the_card_offers() {
+    let path = Path::infiniband(PortNumber::One, Lid::new(1));
+    let codes = |offered| [0, 2, 5, 3, 6, 4, 7, 12].map(|rate| path.rate(rate).rate_code(offered));
+    assert_eq!(codes(0xffff), [0, 7, 10, 8, 11, 9, 12, 0]);
+    assert_eq!(codes(0x03ff), [0, 7, 7, 8, 8, 9, 9, 0]);
+    assert_eq!(codes(0), [0; 8]);
 }

@@ -244,7 +244,12 @@ impl QpRecord {
         context
     }
 
-    pub(crate) fn to_receiving(&self, route: &Route, longest_message: u32) -> QpContext {
+    pub(crate) fn to_receiving(
+        &self,
+        route: &Route,
+        longest_message: u32,
+        rates: u16,
+    ) -> QpContext {
         let mut context = self.context(QpState::ReadyToReceive);
         context.sizes.set_mtu(route.mtu.code());
         context
@@ -257,7 +262,7 @@ impl QpRecord {
             .with_primary_addr_path(true)
             .with_sched_queue(true)
             .with_pkey_index(true);
-        describe(&mut context, &route.path);
+        describe(&mut context, &route.path, rates);
         if !self.service.is_xrc_initiator() {
             self.grant(&mut context);
         }
@@ -320,13 +325,13 @@ fn mac_source(index: u8) -> u8 {
         .into()
 }
 
-fn describe(context: &mut QpContext, path: &Path) {
+fn describe(context: &mut QpContext, path: &Path, rates: u16) {
     let out = &mut context.pri_path;
     schedule(out, path.port, path.level());
     out.fl_pkey_index.set_pkey_index(path.pkey_index);
     out.grh_mylmc = path.source().into();
     out.rlid = path.lid.get().into();
-    out.link.set_static_rate(path.rate_code());
+    out.link.set_static_rate(path.rate_code(rates));
     if let Some(global) = &path.global {
         out.link = out
             .link

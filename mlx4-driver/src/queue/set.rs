@@ -131,6 +131,7 @@ pub struct QueueSet<P: Platform> {
     /// The abandoned queue whose requests are being completed.
     pub(crate) draining: Option<u32>,
     pub(crate) strays: u32,
+    pub(crate) failed_cqe: Option<[u8; 32]>,
     pub(crate) stopped: bool,
     pub(crate) bus: P::Bus,
     pub(crate) home: Home,

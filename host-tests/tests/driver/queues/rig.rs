@@ -96,7 +96,8 @@ pub(crate) fn join<P: Platform>(
 
 impl<'a, P: Platform> End<'a, P> {
     pub(crate) fn new(sim: &'a Simulation, platform: P, card: SimCard) -> Self {
-        let mut device = Device::open(platform, &Profile::minimal()).unwrap();
+        let profile = Profile::minimal().uncached_blue_flame(true);
+        let mut device = Device::open(platform, &profile).unwrap();
         open(&mut device, PORT);
         let set = device
             .create_queue_set(&SetOptions::new().qps(8).srqs(4).requests(900))

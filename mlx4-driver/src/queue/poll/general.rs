@@ -103,6 +103,9 @@ impl<P: Platform> QueueSet<P> {
         let Queues { qps, srqs, .. } = &mut self.queues;
         let place = qps.find(number);
         let mut syndromes = has_failed.then(|| cqe.syndromes());
+        if has_failed && self.failed_cqe.is_none() {
+            self.failed_cqe = Some(cqe.bytes());
+        }
         if WITH_SRQ && number & Qpn::XRC_TARGET != 0 && !is_send {
             let queue = srqs.at_mut(srqs.find(source.rqpn())?)?;
             Receive::shared(&mut queue.rq, wqe_index)?.finish(filled, None, done, bus);
