@@ -59,6 +59,10 @@ counters! {
     retransmissions,
     /// Stores to queues and their doorbell records whose order was checked.
     ring_stores_checked,
+    /// Operations that firmware asked for and the driver carried out.
+    operations_served,
+    /// Those that it answered with a failure.
+    operations_declined,
     /// Interrupts raised.
     interrupts,
     /// Resets of any kind.

@@ -31,6 +31,7 @@ pub(crate) use layout;
     Clone,
     Copy,
     Debug,
+    PartialEq,
     zerocopy::FromBytes,
     zerocopy::IntoBytes,
     zerocopy::Immutable,

@@ -42,6 +42,7 @@ mod layout;
 mod link;
 mod model;
 mod opcode;
+mod profile;
 mod rng;
 mod simulation;
 mod violation;
@@ -52,8 +53,9 @@ pub use chip::{FlowControl, TracedCommand};
 pub use counters::Counters;
 pub use fabric::{Direction, Faults, Plug, Traffic};
 pub use link::{LinkLayer, PortState};
-pub use model::{CardType, Model, Unknowns};
+pub use model::{Model, PortMode, Unknowns};
 pub use opcode::{Opcode, Status};
+pub use profile::CardType;
 pub use simulation::{
     Breach, Cable, Host, MemoryUse, SimBar, SimBus, SimCard, SimPlatform, Simulation, Switch,
 };

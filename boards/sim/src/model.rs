@@ -1,43 +1,23 @@
-//! What kind of card is simulated: its published figures, and the guesses where there are none.
+//! What kind of card is simulated: its type, its ports, and guesses where no source speaks.
 
 use std::time::Duration;
 
 use crate::LinkLayer;
+use crate::profile::{CardType, Profile};
 
-/// A member of the mlx4 family.
+/// How a port comes by its link layer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum CardType {
-    /// ConnectX-2 (PCI device 0x673c).
-    ConnectX2,
-    /// ConnectX-3 (PCI device 0x1003).
+pub enum PortMode {
+    /// It speaks only what [`Model::links`] says.
     #[default]
-    ConnectX3,
-    /// ConnectX-3 Pro (PCI device 0x1007).
-    ConnectX3Pro,
-}
-
-impl CardType {
-    /// ConnectX-2, -3 and -3 Pro, to run a test on each.
-    pub const ALL: [CardType; 3] = [Self::ConnectX2, Self::ConnectX3, Self::ConnectX3Pro];
-
-    /// The short name that [`str::parse`] takes: `cx2`, `cx3` or `cx3pro`.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::ConnectX2 => "cx2",
-            Self::ConnectX3 => "cx3",
-            Self::ConnectX3Pro => "cx3pro",
-        }
-    }
-}
-
-impl std::str::FromStr for CardType {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|card| card.name() == name);
-        found.ok_or_else(|| format!("{name:?} is not a card type; choose cx2, cx3 or cx3pro"))
-    }
+    Fixed,
+    /// It can be opened as either, and firmware suggests what [`Model::links`] says.
+    Either,
+    /// The same, but firmware asks the driver to sense what the cable carries.
+    AutoSensing,
+    /// It has no link layer, and cannot be opened.
+    Absent,
 }
 
 /// Behaviour that no source settles. A driver that depends on one should be tested both ways.
@@ -46,6 +26,8 @@ impl std::str::FromStr for CardType {
 pub struct Unknowns {
     /// Whether a reset frees the ownership word.
     pub reset_frees_ownership: bool,
+    /// Whether a reset puts the PCIe payload size back to 128 bytes.
+    pub reset_clears_payload_size: bool,
     /// How long the reset write takes to arrive; config reads overtake it meanwhile.
     pub reset_write_delay: Duration,
     /// How long the card answers all ones after a reset. Up to 1 s is allowed for.
@@ -58,6 +40,8 @@ pub struct Unknowns {
     pub link_training_time: Duration,
     /// How long an Ethernet link takes to come up.
     pub ethernet_link_time: Duration,
+    /// How long after `RUN_FW` `SENSE_PORT` still finds nothing.
+    pub sensing_time: Duration,
     /// Whether an InfiniBand port raises an event on reaching INIT.
     pub event_on_port_init: bool,
     /// The alignment that mailboxes need, in bytes.
@@ -96,11 +80,13 @@ impl Default for Unknowns {
     fn default() -> Self {
         Self {
             reset_frees_ownership: true,
+            reset_clears_payload_size: true,
             reset_write_delay: Duration::ZERO,
             reset_time: Duration::from_millis(1),
             command_time: Duration::from_micros(20),
             boot_time: Duration::from_millis(5),
             link_training_time: Duration::from_millis(2),
+            sensing_time: Duration::ZERO,
             event_on_port_init: false,
             mailbox_alignment: 4096,
             ethernet_link_time: Duration::from_millis(1900),
@@ -125,7 +111,7 @@ impl Default for Unknowns {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Model {
-    /// The generation.
+    /// The generation and its firmware.
     pub card_type: CardType,
     /// The node GUID. Port GUIDs and MAC addresses follow from it, so keep cards 16 apart.
     pub node_guid: u64,
@@ -133,6 +119,8 @@ pub struct Model {
     pub dual_port: bool,
     /// The link layer of ports 1 and 2.
     pub links: [LinkLayer; 2],
+    /// Whether ports 1 and 2 can speak anything else.
+    pub port_modes: [PortMode; 2],
     /// The guesses.
     pub unknowns: Unknowns,
 }
@@ -146,6 +134,7 @@ impl Model {
             node_guid: FIRST_GUID + (u64::from(serial) << 4),
             dual_port: false,
             links: [LinkLayer::InfiniBand; 2],
+            port_modes: [PortMode::Fixed; 2],
             unknowns: Unknowns::default(),
         }
     }
@@ -164,122 +153,18 @@ impl Model {
         self
     }
 
+    /// Lets every port be opened as either link layer, and asks the driver to sense which.
+    #[must_use]
+    pub fn with_auto_sensing(mut self) -> Self {
+        self.port_modes = [PortMode::AutoSensing; 2];
+        self
+    }
+
     pub(crate) fn port_count(&self) -> u8 {
         1 + u8::from(self.dual_port)
     }
 
-    pub(crate) fn limits(&self) -> &'static Limits {
-        match self.card_type {
-            CardType::ConnectX2 => &CONNECTX_2,
-            CardType::ConnectX3 => &CONNECTX_3,
-            CardType::ConnectX3Pro => &CONNECTX_3_PRO,
-        }
+    pub(crate) fn profile(&self) -> Profile {
+        self.card_type.profile()
     }
 }
-
-/// The figures that a generation reports, taken from logs of real cards.
-#[derive(Debug)]
-pub(crate) struct Limits {
-    pub(crate) device_id: u16,
-    pub(crate) revision: u8,
-    pub(crate) firmware_version: [u16; 3],
-    pub(crate) board_id: &'static str,
-    pub(crate) pcie_generation: u8,
-    pub(crate) function_reset: bool,
-    pub(crate) msix_vectors: u16,
-    pub(crate) system_eqs: u16,
-    /// Auxiliary pages beyond those that grow with the ICM span.
-    pub(crate) fixed_auxiliary_pages: u64,
-    pub(crate) vls_at_largest_mtu: u8,
-    pub(crate) fdr: bool,
-    /// Whether the multicast table can also steer Ethernet frames.
-    pub(crate) group_steering: bool,
-    pub(crate) port_management_events: bool,
-    pub(crate) reserved_qps: u32,
-    pub(crate) reserved_cqs: u32,
-    pub(crate) reserved_srqs: u32,
-    pub(crate) reserved_mpts: u32,
-    pub(crate) reserved_mtts: u32,
-    pub(crate) reserved_pds: u32,
-    pub(crate) reserved_xrcds: u32,
-    pub(crate) reserved_lkey: u32,
-    pub(crate) log_max_pds: u8,
-    pub(crate) log_max_wqes: u8,
-    pub(crate) log_max_cqes: u8,
-    pub(crate) log_max_message: u8,
-    pub(crate) log_max_responder_reads: u8,
-    pub(crate) log_max_initiator_reads: u8,
-    pub(crate) max_send_wqe_bytes: u16,
-    pub(crate) max_receive_wqe_bytes: u16,
-    /// Whether 64-byte CQEs and EQEs are offered.
-    pub(crate) large_entries: bool,
-    pub(crate) type_2_windows: bool,
-    pub(crate) roce_v2: bool,
-}
-
-const CONNECTX_2: Limits = Limits {
-    device_id: 0x673c,
-    revision: 0xb0,
-    firmware_version: [2, 9, 1200],
-    board_id: "MT_0D20110009",
-    pcie_generation: 2,
-    function_reset: false,
-    msix_vectors: 256,
-    system_eqs: 0,
-    fixed_auxiliary_pages: 22,
-    vls_at_largest_mtu: 4,
-    fdr: false,
-    group_steering: false,
-    port_management_events: false,
-    reserved_qps: 64,
-    reserved_cqs: 128,
-    reserved_srqs: 64,
-    reserved_mpts: 16,
-    reserved_mtts: 16,
-    reserved_pds: 4,
-    reserved_xrcds: 4,
-    reserved_lkey: 0x500,
-    log_max_pds: 23,
-    log_max_wqes: 14,
-    log_max_cqes: 22,
-    log_max_message: 30,
-    log_max_responder_reads: 4,
-    log_max_initiator_reads: 7,
-    max_send_wqe_bytes: 1008,
-    max_receive_wqe_bytes: 512,
-    large_entries: false,
-    type_2_windows: false,
-    roce_v2: false,
-};
-
-const CONNECTX_3: Limits = Limits {
-    device_id: 0x1003,
-    revision: 1,
-    firmware_version: [2, 42, 5000],
-    board_id: "MT_1100120019",
-    pcie_generation: 3,
-    msix_vectors: 128,
-    system_eqs: 1024,
-    fixed_auxiliary_pages: 23,
-    vls_at_largest_mtu: 8,
-    fdr: true,
-    group_steering: true,
-    port_management_events: true,
-    reserved_mpts: 256,
-    reserved_mtts: 64,
-    reserved_lkey: 0x8000,
-    log_max_pds: 17,
-    large_entries: true,
-    type_2_windows: true,
-    ..CONNECTX_2
-};
-
-const CONNECTX_3_PRO: Limits = Limits {
-    device_id: 0x1007,
-    revision: 0,
-    board_id: "MT_1100111019",
-    function_reset: true,
-    fixed_auxiliary_pages: 33,
-    roce_v2: true,
-    ..CONNECTX_3
-};

@@ -49,6 +49,8 @@ rules! {
     ResetValue,
     /// A card that is resetting gets only configuration reads.
     AccessDuringReset,
+    /// After a reset, the PCIe payload size is put back before the card is given a command.
+    PayloadSize,
     /// The reset semaphore is not read between a reset and `RUN_FW`.
     ResetSemaphoreHeld,
     /// The command register is not written while its go bit is set.
@@ -91,6 +93,8 @@ rules! {
     SmInfoToFirmware,
     /// Multicast entries and their links lie in the table, and list no more members than fit.
     MulticastEntry,
+    /// What firmware asks for with `OP_REQUIRED` is fetched, done or declined, and answered.
+    OperationRequired,
 
     // Queues, memory keys and the transport.
 
@@ -122,6 +126,8 @@ rules! {
     StrongOrdering,
     /// A path or address vector suits its port, and names filled entries of the port's tables.
     UnusableAddress,
+    /// A path, address vector or MLX control segment has a static rate that the card offers.
+    StaticRate,
     /// Headers that software builds agree with their control segment, their QP and their length.
     SoftwareHeaders,
     /// A doorbell names a queue that belongs to its UAR.

@@ -1,6 +1,7 @@
 //! PCI configuration space.
 
-use crate::{Card, CardType, LinkLayer, Model, Rule};
+use crate::profile::Pci;
+use crate::{Card, LinkLayer, Model, Opcode, PortMode, Rule};
 
 /// PCI Express configuration space. The card has no extended capability, so the rest reads 0.
 pub(crate) const CONFIG_BYTES: usize = 4096;
@@ -22,7 +23,7 @@ const POWER: usize = 0x40;
 /// Two words that are a window on the card's own registers.
 const GATEWAY: std::ops::Range<usize> = 0x58..0x60;
 const EXPRESS: usize = 0x60;
-const DEVICE_CONTROL: usize = EXPRESS + 8;
+pub(crate) const DEVICE_CONTROL: usize = EXPRESS + 8;
 const MSIX: usize = 0x9c;
 
 const MEMORY_DECODING: u32 = 1 << 1;
@@ -32,53 +33,55 @@ const BAR_PREFETCHABLE: u32 = 0x8;
 const BAR_FLAGS: u32 = 0xf;
 const FLR_CAPABLE: u32 = 1 << 28;
 const START_FLR: u32 = 1 << 15;
+const PAYLOAD_SHIFT: u8 = 5;
 
 pub(super) struct ConfigSpace {
     bytes: [u8; IMPLEMENTED_BYTES],
     writable: [u8; IMPLEMENTED_BYTES],
     /// BARs whose address a reset wiped, and that have not been given one since.
     lost_bars: [bool; 2],
+    /// The payload size that a reset wiped, until it is back.
+    lost_payload: Option<u16>,
 }
 
 impl ConfigSpace {
     pub(super) fn new(model: &Model) -> Self {
-        const INFINIBAND_CONTROLLER: u32 = 0x0c06;
         const ETHERNET_CONTROLLER: u32 = 0x0200;
-        const OTHER_NETWORK_CONTROLLER: u32 = 0x0280;
-        let limits = model.limits();
-        let class = match (model.links[0], model.card_type) {
-            (LinkLayer::Ethernet, _) => ETHERNET_CONTROLLER,
-            (_, CardType::ConnectX2) => INFINIBAND_CONTROLLER,
-            _ => OTHER_NETWORK_CONTROLLER,
+        let profile = model.profile();
+        let pci = &profile.pci;
+        let class = match (model.links[0], model.port_modes[0]) {
+            (LinkLayer::Ethernet, PortMode::Fixed) => ETHERNET_CONTROLLER,
+            _ => pci.class.into(),
         };
         let mut space = Self {
             bytes: [0; IMPLEMENTED_BYTES],
             writable: [0; IMPLEMENTED_BYTES],
             lost_bars: [false; 2],
+            lost_payload: None,
         };
-        let ids = u32::from(limits.device_id) << 16 | u32::from(MELLANOX);
+        let ids = u32::from(pci.device_id) << 16 | u32::from(MELLANOX);
         let (has_capabilities, command_bits) = (1 << 20, 0x0546);
         space.define(IDS, ids, 0);
         space.define(COMMAND, has_capabilities, command_bits);
-        space.define(CLASS, class << 16 | u32::from(limits.revision), 0);
+        space.define(CLASS, class << 16 | u32::from(pci.revision), 0);
         space.define(CACHE_LINE, 0, 0xff);
         for (index, flags) in [BAR_64_BIT, BAR_64_BIT | BAR_PREFETCHABLE]
             .into_iter()
             .enumerate()
         {
-            space.define(BARS[index], flags, !(Card::BAR_BYTES[index] as u32 - 1));
+            let bytes = profile.bar_bytes(2 * index as u8).unwrap_or(0);
+            space.define(BARS[index], flags, (bytes as u32).wrapping_neg());
             space.define(BARS[index] + 4, 0, u32::MAX);
         }
         space.define(SUBSYSTEM, ids, 0);
         space.define(FIRST_CAPABILITY, POWER as u32, 0);
         // No interrupt pin: INTx is broken on these cards, and the simulator does not deliver it.
         space.define(INTERRUPT, 0, 0xff);
-        space.define_capabilities(model);
+        space.define_capabilities(pci);
         space
     }
 
-    fn define_capabilities(&mut self, model: &Model) {
-        let limits = model.limits();
+    fn define_capabilities(&mut self, pci: &Pci) {
         let header = |id: u32, next: usize, detail: u32| id | (next as u32) << 8 | detail << 16;
 
         let (power_id, version, no_soft_reset, power_state) = (0x01, 3, 1 << 3, 0x3);
@@ -86,22 +89,18 @@ impl ConfigSpace {
         self.define(POWER + 4, no_soft_reset, power_state);
 
         let (msix_id, enable_and_mask) = (0x11, 0xc000_0000);
-        let last_vector = u32::from(limits.msix_vectors - 1);
+        let last_vector = u32::from(pci.msix_vectors - 1);
         self.define(MSIX, header(msix_id, EXPRESS, last_vector), enable_and_mask);
         self.define(MSIX + 4, MSIX_TABLE as u32, 0);
         self.define(MSIX + 8, MSIX_PENDING as u32, 0);
 
-        let (express_id, endpoint_v2, payload_256, read_request_512) = (0x10, 2, 1, 0x2000);
-        let flr = if limits.function_reset {
-            FLR_CAPABLE
-        } else {
-            0
-        };
+        let (express_id, endpoint_v2, read_request_512) = (0x10, 2, 0x2000);
+        let flr = if pci.function_reset { FLR_CAPABLE } else { 0 };
         let eight_lanes = 8 << 4;
-        let link = eight_lanes | u32::from(limits.pcie_generation);
+        let link = eight_lanes | u32::from(pci.generation);
         let link_control_bits = 0x00cb;
         self.define(EXPRESS, header(express_id, 0, endpoint_v2), 0);
-        self.define(EXPRESS + 0x04, flr | payload_256, 0);
+        self.define(EXPRESS + 0x04, flr | u32::from(pci.log_max_payload), 0);
         self.define(DEVICE_CONTROL, read_request_512, START_FLR - 1);
         self.define(EXPRESS + 0x0c, link, 0);
         self.define(EXPRESS + 0x10, link << 16, link_control_bits);
@@ -123,10 +122,40 @@ impl ConfigSpace {
     /// Forgets everything that was written, as a reset from inside the card does.
     pub(super) fn wipe(&mut self, model: &Model) {
         let lost_bars = [0, 1].map(|index| self.lost_bars[index] || self.bar_is_assigned(index));
+        let (payload, control) = (self.payload_bytes(), self.bytes[DEVICE_CONTROL]);
         *self = Self {
             lost_bars,
+            lost_payload: self.lost_payload.or(Some(payload)),
             ..Self::new(model)
         };
+        if !model.unknowns.reset_clears_payload_size {
+            self.bytes[DEVICE_CONTROL] = control >> PAYLOAD_SHIFT << PAYLOAD_SHIFT;
+        }
+        self.note_restored();
+    }
+
+    /// Like [`Self::wipe`], behind a hypervisor that emulates the BARs and so puts them back.
+    pub(super) fn wipe_all_but_bars(&mut self, model: &Model) {
+        let (bars, before, lost_bars) = (BARS[0]..BARS[1] + 8, self.bytes, self.lost_bars);
+        self.wipe(model);
+        self.bytes[bars.clone()].copy_from_slice(&before[bars]);
+        self.lost_bars = lost_bars;
+    }
+
+    /// Power has gone, and with it any debt to the last reset.
+    pub(super) fn forget_payload(&mut self) {
+        self.lost_payload = None;
+    }
+
+    fn payload_bytes(&self) -> u16 {
+        128 << (self.bytes[DEVICE_CONTROL] >> PAYLOAD_SHIFT)
+    }
+
+    fn note_restored(&mut self) {
+        self.lost_bars = [0, 1].map(|index| self.lost_bars[index] && !self.bar_is_assigned(index));
+        self.lost_payload = self
+            .lost_payload
+            .filter(|&lost| lost != self.payload_bytes());
     }
 
     /// Why accesses to the first or second BAR do not reach the card, if they do not.
@@ -176,11 +205,22 @@ impl Card {
         for (at, &byte) in range.zip(data).filter(|(at, _)| *at < IMPLEMENTED_BYTES) {
             config.bytes[at] = config.bytes[at] & !config.writable[at] | byte & config.writable[at];
         }
-        config.lost_bars =
-            [0, 1].map(|index| config.lost_bars[index] && !config.bar_is_assigned(index));
+        config.note_restored();
         self.chip.bus_master = config.word(COMMAND) & BUS_MASTER != 0;
         if self.starts_function_reset(offset, data) {
-            self.function_reset();
+            self.function_reset(ConfigSpace::wipe);
+        }
+    }
+
+    /// The host goes on sending packets of the size that it agreed on, which a card with a smaller
+    /// one takes as malformed.
+    pub(super) fn check_payload_size(&mut self, opcode: Opcode) {
+        if let Some(lost) = self.config.lost_payload.take() {
+            let now = self.config.payload_bytes();
+            let message = format_args!(
+                "{opcode} runs with a PCIe payload size of {now} bytes, but the card had {lost} before its reset; vfio-pci does not pass a write of that field on"
+            );
+            self.chip.violate(Rule::PayloadSize, message);
         }
     }
 
@@ -189,7 +229,7 @@ impl Card {
         let byte = (DEVICE_CONTROL + 1)
             .checked_sub(offset.into())
             .and_then(|index| data.get(index));
-        self.chip.limits.function_reset
+        self.chip.profile.pci.function_reset
             && byte.is_some_and(|&byte| u32::from(byte) << 8 & START_FLR != 0)
     }
 }

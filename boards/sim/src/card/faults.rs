@@ -1,6 +1,7 @@
 //! Failures of the card itself, on request.
 
 use crate::chip::countdown::Countdowns;
+use crate::chip::requests::Steering;
 use crate::{Card, Opcode, Status};
 
 /// A failure to inject with [`SimCard::inject`](crate::SimCard::inject).
@@ -54,6 +55,19 @@ pub enum Fault {
     /// The card resets itself, which also wipes its configuration space. Accesses are lost, and
     /// are no violation until the PCI command register has been written again.
     Reset,
+    /// Running firmware raises `OP_REQUIRED`, to have a queue pair of its own attached to an
+    /// Ethernet multicast group or detached, as for a port that a BMC shares. No answer within
+    /// 10 s is a violation; [`Counters`](crate::Counters) counts the answers.
+    SteeringRequired {
+        /// The port.
+        port: u8,
+        /// The group's MAC address.
+        group: [u8; 6],
+        /// Whether to attach.
+        attach: bool,
+    },
+    /// The same, for an operation that no driver knows and each must decline.
+    UnknownOperationRequired,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,6 +112,16 @@ impl Card {
             Fault::SrqFails { srq } => self.engine.fail_srq(&mut self.chip, srq),
             Fault::FatalError => self.chip.firmware.dead = true,
             Fault::Wedge => self.faults.wedged = true,
+            Fault::SteeringRequired {
+                port,
+                group,
+                attach,
+            } => self.chip.require_operation(Some(Steering {
+                port,
+                group,
+                attach,
+            })),
+            Fault::UnknownOperationRequired => self.chip.require_operation(None),
             Fault::Reset => self.reset_unasked(),
             Fault::Vanish => {
                 self.bus_reset();

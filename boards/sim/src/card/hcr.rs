@@ -6,7 +6,6 @@ use std::time::Duration;
 use bitfield_struct::bitfield;
 
 use super::faults::CommandFault;
-use crate::chip::capabilities::LOG_MAX_COMMANDS;
 use crate::chip::event::Event;
 use crate::chip::stores::Epoch;
 use crate::chip::{Command, Outcome};
@@ -79,17 +78,16 @@ impl Hcr {
         u64::from(self.parameters[word]) << 32 | u64::from(self.parameters[word + 1])
     }
 
-    fn take_deadline(&self) -> Option<Duration> {
-        self.taken_at
-            .filter(|_| self.queue.len() <= 1 << LOG_MAX_COMMANDS)
+    fn take_deadline(&self, room: usize) -> Option<Duration> {
+        self.taken_at.filter(|_| self.queue.len() <= room)
     }
 
-    pub(super) fn next_deadline(&self) -> Option<Duration> {
+    pub(super) fn next_deadline(&self, room: usize) -> Option<Duration> {
         self.queue
             .front()
             .and_then(|first| first.due)
             .into_iter()
-            .chain(self.take_deadline())
+            .chain(self.take_deadline(room))
             .min()
     }
 }
@@ -125,6 +123,7 @@ impl Card {
             );
             self.chip.violate(Rule::CommandToggle, message);
         }
+        self.check_payload_size(command.opcode);
         self.hcr.control = control;
         self.chip.counters.commands += 1;
         *self
@@ -187,7 +186,8 @@ impl Card {
         {
             self.finish(&posted);
         }
-        if !self.chip.firmware.dead && self.hcr.take_deadline().is_some_and(|at| at <= now) {
+        let taken_at = self.hcr.take_deadline(self.chip.profile.max_commands());
+        if !self.chip.firmware.dead && taken_at.is_some_and(|at| at <= now) {
             self.hcr.taken_at = None;
             self.hcr.control.set_go(false);
         }

@@ -31,9 +31,6 @@ pub struct Card {
 }
 
 impl Card {
-    /// The sizes of BAR 0 (registers) and BAR 2 (doorbell and BlueFlame pages).
-    pub const BAR_BYTES: [u64; 2] = [1 << 20, 8 << 20];
-
     /// A card just after power-on, with memory decoding and bus mastering off.
     pub fn new(model: Model, seed: u64, host: impl HostMemory) -> Self {
         let chip = Chip::new(model, seed, Box::new(host));
@@ -54,6 +51,7 @@ impl Card {
         self.advance_reset();
         self.advance_commands();
         self.chip.advance_links();
+        self.chip.advance_requests();
         if self.chip.is_running() {
             self.engine.advance(&mut self.chip);
         }
@@ -63,7 +61,7 @@ impl Card {
     pub fn next_deadline(&self) -> Option<Duration> {
         let commands = self
             .hcr
-            .next_deadline()
+            .next_deadline(self.chip.profile.max_commands())
             .filter(|_| !self.chip.firmware.dead);
         let engine = self
             .chip
@@ -71,7 +69,8 @@ impl Card {
             .then(|| self.engine.next_deadline(&self.chip))
             .flatten();
         let links = self.chip.ports.iter().map(Port::next_deadline);
-        [self.reset.write_arrives, commands, engine]
+        let requests = self.chip.requests.next_deadline();
+        [self.reset.write_arrives, commands, engine, requests]
             .into_iter()
             .chain(links)
             .flatten()

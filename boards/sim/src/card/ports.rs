@@ -11,11 +11,6 @@ impl Card {
         self.chip.signals(port)
     }
 
-    /// Says whether a cable joins `port` to an open port. The link trains when both hold.
-    pub fn set_carrier(&mut self, port: u8, present: bool) {
-        self.chip.set_carrier(port, present);
-    }
-
     /// The state of `port`, if the card has it.
     pub fn port_state(&self, port: u8) -> Option<PortState> {
         self.chip.port(port).map(|port| port.state)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::config::{MSIX_PENDING, MSIX_TABLE};
-use crate::chip::capabilities::{CLEAR_INTERRUPT, ERROR_BUFFER, UAR_AREA_BYTES};
+use crate::chip::CORE_CLOCK_MHZ;
 use crate::chip::eq::{EQ_DOORBELL_PAGES, EQ_DOORBELLS};
 use crate::{Card, Rule};
 
@@ -13,9 +13,6 @@ const RESET: u64 = 0xf0010;
 const RESET_SEMAPHORE: u64 = 0xf03fc;
 /// The vector table and its pending bits, which the bus side (QEMU, or the platform) models.
 const MSIX_PAGES: Range<u64> = MSIX_TABLE..MSIX_PENDING + 0x1000;
-
-/// The word that firmware leaves first in the error buffer when it dies.
-const FIRMWARE_ASSERTION: u32 = 0x0017_f5a0;
 
 /// A word that is taken by reading it, and freed by writing 0.
 #[derive(Debug, Default)]
@@ -74,7 +71,9 @@ impl Card {
     /// One write to BAR 0 or 2, in bus byte order.
     pub fn bar_write(&mut self, bar: u8, offset: u64, data: &[u8]) {
         self.chip.counters.register_writes += 1;
-        if !self.accepts("write", bar, offset, data.len()) {
+        if !self.accepts("write", bar, offset, data.len())
+            || self.chip.profile.clears_interrupt(bar, offset)
+        {
             return;
         }
         if bar != 0 {
@@ -92,8 +91,8 @@ impl Card {
             return false;
         }
         let index = usize::from(bar != 0);
-        let inside = offset.saturating_add(len as u64) <= Self::BAR_BYTES[index];
-        let (rule, why) = if !matches!(bar, 0 | 2) || !inside {
+        let inside = self.chip.profile.bar_bytes(bar) >= Some(offset.saturating_add(len as u64));
+        let (rule, why) = if !inside {
             (Rule::UnknownRegister, "it is outside the card's BARs")
         } else if let Some(why) = self.config.why_not_decoded(index) {
             (Rule::DecodingOff, why)
@@ -111,12 +110,20 @@ impl Card {
     }
 
     fn read_register(&mut self, offset: u64) -> u32 {
+        let (errors, clock) = (self.chip.profile.error_buffer(), self.chip.profile.clock());
         match offset {
             OWNERSHIP => self.registers.ownership.read(),
             RESET_SEMAPHORE => self.registers.reset_semaphore.read(),
             _ if HCR.contains(&offset) => self.hcr.read((offset - HCR.start) as usize / 4),
-            _ if offset == ERROR_BUFFER.start && self.chip.firmware.dead => FIRMWARE_ASSERTION,
-            _ if ERROR_BUFFER.contains(&offset) || MSIX_PAGES.contains(&offset) => 0,
+            _ if errors.contains(&offset) && self.chip.firmware.dead => {
+                let word = (offset - errors.start) as usize / 4;
+                self.chip.profile.last_words.get(word).copied().unwrap_or(0)
+            }
+            _ if errors.contains(&offset) || MSIX_PAGES.contains(&offset) => 0,
+            _ if clock.contains(&offset) => {
+                let cycles = self.chip.now.as_nanos() * u128::from(CORE_CLOCK_MHZ) / 1000;
+                (cycles >> if offset == clock.start { 32 } else { 0 }) as u32
+            }
             _ => {
                 self.unknown_register("read", offset);
                 0
@@ -130,7 +137,7 @@ impl Card {
             RESET_SEMAPHORE => self.registers.reset_semaphore.write(value),
             RESET => self.write_reset_register(value),
             _ if HCR.contains(&offset) => self.write_hcr((offset - HCR.start) as usize / 4, value),
-            _ if CLEAR_INTERRUPT.contains(&offset) || MSIX_PAGES.contains(&offset) => {}
+            _ if MSIX_PAGES.contains(&offset) => {}
             _ => self.unknown_register("written", offset),
         }
     }
@@ -148,9 +155,10 @@ impl Card {
             return;
         }
         let page_bytes = u64::from(self.chip.setup.uar_page_bytes);
-        let page = (offset % UAR_AREA_BYTES / page_bytes) as u32;
+        let area_bytes = self.chip.profile.uar_area_bytes();
+        let page = (offset % area_bytes / page_bytes) as u32;
         let within = (offset % page_bytes) as u32;
-        if offset >= UAR_AREA_BYTES {
+        if offset >= area_bytes {
             self.engine.blueflame(&mut self.chip, page, within, data);
         } else if page < self.chip.setup.first_queue_uar
             || page < EQ_DOORBELL_PAGES && within >= EQ_DOORBELLS

@@ -3,8 +3,9 @@
 use std::fmt::Display;
 use std::time::Duration;
 
+use super::config::ConfigSpace;
 use super::hcr::Hcr;
-use crate::{Card, Rule};
+use crate::{Card, Model, Rule};
 
 /// PCI Express gives a function-level reset this long.
 const FUNCTION_RESET_LIMIT: Duration = Duration::from_millis(100);
@@ -40,6 +41,7 @@ impl Card {
     pub(crate) fn cycle_power(&mut self) {
         self.bus_reset();
         self.reset = ResetTimes::default();
+        self.config.forget_payload();
     }
 
     pub(super) fn reset_unasked(&mut self) {
@@ -73,19 +75,24 @@ impl Card {
         }
     }
 
-    pub(super) fn function_reset(&mut self) {
-        let time = self
-            .chip
-            .model
-            .unknowns
-            .reset_time
-            .min(FUNCTION_RESET_LIMIT);
-        self.reset_from_inside(self.chip.now + time);
+    /// A function-level reset by a guest, whose hypervisor emulates the BARs. All else is the
+    /// guest's to restore.
+    pub(crate) fn function_reset_in_guest(&mut self) {
+        self.function_reset(ConfigSpace::wipe_all_but_bars);
+    }
+
+    pub(super) fn function_reset(&mut self, wipe: fn(&mut ConfigSpace, &Model)) {
+        let time = self.chip.model.unknowns.reset_time;
+        self.reset_and_wipe(self.chip.now + time.min(FUNCTION_RESET_LIMIT), wipe);
     }
 
     fn reset_from_inside(&mut self, silent_until: Duration) {
+        self.reset_and_wipe(silent_until, ConfigSpace::wipe);
+    }
+
+    fn reset_and_wipe(&mut self, silent_until: Duration, wipe: fn(&mut ConfigSpace, &Model)) {
         self.bus_reset();
-        self.config.wipe(&self.chip.model);
+        wipe(&mut self.config, &self.chip.model);
         self.chip.bus_master = false;
         self.reset.silent_until = silent_until;
     }

@@ -6,14 +6,15 @@ use bitfield_struct::bitfield;
 use zerocopy::IntoBytes;
 use zerocopy::big_endian::{U16, U32, U64};
 
-use super::capabilities::{EQS_PER_UAR, LOG_MAX_EQ_ENTRIES};
 use super::event::Event;
 use super::firmware::PAGE_BYTES;
 use super::icm::{MTT_PRESENT, Object, Table};
 use super::{Chip, Command, Outcome};
 use crate::layout::layout;
+use crate::profile::EQS_PER_UAR;
 use crate::{Rule, Status};
 
+const LOG_MAX_EQ_ENTRIES: u8 = 22;
 const ARMED: u8 = 0x9;
 const FIRED: u8 = 0xa;
 const ALWAYS_ARMED: u8 = 0xb;
@@ -177,7 +178,7 @@ impl Chip {
             "its size must be from 2 entries to the card's limit"
         } else if ![ARMED, FIRED, ALWAYS_ARMED].contains(&flags.state()) {
             "its state must be armed (9), fired (10) or always armed (11)"
-        } else if context.vector.get() >= self.limits.msix_vectors {
+        } else if context.vector.get() >= self.profile.pci.msix_vectors {
             "its interrupt vector is beyond the MSI-X table"
         } else if !u32::from(context.page_offset.get()).is_multiple_of(self.setup.eqe_bytes) {
             "its page offset is not a whole number of entries"
@@ -241,7 +242,7 @@ impl Chip {
         let absent = entries
             .iter()
             .position(|entry| entry.get() & MTT_PRESENT == 0);
-        if let Some(index) = absent.or((first < self.limits.reserved_mtts.into()).then_some(0)) {
+        if let Some(index) = absent.or((first < self.profile.reserved_mtts().into()).then_some(0)) {
             let entry = first + index as u64;
             let message = format_args!(
                 "SW2HW_EQ of EQ {number}: MTT entry {entry} is firmware's own or lacks its present bit"

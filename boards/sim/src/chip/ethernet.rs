@@ -8,14 +8,14 @@ use zerocopy::big_endian::{U16, U32, U64};
 
 use super::multicast::Member;
 use super::port::{Gid, Mac, RoceVersion, TABLE_ENTRIES};
-use super::port_commands::MAX_ETHERNET_MTU;
 use super::{Chip, Command, Outcome};
 use crate::layout::layout;
+use crate::profile::Feature;
 use crate::wire::ethernet::{VLAN_ID_MASK, is_multicast};
-use crate::{LinkLayer, Status};
+use crate::{LinkLayer, PortState, Status};
 
 /// The most that Linux or iPXE adds to the MTU, for headers, tags and the checksum.
-const MAX_FRAME_BYTES: u16 = MAX_ETHERNET_MTU + 54;
+const FRAME_OVERHEAD: u16 = 54;
 const QP_MASK: u32 = 0xff_ffff;
 const BROADCAST: Mac = [0xff; 6];
 
@@ -50,6 +50,17 @@ layout! {
     struct DeviceConfiguration[0x88] {
         0x00 => changes: U32,
         0x16 => roce_v2_udp_port: U16,
+    }
+
+    /// `ACCESS_REG`'s mailbox, with the register of port types and speeds (PTYS) in it.
+    struct SpeedRegister[0x54] {
+        0x02 => status: u8,
+        0x04 => register: U16,
+        0x06 => method: u8,
+        0x15 => port: u8,
+        0x20 => supported: U32,
+        0x2c => enabled: U32,
+        0x38 => running: U32,
     }
 
     /// Every frame is counted as untagged, and none by its size.
@@ -164,7 +175,7 @@ impl Chip {
                 self.ethernet(command)?.gids =
                     table.map(|gid| gid_entry(gid, RoceVersion::V1)).into();
             }
-            ROCE_ADDRESSES if self.limits.roce_v2 => {
+            ROCE_ADDRESSES if self.profile.has(Feature::RoceV2) => {
                 let table: [RoceAddress; TABLE_ENTRIES] = self.input(command)?;
                 let version = |entry: &RoceAddress| {
                     if entry.version == 2 {
@@ -192,10 +203,13 @@ impl Chip {
         const PAUSE: u8 = 0x80;
         let general: General = self.input(command)?;
         let bytes = general.max_frame_bytes.get();
-        if bytes > MAX_FRAME_BYTES {
+        let number = self.commanded_port(command, command.in_modifier)?.number;
+        let mtu = self.profile.ports[usize::from(number - 1)].max_ethernet_mtu;
+        let most = mtu.get().saturating_add(FRAME_OVERHEAD);
+        if bytes > most {
             return Err(self.bad_port_setting(
                 command,
-                format_args!("frames of {bytes} bytes exceed {MAX_FRAME_BYTES}"),
+                format_args!("frames of {bytes} bytes exceed {most}"),
             ));
         }
         let mut flow = self.ethernet(command)?.flow_control;
@@ -249,6 +263,12 @@ impl Chip {
 
     pub(super) fn dump_ethernet_statistics(&mut self, command: &Command) -> Outcome {
         const CLEAR: u32 = 1 << 8;
+        const FLOW_CONTROL: u32 = 1 << 12;
+        if command.in_modifier & FLOW_CONTROL != 0 {
+            // No pause frame is ever sent or received, on any priority.
+            self.ethernet(command)?;
+            return self.output(command, &[0u8; 0x280]);
+        }
         let counters = &mut self.port_of_kind(command, LinkLayer::Ethernet)?.counters;
         let statistics = Statistics {
             received_good: counters.received_packets.into(),
@@ -271,15 +291,17 @@ impl Chip {
         const SET: u8 = 0;
         const QUERY: u8 = 1;
         const SET_ROCE_V2_PORT: u32 = 1 << 3;
+        self.offers(Feature::ConfigDev)?;
         match command.op_modifier {
-            SET if self.limits.roce_v2 => {
+            SET => {
                 let configuration: DeviceConfiguration = self.input(command)?;
                 if configuration.changes.get() & SET_ROCE_V2_PORT != 0 {
+                    self.offers(Feature::RoceV2)?;
                     self.roce_v2_udp_port = Some(configuration.roce_v2_udp_port.get());
                 }
                 Ok(0)
             }
-            QUERY if self.limits.roce_v2 => {
+            QUERY => {
                 let roce_v2_udp_port = self.roce_v2_udp_port.unwrap_or(0).into();
                 self.output(
                     command,
@@ -291,6 +313,25 @@ impl Chip {
             }
             _ => Err(Status::BAD_OPCODE),
         }
+    }
+
+    /// `ACCESS_REG`, from which Linux reads the speed of a link. There is only one to choose.
+    pub(super) fn access_register(&mut self, command: &Command) -> Outcome {
+        const PTYS: u16 = 0x5004;
+        const QUERY: u8 = 1;
+        const NOT_SUPPORTED: u8 = 4;
+        const FORTY_GIGABIT_COPPER: u32 = 1 << 6;
+        self.offers(Feature::ProtocolControl)?;
+        let mut access: SpeedRegister = self.input(command)?;
+        if access.register == PTYS && access.method == QUERY {
+            let up = self.commanded_port(command, access.port.into())?.state != PortState::Down;
+            access.supported = FORTY_GIGABIT_COPPER.into();
+            access.enabled = access.supported;
+            access.running = if up { access.supported } else { U32::ZERO };
+        } else {
+            access.status = NOT_SUPPORTED;
+        }
+        self.output(command, &access)
     }
 
     /// The QPs that receive a frame that is not RoCE, after the port's filters. `vlan` is an ID.

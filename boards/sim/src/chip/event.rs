@@ -58,6 +58,7 @@ pub(crate) enum Event {
         port: u8,
         change: PortChange,
     },
+    OperationRequired,
 }
 
 /// What a subnet manager changed at a port.
@@ -144,6 +145,7 @@ impl Event {
             Self::CommandDone { .. } => 0x0a,
             Self::SrqCatastrophic { .. } => 0x12,
             Self::SrqLimit { .. } => 0x14,
+            Self::OperationRequired => 0x1a,
             Self::PortManagement { .. } => 0x1d,
         }
     }
@@ -193,6 +195,7 @@ impl Event {
                 };
                 (if up { LINK_UP } else { LINK_DOWN }, transmute!(detail))
             }
+            Self::OperationRequired => (0, Detail::default()),
             Self::PortManagement { port, change } => change.encode(port),
         };
         EventBody {

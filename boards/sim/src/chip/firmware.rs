@@ -1,5 +1,7 @@
 //! Firmware's life from `MAP_FA` to `UNMAP_FA`, and which command goes where.
 
+use std::time::Duration;
+
 use super::icm::Icm;
 use super::loans::{Loans, Purpose};
 use super::port::Port;
@@ -7,7 +9,6 @@ use super::{Chip, Command, Outcome};
 use crate::{Opcode, Rule, Status};
 
 pub(super) const PAGE_BYTES: u64 = 4096;
-pub(super) const AREA_PAGES: u16 = 1542;
 /// How much of its area firmware writes when it starts.
 const LOADED_BYTES: u64 = 900_000;
 
@@ -39,6 +40,8 @@ pub(crate) struct Firmware {
     /// Whether `MOD_STAT_CFG` has been run.
     pub(super) configured: bool,
     pub(super) capability_queries: u32,
+    /// When `RUN_FW` ended.
+    pub(super) started: Duration,
 }
 
 /// The first and last stage in which a command is allowed.
@@ -68,13 +71,13 @@ impl Chip {
     pub(crate) fn command(&mut self, command: &Command) -> Option<Outcome> {
         Some(match command.opcode {
             Opcode::NOP => Ok(0),
-            Opcode::QUERY_FW => self.query_fw(command),
+            Opcode::QUERY_FW => self.output(command, &{ self.profile.firmware }),
             Opcode::MAP_FA => self.map_area(command, Purpose::FirmwareArea),
             Opcode::RUN_FW => self.run_firmware(),
             Opcode::UNMAP_FA => self.unmap_firmware_area(),
             Opcode::MOD_STAT_CFG => self.static_configuration(command),
             Opcode::QUERY_DEV_CAP => self.query_capabilities(command),
-            Opcode::QUERY_ADAPTER => self.query_adapter(command),
+            Opcode::QUERY_ADAPTER => self.output(command, &{ self.profile.adapter }),
             Opcode::QUERY_FUNC => self.query_function(command),
             Opcode::SET_ICM_SIZE => self.set_icm_size(command),
             Opcode::MAP_ICM_AUX => self.map_area(command, Purpose::Auxiliary),
@@ -95,6 +98,10 @@ impl Chip {
             Opcode::MAD_IFC => self.relay_mad(command),
             Opcode::SET_NODE => self.set_node_description(command),
             Opcode::DIAG_RPRT => self.report_diagnostics(command),
+            Opcode::QUERY_IF_STAT => self.query_counter_set(command),
+            Opcode::MAD_DEMUX => self.demultiplex_mads(command),
+            Opcode::GET_OP_REQ => self.exchange_request(command),
+            Opcode::ACCESS_REG => self.access_register(command),
             Opcode::CONFIG_DEV => self.configure_device(command),
             Opcode::SET_VLAN_FLTR => self.set_vlan_filter(command),
             Opcode::SET_MCAST_FLTR => self.set_multicast_filter(command),
@@ -112,6 +119,7 @@ impl Chip {
         self.icm.close();
         self.groups = Default::default();
         self.node = Default::default();
+        self.requests = Default::default();
         self.special_qp_base = None;
         self.roce_v2_udp_port = None;
         for port in &mut self.ports {
@@ -161,7 +169,8 @@ impl Chip {
 
     fn run_firmware(&mut self) -> Outcome {
         const IMAGE_PAGE: [u8; PAGE_BYTES as usize] = [0xf1; PAGE_BYTES as usize];
-        self.require_area(Opcode::RUN_FW, Purpose::FirmwareArea, AREA_PAGES.into())?;
+        let area_pages = self.profile.firmware.area_pages.get().into();
+        self.require_area(Opcode::RUN_FW, Purpose::FirmwareArea, area_pages)?;
         let pages: Vec<u64> = (self.loans.blocks(Purpose::FirmwareArea))
             .flat_map(|(address, len)| (address..address + len).step_by(IMAGE_PAGE.len()))
             .take((LOADED_BYTES / PAGE_BYTES) as usize)
@@ -170,7 +179,7 @@ impl Chip {
             self.dma_write(page, &IMAGE_PAGE, Purpose::FirmwareArea)
                 .map_err(|_| Status::INTERNAL_ERROR)?;
         }
-        self.firmware.stage = Stage::Running;
+        (self.firmware.stage, self.firmware.started) = (Stage::Running, self.now);
         Ok(0)
     }
 

@@ -3,10 +3,6 @@
 use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U16, U32, U64};
 
-use super::capabilities::{
-    EQS_PER_UAR, FUNCTION_EQS, FUNCTION_RESERVED_EQS, LOG_MAX_EQS, LOG_MAX_GROUPS, LOG_MAX_MPTS,
-    LOG_MAX_QUEUES, UAR_AREA_BYTES,
-};
 use super::eq::EQ_DOORBELL_PAGES;
 use super::firmware::Stage;
 use super::icm::{Extent, Object, Setup, Table};
@@ -14,7 +10,8 @@ use super::loans::Purpose;
 use super::multicast::Groups;
 use super::{Chip, Command, Outcome};
 use crate::layout::layout;
-use crate::{CardType, Rule, Status};
+use crate::profile::{EQS_PER_UAR, Feature, Profile};
+use crate::{Rule, Status};
 
 const VERSION: u8 = 2;
 /// In place of the log EQ count: the table is sized by `system_eqs`.
@@ -23,12 +20,15 @@ const SYSTEM_EQS: u8 = 0x1f;
 const CONTROL_MPT_SPAN: u64 = 1 << 30;
 const WINDOWS_ENABLED: u8 = 0x80;
 const GROUP_STEERING: u8 = 0x08;
+const RECOVERABLE_ERROR_EVENTS: u8 = 0x80;
+pub(crate) const CORE_CLOCK_MHZ: u16 = 427;
 
 layout! {
     pub(super) struct HcaParameters[0x200] {
         0x000 => version: u8,
         0x00c => core_clock_mhz: U16,
         0x014 => flags: U32,
+        0x018 => events: u8,
         0x030 => qps: U64,
         0x048 => srqs: U64,
         0x050 => cqs: U64,
@@ -57,10 +57,15 @@ layout! {
 struct Flags {
     check_ud_port: bool,
     big_endian_host: bool,
-    #[bits(4)]
-    __: u8,
+    traffic_classes: bool,
+    ipoib_checksums: bool,
+    counters: bool,
+    __: bool,
     flow_steering: bool,
-    #[bits(25)]
+    #[bits(6)]
+    __: u8,
+    fragment_rss: bool,
+    #[bits(18)]
     __: u32,
 }
 
@@ -84,7 +89,9 @@ impl Chip {
     pub(super) fn init_hca(&mut self, command: &Command) -> Outcome {
         let parameters: HcaParameters = self.input(command)?;
         self.require_area(command.opcode, Purpose::Auxiliary, self.auxiliary_pages())?;
-        if let Err(why) = self.check_options(&parameters) {
+        if let Err(why) = check_sizes(&parameters, &self.profile)
+            .and_then(|()| check_features(&parameters, &self.profile))
+        {
             return Err(self.refuse(
                 Status::BAD_PARAMETER,
                 Rule::HcaOptions,
@@ -99,7 +106,7 @@ impl Chip {
                 format_args!("INIT_HCA {why}"),
             ));
         }
-        self.setup = setup_from(&parameters);
+        self.setup = setup_from(&parameters, &self.profile);
         self.open_icm(&extents)?;
         let buckets = if self.model.unknowns.groups_collide {
             1
@@ -114,116 +121,14 @@ impl Chip {
 
     pub(super) fn query_hca(&mut self, command: &Command) -> Outcome {
         let parameters = HcaParameters {
-            core_clock_mhz: 427.into(),
+            core_clock_mhz: CORE_CLOCK_MHZ.into(),
             ..self.hca_parameters
         };
         self.output(command, &parameters)
     }
 
-    fn check_options(&self, parameters: &HcaParameters) -> Result<(), String> {
-        let limits = self.limits;
-        let within = |what: &str, value: u8, least: u8, most: u8| {
-            let inside = (least..=most).contains(&value);
-            inside
-                .then_some(())
-                .ok_or_else(|| format!("gives {value} as {what}; the card takes {least} to {most}"))
-        };
-        let offered = |what: &str, asked: bool, present: bool| {
-            (!asked || present)
-                .then_some(())
-                .ok_or_else(|| format!("asks for {what}, which the card does not offer"))
-        };
-        within("its version", parameters.version, VERSION, VERSION)?;
-        within(
-            "the log QP count",
-            base_and_log(parameters.qps).1,
-            0,
-            LOG_MAX_QUEUES,
-        )?;
-        within(
-            "the log CQ count",
-            base_and_log(parameters.cqs).1,
-            0,
-            LOG_MAX_QUEUES,
-        )?;
-        within(
-            "the log SRQ count",
-            base_and_log(parameters.srqs).1,
-            0,
-            LOG_MAX_QUEUES,
-        )?;
-        within("the log MPT count", parameters.log_mpts, 0, LOG_MAX_MPTS)?;
-        within(
-            "the log reads per QP",
-            base_and_log(parameters.read_responder).1,
-            0,
-            limits.log_max_initiator_reads,
-        )?;
-        match base_and_log(parameters.eqs).1 {
-            SYSTEM_EQS => offered("system EQs", true, limits.system_eqs != 0)?,
-            log_eqs => within("the log EQ count", log_eqs, 0, LOG_MAX_EQS)?,
-        }
-        // iPXE had to raise its multicast table to 128 entries for ConnectX-2.
-        let least_groups = if self.model.card_type == CardType::ConnectX2 {
-            7
-        } else {
-            0
-        };
-        within(
-            "the log multicast table size",
-            parameters.log_groups,
-            least_groups,
-            LOG_MAX_GROUPS,
-        )?;
-        within(
-            "the log multicast hash size",
-            parameters.log_group_hash,
-            0,
-            parameters.log_groups.min(16),
-        )?;
-        within(
-            "the log multicast entry size",
-            parameters.log_group_entry_bytes,
-            6,
-            12,
-        )?;
-
-        let least_uars = EQ_DOORBELL_PAGES.ilog2() as u8 + 1;
-        let most_uars = UAR_AREA_BYTES.ilog2() as u8 - 12;
-        within(
-            "the log UAR page size, less 12",
-            parameters.log_uar_page_4k,
-            0,
-            most_uars - least_uars,
-        )?;
-        within(
-            "the log UAR count",
-            parameters.log_uars,
-            least_uars,
-            most_uars - parameters.log_uar_page_4k,
-        )?;
-
-        let sizes = EntrySizes::from_bits(parameters.entry_sizes.get());
-        offered(
-            "64-byte CQEs or EQEs",
-            sizes.large_cqes() || sizes.large_eqes(),
-            limits.large_entries,
-        )?;
-        offered("CQE or EQE strides", sizes.strides() != 0, false)?;
-        offered(
-            "flow steering",
-            Flags::from_bits(parameters.flags.get()).flow_steering(),
-            false,
-        )?;
-        offered(
-            "steering by group",
-            parameters.steering & GROUP_STEERING != 0,
-            limits.group_steering,
-        )
-    }
-
     fn place_tables(&self, parameters: &HcaParameters) -> Vec<Extent> {
-        let limits = self.limits;
+        let profile = &self.profile;
         let [qps, srqs, cqs, eqs, reads] = [
             parameters.qps,
             parameters.srqs,
@@ -234,17 +139,22 @@ impl Chip {
         .map(base_and_log);
         let (eq_count, reserved_eqs) = match eqs.1 {
             SYSTEM_EQS => (
-                FUNCTION_EQS.min(parameters.system_eqs.get().into()).into(),
-                FUNCTION_RESERVED_EQS,
+                profile
+                    .function
+                    .max_eqs
+                    .min(parameters.system_eqs)
+                    .get()
+                    .into(),
+                profile.function.reserved_eqs.get().into(),
             ),
             log_eqs => (1 << log_eqs, self.reserved_eqs_in_sized_table()),
         };
         let counts = |object| match object {
-            Object::Qp => (1 << qps.1, limits.reserved_qps),
-            Object::Srq => (1 << srqs.1, limits.reserved_srqs),
-            Object::Cq => (1 << cqs.1, limits.reserved_cqs),
+            Object::Qp => (1 << qps.1, profile.reserved_qps()),
+            Object::Srq => (1 << srqs.1, profile.reserved_srqs()),
+            Object::Cq => (1 << cqs.1, profile.reserved_cqs()),
             Object::Eq => (eq_count, reserved_eqs),
-            Object::Mpt => (1 << parameters.log_mpts, limits.reserved_mpts),
+            Object::Mpt => (1 << parameters.log_mpts, profile.reserved_mpts()),
         };
         let extent = |table: Table, base, (entries, reserved)| Extent {
             table,
@@ -297,7 +207,11 @@ impl Chip {
             });
         }
         // No field sizes the MTT table, so it runs up to whatever comes next.
-        let mtts = extent(Table::Mtt, parameters.mtts.get(), (0, limits.reserved_mtts));
+        let mtts = extent(
+            Table::Mtt,
+            parameters.mtts.get(),
+            (0, profile.reserved_mtts()),
+        );
         let later = extents
             .iter()
             .map(|extent| extent.base)
@@ -353,7 +267,69 @@ impl Chip {
     }
 }
 
-fn setup_from(parameters: &HcaParameters) -> Setup {
+fn check_sizes(parameters: &HcaParameters, profile: &Profile) -> Result<(), String> {
+    let (most, log) = (&profile.capabilities, |table| base_and_log(table).1);
+    let least_uars = EQ_DOORBELL_PAGES.ilog2() as u8 + 1;
+    let most_uars = profile.uar_area_bytes().ilog2() as u8 - 12;
+    let log_eqs = match log(parameters.eqs) {
+        SYSTEM_EQS if profile.has_system_eqs() => 0,
+        log_eqs => log_eqs,
+    };
+    #[rustfmt::skip]
+    let sizes = [
+        ("its version", parameters.version, VERSION, VERSION),
+        ("the log QP count", log(parameters.qps), 0, most.log_max_qps.min(24)),
+        ("the log CQ count", log(parameters.cqs), 0, most.log_max_cqs.min(24)),
+        ("the log SRQ count", log(parameters.srqs), 0, most.log_max_srqs.min(24)),
+        ("the log MPT count", parameters.log_mpts, 0, most.log_max_mpts.min(31)),
+        ("the log reads per QP", log(parameters.read_responder), 0, most.log_max_responder_reads.min(7)),
+        ("the log EQ count", log_eqs, 0, most.log_max_eqs & 0xf),
+        ("the log multicast table size", parameters.log_groups, profile.log_least_groups, most.log_max_groups.min(24)),
+        ("the log multicast hash size", parameters.log_group_hash, 0, parameters.log_groups.min(16)),
+        ("the log multicast entry size", parameters.log_group_entry_bytes, 6, 12),
+        ("the log UAR page size, less 12", parameters.log_uar_page_4k, 0, most_uars - least_uars),
+        ("the log UAR count", parameters.log_uars, least_uars, most_uars.saturating_sub(parameters.log_uar_page_4k)),
+    ];
+    for (what, value, least, most) in sizes {
+        if !(least..=most).contains(&value) {
+            return Err(format!(
+                "gives {value} as {what}; the card takes {least} to {most}"
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn check_features(parameters: &HcaParameters, profile: &Profile) -> Result<(), String> {
+    let flags = Flags::from_bits(parameters.flags.get());
+    let sizes = EntrySizes::from_bits(parameters.entry_sizes.get());
+    if sizes.strides() != 0 || flags.flow_steering() {
+        return Err("asks for entry strides or flow steering, which the simulator lacks".into());
+    }
+    let has = |feature| profile.has(feature);
+    let windows = has(Feature::MemoryWindows) || has(Feature::Type2Windows);
+    #[rustfmt::skip]
+    let features = [
+        ("64-byte CQEs", sizes.large_cqes(), has(Feature::LargeCqes)),
+        ("64-byte EQEs", sizes.large_eqes(), has(Feature::LargeEqes)),
+        ("steering by group", parameters.steering & GROUP_STEERING != 0, profile.steers_by_group()),
+        ("memory windows", parameters.windows & WINDOWS_ENABLED != 0, windows),
+        ("IPoIB checksums", flags.ipoib_checksums(), has(Feature::IpoibChecksums)),
+        ("counters", flags.counters(), has(Feature::Counters)),
+        ("traffic classes", flags.traffic_classes(), has(Feature::TrafficClasses)),
+        ("RSS of IP fragments", flags.fragment_rss(), has(Feature::FragmentRss)),
+        ("recoverable-error events", parameters.events & RECOVERABLE_ERROR_EVENTS != 0, has(Feature::RecoverableErrorEvents)),
+    ];
+    match features
+        .iter()
+        .find(|&&(_, asked, offered)| asked && !offered)
+    {
+        Some((what, ..)) => Err(format!("asks for {what}, which the card does not offer")),
+        None => Ok(()),
+    }
+}
+
+fn setup_from(parameters: &HcaParameters, profile: &Profile) -> Setup {
     let flags = Flags::from_bits(parameters.flags.get());
     let sizes = EntrySizes::from_bits(parameters.entry_sizes.get());
     Setup {
@@ -366,7 +342,7 @@ fn setup_from(parameters: &HcaParameters) -> Setup {
         uar_pages: 1 << parameters.log_uars,
         // With system EQs, Linux gives queues every page that QUERY_FUNC does not reserve.
         first_queue_uar: match base_and_log(parameters.eqs).1 {
-            SYSTEM_EQS => FUNCTION_RESERVED_EQS / EQS_PER_UAR,
+            SYSTEM_EQS => u32::from(profile.function.reserved_eqs.get()).div_ceil(EQS_PER_UAR),
             _ => EQ_DOORBELL_PAGES,
         },
         memory_windows: parameters.windows & WINDOWS_ENABLED != 0,

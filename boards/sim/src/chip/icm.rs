@@ -6,9 +6,9 @@ use std::ops::Range;
 use super::firmware::{PAGE_BYTES, Stage};
 use super::loans::Purpose;
 use super::{Chip, Command, Outcome};
+use crate::profile::auxiliary_pages_for_span;
 use crate::{Rule, Status};
 
-pub(super) const MAX_ICM_BYTES: u64 = 1 << 52;
 /// Linux maps all its EQ contexts after budgeting for a few, and so runs up to a chunk past the
 /// size that it gave.
 const OVERRUN_ALLOWED: u64 = 256 << 10;
@@ -194,7 +194,7 @@ impl Icm {
 
 impl Chip {
     pub(super) fn set_icm_size(&mut self, command: &Command) -> Outcome {
-        if command.in_param > MAX_ICM_BYTES {
+        if command.in_param > self.profile.capabilities.max_icm_bytes.get() {
             return Err(Status::EXCEEDS_LIMIT);
         }
         self.icm.size = command.in_param;
@@ -202,10 +202,9 @@ impl Chip {
         Ok(self.auxiliary_pages())
     }
 
-    /// Firmware keeps 8 bytes for each page of the span, mapped or not, and a little more.
     pub(super) fn auxiliary_pages(&self) -> u64 {
-        (self.icm.size.div_ceil(PAGE_BYTES) * 8).div_ceil(PAGE_BYTES)
-            + self.limits.fixed_auxiliary_pages
+        auxiliary_pages_for_span(self.icm.size)
+            .saturating_add_signed(self.profile.fixed_auxiliary_pages)
     }
 
     pub(super) fn unmap_auxiliary(&mut self) -> Outcome {
@@ -297,7 +296,7 @@ impl Chip {
             self.icm.extents[extent.table as usize] = Some(*extent);
         }
         // Firmware writes its own MTT entries, so a driver's entries there do not last.
-        let own_mtts = vec![0; self.limits.reserved_mtts as usize * size_of::<u64>()];
+        let own_mtts = vec![0; self.profile.reserved_mtts() as usize * size_of::<u64>()];
         self.icm_write(Table::Mtt, 0, &own_mtts)
     }
 

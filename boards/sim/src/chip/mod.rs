@@ -1,7 +1,7 @@
 //! Firmware, and the state that it shares with the packet engine.
 
 pub(crate) mod agent;
-pub(crate) mod capabilities;
+mod capabilities;
 mod command;
 pub(crate) mod countdown;
 pub(crate) mod eq;
@@ -14,6 +14,7 @@ mod loans;
 mod multicast;
 pub(crate) mod port;
 mod port_commands;
+pub(crate) mod requests;
 pub(crate) mod stores;
 mod trace;
 
@@ -26,17 +27,19 @@ use countdown::Countdowns;
 use eq::EventQueues;
 pub use ethernet::FlowControl;
 use firmware::Firmware;
+pub(crate) use hca::CORE_CLOCK_MHZ;
 use hca::HcaParameters;
 use icm::{Icm, Setup};
 use loans::Loans;
 use multicast::Groups;
 use port::Port;
+use requests::Requests;
 pub use stores::Barrier;
 use stores::{StoreLog, overlap};
 use trace::Trace;
 pub use trace::TracedCommand;
 
-use crate::model::Limits;
+use crate::profile::Profile;
 use crate::rng::Rng;
 use crate::violation::Violations;
 use crate::{Counters, DmaFault, HostMemory, Model, Rule, Status};
@@ -44,7 +47,7 @@ use crate::{Counters, DmaFault, HostMemory, Model, Rule, Status};
 /// Everything of a card but its registers and its engine, which each borrow it in turn.
 pub(crate) struct Chip {
     pub(crate) model: Model,
-    pub(crate) limits: &'static Limits,
+    pub(crate) profile: Profile,
     /// The time of the access or timer that is being served.
     pub(crate) now: Duration,
     pub(crate) rng: Rng,
@@ -61,6 +64,7 @@ pub(crate) struct Chip {
     pub(crate) violations: Violations,
     pub(crate) trace: Trace,
     pub(crate) firmware: Firmware,
+    pub(crate) requests: Requests,
     loans: Loans,
     hca_parameters: HcaParameters,
     groups: Groups,
@@ -75,7 +79,7 @@ pub(crate) struct Chip {
 impl Chip {
     pub(crate) fn new(model: Model, seed: u64, host: Box<dyn HostMemory>) -> Self {
         Self {
-            limits: model.limits(),
+            profile: model.profile(),
             now: Duration::ZERO,
             rng: Rng::new(seed),
             counters: Counters::default(),
@@ -88,6 +92,7 @@ impl Chip {
             violations: Violations::default(),
             trace: Trace::default(),
             firmware: Firmware::default(),
+            requests: Requests::default(),
             loans: Loans::default(),
             hca_parameters: zerocopy::FromZeros::new_zeroed(),
             groups: Groups::default(),

@@ -122,16 +122,25 @@ impl Groups {
         chain.find(matches).map(Entry::members)
     }
 
+    pub(super) fn ethernet_members(&self, port: u8, address: &Mac) -> Option<Vec<Member>> {
+        self.find(&ethernet_gid(port, address), ETHERNET)
+    }
+
     pub(super) fn frame_receivers(&self, port: u8, destination: &Mac) -> Vec<Member> {
-        let unicast = !is_multicast(*destination);
-        let mut gid = [0; 16];
-        gid[5] = port;
-        gid[7] = u8::from(unicast) << 1;
-        gid[10..].copy_from_slice(destination);
-        self.find(&gid, ETHERNET)
-            .or_else(|| self.promiscuous.get(&(port, unicast)).cloned())
+        let promiscuous = self.promiscuous.get(&(port, !is_multicast(*destination)));
+        self.ethernet_members(port, destination)
+            .or_else(|| promiscuous.cloned())
             .unwrap_or_default()
     }
+}
+
+/// What stands for a port's Ethernet address in the table.
+pub(super) fn ethernet_gid(port: u8, address: &Mac) -> Gid {
+    let mut gid = [0; 16];
+    gid[5] = port;
+    gid[7] = u8::from(!is_multicast(*address)) << 1;
+    gid[10..].copy_from_slice(address);
+    gid
 }
 
 impl Chip {

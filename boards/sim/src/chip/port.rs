@@ -6,7 +6,7 @@ use super::Chip;
 use super::agent::Management;
 use super::ethernet::EthernetTables;
 use super::event::Event;
-use crate::{LinkLayer, Model, PortState};
+use crate::{LinkLayer, Model, PortMode, PortState};
 
 /// The size of the GID, P_Key, MAC and VLAN tables.
 pub(super) const TABLE_ENTRIES: usize = 128;
@@ -40,7 +40,9 @@ pub(crate) struct PortCounters {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Port {
+    /// What it was last set up as.
     pub(crate) link_layer: LinkLayer,
+    pub(super) mode: PortMode,
     pub(crate) state: PortState,
     pub(crate) lid: u16,
     pub(crate) lmc: u8,
@@ -54,8 +56,8 @@ pub(crate) struct Port {
     pub(super) ethernet: EthernetTables,
     /// Between `INIT_PORT` and `CLOSE_PORT`.
     pub(crate) open: bool,
-    /// The far end of the cable is sending a signal.
-    carrier: bool,
+    /// The signal that the far end of the cable is sending.
+    pub(super) far_end: Option<LinkLayer>,
     /// When the link, which is training, comes up.
     trained_at: Option<Duration>,
     /// A manager has restarted the link, and the far end has yet to notice.
@@ -64,30 +66,35 @@ pub(crate) struct Port {
     dark_until: Option<Duration>,
 }
 
+fn first_mtu(link_layer: LinkLayer, management: &Management) -> u32 {
+    const STANDARD_FRAME: u32 = 1522;
+    match link_layer {
+        LinkLayer::InfiniBand => management.mtu_bytes(),
+        LinkLayer::Ethernet => STANDARD_FRAME,
+    }
+}
+
 impl Port {
     pub(super) fn new(model: &Model, number: u8) -> Self {
-        const STANDARD_FRAME: u32 = 1522;
         let link_layer = model.links[usize::from(number - 1)];
         let mut pkeys = vec![0; TABLE_ENTRIES];
         pkeys[0] = DEFAULT_PKEY;
         let management = Management::new(model, number);
         Self {
             link_layer,
+            mode: model.port_modes[usize::from(number - 1)],
             state: PortState::Down,
             lid: 0,
             lmc: 0,
             pkeys,
             sl_to_vl: [0; 16],
-            mtu_bytes: match link_layer {
-                LinkLayer::InfiniBand => management.mtu_bytes(),
-                LinkLayer::Ethernet => STANDARD_FRAME,
-            },
+            mtu_bytes: first_mtu(link_layer, &management),
             counters: PortCounters::default(),
             number,
             management,
             ethernet: EthernetTables::default(),
             open: false,
-            carrier: false,
+            far_end: None,
             trained_at: None,
             restarted: false,
             dark_until: None,
@@ -97,8 +104,21 @@ impl Port {
     /// The port as a reset leaves it: only its cable is remembered.
     pub(super) fn after_reset(&self, model: &Model) -> Self {
         Self {
-            carrier: self.carrier,
+            far_end: self.far_end,
             ..Self::new(model, self.number)
+        }
+    }
+
+    pub(super) fn can_be_either(&self) -> bool {
+        matches!(self.mode, PortMode::Either | PortMode::AutoSensing)
+    }
+
+    /// No command names the link layer: a closed port that can be either becomes what it is set
+    /// up as.
+    pub(super) fn set_up_as(&mut self, link_layer: LinkLayer) {
+        if self.can_be_either() && !self.open && self.link_layer != link_layer {
+            self.link_layer = link_layer;
+            self.mtu_bytes = first_mtu(link_layer, &self.management);
         }
     }
 
@@ -179,9 +199,9 @@ impl Chip {
             .is_some_and(|port| port.is_open() || idle_signals && !port.open)
     }
 
-    pub(crate) fn set_carrier(&mut self, port: u8, present: bool) {
-        if let Some(port) = self.port_mut(port).filter(|port| port.carrier != present) {
-            port.carrier = present;
+    pub(crate) fn set_far_end(&mut self, port: u8, signal: Option<LinkLayer>) {
+        if let Some(port) = self.port_mut(port).filter(|port| port.far_end != signal) {
+            port.far_end = signal;
             self.advance_links();
         }
     }
@@ -193,7 +213,7 @@ impl Chip {
             let port = &mut self.ports[index];
             port.dark_until.take_if(|until| *until <= now);
             let mut announce = true;
-            if !(port.is_open() && port.carrier) {
+            if !(port.is_open() && port.far_end == Some(port.link_layer)) {
                 port.trained_at = None;
                 if port.state == PortState::Down {
                     continue;

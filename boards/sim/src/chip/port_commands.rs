@@ -1,54 +1,22 @@
 //! The commands that query, set up, open and close a port.
 
 use bitfield_struct::bitfield;
-use zerocopy::FromZeros;
-use zerocopy::big_endian::{U16, U32};
+use zerocopy::big_endian::U32;
 
-use super::agent::{FOUR_LANES, MTU_4096, SDR};
-use super::port::{Mac, Port, TABLE_ENTRIES};
+use super::agent::{MTU_4096, SDR};
+use super::port::Port;
 use super::{Chip, Command, Outcome};
 use crate::layout::{Nibbles, layout};
-use crate::{LinkLayer, PortState, Rule, Status};
+use crate::profile::{Feature, Link, PortCapabilities};
+use crate::{LinkLayer, PortMode, PortState, Rule, Status};
 
-pub(super) const MAX_ETHERNET_MTU: u16 = 9600;
 const MAX_VLS: u8 = 8;
 
 layout! {
-    struct PortCapabilities[0x100] {
-        0x00 => link: u8,
-        0x01 => infiniband_mtu: u8,
-        0x02 => max_ethernet_mtu: U16,
-        0x05 => ethernet_speed: u8,
-        0x06 => width: u8,
-        0x07 => log_gids_and_pkeys: Nibbles,
-        0x0a => log_vlans_and_macs: Nibbles,
-        0x0b => traffic_classes_and_vls: Nibbles,
-        0x12 => mac: Mac,
-    }
-
     struct InfiniBandSettings[0x100] {
         0x00 => changes: U32,
         0x04 => capability_mask: U32,
         0x73 => speeds_and_widths: Nibbles,
-    }
-}
-
-#[bitfield(u8)]
-struct Link {
-    infiniband: bool,
-    ethernet: bool,
-    /// Includes the suggested type, left at InfiniBand as it is on real Ethernet-only ports.
-    #[bits(5)]
-    __: u8,
-    up: bool,
-}
-
-impl Link {
-    fn of(port: &Port) -> Self {
-        let ethernet = port.link_layer == LinkLayer::Ethernet;
-        Self::new()
-            .with_infiniband(!ethernet)
-            .with_ethernet(ethernet)
     }
 }
 
@@ -98,9 +66,12 @@ impl Chip {
         command: &Command,
         kind: LinkLayer,
     ) -> Result<&mut Port, Status> {
-        let actual = self
-            .commanded_port(command, command.in_modifier)?
-            .link_layer;
+        let port = self.commanded_port(command, command.in_modifier)?;
+        let actual = match port.mode {
+            // Linux sets such a port up as InfiniBand, and then leaves it closed.
+            PortMode::Absent => LinkLayer::InfiniBand,
+            _ => port.link_layer,
+        };
         if actual != kind {
             return Err(self.bad_port_setting(
                 command,
@@ -124,42 +95,68 @@ impl Chip {
 
     pub(super) fn query_port(&mut self, command: &Command) -> Outcome {
         const TEN_GIGABIT: u8 = 0x01;
+        const NO_SPEED: u8 = 0x0f;
         const FORTY_GIGABIT: u8 = 0x40;
-        let fast = self.limits.fdr;
-        let port = self.commanded_port(command, command.in_modifier)?;
-        let link = Link::of(port).with_up(port.state != PortState::Down);
-        let log_entries = TABLE_ENTRIES.ilog2() as u8;
+        let index = usize::from(self.commanded_port(command, command.in_modifier)?.number - 1);
+        let (port, ethernet) = (
+            &self.ports[index],
+            self.model.links[index] == LinkLayer::Ethernet,
+        );
+        let (either, fixed) = (port.can_be_either(), port.mode == PortMode::Fixed);
+        let link = Link::new()
+            .with_infiniband(either || fixed && !ethernet)
+            .with_ethernet(either || fixed && ethernet)
+            // Real ports that are Ethernet only suggest InfiniBand.
+            .with_suggests_ethernet(either && ethernet)
+            .with_senses(port.mode == PortMode::AutoSensing)
+            .with_up(port.state != PortState::Down);
         let capabilities = PortCapabilities {
             link: link.into_bits(),
-            infiniband_mtu: MTU_4096,
-            max_ethernet_mtu: MAX_ETHERNET_MTU.into(),
-            ethernet_speed: if fast { FORTY_GIGABIT } else { TEN_GIGABIT },
-            width: FOUR_LANES | 1,
-            log_gids_and_pkeys: Nibbles::new(log_entries, log_entries),
-            log_vlans_and_macs: Nibbles::new(log_entries, log_entries),
-            traffic_classes_and_vls: Nibbles::new(0, MAX_VLS),
+            ethernet_speed: match (link.up(), self.profile.fdr) {
+                (false, _) => NO_SPEED,
+                (true, false) => TEN_GIGABIT,
+                (true, true) => FORTY_GIGABIT,
+            },
             mac: port.permanent_mac(),
-            ..FromZeros::new_zeroed()
+            ..self.profile.ports[index]
         };
         self.output(command, &capabilities)
     }
 
+    /// What the far end speaks, whatever the port itself can: an InfiniBand-only port has been
+    /// seen to sense Ethernet.
     pub(super) fn sense_port(&mut self, command: &Command) -> Outcome {
+        self.offers(Feature::PortsMayDiffer)?;
+        let has_listened = self.now - self.firmware.started >= self.model.unknowns.sensing_time;
         let port = self.commanded_port(command, command.in_modifier)?;
-        Ok(Link::of(port).into_bits().into())
+        Ok(match port.far_end.filter(|_| has_listened) {
+            None => 0,
+            Some(LinkLayer::InfiniBand) => 1,
+            Some(LinkLayer::Ethernet) => 2,
+        })
     }
 
     pub(super) fn set_port_open(&mut self, command: &Command, open: bool) -> Outcome {
-        self.commanded_port(command, command.in_modifier)?.open = open;
+        let port = self.commanded_port(command, command.in_modifier)?;
+        if open && port.mode == PortMode::Absent {
+            return Err(self.bad_port_setting(command, "QUERY_PORT gives it no link layer"));
+        }
+        port.open = open;
         self.advance_links();
         Ok(0)
     }
 
     pub(super) fn set_port(&mut self, command: &Command) -> Outcome {
-        match command.op_modifier {
-            0 => self.set_infiniband_port(command),
-            1 => self.set_ethernet_port(command),
-            _ => Err(Status::BAD_OPCODE),
+        let kind = match command.op_modifier {
+            0 => LinkLayer::InfiniBand,
+            1 => LinkLayer::Ethernet,
+            _ => return Err(Status::BAD_OPCODE),
+        };
+        self.commanded_port(command, command.in_modifier)?
+            .set_up_as(kind);
+        match kind {
+            LinkLayer::InfiniBand => self.set_infiniband_port(command),
+            LinkLayer::Ethernet => self.set_ethernet_port(command),
         }
     }
 
@@ -191,7 +188,7 @@ impl Chip {
                 format_args!("the MTU code is {mtu}; give 1 (256 bytes) to 5 (4096)"),
             ));
         }
-        if mtu == MTU_4096 && vls > self.limits.vls_at_largest_mtu {
+        if mtu == MTU_4096 && vls > self.profile.vls_at_largest_mtu {
             // The status that Linux expects here, and retries without complaint.
             return Err(Status::BAD_SIZE);
         }

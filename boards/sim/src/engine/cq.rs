@@ -18,12 +18,14 @@ use crate::chip::event::Event;
 use crate::chip::icm::Object;
 use crate::chip::{Chip, Command, Outcome};
 use crate::layout::layout;
+use crate::profile::Feature;
 use crate::{Rule, Status};
 
 /// What firmware fills a new ring with.
 const FILLER: u8 = 0xcc;
 const OWNER_BIT: u8 = 0x80;
 const RECORD_ALIGNMENT: u64 = 8;
+const INITIALISED_BY_SOFTWARE: u8 = 1;
 const MODIFY_RESIZE: u8 = 0;
 const MODIFY_MODERATION: u8 = 1;
 const STATUS_OVERFLOW: u8 = 0x9;
@@ -86,7 +88,7 @@ fn ring_of(chip: &mut Chip, context: &Context) -> Result<Ring, Status> {
     let log_size = context.size_and_uar.log_size();
     require(
         chip,
-        (1..=chip.limits.log_max_cqes).contains(&log_size),
+        (1..=chip.profile.log_max_cqes()).contains(&log_size),
         format_args!("a CQ of 2^{log_size} entries"),
     )?;
     let start = u64::from(context.page_offset.entries_of_32()) * size_of::<Cqe>() as u64;
@@ -113,6 +115,25 @@ fn initialise(chip: &mut Chip, ring: &Ring, producer: u32) -> Result<(), Unreach
             };
         }
         ring.write(chip, ring.offset(first), &block)?;
+    }
+    Ok(())
+}
+
+fn check_initialised(chip: &mut Chip, ring: &Ring, number: u32) -> Result<(), Status> {
+    for index in 0..ring.entries {
+        let mut last = [0];
+        ring.read(
+            chip,
+            ring.offset(index) + u64::from(ring.stride) - 1,
+            &mut last,
+        )?;
+        require(
+            chip,
+            last[0] & OWNER_BIT != 0,
+            format_args!(
+                "software was to initialise CQ {number:#x}, but entry {index} lacks its owner bit"
+            ),
+        )?;
     }
     Ok(())
 }
@@ -152,7 +173,12 @@ impl Cqs {
         check_uar(chip, context.size_and_uar.uar())?;
         let ring = ring_of(chip, &context)?;
         let record = doorbell_record(chip, context.record.get(), RECORD_ALIGNMENT);
-        initialise(chip, &ring, 0)?;
+        if command.op_modifier == INITIALISED_BY_SOFTWARE {
+            chip.offers(Feature::SoftwareCqInit)?;
+            check_initialised(chip, &ring, number)?;
+        } else {
+            initialise(chip, &ring, 0)?;
+        }
         let cq = Cq {
             number,
             context,

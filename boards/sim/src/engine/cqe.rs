@@ -6,6 +6,7 @@ use zerocopy::big_endian::{U16, U32};
 use super::keys::Denied;
 use super::layout::words;
 use crate::layout::layout;
+use crate::wire::LocalRoute;
 
 const OPCODE_ERROR: u8 = 0x1e;
 const OPCODE_RESIZE: u8 = 0x16;
@@ -114,6 +115,12 @@ impl Cqe {
             verdict,
             ..self
         }
+    }
+
+    /// Says which LID a packet came from, and on which service level.
+    pub(super) fn set_source(&mut self, local: LocalRoute) {
+        self.level_or_tag.set(u16::from(local.service_level) << 12);
+        self.source_address[..2].copy_from_slice(&local.source.to_be_bytes());
     }
 
     pub(super) fn is_error(&self) -> bool {

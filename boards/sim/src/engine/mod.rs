@@ -128,6 +128,7 @@ impl Engine {
             | Opcode::SQERR2RTS_QP
             | Opcode::TO_ERR_QP
             | Opcode::TO_RST_QP
+            | Opcode::UPDATE_QP
             | Opcode::QUERY_QP => {
                 let (qps, mut cx) = self.split(chip);
                 qps.command(&mut cx, command)
@@ -206,7 +207,7 @@ fn require(chip: &mut Chip, sound: bool, complaint: impl Display) -> Result<(), 
 }
 
 fn check_pd(chip: &mut Chip, pd: u32) -> Result<(), Status> {
-    let usable = chip.limits.reserved_pds..1 << chip.limits.log_max_pds;
+    let usable = chip.profile.usable_pds();
     require(
         chip,
         usable.contains(&pd),
@@ -221,6 +222,16 @@ fn check_uar(chip: &mut Chip, uar: u32) -> Result<(), Status> {
         usable.contains(&uar),
         format_args!("UAR {uar} is outside {usable:?}, which queues may use"),
     )
+}
+
+fn check_static_rate(chip: &mut Chip, code: u8, qp: u32) {
+    if !chip.profile.takes_static_rate(code) {
+        let offered = chip.profile.capabilities.static_rates.get();
+        let message = format_args!(
+            "QP {qp:#x} is given static rate {code}, whose bit is not in the card's {offered:#06x}"
+        );
+        chip.violate(Rule::StaticRate, message);
+    }
 }
 
 /// Where the card reads a doorbell record: it drops the low bits of the address.

@@ -41,7 +41,7 @@ pub(super) struct PageList {
 impl PageList {
     /// `offset` is in bytes from the start of the table, as contexts give it.
     pub(super) fn new(chip: &mut Chip, offset: u64, log_page: u8) -> Result<Self, Status> {
-        let (first, reserved) = (offset / ENTRY_BYTES, chip.limits.reserved_mtts);
+        let (first, reserved) = (offset / ENTRY_BYTES, chip.profile.reserved_mtts());
         if !offset.is_multiple_of(ENTRY_BYTES)
             || first < reserved.into()
             || log_page > LARGEST_LOG_PAGE

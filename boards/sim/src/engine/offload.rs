@@ -10,7 +10,7 @@ use super::layout::{Number, words};
 use super::wqe::Flags;
 use crate::layout::layout;
 use crate::wire::ethernet::{
-    self, Ipv4, Ipv6, PROTOCOL_TCP, PROTOCOL_UDP, TYPE_IPV4, TYPE_IPV6, Udp, internet_sum,
+    Ipv4, Ipv6, PROTOCOL_TCP, PROTOCOL_UDP, TYPE_IPV4, TYPE_IPV6, Udp, internet_sum,
 };
 
 const TCP_CHECKSUM_OFFSET: usize = 16;
@@ -109,14 +109,15 @@ fn edit<T: FromBytes + IntoBytes + zerocopy::Immutable>(
 }
 
 /// Makes a frame of each `most` bytes of `payload`, unless `headers` are not those of TCP over IP.
+/// `network` is the end of `headers`, from the IP header on.
 pub(super) fn cut_into_segments(
     headers: &[u8],
+    (ether_type, network): (u16, &[u8]),
     payload: &[u8],
     most: usize,
 ) -> Option<Vec<Vec<u8>>> {
     const FINISH_AND_PUSH: u8 = 0x09;
     const WINDOW_REDUCED: u8 = 0x80;
-    let (_, ether_type, network) = ethernet::split(headers).filter(|_| most > 0)?;
     let ip_start = headers.len() - network.len();
     let segment = |(index, chunk): (usize, &[u8])| {
         let mut frame = [headers, chunk].concat();
@@ -147,7 +148,11 @@ pub(super) fn cut_into_segments(
         })?;
         Some(frame)
     };
-    payload.chunks(most).enumerate().map(segment).collect()
+    (most > 0)
+        .then(|| payload.chunks(most))?
+        .enumerate()
+        .map(segment)
+        .collect()
 }
 
 words! {

@@ -90,8 +90,8 @@ impl Srqs {
             context.identity.log_size(),
             SEGMENT_BYTES << context.shape.log_segments(),
         );
-        let fits = (1..=chip.limits.log_max_wqes).contains(&log_size)
-            && (2 * SEGMENT_BYTES..=chip.limits.max_receive_wqe_bytes.into()).contains(&stride)
+        let fits = (1..=chip.profile.log_max_wqes()).contains(&log_size)
+            && (2 * SEGMENT_BYTES..=chip.profile.max_receive_wqe_bytes()).contains(&stride)
             && context.identity.number() == number;
         require(
             chip,

@@ -64,7 +64,7 @@ words! {
         __: u16 = 14,
         management_lane: bool = 1,
         keeps_source_lid: bool = 1,
-        __: u8 = 4,
+        static_rate: u8 = 4,
         service_level: u8 = 4,
         __: u8 = 3,
         keeps_icrc: bool = 1,
@@ -150,8 +150,8 @@ pub(super) enum Local {
 pub(super) enum Work {
     Send(Extra),
     Datagram(Datagram, Extra),
-    /// A TCP frame that the card cuts up. The first piece is its headers.
-    Segmented(Segmentation),
+    /// A TCP frame, or an IPoIB datagram, that the card cuts up. The first piece is its headers.
+    Segmented(Segmentation, Option<Datagram>),
     Write(Remote, Extra),
     Read(Remote),
     CompareSwap(Remote, Operands),
@@ -232,19 +232,20 @@ impl Wqe {
             opcode::SEND_WITH_IMMEDIATE if is_datagram => {
                 Work::Datagram(take(rest)?, Extra::Immediate)
             }
-            _ if is_datagram => Work::Unknown,
-            opcode::SEND => Work::Send(Extra::None),
-            opcode::SEND_WITH_IMMEDIATE => Work::Send(Extra::Immediate),
-            opcode::SEND_WITH_INVALIDATE => Work::Send(Extra::Invalidate),
             opcode::SEGMENTED => {
+                let address = is_datagram.then(|| take(rest)).transpose()?;
                 let sizes: Segmentation = take(rest)?;
                 let len = usize::from(sizes.header_bytes.get());
                 let padded = (size_of_val(&sizes) + len).next_multiple_of(SEGMENT_BYTES);
                 let headers = rest.split_off(..padded - size_of_val(&sizes));
                 let headers = headers.ok_or("the headers to repeat run past its size")?;
                 pieces.push(Piece::Inline(headers[..len].to_vec()));
-                Work::Segmented(sizes)
+                Work::Segmented(sizes, address)
             }
+            _ if is_datagram => Work::Unknown,
+            opcode::SEND => Work::Send(Extra::None),
+            opcode::SEND_WITH_IMMEDIATE => Work::Send(Extra::Immediate),
+            opcode::SEND_WITH_INVALIDATE => Work::Send(Extra::Invalidate),
             opcode::WRITE => Work::Write(take(rest)?, Extra::None),
             opcode::WRITE_WITH_IMMEDIATE => Work::Write(take(rest)?, Extra::Immediate),
             opcode::READ if bytes.len() > LONGEST_READ_WQE => {

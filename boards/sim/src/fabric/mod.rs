@@ -313,8 +313,12 @@ impl Fabric {
             let joined = cable.is_plugged() && layer(first) == layer(second);
             for (near, far) in [(first, second), (second, first)] {
                 let node = &self.nodes[far.node.0];
-                let (open, up) = (joined && node.is_open(far.port), node.is_up(far.port));
-                self.nodes[near.node.0].set_far_end(near.port, open, up);
+                let signals = cable.is_plugged() && node.is_open(far.port);
+                let (signal, up) = (
+                    node.layer(far.port).filter(|_| signals),
+                    node.is_up(far.port),
+                );
+                self.nodes[near.node.0].set_far_end(near.port, signal, up);
                 if self.nodes[far.node.0].take_restart(far.port) && joined {
                     self.nodes[near.node.0].restart_link(near.port);
                 }

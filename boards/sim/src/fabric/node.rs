@@ -65,12 +65,13 @@ impl Node {
             .is_none_or(|card| card.port_state(port) > Some(crate::PortState::Down))
     }
 
-    /// Tells `port` what is at the far end: a signal, and perhaps a port that has trained.
-    pub(super) fn set_far_end(&mut self, port: u8, open: bool, up: bool) {
+    /// Tells `port` what is at the far end: a signal of some kind, and perhaps a port that has
+    /// trained.
+    pub(super) fn set_far_end(&mut self, port: u8, signal: Option<LinkLayer>, up: bool) {
         if let Self::InfiniBandSwitch(switch) = self {
-            switch.set_carrier(port, open && up);
+            switch.set_carrier(port, signal == Some(LinkLayer::InfiniBand) && up);
         } else if let Some(card) = self.card_mut() {
-            card.set_carrier(port, open);
+            card.chip.set_far_end(port, signal);
         }
     }
 

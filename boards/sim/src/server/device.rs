@@ -5,9 +5,8 @@ use std::io;
 use std::os::unix::net::UnixListener;
 
 use vfio_bindings::bindings::vfio::{
-    VFIO_IRQ_INFO_EVENTFD, VFIO_IRQ_SET_ACTION_TRIGGER, VFIO_PCI_BAR0_REGION_INDEX,
-    VFIO_PCI_BAR2_REGION_INDEX, VFIO_PCI_CONFIG_REGION_INDEX, VFIO_PCI_MSIX_IRQ_INDEX,
-    VFIO_PCI_NUM_IRQS, VFIO_PCI_NUM_REGIONS, VFIO_REGION_INFO_FLAG_READ,
+    VFIO_IRQ_INFO_EVENTFD, VFIO_IRQ_SET_ACTION_TRIGGER, VFIO_PCI_CONFIG_REGION_INDEX,
+    VFIO_PCI_MSIX_IRQ_INDEX, VFIO_PCI_NUM_IRQS, VFIO_PCI_NUM_REGIONS, VFIO_REGION_INFO_FLAG_READ,
     VFIO_REGION_INFO_FLAG_WRITE, vfio_region_info,
 };
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, IrqInfo, ServerBackend, ServerRegion};
@@ -23,7 +22,7 @@ const UNMAP_ALL: u32 = 1 << 1;
 
 /// Serves one client after another, until the listener is shut down.
 pub(super) fn serve(bench: &Bench, slot: usize, listener: UnixListener) {
-    let vectors = bench.with(|state| state.card(slot).chip.limits.msix_vectors);
+    let vectors = bench.with(|state| state.card(slot).chip.profile.pci.msix_vectors);
     let interrupts = (0..VFIO_PCI_NUM_IRQS).map(|index| IrqInfo {
         index,
         flags: VFIO_IRQ_INFO_EVENTFD,
@@ -33,13 +32,14 @@ pub(super) fn serve(bench: &Bench, slot: usize, listener: UnixListener) {
             0
         },
     });
-    let regions = (0..VFIO_PCI_NUM_REGIONS).map(region);
-    let server = vfio_user::Server::from_owned_fd(
-        listener.into(),
-        true,
-        interrupts.collect(),
-        regions.collect(),
-    );
+    let regions = bench.with(|state| {
+        let card = state.card(slot);
+        (0..VFIO_PCI_NUM_REGIONS)
+            .map(|index| region(card, index))
+            .collect()
+    });
+    let server =
+        vfio_user::Server::from_owned_fd(listener.into(), true, interrupts.collect(), regions);
     loop {
         let mut device = Device {
             bench,
@@ -58,17 +58,17 @@ pub(super) fn serve(bench: &Bench, slot: usize, listener: UnixListener) {
     }
 }
 
-fn region_bytes(index: u32) -> u64 {
+fn region_bytes(card: &Card, index: u32) -> u64 {
     match index {
-        VFIO_PCI_BAR0_REGION_INDEX => Card::BAR_BYTES[0],
-        VFIO_PCI_BAR2_REGION_INDEX => Card::BAR_BYTES[1],
         VFIO_PCI_CONFIG_REGION_INDEX => CONFIG_BYTES as u64,
-        _ => 0,
+        bar => (bar.try_into().ok())
+            .and_then(|bar| card.chip.profile.bar_bytes(bar))
+            .unwrap_or(0),
     }
 }
 
-fn region(index: u32) -> ServerRegion {
-    let size = region_bytes(index);
+fn region(card: &Card, index: u32) -> ServerRegion {
+    let size = region_bytes(card, index);
     let region_info = vfio_region_info {
         argsz: size_of::<vfio_region_info>() as u32,
         flags: if size == 0 {
@@ -87,8 +87,8 @@ fn region(index: u32) -> ServerRegion {
     }
 }
 
-fn check_range(region: u32, offset: u64, len: usize) -> io::Result<()> {
-    let inside = offset.saturating_add(len as u64) <= region_bytes(region);
+fn check_range(card: &Card, region: u32, offset: u64, len: usize) -> io::Result<()> {
+    let inside = offset.saturating_add(len as u64) <= region_bytes(card, region);
     inside
         .then_some(())
         .ok_or_else(|| io::ErrorKind::InvalidInput.into())
@@ -126,6 +126,7 @@ impl Device<'_> {
             let card = state.card(slot);
             card.inject(Fault::Vanish);
             card.clear_faults();
+            card.cycle_power();
             *memory(card) = ClientMemory::default();
             state.slots[slot].vectors.clear();
             state.slots[slot].pending.clear();
@@ -139,26 +140,28 @@ impl Device<'_> {
 
 impl ServerBackend for Device<'_> {
     fn region_read(&mut self, region: u32, offset: u64, data: &mut [u8]) -> io::Result<()> {
-        check_range(region, offset, data.len())?;
-        self.with_card(|card| match region {
-            VFIO_PCI_CONFIG_REGION_INDEX => card.config_read(offset as u16, data),
-            bar => card.bar_read(bar as u8, offset, data),
-        });
-        Ok(())
+        self.with_card(|card| {
+            check_range(card, region, offset, data.len())?;
+            match region {
+                VFIO_PCI_CONFIG_REGION_INDEX => card.config_read(offset as u16, data),
+                bar => card.bar_read(bar as u8, offset, data),
+            }
+            Ok(())
+        })
     }
 
     fn region_write(&mut self, region: u32, offset: u64, data: &[u8]) -> io::Result<()> {
-        check_range(region, offset, data.len())?;
-        self.with_card(|card| match region {
-            // QEMU emulates the BARs, so a guest never writes them back after this reset. With a
-            // real card, the host's kernel saves and restores configuration space around it.
-            VFIO_PCI_CONFIG_REGION_INDEX if card.starts_function_reset(offset as u16, data) => {
-                card.bus_reset()
+        self.with_card(|card| {
+            check_range(card, region, offset, data.len())?;
+            match region {
+                VFIO_PCI_CONFIG_REGION_INDEX if card.starts_function_reset(offset as u16, data) => {
+                    card.function_reset_in_guest()
+                }
+                VFIO_PCI_CONFIG_REGION_INDEX => card.config_write(offset as u16, data),
+                bar => card.bar_write(bar as u8, offset, data),
             }
-            VFIO_PCI_CONFIG_REGION_INDEX => card.config_write(offset as u16, data),
-            bar => card.bar_write(bar as u8, offset, data),
-        });
-        Ok(())
+            Ok(())
+        })
     }
 
     fn dma_map(

@@ -8,6 +8,7 @@ use super::memory::{Memory, MemoryUse};
 use super::platform::{SimPlatform, TableLedger};
 use super::world::Shared;
 use super::{Breach, Host};
+use crate::card::config::DEVICE_CONTROL;
 use crate::rng::Rng;
 use crate::{
     Card, Counters, Fault, FlowControl, LinkLayer, Model, NodeId, Plug, PortState, TracedCommand,
@@ -16,7 +17,9 @@ use crate::{
 const CONFIG_COMMAND: u16 = 0x04;
 const MEMORY_AND_BUS_MASTER: u16 = 0b110;
 /// Where system firmware puts each BAR: its register in configuration space, and its address.
-const BAR_PLACES: [(u16, u32); 2] = [(0x10, 0xfb00_0000), (0x18, 0xfa00_0000)];
+const BAR_PLACES: [(u16, u32); 2] = [(0x10, 0xfb00_0000), (0x18, 0x8000_0000)];
+/// Device Control as system firmware leaves it: payloads of 256 bytes, and reads of 512.
+const PCIE_SETTINGS: u16 = 0x2020;
 
 /// The state of a host, apart from its memory, which its card holds.
 pub(super) struct Machine {
@@ -80,6 +83,7 @@ impl SimCard {
             for (register, address) in BAR_PLACES {
                 card.config_write(register, &address.to_le_bytes());
             }
+            card.config_write(DEVICE_CONTROL as u16, &PCIE_SETTINGS.to_le_bytes());
             card.config_write(CONFIG_COMMAND, &MEMORY_AND_BUS_MASTER.to_le_bytes());
             machine.boots
         });
@@ -250,6 +254,10 @@ impl Boot {
     pub(super) fn with<T>(&self, action: impl FnOnce(&mut Card, &mut Machine) -> T) -> Option<T> {
         let (card, number) = &*self.0;
         card.with_machine(|card, machine| (machine.boots == *number).then(|| action(card, machine)))
+    }
+
+    pub(super) fn bar_bytes(&self, bar: u8) -> Option<u64> {
+        self.0.0.with(|card| card.chip.profile.bar_bytes(bar))
     }
 
     pub(super) fn host(&self) -> &Host {

@@ -12,8 +12,8 @@ use bareverbs_hal::{
 
 use super::access::{SimBar, SimBus};
 use super::machine::{Boot, memory};
+use crate::Rule;
 use crate::card::config::CONFIG_BYTES;
-use crate::{Card, Rule};
 
 const WINDOW_ALIGNMENT: u64 = 4096;
 const MSIX_CONTROL: u16 = 0x9e;
@@ -130,11 +130,7 @@ unsafe impl<const COHERENT: bool> Platform for SimPlatform<COHERENT> {
     }
 
     fn bar_size(&mut self, bar: BarIndex) -> Result<u64, Error> {
-        match bar.0 {
-            0 => Ok(Card::BAR_BYTES[0]),
-            2 => Ok(Card::BAR_BYTES[1]),
-            _ => Err(Error::Bar(bar)),
-        }
+        self.boot.bar_bytes(bar.0).ok_or(Error::Bar(bar))
     }
 
     fn map_bar(

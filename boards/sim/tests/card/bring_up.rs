@@ -8,7 +8,7 @@ use crate::rig::*;
 
 #[test]
 fn every_card_type_boots_and_gives_all_its_memory_back() {
-    for card_type in CardType::ALL {
+    for card_type in CardType::PROFILES {
         let mut rig = Rig::new(Model::new(card_type, 1)).boot();
         assert!(rig.card().counters().host_bytes_mapped > 15 << 20);
         rig.order(Opcode::HW2SW_EQ, EQ).unwrap();
@@ -65,14 +65,18 @@ fn either_reset_value_silences_the_card_and_wipes_configuration_space() {
 }
 
 #[test]
-fn only_the_pro_has_function_level_reset() {
-    for card_type in CardType::ALL {
-        let rig = Rig::new(Model::new(card_type, 1));
-        let capable = rig.config(0x64) >> 28 & 1 != 0;
-        rig.set_config(0x68, 1 << 15);
-        rig.wait(Duration::from_millis(100));
-        assert_eq!(capable, card_type == CardType::ConnectX3Pro);
-        assert_eq!(rig.config(0x10) == 0x4, capable);
+fn a_payload_size_that_is_put_back_or_kept_is_no_violation() {
+    for cleared in [true, false] {
+        let mut model = Model::new(CardType::ConnectX3, 1);
+        model.unknowns.reset_clears_payload_size = cleared;
+        let mut rig = Rig::new(model);
+        rig.set_config(0x68, 0x5020);
+        rig.reset();
+        assert_eq!(rig.config(0x68), if cleared { 0x2000 } else { 0x2020 });
+        if cleared {
+            rig.set_config(0x68, 0x5020);
+        }
+        rig.order(Opcode::NOP, 0).unwrap();
     }
 }
 
@@ -103,6 +107,11 @@ fn a_pro_reports_the_figures_read_from_a_real_one() {
     assert_eq!(entry_bytes, [32, 256, 1, 64, 128, 128, 128, 64, 8, 64]);
     assert_eq!(capabilities.0[0x4c..0x50], [0x80, 0x09, 0x03, 0x0a]);
     assert_eq!(1 << capabilities.0[0x1e], 8);
+    assert_eq!(capabilities.get(0x40, 8), 0xeeff_1f9d_f677_fbef);
+    assert_eq!(
+        [0x70, 0x94, 0x9c, 0xb0].map(|offset| capabilities.get(offset, 4)),
+        [0xb5fd_0000, 0x3d5b_8ec2, 0x5e5f_fff7, 1]
+    );
     let function = rig.query(Opcode::QUERY_FUNC, 0).unwrap();
     assert_eq!([function.get(4, 2), function.get(6, 2)], [28, 156]);
     assert_eq!(

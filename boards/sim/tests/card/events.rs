@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bareverbs_sim::Opcode;
+use bareverbs_sim::{Fault, Opcode};
 
 use crate::rig::*;
 
@@ -15,7 +15,8 @@ fn nop(rig: &mut Rig) {
 
 #[test]
 fn an_event_mode_command_reports_its_token_status_and_result() {
-    let mut rig = Rig::booted();
+    let (mut rig, mut peer, _) = Rig::pair(&bareverbs_sim::Model::new(Default::default(), 1));
+    peer.order(Opcode::INIT_PORT, 1).unwrap();
     rig.post(u32::from(Opcode::SENSE_PORT.0) | EVENT, 0, 1);
     assert!(rig.is_busy());
     rig.wait(MOMENT);
@@ -75,4 +76,48 @@ fn a_large_entry_is_scribbled_at_creation_and_used_in_its_second_half() {
     nop(&mut rig);
     let entry = rig.peek(rig.eq_ring, 64);
     assert_eq!([entry.0[1], entry.0[33], entry.0[63]], [0xee, 0x0a, 0]);
+}
+
+const GROUP: [u8; 6] = [1, 0, 0x5e, 0, 0, 9];
+
+/// A card that steers by group, and the request that its firmware has made.
+pub(crate) fn asked_to_attach() -> (Rig, Bytes) {
+    let mut rig = Rig::cold().open(&Rig::hca_parameters().with8(0xd8, 1 << 3));
+    let context = rig.eq_context();
+    rig.give(Opcode::SW2HW_EQ, 0, EQ, &context).unwrap();
+    rig.command(Opcode::MAP_EQ, 0, EQ, 1 << 0x1a).unwrap();
+    rig.card().inject(Fault::SteeringRequired {
+        port: 1,
+        group: GROUP,
+        attach: true,
+    });
+    assert_eq!(rig.events()[0].0[1], 0x1a);
+    let request = rig.query(Opcode::GET_OP_REQ, 0).unwrap();
+    (rig, request)
+}
+
+#[test]
+fn firmware_asks_for_a_multicast_entry_and_counts_the_answers() {
+    let (mut rig, request) = asked_to_attach();
+    let entry = Bytes(request.0[0x20..0x60].to_vec());
+    assert_eq!(request.get(0x1a, 2), 0x26);
+    assert_eq!(
+        (entry.get(4, 4), &entry.0[26..32]),
+        (1 << 30 | 1, &GROUP[..])
+    );
+    let hash = rig.give(Opcode::MGID_HASH, 1, 0, &Bytes(entry.0[16..32].to_vec()));
+    rig.give(Opcode::WRITE_MCG, 0, hash.unwrap() as u32, &entry)
+        .unwrap();
+    let token = request.get(0x14, 2) as u32;
+    rig.command(Opcode::GET_OP_REQ, 1, token << 16, 0).unwrap();
+
+    rig.card().inject(Fault::UnknownOperationRequired);
+    rig.query(Opcode::GET_OP_REQ, 0).unwrap();
+    rig.command(Opcode::GET_OP_REQ, 1, 22, 0).unwrap();
+    rig.wait(Duration::from_secs(60));
+    let counters = rig.card().counters().clone();
+    assert_eq!(
+        [counters.operations_served, counters.operations_declined],
+        [1, 1]
+    );
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bareverbs_sim::{CardType, Model, Opcode, Status};
+use bareverbs_sim::{CardType, Fault, Model, Opcode, Status};
 
 use crate::rig::*;
 
@@ -23,6 +23,14 @@ fn refused<T>(
 fn init_hca(edit: impl FnOnce(Bytes) -> Bytes) -> Rig {
     let parameters = edit(Rig::hca_parameters());
     refused(Rig::cold().map_icm(), Status::BAD_PARAMETER, |rig| {
+        rig.give(Opcode::INIT_HCA, 0, 0, &parameters)
+    })
+}
+
+fn not_offered(card_type: CardType, offset: usize, byte: u8) -> Rig {
+    let parameters = Rig::hca_parameters().with8(0xf8, 0).with8(offset, byte);
+    let rig = Rig::new(Model::new(card_type, 1)).map_icm();
+    refused(rig, Status::BAD_PARAMETER, |rig| {
         rig.give(Opcode::INIT_HCA, 0, 0, &parameters)
     })
 }
@@ -112,6 +120,13 @@ breaches! {
             assert_eq!(rig.read(HCR + 24), u32::MAX);
         })
     }
+    PayloadSize: fn a_payload_size_that_two_resets_did_not_bring_back() {
+        after(Rig::cold(), |rig| {
+            rig.set_config(0x68, 0x2020);
+            (0..2).for_each(|_| rig.reset());
+            rig.order(Opcode::NOP, 0).unwrap();
+        })
+    }
     ResetSemaphoreHeld: fn reading_the_reset_semaphore_hangs_run_fw_until_a_reset() {
         let rig = after(Rig::cold(), |rig| {
             rig.reset();
@@ -181,9 +196,19 @@ breaches! {
         init_hca(|parameters| parameters.with8(0x12a, 7))
     }
     HcaOptions: fn large_cqes_on_a_card_without_them() {
-        let rig = Rig::new(Model::new(CardType::ConnectX2, 1)).map_icm();
-        let parameters = Rig::hca_parameters().with32(0x58, 1 << 30);
-        refused(rig, Status::BAD_PARAMETER, |rig| rig.give(Opcode::INIT_HCA, 0, 0, &parameters))
+        not_offered(CardType::ConnectX2, 0x58, 0x40)
+    }
+    HcaOptions: fn windows_on_old_firmware() {
+        not_offered(CardType::ConnectX3Firmware2_11, 0xf8, 0x80)
+    }
+    HcaOptions: fn counters_on_the_oldest_firmware() {
+        not_offered(CardType::ConnectX2Firmware2_6, 0x17, 0x10)
+    }
+    HcaOptions: fn recoverable_error_events_on_a_card_without_them() {
+        not_offered(CardType::ConnectX3, 0x18, 0x80)
+    }
+    HcaOptions: fn more_eqs_than_sr_iov_leaves() {
+        not_offered(CardType::ConnectX2, 0x87, 6)
     }
     IcmLayout: fn a_table_that_is_not_aligned_to_its_size() {
         init_hca(|parameters| parameters.with64(0x90, (READS + PAGE) | 3))
@@ -209,6 +234,12 @@ breaches! {
     ReservedNumber: fn eq_27_once_system_eqs_are_chosen() {
         let parameters = Rig::hca_parameters().with8(0x87, 0x1f).with16(0x8a, 1024);
         refused(Rig::cold().open(&parameters), Status::BAD_RESOURCE, |rig| {
+            let context = rig.eq_context();
+            rig.give(Opcode::SW2HW_EQ, 0, 27, &context)
+        })
+    }
+    ReservedNumber: fn an_eq_whose_doorbell_is_on_a_reserved_uar() {
+        refused(Rig::new(Model::new(CardType::ConnectX2, 1)).boot(), Status::BAD_RESOURCE, |rig| {
             let context = rig.eq_context();
             rig.give(Opcode::SW2HW_EQ, 0, 27, &context)
         })
@@ -262,6 +293,18 @@ breaches! {
     }
     SmInfoToFirmware: fn relaying_sm_info() {
         after(Rig::booted(), |rig| assert_eq!(rig.ask(&Rig::smp(0x20, 0, None)), Err(0x0c)))
+    }
+    OperationRequired: fn a_request_of_firmwares_that_is_never_fetched() {
+        after(Rig::booted(), |rig| {
+            rig.card().inject(Fault::UnknownOperationRequired);
+            rig.wait(10 * SECOND);
+        })
+    }
+    OperationRequired: fn an_attachment_that_is_reported_but_not_made() {
+        after(crate::events::asked_to_attach().0, |rig| _ = rig.command(Opcode::GET_OP_REQ, 1, 0, 0))
+    }
+    OperationRequired: fn fetching_a_request_that_was_not_made() {
+        refused(Rig::booted(), Status::BAD_SYSTEM_STATE, |rig| rig.query(Opcode::GET_OP_REQ, 0))
     }
     MulticastEntry: fn a_group_past_the_table() {
         refused(Rig::booted(), Status::BAD_INDEX, |rig| rig.query(Opcode::READ_MCG, 128))

@@ -14,10 +14,12 @@ mod firmware_rules;
 mod junk;
 mod keys;
 mod platform;
+mod profiles;
 mod queue_rules;
 mod reliable;
 mod rig;
 mod roce;
+mod sensing;
 #[cfg(target_os = "linux")]
 mod server;
 mod store_order;

@@ -149,13 +149,26 @@ fn a_network_backend_exchanges_length_prefixed_frames() {
 }
 
 #[test]
-fn a_function_level_reset_keeps_the_bars_as_a_host_kernel_would() {
-    let (_server, _notices, dir) = start();
+fn a_function_level_reset_leaves_the_guest_to_restore_all_but_the_bars() {
+    let (_server, notices, dir) = start();
     let (mut client, _memory) = attach(&dir);
     client
         .region_write(CONFIG, 0x10, &0xe000_0000_u32.to_le_bytes())
         .unwrap();
     assert_eq!(read(&mut client, OWNERSHIP), 0);
-    client.region_write(CONFIG, 0x68, &[0, 0x80]).unwrap();
+    client.region_write(CONFIG, 0x68, &[0x20, 0]).unwrap();
+    client.region_write(CONFIG, 0x68, &[0x20, 0x80]).unwrap();
+    until(|| {
+        let mut command = [0; 2];
+        client.region_read(CONFIG, 4, &mut command).unwrap();
+        (command == [0; 2]).then_some(())
+    });
+    client.region_write(CONFIG, 4, &[6, 0]).unwrap();
     assert_eq!(read(&mut client, OWNERSHIP), 0);
+    post_query_fw(&mut client, TOGGLE, BUS_ADDRESS);
+    let notice = notices.recv_timeout(PATIENCE).unwrap();
+    assert!(
+        matches!(&notice, Notice::Violation { violation, .. } if violation.rule == Rule::PayloadSize),
+        "{notice:?}"
+    );
 }

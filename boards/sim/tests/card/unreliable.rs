@@ -122,3 +122,40 @@ fn firmware_answers_the_subnet_manager_until_the_driver_takes_qp0() {
     let guid = b.card().model().node_guid;
     assert_eq!(a.contents(0x1000 + 40 + 64 + 12, 8), guid.to_be_bytes());
 }
+
+#[test]
+fn a_connected_receive_names_its_senders_lid_and_service_level() {
+    let (mut a, mut b, _) = End::connected_with(UC, |context| context.with8(0x40, 0x83 | 5 << 2));
+    b.receive_at(0, 100);
+    assert_eq!(a.run(SEND, &[inline(b"hello")]), Ok(()));
+    assert_eq!(b.only().unwrap().get(12, 4), 5 << 28 | 1);
+}
+
+#[test]
+fn a_long_ipoib_packet_leaves_as_datagrams_with_their_own_headers() {
+    const SEGMENTED: u8 = 0x0e;
+    let (mut a, mut b, _) = End::connected(UD);
+    for slot in 0..2 {
+        b.receive_at(slot * PAGE, 2000);
+    }
+    // An EtherType, two spare bytes, IPv4 and TCP.
+    let headers = Bytes::zeroed(48)
+        .with16(0, 900)
+        .with16(2, 44)
+        .with16(4, 0x0800);
+    let headers = headers.with8(8, 0x45).with8(17, 6).with8(40, 0x50);
+    a.poke(a.memory, &pattern(1000));
+    let address = datagram(2, QP, QUEUE_KEY).0;
+    assert_eq!(
+        a.run(SEGMENTED, &[address, headers.0, a.local(0, 1000)]),
+        Ok(())
+    );
+    assert_eq!(b.outcomes(), [Ok(()); 2]);
+    let packets = [0, 1].map(|slot| b.peek(b.memory + slot * PAGE + 44, 940));
+    let length_and_sequence = |packet: &Bytes| [packet.get(2, 2), packet.get(24, 4)];
+    assert_eq!(
+        packets.each_ref().map(length_and_sequence),
+        [[940, 0], [140, 900]]
+    );
+    assert_eq!(packets[1].0[40..140], pattern(1000)[900..]);
+}

@@ -11,7 +11,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromZeros, transmute};
 
 use attribute::{NOTICE, SM_INFO};
-pub(super) use port_info::{FOUR_LANES, MTU_4096, Management, SDR};
+pub(super) use port_info::{MTU_4096, Management, SDR};
 
 use super::{Chip, Command, Outcome};
 use crate::layout::layout;

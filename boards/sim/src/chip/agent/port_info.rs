@@ -91,7 +91,7 @@ impl Management {
     pub(in crate::chip) fn new(model: &Model, port: u8) -> Self {
         let mut guids = vec![0; TABLE_ENTRIES];
         guids[0] = model.node_guid.wrapping_add(port.into());
-        let vls = model.limits().vls_at_largest_mtu;
+        let vls = model.profile().vls_at_largest_mtu;
         let kept = PortInfo {
             prefix: LINK_LOCAL_PREFIX.into(),
             widths_enabled: FOUR_LANES | 1,
@@ -109,7 +109,7 @@ impl Management {
             disabled: false,
             arbitration: [[0; 64]; 2],
             host_capabilities: VENDOR_CLASS,
-            fdr: model.limits().fdr,
+            fdr: model.profile().fdr,
         }
     }
 

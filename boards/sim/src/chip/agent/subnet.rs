@@ -13,6 +13,7 @@ use crate::chip::event::Event;
 use crate::chip::event::PortChange;
 use crate::chip::port::{Port, TABLE_ENTRIES};
 use crate::layout::{Nibbles, layout};
+use crate::profile::Feature;
 
 pub(super) const CHANNEL_ADAPTER: u8 = 1;
 const MELLANOX_OUI: [u8; 3] = [0x00, 0x02, 0xc9];
@@ -103,7 +104,7 @@ impl Chip {
 
     /// Tells the driver what a manager changed, on cards that do.
     pub(super) fn announce(&mut self, port: u8, change: PortChange) {
-        if self.limits.port_management_events {
+        if self.profile.has(Feature::PortManagementEvents) {
             self.raise(Event::PortManagement { port, change });
         }
     }
@@ -128,8 +129,8 @@ impl Chip {
             node_guid: self.model.node_guid.into(),
             port_guid: self.port(port).ok_or(Refusal::Value)?.guid().into(),
             partitions: (TABLE_ENTRIES as u16).into(),
-            device_id: self.limits.device_id.into(),
-            revision: u32::from(self.limits.revision).into(),
+            device_id: self.profile.pci.device_id.into(),
+            revision: u32::from(self.profile.pci.revision).into(),
             local_port: port,
             vendor: MELLANOX_OUI,
             ..FromZeros::new_zeroed()

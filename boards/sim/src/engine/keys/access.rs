@@ -104,7 +104,7 @@ impl Keys {
         right: Right,
     ) -> Result<Place, Denied> {
         let local = matches!(right, Right::LocalRead | Right::LocalWrite);
-        if local && segment.key == chip.limits.reserved_lkey {
+        if local && segment.key == chip.profile.capabilities.reserved_lkey.get() {
             return who
                 .may_use_reserved_key
                 .then_some(Place::Bus(segment.address))

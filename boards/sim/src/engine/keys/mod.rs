@@ -17,6 +17,7 @@ use super::{check_pd, require};
 use crate::chip::icm::{Object, Table};
 use crate::chip::{Chip, Command, Outcome};
 use crate::layout::layout;
+use crate::profile::Feature;
 use crate::{Rule, Status};
 
 const STATUS_VALID: u8 = 0x0;
@@ -155,7 +156,7 @@ impl Keys {
             )?;
             require(
                 chip,
-                chip.limits.type_2_windows || !mpt.bound.type_2(),
+                chip.profile.has(Feature::Type2Windows) || !mpt.bound.type_2(),
                 "this card has no type 2 windows",
             )?;
             mpt.length = U64::ZERO;

@@ -4,6 +4,7 @@ use zerocopy::FromZeros;
 
 use super::context::{
     Context, EthernetFlags, MIGRATED, MTU_CODES, MTU_ETHERNET, Mailbox, Optional, ROCE_MODE_V2,
+    Update,
 };
 use super::{Kind, Qp, Qps, Receiver, State};
 use crate::chip::event::QpEvent;
@@ -16,7 +17,8 @@ use crate::engine::receive_queue::{RECORD_ALIGNMENT, ReceiveRing};
 use crate::engine::send_queue::{Format, SendQueue};
 use crate::engine::watch::Watched;
 use crate::engine::wqe::{CHUNK_BYTES, SEGMENT_BYTES};
-use crate::engine::{Cx, check_pd, check_uar, doorbell_record, require};
+use crate::engine::{Cx, check_pd, check_static_rate, check_uar, doorbell_record, require};
+use crate::profile::Feature;
 use crate::wire::{Route, Service};
 use crate::{LinkLayer, Opcode, Rule, Status};
 
@@ -72,6 +74,7 @@ impl Qps {
                 qp.enter_error(cx);
                 Ok(0)
             }
+            (Opcode::UPDATE_QP, Some(qp)) => qp.update(cx.chip, command),
             (_, Some(qp)) => qp.transition(cx, command).map(|()| 0),
             (_, None) => {
                 let message = format_args!("{opcode} of QP {number:#x}, which is in RESET");
@@ -92,12 +95,13 @@ fn rings(
 ) -> Result<(Ring, Option<Ring>), Status> {
     let (shape, pages) = (context.shape, context.pages.list(chip)?);
     let start = u64::from(context.responder.page_offset_chunks()) * CHUNK_BYTES as u64;
-    let longest_send = usize::from(chip.limits.max_send_wqe_bytes).next_power_of_two();
-    let longest_receive = usize::from(chip.limits.max_receive_wqe_bytes);
+    let longest_send =
+        usize::from(chip.profile.capabilities.max_send_wqe_bytes.get()).next_power_of_two();
+    let longest_receive = chip.profile.max_receive_wqe_bytes();
     let mut ring =
         |name, log_size: u8, log_segments: u8, strides: std::ops::RangeInclusive<usize>| {
             let stride = SEGMENT_BYTES << log_segments;
-            let fits = log_size <= chip.limits.log_max_wqes && strides.contains(&stride);
+            let fits = log_size <= chip.profile.log_max_wqes() && strides.contains(&stride);
             require(
                 chip,
                 fits,
@@ -337,8 +341,23 @@ impl Qp {
             context.path = context.alternate;
             self.raise(cx, QpEvent::PathMigrated);
         }
+        if self.is_connected() && may_move {
+            check_static_rate(cx.chip, context.path.hops.static_rate(), self.number);
+        }
         self.context = context;
         Ok(())
+    }
+
+    /// `UPDATE_QP`. Of what it changes, only the source MAC has an effect here.
+    fn update(&mut self, chip: &mut Chip, command: &Command) -> Outcome {
+        const MAC_INDEX: u64 = 1 << 34;
+        chip.offers(Feature::UpdateQp)?;
+        let update: Update = chip.input(command)?;
+        if update.path_changes.get() & MAC_INDEX != 0 {
+            let index = update.context.path.local.path_bits();
+            self.context.path.local.set_path_bits(index);
+        }
+        Ok(0)
     }
 
     /// Checks a context with which the QP is to become ready to receive.
@@ -361,10 +380,7 @@ impl Qp {
             format_args!("QP {number:#x} has MTU code {mtu}"),
         )?;
         let log_reads = context.responder.log_reads();
-        let room = chip
-            .limits
-            .log_max_responder_reads
-            .min(chip.setup.log_reads_per_qp);
+        let room = chip.setup.log_reads_per_qp;
         require(
             chip,
             log_reads <= room,

@@ -128,6 +128,11 @@ layout! {
         0x00 => optional: Optional,
         0x08 => context: Context,
     }
+
+    pub(in crate::engine) struct Update[0x118] {
+        0x08 => path_changes: U64,
+        0x20 => context: Context,
+    }
 }
 
 impl Context {

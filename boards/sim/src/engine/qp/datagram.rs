@@ -2,16 +2,15 @@
 
 use super::Qp;
 use crate::Rule;
-use crate::engine::Cx;
 use crate::engine::address::Datagram;
 use crate::engine::cqe::{Arrival, Cqe, Syndrome};
-use crate::engine::offload::fill_checksums;
-use crate::engine::wqe::{Extra, Wqe};
+use crate::engine::offload::{cut_into_segments, fill_checksums};
+use crate::engine::wqe::{Extra, Segmentation, Wqe};
+use crate::engine::{Cx, check_static_rate};
 use crate::wire::{Frame, GRH_BYTES, Operation, Packet, Position, Route};
 
 /// A Q_Key with this bit set stands for the QP's own.
 const OWN_QUEUE_KEY: u32 = 1 << 31;
-const SERVICE_LEVEL_SHIFT: u32 = 12;
 
 impl Qp {
     pub(super) fn send_datagram(
@@ -21,11 +20,53 @@ impl Qp {
         address: &Datagram,
         extra: Extra,
     ) -> Result<(), Syndrome> {
+        let payload = wqe.gather_all(cx, self.accessor())?;
+        self.send_payload(cx, wqe, address, extra, payload)
+    }
+
+    /// Segmentation for IPoIB.
+    pub(super) fn send_datagram_segments(
+        &mut self,
+        cx: &mut Cx,
+        wqe: &Wqe,
+        address: &Datagram,
+        sizes: Segmentation,
+    ) -> Result<(), Syndrome> {
+        let whole = wqe.gather_all(cx, self.accessor())?;
+        let (headers, payload) = whole.split_at(sizes.header_bytes.get().into());
+        let most = usize::from(sizes.payload_bytes.get());
+        if headers.len() + most > self.context.mtu() as usize {
+            return Err(Syndrome::LocalLength);
+        }
+        let datagrams = headers
+            .split_first_chunk()
+            .and_then(|(&[high, low, _, _], network)| {
+                cut_into_segments(
+                    headers,
+                    (u16::from_be_bytes([high, low]), network),
+                    payload,
+                    most,
+                )
+            });
+        for datagram in datagrams.ok_or(Syndrome::LocalQpOperation)? {
+            self.send_payload(cx, wqe, address, Extra::None, datagram)?;
+        }
+        Ok(())
+    }
+
+    fn send_payload(
+        &mut self,
+        cx: &mut Cx,
+        wqe: &Wqe,
+        address: &Datagram,
+        extra: Extra,
+        mut payload: Vec<u8>,
+    ) -> Result<(), Syndrome> {
         let wrong_port = cx.chip.setup.check_ud_port && address.owner.port() != self.port();
         if wrong_port || address.owner.pd() != self.context.pd.value() {
             return Err(Syndrome::LocalQpOperation);
         }
-        let mut payload = wqe.gather_all(cx, self.accessor())?;
+        check_static_rate(cx.chip, address.hops.static_rate(), self.number);
         // Checksum offload is for IPoIB, whose header is an EtherType and two spare bytes.
         if let Some(([high, low, _, _], packet)) = payload.split_first_chunk_mut() {
             fill_checksums(u16::from_be_bytes([*high, *low]), packet, wqe.control.flags);
@@ -79,26 +120,13 @@ impl Qp {
         }
         let has_immediate = matches!(header.opcode.operation, Operation::SendWithImmediate(_));
         let port = cx.chip.port(self.port());
-        let (level_or_tag, source_address, path_bits, has_vlan) = match packet.route {
+        let path_bits = match packet.route {
             Route::InfiniBand(local, _) => {
-                let [high, low] = local.source.to_be_bytes();
-                let path_bits = local.destination % port.map_or(1, |port| 1 << port.lmc);
-                (
-                    u16::from(local.service_level) << SERVICE_LEVEL_SHIFT,
-                    [high, low, 0, 0, 0, 0],
-                    path_bits as u8,
-                    false,
-                )
+                (local.destination % port.map_or(1, |port| 1 << port.lmc)) as u8
             }
-            Route::RoceV1(mac, _) | Route::RoceV2(mac, ..) => {
-                let index = port.and_then(|port| port.mac_index(&mac.destination));
-                (
-                    mac.vlan_tag.unwrap_or(0),
-                    mac.source,
-                    index.unwrap_or(0),
-                    mac.vlan_tag.is_some(),
-                )
-            }
+            Route::RoceV1(mac, _) | Route::RoceV2(mac, ..) => port
+                .and_then(|port| port.mac_index(&mac.destination))
+                .unwrap_or(0),
         };
         // The payload always starts after the GRH's place; an IPv4 header takes the end of that.
         let parts = [
@@ -122,8 +150,14 @@ impl Qp {
             cqe.source.set_has_grh(packet.route.global().is_some());
             cqe.source.set_path_bits(path_bits);
             cqe.source.set_qp_or_srq(header.source_qp);
-            cqe.queue.set_has_vlan(has_vlan);
-            (cqe.level_or_tag, cqe.source_address) = (level_or_tag.into(), source_address);
+            match packet.route {
+                Route::InfiniBand(local, _) => cqe.set_source(local),
+                Route::RoceV1(mac, _) | Route::RoceV2(mac, ..) => {
+                    cqe.queue.set_has_vlan(mac.vlan_tag.is_some());
+                    cqe.level_or_tag.set(mac.vlan_tag.unwrap_or(0));
+                    cqe.source_address = mac.source;
+                }
+            }
         })
     }
 

@@ -44,7 +44,14 @@ impl Qp {
     ) -> Result<(), Syndrome> {
         let whole = wqe.gather_all(cx, self.accessor())?;
         let (headers, payload) = whole.split_at(sizes.header_bytes.get().into());
-        let frames = cut_into_segments(headers, payload, sizes.payload_bytes.get().into());
+        let frames = ethernet::split(headers).and_then(|(_, ether_type, network)| {
+            cut_into_segments(
+                headers,
+                (ether_type, network),
+                payload,
+                sizes.payload_bytes.get().into(),
+            )
+        });
         for mut bytes in frames.ok_or(Syndrome::LocalQpOperation)? {
             finish_frame(&mut bytes, &wqe.control);
             let (len, layer) = (bytes.len(), LinkLayer::Ethernet);

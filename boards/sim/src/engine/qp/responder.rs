@@ -13,7 +13,7 @@ use crate::engine::layout::LOW_24;
 use crate::engine::psn::Psn;
 use crate::engine::receive_queue::Receive;
 use crate::engine::wqe::ATOMIC_BYTES;
-use crate::wire::{Operation, Packet, Service, Transport};
+use crate::wire::{Operation, Packet, Route, Service, Transport};
 
 /// The message whose last packet has not come yet.
 #[derive(Clone, Copy, Default)]
@@ -272,10 +272,14 @@ impl Qp {
         self.responder.receive.as_ref().ok_or(Refusal::NotReady)
     }
 
-    fn finish_receive(&mut self, cx: &mut Cx, header: &Transport, arrival: Arrival, length: u32) {
+    fn finish_receive(&mut self, cx: &mut Cx, packet: &Packet, arrival: Arrival, length: u32) {
+        let header = &packet.transport;
         if let Some(receive) = self.responder.receive.take() {
             let mut cqe = self.receive_cqe(&receive, arrival, length);
             cqe.immediate.set(header.immediate);
+            if let Route::InfiniBand(local, _) = packet.route {
+                cqe.set_source(local);
+            }
             self.complete(cx, receive.cq, cqe, header.solicited);
         }
     }
@@ -288,7 +292,7 @@ impl Qp {
         offset: u32,
     ) -> Result<Message, Refusal> {
         let (header, received) = (&packet.transport, offset + packet.payload.len() as u32);
-        valid(received <= 1 << cx.chip.limits.log_max_message)?;
+        valid(received <= 1 << cx.chip.profile.log_max_message())?;
         self.hold_receive(cx, header)?
             .list
             .scatter(cx, offset, packet.payload)
@@ -303,7 +307,7 @@ impl Qp {
             _ => Arrival::Send,
         };
         if header.opcode.operation.position().ends() {
-            self.finish_receive(cx, header, arrival, received);
+            self.finish_receive(cx, packet, arrival, received);
         }
         Ok(Message::Send { received })
     }
@@ -338,7 +342,7 @@ impl Qp {
             packet.payload,
         )?;
         if notifies {
-            self.finish_receive(cx, header, Arrival::WriteWithImmediate, target.length);
+            self.finish_receive(cx, packet, Arrival::WriteWithImmediate, target.length);
         }
         Ok(Message::Write {
             target,
@@ -354,7 +358,8 @@ impl Qp {
     ) -> Result<Reply, Refusal> {
         let source = target_of(header, header.length);
         valid(
-            self.context.responder.reads() && source.length <= 1 << cx.chip.limits.log_max_message,
+            self.context.responder.reads()
+                && source.length <= 1 << cx.chip.profile.log_max_message(),
         )?;
         if source.length != 0 {
             cx.keys.check(cx.chip, who, source, Right::RemoteRead)?;

@@ -64,7 +64,9 @@ impl Qp {
                         .iter()
                         .all(|piece| matches!(piece, Piece::Memory(_)))
             }
-            Work::Segmented(_) => self.send_queue.format == Format::Ethernet,
+            Work::Segmented(_, address) => {
+                address.is_some() || self.send_queue.format == Format::Ethernet
+            }
             Work::Unknown => false,
         };
         if !offered {
@@ -75,11 +77,11 @@ impl Qp {
                 .context
                 .shape
                 .log_max_message()
-                .min(cx.chip.limits.log_max_message);
+                .min(cx.chip.profile.log_max_message());
         let fits = match wqe.work {
             Work::CompareSwap(..) | Work::FetchAdd(..) => wqe.length == u64::from(ATOMIC_BYTES),
             Work::Datagram(..) => wqe.length <= longest.min(self.context.mtu().into()),
-            Work::Segmented(_) => wqe.length <= LONGEST_SEGMENTED,
+            Work::Segmented(..) => wqe.length <= LONGEST_SEGMENTED,
             _ if self.kind == Kind::Mlx => wqe.length <= longest.min(LONGEST_FRAME),
             _ => wqe.length <= longest,
         };
@@ -115,7 +117,10 @@ impl Qp {
             (Err(why), _) => Err(why),
             (_, Work::Local(local)) => self.run_local(cx, &wqe, local),
             (_, Work::Datagram(address, extra)) => self.send_datagram(cx, &wqe, &address, extra),
-            (_, Work::Segmented(sizes)) => self.send_segments(cx, &wqe, sizes),
+            (_, Work::Segmented(sizes, Some(address))) => {
+                self.send_datagram_segments(cx, &wqe, &address, sizes)
+            }
+            (_, Work::Segmented(sizes, None)) => self.send_segments(cx, &wqe, sizes),
             _ if self.kind != Kind::Mlx => {
                 self.requester.push(wqe, self.context.mtu());
                 return self.send_packet(cx);

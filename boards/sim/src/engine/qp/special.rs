@@ -8,7 +8,7 @@ use crate::chip::{Chip, Command, Outcome};
 use crate::engine::cqe::Syndrome;
 use crate::engine::link::partitions_match;
 use crate::engine::wqe::{MlxControl, Wqe};
-use crate::engine::{Cx, require};
+use crate::engine::{Cx, check_static_rate, require};
 use crate::wire::{Frame, Lrh, MANAGEMENT_LANE, Packet, Route, Service, seal};
 use crate::{LinkLayer, Rule};
 
@@ -29,7 +29,7 @@ impl Qps {
     /// `CONF_SPECIAL_QP`, which gives them back to firmware when the base is 0.
     pub(in crate::engine) fn configure_special(chip: &mut Chip, command: &Command) -> Outcome {
         let base = command.in_modifier;
-        let in_table = (chip.limits.reserved_qps..1 << chip.setup.log_qps).contains(&base);
+        let in_table = (chip.profile.reserved_qps()..1 << chip.setup.log_qps).contains(&base);
         let valid = base == 0 || (base.is_multiple_of(BLOCK) && in_table);
         require(
             chip,
@@ -123,7 +123,9 @@ impl Qp {
             }
             LinkLayer::Ethernet => self.finish_roce(&mut frame),
             LinkLayer::InfiniBand => {
-                self.finish_infiniband(cx.chip, &mut frame, zerocopy::transmute!(wqe.control))
+                let control: MlxControl = zerocopy::transmute!(wqe.control);
+                check_static_rate(cx.chip, control.flags.static_rate(), self.number);
+                self.finish_infiniband(cx.chip, &mut frame, control)
             }
         };
         match finished {

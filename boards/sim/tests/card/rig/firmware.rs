@@ -4,7 +4,7 @@ use bareverbs_sim::{Opcode, Status};
 
 use super::{Bytes, PAGE, Rig};
 
-/// The ICM layout: 1024 QPs and MPTs, 256 CQs and SRQs, 64 EQs, 128 groups and 16,384 MTT entries.
+/// The ICM layout: 1024 QPs and MPTs, 256 CQs and SRQs, 32 EQs, 128 groups and 16,384 MTT entries.
 pub(crate) const TABLES: u64 = 4 << 30;
 pub(crate) const READS: u64 = TABLES;
 pub(crate) const QPS: u64 = TABLES + 0x8_0000;
@@ -80,7 +80,7 @@ impl Rig {
             .with64(0x50, CQS | 8)
             .with64(0x60, ALTERNATE_PATHS)
             .with64(0x70, AUXILIARY)
-            .with64(0x80, EQS | 6)
+            .with64(0x80, EQS | 5)
             .with64(0x90, READS | 4)
             .with64(0xc0, GROUPS)
             .with8(0xd3, 6)
@@ -99,9 +99,12 @@ impl Rig {
         rig
     }
 
-    /// Opens the HCA and makes [`EQ`].
+    /// Opens the HCA, with windows if the card has them, and makes [`EQ`].
     pub(crate) fn boot(self) -> Self {
-        let mut rig = self.open(&Self::hca_parameters());
+        let mut rig = self.map_icm();
+        let windows = rig.query(Opcode::QUERY_DEV_CAP, 0).unwrap().0[0x45] & 1;
+        let parameters = Self::hca_parameters().with8(0xf8, windows << 7);
+        rig.give(Opcode::INIT_HCA, 0, 0, &parameters).unwrap();
         let context = rig.eq_context();
         rig.give(Opcode::SW2HW_EQ, 0, EQ, &context).unwrap();
         rig.command(Opcode::MAP_EQ, 0, EQ, u64::MAX).unwrap();
