@@ -1,11 +1,16 @@
 //! The card of a subcommand that needs no peer: a real one, or a simulated one.
 
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bareverbs::{Config, DeviceError, Error};
 use bareverbs_hal::{ParsePciAddressError, PciAddress, Platform};
-use bareverbs_sim::{CardType, LinkLayer, Simulation};
+use bareverbs_sim::{CardType, LinkLayer, Report, Simulation};
+
+use crate::output::shown;
 
 pub(crate) const CONNECTIONS: u32 = 16;
 
@@ -20,6 +25,18 @@ pub(crate) fn advise(error: Error) -> anyhow::Error {
         Error::Device(DeviceError::Owned) => anyhow!("{error} with --take-over"),
         _ => error.into(),
     }
+}
+
+/// The report that `--like` names.
+pub(crate) fn read_report(path: &Path) -> Result<Report> {
+    /// Many times any report, and short of what a wrong path could hold.
+    const LIMIT: u64 = 16 << 20;
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(LIMIT).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", shown(path)))?;
+    let report = String::from_utf8_lossy(&bytes).parse();
+    report.with_context(|| format!("cannot build a card from {}", shown(path)))
 }
 
 #[derive(Clone, Copy)]
@@ -46,9 +63,13 @@ pub(crate) struct Target {
     #[arg(long, short, value_name = "ADDRESS|sim")]
     device: Option<Device>,
 
-    /// The type of the simulated card: cx2, cx3 or cx3pro [default: cx3]
+    /// The type of the simulated card: cx2, cx3, cx3pro, cx2-2.6, cx2-2.8 or cx3-2.11 [default: cx3]
     #[arg(long, value_name = "TYPE")]
     card: Option<CardType>,
+
+    /// Simulate the card of a self-test's report, with its capabilities and refusals
+    #[arg(long, value_name = "REPORT", conflicts_with = "card")]
+    like: Option<PathBuf>,
 
     /// Reset and use a card that an earlier program left claimed
     #[arg(long)]
@@ -65,13 +86,12 @@ impl Target {
     pub(crate) fn run(&self, job: impl Job) -> Result<()> {
         let config = config().take_over(self.take_over);
         let address = match self.device {
-            Some(Device::Simulated) => {
-                return simulate(self.card.unwrap_or(CardType::ConnectX3), &config, job);
-            }
+            Some(Device::Simulated) => return self.simulate(&config, job),
             Some(Device::Pci(address)) => Some(address),
             None => None,
         };
         ensure!(self.card.is_none(), "--card goes only with --device sim");
+        ensure!(self.like.is_none(), "--like goes only with --device sim");
         std::cfg_select! {
             target_os = "linux" => {
                 let address = crate::card::choose(address)?;
@@ -83,22 +103,27 @@ impl Target {
             }
         }
     }
-}
 
-fn simulate(card: CardType, config: &Config, job: impl Job) -> Result<()> {
-    let simulation = Simulation::new(0);
-    let machine = simulation.add_card(card);
-    simulation.connect(&machine, simulation.add_tap(LinkLayer::InfiniBand));
-    let outcome = job.run(machine.platform(), config, "a simulated card");
-    let violations: Vec<_> = simulation
-        .take_violations()
-        .iter()
-        .map(ToString::to_string)
-        .collect();
-    ensure!(
-        violations.is_empty(),
-        "the driver broke the card's rules:\n{}",
-        violations.join("\n")
-    );
-    outcome
+    fn simulate(&self, config: &Config, job: impl Job) -> Result<()> {
+        let simulation = Simulation::new(0);
+        let machine = if let Some(path) = &self.like {
+            simulation.add_card_like(&read_report(path)?)
+        } else {
+            let machine = simulation.add_card(self.card.unwrap_or_default());
+            simulation.connect(&machine, simulation.add_tap(LinkLayer::InfiniBand));
+            machine
+        };
+        let outcome = job.run(machine.platform(), config, "a simulated card");
+        let violations: Vec<_> = simulation
+            .take_violations()
+            .iter()
+            .map(ToString::to_string)
+            .collect();
+        ensure!(
+            violations.is_empty(),
+            "the driver broke the card's rules:\n{}",
+            violations.join("\n")
+        );
+        outcome
+    }
 }

@@ -53,6 +53,8 @@ counters! {
     packets_sent,
     /// Their payload, leaving out management datagrams.
     payload_bytes_sent,
+    /// TCP packets that the card cut into segments.
+    segmented_sends,
     /// RNR NAKs sent, for want of a posted receive.
     rnr_naks_sent,
     /// Times that a reliable QP went back to resend, after a timeout or a gap.

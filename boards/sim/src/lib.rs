@@ -31,6 +31,7 @@
 //! | Break a card or its host, and count what it did | [`SimCard`], [`Fault`] |
 //! | Break a cable, or read and forge its packets | [`Cable`], [`Faults`], [`wire`] |
 //! | Choose another card or machine | [`Model`], [`Host`] |
+//! | Repeat what a real card did | [`Report`] |
 
 mod card;
 mod chip;
@@ -43,6 +44,7 @@ mod link;
 mod model;
 mod opcode;
 mod profile;
+mod report;
 mod rng;
 mod simulation;
 mod violation;
@@ -56,6 +58,7 @@ pub use link::{LinkLayer, PortState};
 pub use model::{Model, PortMode, Unknowns};
 pub use opcode::{Opcode, Status};
 pub use profile::CardType;
+pub use report::{Report, ReportError};
 pub use simulation::{
     Breach, Cable, Host, MemoryUse, SimBar, SimBus, SimCard, SimPlatform, Simulation, Switch,
 };

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::LinkLayer;
 use crate::profile::{CardType, Profile};
+use crate::{LinkLayer, Opcode, Status};
 
 /// How a port comes by its link layer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -107,6 +107,26 @@ impl Default for Unknowns {
     }
 }
 
+/// A command that did not end well on a reported card.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Mishap {
+    pub(crate) opcode: Opcode,
+    pub(crate) op_modifier: u8,
+    /// Which command of this opcode it was, from 1. `None` stands for each.
+    pub(crate) nth: Option<u64>,
+    /// `None` if it never ended.
+    pub(crate) status: Option<Status>,
+    /// What became of the card, before its next command.
+    pub(crate) collapse: Option<Collapse>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Collapse {
+    Crash,
+    Vanish,
+    Reset,
+}
+
 /// The description of one card.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -123,6 +143,11 @@ pub struct Model {
     pub port_modes: [PortMode; 2],
     /// The guesses.
     pub unknowns: Unknowns,
+    /// What a report gives in place of the card type's profile.
+    pub(crate) reported: Option<Box<Profile>>,
+    pub(crate) mishaps: Vec<Mishap>,
+    pub(crate) starts_owned: bool,
+    pub(crate) starts_with_flash_busy: bool,
 }
 
 impl Model {
@@ -136,6 +161,10 @@ impl Model {
             links: [LinkLayer::InfiniBand; 2],
             port_modes: [PortMode::Fixed; 2],
             unknowns: Unknowns::default(),
+            reported: None,
+            mishaps: Vec::new(),
+            starts_owned: false,
+            starts_with_flash_busy: false,
         }
     }
 
@@ -165,6 +194,17 @@ impl Model {
     }
 
     pub(crate) fn profile(&self) -> Profile {
-        self.card_type.profile()
+        let reported = self.reported.as_deref().copied();
+        reported.unwrap_or_else(|| self.card_type.profile())
+    }
+
+    /// What befalls the `nth` command of this opcode.
+    pub(crate) fn mishap(&self, opcode: Opcode, op_modifier: u8, nth: u64) -> Option<Mishap> {
+        let alike =
+            (self.mishaps.iter()).filter(|it| (it.opcode, it.op_modifier) == (opcode, op_modifier));
+        let exact = alike.clone().find(|it| it.nth == Some(nth));
+        exact
+            .or_else(|| alike.clone().find(|it| it.nth.is_none()))
+            .copied()
     }
 }

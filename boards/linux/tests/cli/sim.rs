@@ -42,12 +42,15 @@ fn errors(output: &Output) -> String {
 #[test]
 fn it_ends_cleanly_when_its_last_client_has_gone() {
     let dir = tempfile::tempdir().unwrap();
-    let sim = start(dir.path(), "--socket a --socket b --card cx2");
+    let sim = start(
+        dir.path(),
+        "--socket a --socket b --card cx3 --card cx2-2.8",
+    );
     let [first, mut second] = ["a", "b"].map(|socket| attach(&dir.path().join(socket)));
     drop(first);
     let mut ids = [0; 4];
     second.region_read(CONFIG_REGION, 0, &mut ids).unwrap();
-    assert_eq!(u32::from_le_bytes(ids), 0x673c_15b3);
+    assert_eq!(u32::from_le_bytes(ids), 0x6746_15b3);
     drop(second);
     let output = sim.wait_with_output().unwrap();
     assert!(output.status.success(), "{}", errors(&output));
@@ -110,6 +113,10 @@ fn bad_options_name_the_cause_and_leave_files_as_they_were() {
         ("--socket a --socket b --socket c", "two ends"),
         ("--socket a --card cx4", "choose cx2, cx3 or cx3pro"),
         ("--socket a --card cx3 --link roce2", "cx3 has no RoCE v2"),
+        ("--socket a --card cx2 --card cx3", "once for each"),
+        ("--socket a --like missing", "cannot read missing"),
+        ("--socket a --like taken", "line 1: a report starts with"),
+        ("--socket a --like taken --ports 2", "cannot be used with"),
         ("--socket a --netdev n", "--netdev carries Ethernet"),
         ("--socket a --loss NaN", "not a fraction"),
         (

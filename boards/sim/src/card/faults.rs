@@ -2,6 +2,7 @@
 
 use crate::chip::countdown::Countdowns;
 use crate::chip::requests::Steering;
+use crate::model::{Collapse, Mishap};
 use crate::{Card, Opcode, Status};
 
 /// A failure to inject with [`SimCard::inject`](crate::SimCard::inject).
@@ -76,6 +77,16 @@ pub(super) enum CommandFault {
     Hang,
 }
 
+impl CommandFault {
+    pub(super) fn of(mishap: Mishap) -> Option<Self> {
+        match mishap.status {
+            None => Some(Self::Hang),
+            Some(Status::OK) => None,
+            Some(status) => Some(Self::Fail(status)),
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Faults {
     countdowns: Countdowns<Opcode, CommandFault>,
@@ -128,6 +139,15 @@ impl Card {
                 self.registers.reset(true);
                 self.faults.vanished = true;
             }
+        }
+    }
+
+    pub(super) fn collapse(&mut self, collapse: Option<Collapse>) {
+        match collapse {
+            Some(Collapse::Crash) => self.inject(Fault::FatalError),
+            Some(Collapse::Vanish) => self.inject(Fault::Vanish),
+            Some(Collapse::Reset) => self.inject(Fault::Reset),
+            None => {}
         }
     }
 

@@ -9,6 +9,7 @@ use super::faults::CommandFault;
 use crate::chip::event::Event;
 use crate::chip::stores::Epoch;
 use crate::chip::{Command, Outcome};
+use crate::model::Collapse;
 use crate::{Card, Opcode, Rule, Status};
 
 const IN_PARAM: usize = 0;
@@ -42,6 +43,8 @@ struct Posted {
     /// `None` for a command that never ends.
     due: Option<Duration>,
     forced_status: Option<Status>,
+    /// What becomes of the card once it has ended.
+    collapse: Option<Collapse>,
     /// The stores from here on were not certain to be visible at the go bit.
     unflushed: Epoch,
 }
@@ -126,12 +129,11 @@ impl Card {
         self.check_payload_size(command.opcode);
         self.hcr.control = control;
         self.chip.counters.commands += 1;
-        *self
-            .chip
-            .counters
-            .commands_by_opcode
-            .entry(command.opcode)
-            .or_default() += 1;
+        let by_opcode = &mut self.chip.counters.commands_by_opcode;
+        let nth = by_opcode.entry(command.opcode).or_default();
+        *nth += 1;
+        let mishap = (self.chip.model).mishap(command.opcode, command.op_modifier, *nth);
+        let collapse = mishap.and_then(|mishap| mishap.collapse);
 
         let time = self.command_time(command.opcode);
         let start = self
@@ -140,7 +142,8 @@ impl Card {
             .back()
             .and_then(|last| last.due)
             .unwrap_or(self.chip.now);
-        let fault = self.faults.next_command(command.opcode);
+        let fault =
+            (self.faults.next_command(command.opcode)).or_else(|| CommandFault::of(mishap?));
         let hangs = fault == Some(CommandFault::Hang) || self.blocked_by_semaphore(command.opcode);
         self.hcr.taken_at = control.event().then_some(self.chip.now + time / 2);
         self.hcr.queue.push_back(Posted {
@@ -154,7 +157,11 @@ impl Card {
                 Some(CommandFault::Fail(status)) => Some(status),
                 _ => None,
             },
+            collapse,
         });
+        if hangs {
+            self.collapse(collapse);
+        }
     }
 
     fn command_time(&mut self, opcode: Opcode) -> Duration {
@@ -185,6 +192,7 @@ impl Card {
                 .pop_front_if(|first| first.due.is_some_and(|due| due <= now))
         {
             self.finish(&posted);
+            self.collapse(posted.collapse);
         }
         let taken_at = self.hcr.take_deadline(self.chip.profile.max_commands());
         if !self.chip.firmware.dead && taken_at.is_some_and(|at| at <= now) {

@@ -37,7 +37,7 @@ impl Card {
         Self {
             engine: Engine::default(),
             config: config::ConfigSpace::new(&chip.model),
-            registers: Default::default(),
+            registers: registers::Registers::new(&chip.model),
             hcr: Default::default(),
             reset: Default::default(),
             faults: Default::default(),

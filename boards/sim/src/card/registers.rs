@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::config::{MSIX_PENDING, MSIX_TABLE};
 use crate::chip::CORE_CLOCK_MHZ;
 use crate::chip::eq::{EQ_DOORBELL_PAGES, EQ_DOORBELLS};
-use crate::{Card, Rule};
+use crate::{Card, Model, Rule};
 
 const HCR: Range<u64> = 0x80680..0x8069c;
 const OWNERSHIP: u64 = 0x8069c;
@@ -15,7 +15,7 @@ const RESET_SEMAPHORE: u64 = 0xf03fc;
 const MSIX_PAGES: Range<u64> = MSIX_TABLE..MSIX_PENDING + 0x1000;
 
 /// A word that is taken by reading it, and freed by writing 0.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Semaphore {
     taken: bool,
 }
@@ -30,13 +30,22 @@ impl Semaphore {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Registers {
     ownership: Semaphore,
     reset_semaphore: Semaphore,
 }
 
 impl Registers {
+    pub(super) fn new(model: &Model) -> Self {
+        let [ownership, reset_semaphore] =
+            [model.starts_owned, model.starts_with_flash_busy].map(|taken| Semaphore { taken });
+        Self {
+            ownership,
+            reset_semaphore,
+        }
+    }
+
     pub(super) fn reset(&mut self, frees_ownership: bool) {
         self.ownership.taken &= !frees_ownership;
         self.reset_semaphore.taken = false;

@@ -13,7 +13,7 @@ pub(crate) mod icm;
 mod loans;
 mod multicast;
 pub(crate) mod port;
-mod port_commands;
+pub(crate) mod port_commands;
 pub(crate) mod requests;
 pub(crate) mod stores;
 mod trace;

@@ -21,7 +21,7 @@ layout! {
 }
 
 #[bitfield(u32)]
-struct Changes {
+pub(crate) struct Changes {
     reset_qkey_violations: bool,
     #[bits(3)]
     __: u8,
@@ -40,6 +40,14 @@ struct Changes {
     change_speeds: bool,
     #[bits(3)]
     __: u8,
+}
+
+impl Changes {
+    /// The VL count that this sets together with the largest MTU, if it does.
+    pub(crate) fn vls_at_largest_mtu(self) -> Option<u8> {
+        let sets_both = self.change_vls() && self.change_mtu() && self.mtu() == MTU_4096;
+        Some(self.vls()).filter(|vls| sets_both && vls.is_power_of_two())
+    }
 }
 
 impl Chip {

@@ -27,7 +27,7 @@ pub use memory::MemoryUse;
 pub use platform::SimPlatform;
 use world::{IDLE_STEP, Shared};
 
-use crate::{Card, CardType, LinkLayer, Model, NodeId, Plug, Violation};
+use crate::{Card, CardType, LinkLayer, Model, NodeId, Plug, Report, Violation};
 
 /// A switch, from [`Simulation::add_switch`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,7 +71,7 @@ impl Simulation {
 
     /// The model that [`Self::add_card`] would use next, to change for [`Self::add_card_with`].
     pub fn next_model(&self, card_type: CardType) -> Model {
-        Model::new(card_type, self.shared.lock().machines.len() as u16 + 1)
+        Model::new(card_type, self.next_serial())
     }
 
     /// Adds any card in any host.
@@ -90,6 +90,25 @@ impl Simulation {
             index: world.machines.len() - 1,
             host,
         }
+    }
+
+    /// Adds a card like the one in `report`, in an ordinary host. A port that had a link is cabled
+    /// to a [tap](Self::add_tap); to cable it yourself, give [`Report::model`] to
+    /// [`Self::add_card_with`].
+    pub fn add_card_like(&self, report: &Report) -> SimCard {
+        let model = report.model(self.next_serial());
+        let ports = 1..=model.port_count();
+        let card = self.add_card_with(model, Host::default());
+        for port in ports {
+            if let Some(layer) = report.cable(port) {
+                self.connect(card.port(port), self.add_tap(layer));
+            }
+        }
+        card
+    }
+
+    fn next_serial(&self) -> u16 {
+        self.shared.lock().machines.len() as u16 + 1
     }
 
     /// Joins two ports; a card stands for its first port. [`Direction::Forward`](crate::Direction)

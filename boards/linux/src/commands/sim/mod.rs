@@ -1,5 +1,6 @@
 //! `bareverbs sim`: simulated cards for QEMU.
 
+mod cards;
 mod output;
 mod switches;
 
@@ -11,12 +12,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bareverbs_sim::server::{Notice, Server, ServerBuilder};
-use bareverbs_sim::{CableId, CardType, Direction, Fabric, Faults, Model};
+use bareverbs_sim::{CableId, Direction, Fabric, Fault, Faults, LinkLayer};
+use cards::Cards;
 use output::Record;
 use serde_json::json;
 
 use crate::interrupt::Interrupt;
-use crate::link::Link;
 use crate::parse::fraction;
 
 const CTRL_C_CHECK: Duration = Duration::from_millis(250);
@@ -29,15 +30,8 @@ pub(crate) struct Args {
     /// Where a card listens; give it twice for two cabled cards
     #[arg(long, value_name = "PATH", required = true)]
     socket: Vec<PathBuf>,
-    /// cx2, cx3 or cx3pro [default: cx3, or cx3pro for RoCE v2]
-    #[arg(long, value_name = "TYPE")]
-    card: Option<CardType>,
-    /// What the ports speak
-    #[arg(long, default_value = "ib")]
-    link: Link,
-    /// Ports on each card; each is cabled to its like on the other card
-    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=2))]
-    ports: u8,
+    #[command(flatten)]
+    cards: Cards,
     /// Cable a single card to a QEMU `-netdev stream` that connects to this socket
     #[arg(long, value_name = "PATH")]
     netdev: Option<PathBuf>,
@@ -51,12 +45,6 @@ pub(crate) struct Args {
     /// The share of packets that the cable loses, from 0 to 1
     #[arg(long, value_name = "FRACTION", default_value = "0", value_parser = fraction)]
     loss: f64,
-    /// Model a card whose ports loop nothing back until they are active
-    #[arg(long)]
-    loopback_needs_link: bool,
-    /// Model a card whose ownership word stays taken across a reset
-    #[arg(long)]
-    reset_keeps_ownership: bool,
     /// Decides which packets are lost and how long commands take
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -73,7 +61,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "PATH")]
     report: Option<PathBuf>,
     /// Run until standard input ends, answering each of its lines with one of JSON:
-    /// `counters`, `loss FRACTION`, `unplug` or `plug`
+    /// `counters`, `loss FRACTION`, `unplug`, `plug` or `op-required CARD`
     #[arg(long)]
     control: bool,
 }
@@ -129,14 +117,15 @@ pub(crate) fn run(args: Args) -> Result<()> {
 }
 
 fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
-    let card_type = args.link.simulated_card(args.card)?;
+    let (models, layer) = args.cards.models(args.socket.len())?;
+    let mut cabled_ports = 1 + u8::from(models[0].dual_port);
     ensure!(
         args.switch || args.socket.len() <= 2,
         "a cable has two ends; give --socket once or twice, or add --switch"
     );
     if args.netdev.is_some() {
         ensure!(
-            args.link != Link::Ib,
+            layer == LinkLayer::Ethernet,
             "--netdev carries Ethernet; add --link roce1 or --link roce2"
         );
         ensure!(
@@ -146,7 +135,7 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
     }
 
     ensure!(
-        args.end_ports.is_none() || args.link == Link::Ib,
+        args.end_ports.is_none() || layer == LinkLayer::InfiniBand,
         "--end-ports makes InfiniBand ports; leave it out or use --link ib"
     );
     if let Some(card) = args
@@ -163,21 +152,15 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
             path.display()
         )
     };
-    let layer = args.link.simulated_layer();
     let mut builder = Server::builder(args.seed);
     let mut ends = Vec::new();
-    for (serial, socket) in (1..).zip(&args.socket) {
-        let mut model = Model::new(card_type, serial).with_link(layer);
-        model.dual_port = args.ports == 2;
-        model.unknowns.reset_frees_ownership = !args.reset_keeps_ownership;
-        model.unknowns.loopback_needs_link = args.loopback_needs_link;
+    for (model, socket) in models.into_iter().zip(&args.socket) {
         ends.push(
             builder
                 .add_card(model, socket)
                 .with_context(|| cannot_listen(socket))?,
         );
     }
-    let mut cabled_ports = args.ports;
     if let Some(socket) = &args.netdev {
         ends.push(
             builder
@@ -257,7 +240,22 @@ fn obey(fabric: &mut Fabric, cables: &[CableId], request: &str) -> Result<serde_
         [verb @ ("plug" | "unplug")] => cables
             .iter()
             .for_each(|&cable| fabric.set_plugged(cable, verb == "plug")),
-        _ => bail!("{request:?} is not `counters`, `loss FRACTION`, `unplug` or `plug`"),
+        ["op-required", number] => {
+            let card = number
+                .parse()
+                .ok()
+                .and_then(|it| fabric.cards_mut().nth(it));
+            let card =
+                card.with_context(|| format!("{number:?} names no card; they are counted from 0"))?;
+            card.inject(Fault::SteeringRequired {
+                port: 1,
+                group: [0x01, 0x00, 0x5e, 0x7f, 0xff, 0xfa],
+                attach: true,
+            });
+        }
+        _ => bail!(
+            "{request:?} is not `counters`, `loss FRACTION`, `unplug`, `plug` or `op-required CARD`"
+        ),
     }
     Ok(json!({}))
 }

@@ -132,6 +132,7 @@ impl Qp {
             }
             _ => self.send_built_by_software(cx, &wqe),
         };
+        cx.chip.counters.segmented_sends += u64::from(matches!(wqe.work, Work::Segmented(..)));
         match outcome {
             Ok(()) => self.complete_send(cx, &wqe, Ok(())),
             Err(why) => self.fail_send(cx, &wqe, why),
