@@ -25,9 +25,9 @@
 //! |---|---|
 //! | `device` | The public calls: check the arguments, queue operations, return a [`Pending`] |
 //! | `control` | The one task that talks to the firmware: reset, bring-up, queued operations, tear-down |
-//! | `hca` | A card's state: its tables, the operation queue, and the registry of its queues |
-//! | `event` | The EQ |
-//! | `queue` | CQs, QPs and SRQs: contexts, rings, post and poll |
+//! | `hca` | A card's state: its tables, the operation queue, and making and changing its queues |
+//! | `queue`, `event` | The safe layer: sets, requests and who owns a buffer meanwhile; the EQ |
+//! | `verbs` | CQs, QPs and SRQs as the card has them: contexts, transitions, rings, post and poll |
 //! | `memory`, `port` | Buffers, regions and windows; a port's state and management layouts |
 //! | `owned` | Handles that may be dropped on any core |
 //! | `firmware`, `icm`, `mcg` | Bring-up layouts; context memory, MTTs and numbers; the multicast table |
@@ -61,6 +61,7 @@ mod profile;
 pub mod queue;
 #[cfg(test)]
 mod testing;
+pub mod verbs;
 
 pub use capabilities::{Capabilities, FirmwareVersion, Model};
 pub use device::{CardMemory, Device, State, Usage};
@@ -83,4 +84,4 @@ pub use port::{
     PortTraffic,
 };
 pub use profile::Profile;
-pub use queue::QpEvent;
+pub use verbs::event::QpEvent;

@@ -8,13 +8,16 @@ use bareverbs_hal::{Instant, Platform};
 use super::Cx;
 use super::task::Verdict;
 use crate::cmd::{Command, Request};
-use crate::hca::{Hca, Operation, Phase, Then};
-use crate::hw::Opcode;
+use crate::hca::{Hca, Operation, Phase};
+use crate::hw::{Opcode, QpState};
 use crate::mcg::Membership;
 use crate::owned::Number;
 use crate::port::{self, Query};
+use crate::verbs::modify::Modify;
 use crate::{Error, Event, LinkLayer, PortNumber, Qpn, ResourceKind};
 
+/// In RTS2SQD's modifier: report when the send queue has drained.
+const REPORT_DRAINED: u32 = 1 << 31;
 /// How often a queue pair that is being drained is looked at.
 const DRAIN_INTERVAL: Duration = Duration::from_micros(50);
 
@@ -53,24 +56,26 @@ fn next_deadline<P: Platform>(hca: &mut Hca<P>) -> Instant {
 /// The operation whose turn it is, or why it is skipped: something that it builds on has failed.
 fn next_operation<P: Platform>(hca: &mut Hca<P>) -> Option<Result<Operation, Error>> {
     let batch_error = hca.tables.operations.batch_error();
-    let slot = hca.tables.operations.head()?;
-    Some(match (batch_error, &slot.then) {
+    let operation = hca.tables.operations.head()?.operation;
+    Some(match (batch_error, operation) {
         (Some(error), _) => Err(error),
-        (_, Then::Notify(notice)) if notice.is_moot() => Err(Error::Stale),
-        _ => Ok(slot.operation),
+        (_, Operation::Command(_, Some(needed))) if !hca.tables.is_on_card(needed) => {
+            Err(Error::Stale)
+        }
+        _ => Ok(operation),
     })
 }
 
 async fn execute<P: Platform>(cx: &Cx<P>, operation: Operation) -> Result<Verdict, Error> {
     match operation {
         Operation::Nothing => Ok(Ok(())),
-        Operation::Command(request) => run_queued_command(cx, request).await,
-        Operation::TakeBack(number) => {
-            if let Number(ResourceKind::QueuePair, qpn) = number {
-                drain(cx, Qpn::new(qpn)).await?;
-            }
-            take_back(cx, number).await.map(Ok)
+        Operation::Command(request, _) => run_queued_command(cx, request).await,
+        Operation::ModifyQp(qpn, ref modify) => modify_qp(cx, qpn, modify).await,
+        Operation::QueryQp(qpn) => query_qp(cx, qpn).await,
+        Operation::TakeBack(Number(ResourceKind::QueuePair, qpn)) => {
+            reset_qp(cx, Qpn::new(qpn)).await.map(Ok)
         }
+        Operation::TakeBack(number) => take_back(cx, number).await.map(Ok),
         Operation::Attach(member) => attach(cx, member).await,
         Operation::Detach(member) => match cx.with(|hca| hca.tables.groups.leave(&member)) {
             // A group that cannot be left no longer matches our list.
@@ -104,7 +109,6 @@ fn note_success<P: Platform>(hca: &mut Hca<P>, request: &Request) {
         hca.hcr.read_reply(operations.head_outbox());
     }
     let kind = match request.opcode {
-        Opcode::Rst2InitQp | Opcode::ToErrQp => ResourceKind::QueuePair,
         Opcode::Sw2HwCq => ResourceKind::CompletionQueue,
         Opcode::Sw2HwSrq => ResourceKind::SharedReceiveQueue,
         Opcode::Sw2HwMpt => ResourceKind::MemoryKey,
@@ -127,6 +131,48 @@ pub(super) async fn take_back<P: Platform>(cx: &Cx<P>, object: Number) -> Result
         cx.command(command).await?;
         cx.with(|hca| hca.tables.set_on_card(next, false));
     }
+}
+
+async fn modify_qp<P: Platform>(cx: &Cx<P>, qpn: Qpn, modify: &Modify) -> Result<Verdict, Error> {
+    let (to, verdict) = match cx.with(|hca| hca.begin_transition(qpn, modify)) {
+        Ok(Some((opcode, context))) => {
+            let report = REPORT_DRAINED * u32::from(opcode == Opcode::Rts2SqdQp);
+            let command = Command::new(opcode, qpn.get() | report).inbox(&context);
+            (
+                QpState::from_code(context.flags.state()),
+                cx.attempt(command),
+            )
+        }
+        other => return Ok(other.map(drop)),
+    };
+    let verdict = verdict.await?;
+    Ok(verdict.map(|()| cx.with(|hca| hca.end_transition(qpn, to, modify))))
+}
+
+async fn query_qp<P: Platform>(cx: &Cx<P>, qpn: Qpn) -> Result<Verdict, Error> {
+    match cx.with(|hca| hca.record_in_turn(qpn).map(|record| record.state)) {
+        // The card holds no context for it.
+        Ok(QpState::Reset) => cx.with(|hca| hca.tables.operations.head_outbox().fill(0)),
+        Ok(_) => {
+            let query = Command::new(Opcode::QueryQp, qpn.get()).with_outbox();
+            if let Err(error) = cx.attempt(query).await? {
+                return Ok(Err(error));
+            }
+            cx.with(|hca| hca.hcr.read_reply(hca.tables.operations.head_outbox()));
+        }
+        Err(error) => return Ok(Err(error)),
+    }
+    Ok(Ok(()))
+}
+
+async fn reset_qp<P: Platform>(cx: &Cx<P>, qpn: Qpn) -> Result<(), Error> {
+    drain(cx, qpn).await?;
+    take_back(cx, Number::qp(qpn)).await?;
+    cx.with(|hca| {
+        hca.numbered_record(qpn)
+            .map(|record| record.state = QpState::Reset)
+    });
+    Ok(())
 }
 
 /// Gets a shared receive back before its queue pair is reset.

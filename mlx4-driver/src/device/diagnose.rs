@@ -10,7 +10,7 @@ impl<P: Platform> Device<P> {
     /// Says what can be seen of a queue pair that seems stuck. It asks the card nothing, so
     /// [`poll`](Self::poll) first for the latest events; if the card has failed, the error says how.
     pub fn diagnose(&self, set: &QueueSet<P>, qp: Qp) -> Result<Diagnosis, Error> {
-        self.check_set(set)?;
+        self.hca.check_cq(&set.cq)?;
         let (record, pair) = (
             self.hca.record(qp)?,
             set.queues.qps.get(qp.0).ok_or(Error::Stale)?,
@@ -23,12 +23,12 @@ impl<P: Platform> Device<P> {
         let can_receive = !record.service.is_xrc();
         let is_ready =
             state == QpState::ReadyToSend || (is_target && state == QpState::ReadyToReceive);
-        let is_waiting = set.cq.peek(&set.bus).is_some();
+        let is_waiting = set.cq.ring.peek(&set.cq.bus).is_some();
         let unsignalled = set.unsignalled(qp);
         let findings = [
             (has_port && port_state != PortState::Active)
                 .then_some(Finding::PortDown(record.port, port_state)),
-            record.signal().fault.get().map(Finding::Broken),
+            record.signal.fault.get().map(Finding::Broken),
             record.fatal_event.map(Finding::ErrorEvent),
             pair.failure.map(Finding::Failed),
             (!is_ready).then_some(Finding::NotSending(state)),

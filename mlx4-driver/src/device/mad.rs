@@ -2,14 +2,16 @@
 
 use bareverbs_hal::{Bus, Platform, Table};
 
-use super::create_qp::commands_to_start;
+use crate::hca::commands_to_start;
 use crate::hw::QpState;
 use crate::memory::Chunks;
 use crate::queue::mad::{MOST_QUEUES, Queue};
-use crate::queue::options::Service;
-use crate::queue::wqe::CHUNK;
 use crate::queue::{GRH_LEN, MadQueues, Qp, QpOptions, QueueSet, SetOptions};
-use crate::{Device, Error, LinkLayer, MAD_BYTES, Pending, Psn, QKey};
+use crate::verbs::options::Service;
+use crate::verbs::wqe::CHUNK;
+use crate::{Device, Error, LinkLayer, MAD_BYTES, Pending, Provisional, Psn, QKey};
+
+impl<P: Platform> Provisional for MadQueues<P> {}
 
 /// A subnet manager keeps few packets in flight to one port.
 const SUBNET_DEPTH: u32 = 7;
@@ -112,16 +114,18 @@ impl<P: Platform> MadQueues<P> {
         if !self.needs_recovery {
             return Ok(());
         }
-        if self.set.signals.fault.get().is_some() {
+        if self.set.cq.signals.fault.get().is_some() {
             return self.replace(device);
         }
         let mut all_well = true;
         for &Queue { qp, .. } in &self.queues {
             let record = device.hca.record(qp)?;
             let (state, receives) = (record.state(), record.plan.receive_depth);
-            all_well &= state == QpState::ReadyToSend;
-            // Their outcome shows in the state at the next call.
+            let is_settled = device.hca.is_settled(record);
+            all_well &= is_settled && state == QpState::ReadyToSend;
+            // Their outcome shows in the state at a later call.
             match state {
+                _ if !is_settled => {}
                 QpState::SendError => drop(device.resume_qp(qp)?),
                 QpState::Reset if self.set.is_drained(qp) => {
                     let mut buffers = device.mad_buffers(receives)?;
@@ -143,11 +147,12 @@ impl<P: Platform> MadQueues<P> {
                 drop(device.destroy_qp(qp)?);
             }
         }
-        if !self
-            .queues
-            .iter()
-            .any(|queue| device.hca.remembers(queue.qp))
-        {
+        if (self.queues.iter()).all(|queue| {
+            device
+                .hca
+                .record_at(queue.qp.number())
+                .is_none_or(|record| record.qp != queue.qp)
+        }) {
             (_, *self) = device.open_management(self.depth)?.into_parts()?;
             // The old set may have been armed.
             self.arm();

@@ -10,13 +10,13 @@ mod modify_qp;
 mod mpt;
 mod multicast;
 mod ports;
-mod query_qp;
 mod regions;
 mod sets;
 #[cfg(feature = "srq")]
 mod srq;
 mod supervise;
 mod usage;
+mod verbs;
 mod windows;
 
 use core::task::Poll;

@@ -1,29 +1,12 @@
-//! Making, arming and destroying shared receive queues.
+//! The shared receive queues of a set.
 
-use bareverbs_hal::{Platform, Table};
-use zerocopy::FromZeros;
+use bareverbs_hal::Platform;
 
-use crate::cmd::{Command, parse};
-use crate::hca::{Notice, Operation, SrqRecord, Step, Then};
-use crate::hw::{Opcode, QpState};
-use crate::memory::Pd;
-use crate::owned::Number;
-use crate::queue::context::{Numbered, SrqContext};
-use crate::queue::handle::{Handle, next_serial};
-use crate::queue::hardware::SrqHardware;
-use crate::queue::ring::Wq;
-use crate::queue::set::{SharedQueue, Srqs};
-use crate::queue::signal::Phase;
-use crate::queue::srq::SharedReceiveQueue;
-use crate::queue::wqe::UNIT;
+use crate::queue::set::{SetSrq, Srqs};
 use crate::queue::{QueueSet, Srq, SrqOptions, XrcDomain};
-use crate::{Device, Error, Pending, ResourceKind, SrqNumber};
-
-fn using<P: Platform>(set: &QueueSet<P>, srq: Srq) -> Then {
-    Notice::new(&set.signals, Step::Use)
-        .needing(set.index_of(srq), None)
-        .into()
-}
+use crate::verbs::handle::Place;
+use crate::verbs::signal::Phase;
+use crate::{Device, Error, Feature, Pd, Pending, ResourceKind};
 
 impl<P: Platform> Device<P> {
     /// Creates an XRC domain. Domains are local to a card: a peer needs only the numbers of the
@@ -31,7 +14,7 @@ impl<P: Platform> Device<P> {
     #[doc(alias = "ibv_open_xrcd")]
     pub fn create_xrc_domain(&mut self) -> Result<XrcDomain, Error> {
         self.ensure_running()?;
-        self.capabilities().require(crate::Feature::Xrc)?;
+        self.capabilities().require(Feature::Xrc)?;
         self.hca.own_number(ResourceKind::XrcDomain).map(XrcDomain)
     }
 
@@ -44,77 +27,27 @@ impl<P: Platform> Device<P> {
         pd: &Pd,
         options: &SrqOptions,
     ) -> Result<Pending<Srq>, Error> {
-        self.check_working_set(set)?;
-        self.reserve_commands(1)?;
-        let shape = options.plan(self.capabilities())?;
+        self.hca.check_working_cq(&set.cq)?;
+        options.plan(self.capabilities())?;
         set.tidy();
-        let place = set.queues.srqs.vacancy("shared receive queues")?;
-        let work_queue =
-            self.allocate_work_queue(set, (pd, &options.domain), options.depth, shape.bytes())?;
-        // SAFETY: the queue holds the memory.
-        let (ring, record) = unsafe { (work_queue.ring.ring(0, shape), work_queue.ring.record()) };
-        let wq = Wq::new(self.table_memory(), ring, options.depth, options.segments)?;
-        let links = Table::from_fn(self.table_memory(), shape.entries as usize, |_| None)?;
-        let number = SrqNumber::new(self.hca.allocate_number(ResourceKind::SharedReceiveQueue)?);
-        let hardware = self.hca.own(SrqHardware { number, work_queue })?;
-
-        let memory = &hardware.work_queue.ring;
-        let mut rq = SharedReceiveQueue::new(wq, record, links, &set.bus);
-        let mut context = SrqContext::new_zeroed();
-        context.logsize_srqn = Numbered::new()
-            .with_lead(shape.entries.ilog2() as u8)
-            .with_number(number.get());
-        context.logstride = (shape.stride / UNIT as u32).ilog2() as u8;
-        context.mtt = memory.translation();
-        context.pd = pd.number().into();
-        context.db_rec_addr = memory.record_address();
-        if options.domain.is_some() {
-            context.xrcd = (hardware.work_queue.domain_number() as u16).into();
-            context.cqn = set.number.get().into();
-            rq.serve(None, &set.bus);
-        }
-
-        let handle = Handle {
-            offset: Srqs::offset_of(place),
-            serial: next_serial(),
-            number: number.get(),
-            tag: options.tag,
+        let vacancy = set.queues.srqs.vacancy("shared receive queues")?;
+        set.check_room(options.depth)?;
+        let place = Place {
+            index: set.queues.qps.places() + vacancy,
+            offset: Srqs::offset_of(vacancy),
         };
-        let queue = SharedQueue {
-            rq,
-            handle,
-            phase: Phase::Receiving,
-            users: 0,
-            destroyed: false,
-            hardware: Some(hardware),
-        };
-        set.queues.srqs.insert(handle, queue);
-        set.reserved += options.depth;
-        let index = set.index_of(Srq(handle));
-        set.signals.queues[index as usize].renew(handle);
-        if let Some(entry) = self.hca.srq_entry(number) {
-            *entry = Some(SrqRecord {
-                srq: Srq(handle),
-                signals: set.signals.clone(),
-                index,
-                is_taken_back: false,
-            });
-        }
-        let notice = Notice::enter(&set.signals, index, QpState::Init, true);
-        let pending = self.hca.submit(
-            &Command::new(Opcode::Sw2HwSrq, number.get()).inbox(&context),
-            notice.into(),
-        )?;
-        Ok(pending.with(Srq(handle)))
-    }
-
-    fn live_srq<'a>(&self, set: &'a QueueSet<P>, srq: Srq) -> Result<&'a SharedQueue, Error> {
-        self.check_set(set)?;
+        let (pending, srq) = (self.hca).create_srq(pd, options, Some(&set.cq), Some(place))?;
+        let (handle, phase, users) = (srq.handle, Phase::Receiving, 0);
         set.queues
             .srqs
-            .get(srq.0)
-            .filter(|queue| queue.phase == Phase::Receiving)
-            .ok_or(Error::Stale)
+            .insert(handle.0, SetSrq { srq, phase, users });
+        set.reserved += options.depth;
+        Ok(pending.with(handle))
+    }
+
+    fn srq_of<'a>(&self, set: &'a QueueSet<P>, srq: Srq) -> Result<&'a SetSrq, Error> {
+        self.hca.check_cq(&set.cq)?;
+        set.queues.srqs.get(srq.0).ok_or(Error::Stale)
     }
 
     /// Asks for one [`Event::SrqLimit`](crate::Event::SrqLimit) when fewer than `limit` receives
@@ -126,49 +59,25 @@ impl<P: Platform> Device<P> {
         srq: Srq,
         limit: u32,
     ) -> Result<Pending<()>, Error> {
-        Error::check_limit(
-            "receives as a limit",
-            limit,
-            self.live_srq(set, srq)?.rq.wq.depth,
-        )?;
-        self.hca.submit(
-            &Command::new(Opcode::ArmSrq, srq.number().get()).in_param(limit.into()),
-            using(set, srq),
-        )
+        self.hca.arm_srq(&self.srq_of(set, srq)?.srq, limit)
     }
 
     /// Asks the card for the limit that the queue is armed with, which is 0 once it has been met.
     #[doc(alias = "ibv_query_srq")]
     pub fn query_srq_limit(&mut self, set: &QueueSet<P>, srq: Srq) -> Result<Pending<u32>, Error> {
-        self.live_srq(set, srq)?;
-        let pending = self.hca.submit(
-            &Command::new(Opcode::QuerySrq, srq.number().get()).with_outbox(),
-            using(set, srq),
-        )?;
-        Ok(pending.decode(|reply| Ok(parse::<SrqContext>(reply).limit_watermark.get().into())))
+        self.hca.query_srq_limit(&self.srq_of(set, srq)?.srq)
     }
 
     /// Destroys a shared receive queue whose queue pairs have been destroyed and polled out. Once
     /// this operation has ended, polling the set flushes the receives that are left.
     #[doc(alias = "ibv_destroy_srq")]
     pub fn destroy_srq(&mut self, set: &mut QueueSet<P>, srq: Srq) -> Result<Pending<()>, Error> {
-        self.check_set(set)?;
         set.tidy();
-        let queue = set.queues.srqs.get_mut(srq.0);
-        let queue = queue.filter(|queue| !queue.destroyed).ok_or(Error::Stale)?;
-        if queue.users != 0 {
-            return Err(Error::Invalid(
+        match self.srq_of(set, srq)?.users {
+            0 => self.hca.destroy_srq(srq),
+            _ => Err(Error::Invalid(
                 "queue pairs still use the shared receive queue",
-            ));
+            )),
         }
-        self.reserve_commands(1)?;
-        queue.destroyed = true;
-        self.hca.srq_entry(srq.number()).map(Option::take);
-        let index = set.index_of(srq);
-        set.signals.announce(index, Phase::Closed);
-        set.listen();
-        let notice = Notice::enter(&set.signals, index, QpState::Reset, true);
-        let number = Number(ResourceKind::SharedReceiveQueue, srq.number().get());
-        self.hca.queue(Operation::TakeBack(number), notice.into())
     }
 }

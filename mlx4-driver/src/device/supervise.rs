@@ -7,10 +7,10 @@ use core::sync::atomic::Ordering::{Acquire, Release};
 use bareverbs_hal::Platform;
 
 use crate::hw::QpState;
-use crate::queue::signal::Phase;
-use crate::queue::supervise::{Position, decode};
-use crate::queue::uar::{Uar, doorbell_qpn};
 use crate::queue::{Probe, Qp, SendReport, Sends};
+use crate::verbs::signal::Phase;
+use crate::verbs::supervise::{Position, decode};
+use crate::verbs::uar::doorbell_qpn;
 use crate::{Device, Error, Pending, Psn};
 
 impl<P: Platform> Device<P> {
@@ -19,8 +19,8 @@ impl<P: Platform> Device<P> {
     /// [`query_sends`](Self::query_sends).
     pub fn close_sends(&mut self, qp: Qp) -> Result<bool, Error> {
         let record = self.hca.record(qp)?;
-        record.signals.announce(qp.place(), Phase::Draining);
-        let signal = record.signal();
+        record.signal.announce(Phase::Draining);
+        let signal = &record.signal;
         Ok(signal.loan.close() || signal.delivered.load(Acquire))
     }
 
@@ -28,9 +28,9 @@ impl<P: Platform> Device<P> {
     pub fn query_sends(&mut self, qp: Qp) -> Result<Pending<SendReport>, Error> {
         let (record, _) = self.hca.batch_for(qp, 1)?;
         record.ring()?;
-        if record.signal().loan.borrow() {
+        if record.signal.loan.borrow() {
             record.idle_at = None;
-            record.signals.changed.add(qp.place());
+            record.signal.notify();
         }
         self.query(qp, decode)
     }
@@ -47,8 +47,8 @@ impl<P: Platform> Device<P> {
     ) -> Result<Sends, Error> {
         let bus = self.hca.platform.bus();
         let (record, _) = self.hca.batch_for(qp, 0)?;
-        let (ring, loan) = (record.ring()?, &record.signal().loan);
-        let is_closing = record.signal().phase() >= Phase::Draining;
+        let (ring, loan) = (record.ring()?, &record.signal.loan);
+        let is_closing = record.signal.phase() >= Phase::Draining;
         match report.state {
             _ if report.qpn != qp.number() => return Err(Error::Stale),
             _ if is_closing && loan.is_quiet() => return Ok(Sends::Done),
@@ -66,8 +66,8 @@ impl<P: Platform> Device<P> {
         match idle_at {
             // Only a queue that has drained, and has not moved in doing so, has surely finished.
             Some(_) if report.state == QpState::Paused && is_still => {
-                record.signal().delivered.store(true, Release);
-                record.signals.changed.add(qp.place());
+                record.signal.delivered.store(true, Release);
+                record.signal.notify();
                 Ok(Sends::Done)
             }
             _ if report.state == QpState::Paused => self.resume_qp(qp).map(|_| Sends::Outstanding),
@@ -82,10 +82,10 @@ impl<P: Platform> Device<P> {
     }
 
     fn post_probe(&mut self, qp: Qp, idle: Position, probe: Probe) -> Result<(), Error> {
-        let (bus, page) = (self.hca.platform.bus(), self.hca.record(qp)?.doorbell_page);
-        let (page, _) = self.hca.map_uar(page)?;
+        let bus = self.hca.platform.bus();
+        let uar = self.hca.map_uar(self.hca.record(qp)?.uar, false)?;
         let (record, _) = self.hca.batch_for(qp, 0)?;
-        let (ring, loan) = (record.ring()?, &record.signal().loan);
+        let (ring, loan) = (record.ring()?, &record.signal.loan);
         if !loan.claim() {
             return Ok(());
         }
@@ -94,7 +94,7 @@ impl<P: Platform> Device<P> {
         unsafe {
             ring.post(idle.wqe_counter, probe, &bus);
             loan.written();
-            Uar::new(page, None).ring_send(doorbell_qpn(qp.number()), &bus);
+            uar.ring_send(doorbell_qpn(qp.number()), &bus);
         }
         record.probed_at = Some(idle.next_psn);
         record.idle_at = Some(Position {

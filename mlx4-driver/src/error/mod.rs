@@ -9,7 +9,7 @@ pub(crate) use self::queue::Verbs;
 pub use self::queue::{Failure, PostError, Verb};
 pub use self::refused::Refused;
 pub(crate) use self::refused::refuse;
-use crate::hw::{Opcode, QpState, Status};
+use crate::hw::{Opcode, QpMask, QpState, Status};
 use crate::{Feature, LinkLayer, PortNumber, Qpn};
 
 /// Why the driver refused a request, or why the card stopped.
@@ -163,6 +163,12 @@ pub enum Error {
     /// The queue pair cannot make that change from this state.
     #[error("a queue pair in state {0} cannot do that")]
     QpState(QpState),
+    /// The mask lacks attributes that the transition needs.
+    #[error("this transition of the queue pair needs {0}")]
+    MissingAttributes(QpMask),
+    /// The mask has attributes that the transition, or this kind of queue pair, does not take.
+    #[error("this transition of the queue pair cannot set {0}")]
+    UnexpectedAttributes(QpMask),
     /// The port's own management agent refused a query.
     #[error("the port refused a query of attribute {attribute:#06x} with status {status:#06x}")]
     Management {

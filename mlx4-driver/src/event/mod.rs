@@ -5,7 +5,7 @@ mod ring;
 use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
 pub(crate) use ring::{EventRing, Report, event_mask};
 
-use crate::queue::Qp;
+use crate::verbs::handle::Qp;
 use crate::{CqNumber, PortEvent, PortNumber, QpEvent, SrqNumber};
 
 /// Something that happened, from [`Device::next_event`](crate::Device::next_event).

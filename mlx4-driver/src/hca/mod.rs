@@ -2,37 +2,41 @@
 //!
 //! Nothing here waits. The device's calls queue operations, and the control task carries them out.
 
+mod cq;
 mod faults;
 mod icm;
 mod keys;
-mod notice;
+mod modify_qp;
 mod operations;
 mod pci;
 mod pending;
+mod qp;
 mod registry;
 mod resources;
 mod sizes;
+#[cfg(feature = "srq")]
+mod srq;
 mod tables;
 mod watch;
 
 use core::ops::{Deref, DerefMut};
 
-use bareverbs_hal::{Bar, BarUse, BusAddress, Coherent, DmaBlock, Instant, Platform};
+use bareverbs_hal::{BusAddress, Coherent, DmaBlock, Instant, Platform};
 
-pub(crate) use self::faults::SrqRecord;
 pub(crate) use self::icm::{IcmMemory, allocate_pages};
-pub(crate) use self::notice::{Notice, Step};
+pub(crate) use self::modify_qp::commands_to_start;
 pub(crate) use self::operations::{Operation, OperationQueue, Then};
 use self::pci::Pci;
 pub use self::pending::{Pending, Provisional};
+pub(crate) use self::qp::QpLinks;
 use self::tables::Tables;
-use crate::cmd::{Command, Hcr};
+use crate::cmd::Hcr;
 use crate::event::EventRing;
-use crate::hw::{DOORBELL_BAR, MAILBOX_BYTES, PAGE, Page, REGISTER_BAR};
+use crate::hw::{MAILBOX_BYTES, Page, REGISTER_BAR};
 use crate::owned::{DroppedList, Home, Room, TableBox};
 use crate::port::Port;
-use crate::queue::OVERFLOW_BYTES;
-use crate::{Capabilities, Error, Event, Feature, PortNumber, PortStatus, Profile, Refused, Stage};
+use crate::verbs::rq::OVERFLOW_BYTES;
+use crate::{Capabilities, Error, Event, PortNumber, PortStatus, Profile, Refused, Stage};
 
 /// The page of BAR0 with the command register and the ownership word.
 const COMMAND_PAGE: u64 = 0x8_0000;
@@ -194,67 +198,9 @@ impl<P: Platform> Hca<P> {
         }
     }
 
-    /// The operation queue, with room for a batch of `count`.
-    pub(crate) fn batch(&mut self, count: usize) -> Result<&mut OperationQueue, Error> {
-        self.ensure_running()?;
-        self.tables.operations.reserve(count)?;
-        Ok(&mut self.tables.operations)
-    }
-
-    /// Queues one command.
-    pub(crate) fn submit(
-        &mut self,
-        command: &Command<'_>,
-        then: Then,
-    ) -> Result<Pending<()>, Error> {
-        let batch = self.batch(1)?;
-        batch.append(command, then);
-        Ok(batch.end_batch())
-    }
-
-    /// Queues one operation.
-    pub(crate) fn queue(&mut self, operation: Operation, then: Then) -> Result<Pending<()>, Error> {
-        let batch = self.batch(1)?;
-        batch.push(operation, then);
-        Ok(batch.end_batch())
-    }
-
-    /// Ends the operation whose turn it is, whether it ran, was skipped or is being abandoned.
-    pub(crate) fn end_operation(&mut self, mut outcome: Result<(), Error>) {
-        let Some(slot) = self.tables.operations.head() else {
-            return;
-        };
-        match core::mem::take(&mut slot.then) {
-            Then::Free(dropped) if outcome.is_ok() => outcome = self.free_dropped(dropped),
-            Then::Free(dropped) => self.stuck.push(dropped),
-            Then::Flag(flag) => flag.store(outcome.is_ok(), core::sync::atomic::Ordering::Release),
-            Then::Notify(notice) => {
-                if let Some(cq) = notice.deliver(outcome.is_ok()) {
-                    self.tables.backlog.push(Event::Completion(cq));
-                }
-            }
-            Then::PortIs(port, open) if outcome.is_ok() => self.set_port_open(port, open),
-            Then::QueryPort(port) => self.ports[port.index()].suspect_change(None),
-            Then::Nothing | Then::PortIs(..) => {}
-        }
-        self.tables.operations.pop(outcome);
-    }
-
     fn set_port_open(&mut self, port: PortNumber, open: bool) {
         if let Some(event) = self.ports[port.index()].set_open(open) {
             self.tables.backlog.push(Event::Port { port, event });
         }
-    }
-
-    /// Maps the UAR `number`, and its BlueFlame page if the card has them and they are wanted.
-    pub(crate) fn map_uar(&mut self, number: u32) -> Result<(P::Bar, Option<P::Bar>), Error> {
-        let offset = u64::from(number) * PAGE as u64;
-        let mut map = |offset, purpose| self.platform.map_bar(DOORBELL_BAR, offset, PAGE, purpose);
-        let doorbells = map(offset, BarUse::Registers)?;
-        let blue_flame = offset + u64::from(self.capabilities.doorbell_area_bytes);
-        let has_blue_flame = self.capabilities.has(Feature::BlueFlame);
-        let blue_flame = has_blue_flame.then(|| map(blue_flame, BarUse::Bursts));
-        let is_wanted = |page: &P::Bar| page.combines_writes() || self.profile.uncached_blue_flame;
-        Ok((doorbells, blue_flame.transpose()?.filter(is_wanted)))
     }
 }

@@ -6,25 +6,32 @@
 
 use core::mem;
 use core::sync::atomic::AtomicBool;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Relaxed, Release};
 use core::task::Poll;
 
-use bareverbs_hal::{OutOfTableMemory, Shared, Table, TableMemory};
+use bareverbs_hal::{OutOfTableMemory, Platform, Shared, Table, TableMemory};
 
+use super::cq::Resize;
 use super::pending::Ticket;
-use super::{Notice, Pending};
+use super::{Hca, Pending, Phase};
 use crate::cmd::{Command, INPUT_BYTES, REPLY_BYTES, Reply, Request};
 use crate::mcg::Membership;
 use crate::owned::{Dropped, Home, Number};
-use crate::{Error, PortNumber};
+use crate::verbs::modify::Modify;
+use crate::verbs::signal::{self, QueueSignal};
+use crate::{CqNumber, Error, PortNumber, Qpn};
 
 /// What the control task is to do.
 #[derive(Clone, Copy)]
 pub(crate) enum Operation {
     /// It only marks a place in the queue.
     Nothing,
-    /// One command, whose input mailbox waits in its slot.
-    Command(Request),
+    /// One command that depends on no state, so that its input mailbox can wait in its slot. It is
+    /// skipped unless the card holds the object.
+    Command(Request, Option<Number>),
+    /// A transition, whose command and context follow from the state that the QP then has.
+    ModifyQp(Qpn, Modify),
+    QueryQp(Qpn),
     /// 2RST or HW2SW, after whatever must come first. An object that the card does not hold, since
     /// its creation failed or the card was reset, needs none.
     TakeBack(Number),
@@ -41,8 +48,12 @@ pub(crate) enum Then {
     Free(Dropped),
     /// Sets a flag on success, for a handle that may be on another core.
     Flag(Shared<AtomicBool>),
-    /// Tells a queue set how it ended.
-    Notify(Notice),
+    /// Tells a queue's owner of its phase, on success.
+    Announce(Shared<QueueSignal>, signal::Phase),
+    /// Likewise on failure.
+    OrAnnounce(Shared<QueueSignal>, signal::Phase),
+    OpenCq(CqNumber),
+    ResizeCq(Resize),
     /// Records that a port is open, or closed.
     PortIs(PortNumber, bool),
     QueryPort(PortNumber),
@@ -74,7 +85,9 @@ pub(crate) struct OperationQueue {
     free: usize,
     head: u16,
     tail: u16,
-    queued: usize,
+    /// How many operations have ever been queued, and how many of those have ended.
+    queued: u64,
+    ended: u64,
     serial: u32,
     /// Tickets of an earlier one have lost their outcomes.
     epoch: u32,
@@ -105,6 +118,7 @@ impl OperationQueue {
             head: 0,
             tail: 0,
             queued: 0,
+            ended: 0,
             serial: 0,
             epoch: 0,
             batch_error: None,
@@ -160,14 +174,14 @@ impl OperationQueue {
 
     /// Queues a command, for which room has been [reserved](Self::reserve).
     pub(crate) fn append(&mut self, command: &Command<'_>, then: Then) {
-        self.push(Operation::Command(command.request), then);
+        self.push(Operation::Command(command.request, None), then);
         let slot = &mut self.slots[usize::from(self.tail)];
         slot.len = command.inbox.len() as u16;
         slot.data[..command.inbox.len()].copy_from_slice(command.inbox);
     }
 
-    /// Queues an operation, for which room has been [reserved](Self::reserve).
-    pub(crate) fn push(&mut self, operation: Operation, then: Then) {
+    /// Queues an operation, for which room has been [reserved](Self::reserve), and gives its count.
+    pub(crate) fn push(&mut self, operation: Operation, then: Then) -> u64 {
         assert!(self.free > 0, "no slot was reserved");
         let index = self.first_free;
         let slot = &mut self.slots[usize::from(index)];
@@ -175,13 +189,19 @@ impl OperationQueue {
         (slot.operation, slot.then) = (operation, then);
         slot.progress = Progress::Queued;
         slot.ends_batch = false;
-        match self.queued {
+        match self.queued - self.ended {
             0 => self.head = index,
             _ => self.slots[usize::from(self.tail)].next = index,
         }
         self.tail = index;
         self.queued += 1;
         self.free -= 1;
+        self.queued
+    }
+
+    /// Whether the operation of a [count](Self::push) has ended.
+    pub(crate) fn has_ended(&self, count: u64) -> bool {
+        self.ended >= count
     }
 
     fn release(&mut self, index: u16) {
@@ -194,7 +214,7 @@ impl OperationQueue {
 
     /// The operation whose turn it is.
     pub(crate) fn head(&mut self) -> Option<&mut Slot> {
-        (self.queued > 0).then(|| &mut self.slots[usize::from(self.head)])
+        (self.queued > self.ended).then(|| &mut self.slots[usize::from(self.head)])
     }
 
     pub(crate) fn head_inbox(&self) -> &[u8] {
@@ -212,13 +232,16 @@ impl OperationQueue {
     }
 
     /// Ends the head.
-    pub(crate) fn pop(&mut self, outcome: Result<(), Error>) {
+    fn pop(&mut self, outcome: Result<(), Error>) {
         let index = self.head;
         let slot = &mut self.slots[usize::from(index)];
         self.head = slot.next;
-        self.queued -= 1;
+        self.ended += 1;
         self.batch_error = outcome.err().filter(|_| !slot.ends_batch);
-        let is_query = matches!(slot.operation, Operation::Command(request) if request.has_outbox);
+        let is_query = match slot.operation {
+            Operation::Command(request, _) => request.has_outbox,
+            operation => matches!(operation, Operation::QueryQp(_)),
+        };
         if slot.ends_batch && (outcome.is_err() || is_query) {
             slot.progress = Progress::Ended(outcome);
         } else {
@@ -254,5 +277,67 @@ impl OperationQueue {
         self.release(index);
         let reply = self.slots[usize::from(index)].data.first_chunk();
         Poll::Ready(outcome.map(|()| reply.unwrap_or(NO_REPLY)))
+    }
+}
+
+impl<P: Platform> Hca<P> {
+    /// The operation queue, with room for a batch of `count`.
+    pub(crate) fn batch(&mut self, count: usize) -> Result<&mut OperationQueue, Error> {
+        self.ensure_running()?;
+        self.tables.operations.reserve(count)?;
+        Ok(&mut self.tables.operations)
+    }
+
+    /// Queues one command.
+    pub(crate) fn submit(
+        &mut self,
+        command: &Command<'_>,
+        then: Then,
+    ) -> Result<Pending<()>, Error> {
+        self.submit_for(None, command, then)
+    }
+
+    /// Queues one command that `needs` the card to hold an object, whose creation may yet fail.
+    pub(super) fn submit_for(
+        &mut self,
+        needs: Option<Number>,
+        command: &Command<'_>,
+        then: Then,
+    ) -> Result<Pending<()>, Error> {
+        let batch = self.batch(1)?;
+        batch.append(command, then);
+        batch.slots[usize::from(batch.tail)].operation = Operation::Command(command.request, needs);
+        Ok(batch.end_batch())
+    }
+
+    /// Queues one operation.
+    pub(crate) fn queue(&mut self, operation: Operation, then: Then) -> Result<Pending<()>, Error> {
+        let batch = self.batch(1)?;
+        batch.push(operation, then);
+        Ok(batch.end_batch())
+    }
+
+    /// Ends the operation whose turn it is, whether it ran, was skipped or is being abandoned.
+    pub(crate) fn end_operation(&mut self, mut outcome: Result<(), Error>) {
+        let Some(slot) = self.tables.operations.head() else {
+            return;
+        };
+        match (mem::take(&mut slot.then), outcome.is_ok()) {
+            (Then::Free(dropped), true) => outcome = self.free_dropped(dropped),
+            (Then::Free(dropped), false) => self.stuck.push(dropped),
+            (Then::Flag(flag), succeeded) => flag.store(succeeded, Release),
+            (Then::PortIs(port, open), true) => self.set_port_open(port, open),
+            (Then::QueryPort(port), _) => self.ports[port.index()].suspect_change(None),
+            // A command that timed out may have taken effect, so a set must not hear that it
+            // failed and give buffers back. It hears from `card_has_stopped` instead.
+            _ if self.phase == Phase::Aborting => {}
+            (Then::Announce(signal, phase), true) | (Then::OrAnnounce(signal, phase), false) => {
+                signal.announce(phase);
+            }
+            (Then::OpenCq(number), succeeded) => self.open_cq(number, succeeded),
+            (Then::ResizeCq(resize), succeeded) => self.end_resize(resize, succeeded),
+            _ => {}
+        }
+        self.tables.operations.pop(outcome);
     }
 }

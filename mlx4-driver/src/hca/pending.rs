@@ -9,7 +9,8 @@ use bareverbs_hal::Platform;
 use super::OperationQueue;
 use crate::cmd::Reply;
 use crate::owned::Home;
-use crate::queue::{MadQueues, Qp, QueueSet, Srq};
+use crate::verbs::handle::{Qp, Srq};
+use crate::verbs::{CompletionQueue, SharedReceiveQueue};
 use crate::{Buffer, Error, Exposed, FastRegion, Region, Window};
 
 /// A claim on the outcome that one slot of the operation queue will hold.
@@ -33,8 +34,8 @@ impl Drop for Ticket {
 /// A value that is safe to use before its commands have run; see [`Pending::into_parts`].
 pub trait Provisional {}
 
-impl<P: Platform> Provisional for MadQueues<P> {}
-impl<P: Platform> Provisional for QueueSet<P> {}
+impl<P: Platform> Provisional for CompletionQueue<P> {}
+impl<P: Platform> Provisional for SharedReceiveQueue<P> {}
 impl Provisional for Qp {}
 impl Provisional for Srq {}
 /// Before its registration has run, its key opens nothing.

@@ -2,22 +2,37 @@
 
 use core::mem;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::time::Duration;
 
 use bareverbs_hal::{OutOfTableMemory, Platform, Shared, Table, TableMemory};
 
-use super::{Hca, Notice, Operation, OperationQueue, Pending, SrqRecord};
+use super::{Hca, OperationQueue};
+use crate::error::Failure;
 use crate::hw::QpState;
 use crate::icm::SPECIAL_QPS;
-use crate::owned::Number;
-use crate::queue::context::QpContext;
-use crate::queue::record::{Drain, QpRecord};
-use crate::queue::signal::{Fault, Phase, SetSignals, Worklist};
-use crate::queue::{Failure, Qp, WITH_SRQ};
-use crate::{
-    CqNumber, Error, Event, LinkLayer, Mtu, PortState, Profile, QpEvent, Qpn, ResourceKind,
-    SrqNumber,
-};
+use crate::owned::{Number, Owned};
+use crate::verbs::WITH_SRQ;
+use crate::verbs::handle::{Qp, Srq};
+use crate::verbs::hardware::RingMemory;
+use crate::verbs::record::{Drain, QpRecord};
+use crate::verbs::signal::{CqSignals, Fault, Phase, QueueSignal};
+use crate::verbs::worklist::Worklist;
+use crate::{CqNumber, Error, Event, LinkLayer, Mtu, PortState, Profile, QpEvent, Qpn, SrqNumber};
+
+/// The device's half of a CQ.
+pub(crate) struct CqRecord {
+    pub(super) signals: Shared<CqSignals>,
+    /// The ring that the card writes since a resize.
+    pub(super) ring: Option<Owned<RingMemory>>,
+}
+
+/// The device's half of an SRQ.
+pub(crate) struct SrqRecord {
+    pub(super) srq: Srq,
+    pub(super) signal: Shared<QueueSignal>,
+    /// The CQ that it fails with.
+    pub(super) cq: Option<CqNumber>,
+    pub(super) is_taken_back: bool,
+}
 
 #[derive(Default)]
 pub(crate) enum Entry {
@@ -32,7 +47,7 @@ pub(crate) enum Entry {
 /// The queues that the card holds.
 pub(crate) struct Registry {
     pub(crate) qps: Table<Entry>,
-    pub(crate) sets: Table<Option<Shared<SetSignals>>>,
+    pub(crate) cqs: Table<Option<CqRecord>>,
     pub(crate) srqs: Table<Option<SrqRecord>>,
     /// From where in `qps`, followed by `srqs`, there may be broken queues to take back.
     pub(super) unchecked: Option<usize>,
@@ -53,10 +68,10 @@ impl Registry {
     }
 
     pub(crate) const fn table_bytes(profile: &Profile) -> usize {
-        let (qps, sets, srqs) = Self::lens(profile);
+        let (qps, cqs, srqs) = Self::lens(profile);
         Table::<Entry>::bytes_for(qps)
             + Table::<Option<SrqRecord>>::bytes_for(srqs)
-            + Table::<Option<Shared<SetSignals>>>::bytes_for(sets)
+            + Table::<Option<CqRecord>>::bytes_for(cqs)
             + Shared::<Worklist>::BYTES
             + Worklist::bytes_for(qps)
     }
@@ -65,11 +80,11 @@ impl Registry {
         memory: &mut dyn TableMemory,
         profile: &Profile,
     ) -> Result<Self, OutOfTableMemory> {
-        let (qps, sets, srqs) = Self::lens(profile);
+        let (qps, cqs, srqs) = Self::lens(profile);
         let news = Worklist::new(memory, qps)?;
         Ok(Self {
             qps: Table::from_fn(memory, qps, |_| Entry::Vacant)?,
-            sets: Table::from_fn(memory, sets, |_| None)?,
+            cqs: Table::from_fn(memory, cqs, |_| None)?,
             srqs: Table::from_fn(memory, srqs, |_| None)?,
             unchecked: None,
             mtus: [Mtu::Bytes4096; 2],
@@ -84,17 +99,28 @@ impl Registry {
         Shared::get_mut(record).filter(|record| record.qp.number() == number)
     }
 
-    /// Stops the sets from ringing the doorbells of a card that is about to be reset.
-    pub(crate) fn card_failed(&self) {
-        for set in self.sets.iter().flatten() {
-            set.opened.store(false, Release);
+    /// The queue pairs that their owners still have, with their positions.
+    pub(super) fn held_qps(&mut self) -> impl Iterator<Item = (u32, &mut QpRecord)> {
+        (0..)
+            .zip(self.qps.iter_mut())
+            .filter_map(|(position, entry)| match entry {
+                Entry::Live(record) if record.signal.is_held() => {
+                    Some((position, Shared::get_mut(record)?))
+                }
+                _ => None,
+            })
+    }
+
+    /// Stops the owners from ringing the doorbells of a card that is about to be reset.
+    pub(crate) fn card_failed(&mut self) {
+        for cq in self.cqs.iter().flatten() {
+            cq.signals.opened.store(false, Release);
         }
-        for entry in self.qps.iter() {
-            if let Entry::Live(record) = entry
-                && record.is_in_place()
-            {
-                record.signals.announce(record.qp.place(), Phase::Closed);
-            }
+        for srq in self.srqs.iter().flatten() {
+            srq.signal.announce(Phase::Closed);
+        }
+        for (_, record) in self.held_qps() {
+            record.signal.announce(Phase::Closed);
         }
     }
 
@@ -102,10 +128,9 @@ impl Registry {
     pub(crate) fn card_stopped(&mut self) {
         self.qps.iter_mut().for_each(|entry| *entry = Entry::Vacant);
         self.srqs.iter_mut().for_each(|record| *record = None);
-        self.sets
-            .iter_mut()
-            .filter_map(Option::take)
-            .for_each(|set| set.announce_stop());
+        for CqRecord { signals, .. } in self.cqs.iter_mut().filter_map(Option::take) {
+            signals.changed.add(signals.stop_index());
+        }
     }
 
     /// A failure or a destruction that has not been reported.
@@ -128,11 +153,11 @@ impl Registry {
 impl QpRecord {
     /// What its set has just done that the program should hear of.
     fn news(&mut self) -> Option<QpEvent> {
-        if !self.is_in_place() {
+        if !self.signal.is_held() {
             let event = QpEvent::SetDropped { lingers: false };
             return self.hold.take().map(|_| event);
         }
-        let signal = self.signal();
+        let signal = &self.signal;
         Some(match signal.syndrome.load(Acquire) {
             _ if signal.lingers.load(Acquire) => QpEvent::SetDropped { lingers: true },
             0 => QpEvent::Failed(signal.fault.get()?),
@@ -145,48 +170,45 @@ impl QpRecord {
 }
 
 impl<P: Platform> Hca<P> {
-    fn qp_position(&self, number: Qpn) -> usize {
-        self.tables
-            .numbers(ResourceKind::QueuePair)
-            .position(number.get())
+    /// Where the registry has an object.
+    pub(crate) fn position(&self, Number(kind, number): Number) -> usize {
+        self.tables.numbers(kind).position(number)
     }
 
-    pub(crate) fn set_entry(
-        &mut self,
-        number: CqNumber,
-    ) -> Option<&mut Option<Shared<SetSignals>>> {
-        let position = self
-            .tables
-            .numbers(ResourceKind::CompletionQueue)
-            .position(number.get());
-        self.tables.queues.sets.get_mut(position)
+    pub(super) fn cq_entry(&mut self, number: CqNumber) -> Option<&mut Option<CqRecord>> {
+        let position = self.position(Number::cq(number));
+        self.tables.queues.cqs.get_mut(position)
     }
 
-    pub(crate) fn srq_entry(&mut self, number: SrqNumber) -> Option<&mut Option<SrqRecord>> {
-        let position = self
-            .tables
-            .numbers(ResourceKind::SharedReceiveQueue)
-            .position(number.get());
+    pub(super) fn srq_entry(&mut self, number: SrqNumber) -> Option<&mut Option<SrqRecord>> {
+        let position = self.position(Number::srq(number));
         self.tables.queues.srqs.get_mut(position)
     }
 
-    /// Whether `qp` still has its number, which it keeps until it is destroyed and polled out.
-    pub(crate) fn remembers(&mut self, qp: Qp) -> bool {
-        self.numbered_record(qp.number())
-            .is_some_and(|record| record.qp == qp)
+    /// The record of a number, which a queue pair keeps until it is destroyed and polled out.
+    pub(crate) fn record_at(&self, number: Qpn) -> Option<&QpRecord> {
+        match self
+            .tables
+            .queues
+            .qps
+            .get(self.position(Number::qp(number)))?
+        {
+            Entry::Live(record) if record.qp.number() == number => Some(record),
+            _ => None,
+        }
     }
 
-    fn numbered_record(&mut self, number: Qpn) -> Option<&mut QpRecord> {
-        let position = self.qp_position(number);
+    pub(crate) fn numbered_record(&mut self, number: Qpn) -> Option<&mut QpRecord> {
+        let position = self.position(Number::qp(number));
         self.tables.queues.numbered(position, number)
     }
 
     pub(crate) fn record(&self, qp: Qp) -> Result<&QpRecord, Error> {
         self.ensure_running()?;
-        match self.tables.queues.qps.get(self.qp_position(qp.number())) {
-            Some(Entry::Live(record)) if record.is_live(qp) => Ok(record),
-            _ => Err(Error::Stale),
-        }
+        let record = self.record_at(qp.number());
+        record
+            .filter(|record| record.is_live(qp))
+            .ok_or(Error::Stale)
     }
 
     /// The record of `qp`, and the queue with room for a batch of `count` commands.
@@ -196,7 +218,7 @@ impl<P: Platform> Hca<P> {
         count: usize,
     ) -> Result<(&mut QpRecord, &mut OperationQueue), Error> {
         self.batch(count)?;
-        let position = self.qp_position(qp.number());
+        let position = self.position(Number::qp(qp.number()));
         let record = self.tables.queues.numbered(position, qp.number());
         let record = record
             .filter(|record| record.is_live(qp))
@@ -204,61 +226,9 @@ impl<P: Platform> Hca<P> {
         Ok((record, &mut self.tables.operations))
     }
 
-    /// Queues the 2RST of a queue pair. If it is `for_good`, its set then gives its place up.
-    pub(crate) fn take_back_qp(&mut self, qp: Qp, for_good: bool) -> Result<Pending<()>, Error> {
-        let (record, batch) = self.batch_for(qp, 1)?;
-        if [record.state(), record.signal().confirmed()] == [QpState::Reset; 2] && !for_good {
-            return Ok(Pending::ready(()));
-        }
-        record.destroyed = for_good;
-        record.hold.take_if(|_| for_good);
-        record.signal().plan(QpState::Reset);
-        record.signals.announce(qp.place(), Phase::Closed);
-        let notice = Notice::enter(&record.signals, qp.place(), QpState::Reset, for_good);
-        let number = Number(ResourceKind::QueuePair, qp.number().get());
-        batch.push(Operation::TakeBack(number), notice.into());
-        let pending = batch.end_batch();
-        if for_good {
-            // The card should not deliver a group's datagrams to a queue pair that it does not hold.
-            self.tables.groups.orphan(Some(qp.number()));
-        }
-        Ok(pending)
-    }
-
-    /// The record of a queue pair that may hold a shared receive which somebody wants back. Any
-    /// SRQ but an XRC one goes with the queue pair's set.
-    fn draining(&mut self, qpn: Qpn, drain: Drain) -> Option<&mut QpRecord> {
-        self.numbered_record(qpn).filter(|record| {
-            let is_wanted = record.service.is_xrc_target() || !record.signals.dropped.load(Acquire);
-            WITH_SRQ && is_wanted && record.drain == drain
-        })
-    }
-
-    /// If a queue pair must be flushed before its reset: 2ERR's context, and how long to wait.
-    pub(crate) fn begin_drain(&mut self, qpn: Qpn) -> Option<(QpContext, Duration)> {
-        /// A broken queue pair may never report its last WQE.
-        const PATIENCE: Duration = Duration::from_millis(100);
-        /// An XRC target is not known to report it at all.
-        const XRC_PATIENCE: Duration = Duration::from_micros(200);
-        let numbers = self.tables.numbers_mut(ResourceKind::QueuePair);
-        numbers.entry_mut(qpn.get()).filter(|entry| entry.on_card)?;
-        let record = self.draining(qpn, Drain::Needed)?;
-        record.drain = Drain::Flushing;
-        let patience = if record.service.is_xrc_target() {
-            XRC_PATIENCE
-        } else {
-            PATIENCE
-        };
-        Some((record.context(QpState::Error), patience))
-    }
-
-    pub(crate) fn awaits_last_wqe(&mut self, qpn: Qpn) -> bool {
-        self.draining(qpn, Drain::Flushing).is_some()
-    }
-
     pub(super) fn forget_qp(&mut self, number: Qpn) {
         self.tables.groups.orphan(Some(number));
-        let position = self.qp_position(number);
+        let position = self.position(Number::qp(number));
         let Registry { qps, news, .. } = &mut self.tables.queues;
         if let Entry::Live(record) = &qps[position] {
             qps[position] = Entry::Destroyed(record.qp);
@@ -266,9 +236,8 @@ impl<P: Platform> Hca<P> {
         }
     }
 
-    /// Records a new queue pair, and says where.
-    pub(crate) fn register_qp(&mut self, record: Shared<QpRecord>) -> u32 {
-        let position = self.qp_position(record.qp.number());
+    pub(super) fn register_qp(&mut self, record: Shared<QpRecord>) {
+        let position = self.position(Number::qp(record.qp.number()));
         if let Entry::Destroyed(qp) =
             mem::replace(&mut self.tables.queues.qps[position], Entry::Live(record))
         {
@@ -277,7 +246,6 @@ impl<P: Platform> Hca<P> {
                 event: QpEvent::Destroyed,
             });
         }
-        position as u32
     }
 
     /// Acts on the card's news of a completion queue or a shared receive queue.
@@ -285,9 +253,9 @@ impl<P: Platform> Hca<P> {
         match event {
             // The count changes how the set must be armed next.
             Event::Completion(number) => {
-                if let Some(Some(set)) = self.set_entry(number) {
-                    set.events
-                        .store(set.events.load(Relaxed).wrapping_add(1), Release);
+                if let Some(Some(cq)) = self.cq_entry(number) {
+                    let events = &cq.signals.events;
+                    events.store(events.load(Relaxed).wrapping_add(1), Release);
                 }
             }
             Event::CqError { cq, overrun: true } => self.note_cq_error(cq, Fault::CqOverrun),
@@ -309,12 +277,8 @@ impl<P: Platform> Hca<P> {
             }
         });
         if mem::replace(&mut self.tables.queues.mtus, mtus) != mtus {
-            for entry in self.tables.queues.qps.iter() {
-                if let Entry::Live(record) = entry
-                    && record.is_in_place()
-                {
-                    record.follow_mtu(mtus);
-                }
+            for (_, record) in self.tables.queues.held_qps() {
+                record.follow_port(mtus);
             }
         }
     }
@@ -328,16 +292,16 @@ impl<P: Platform> Hca<P> {
             event,
             QpEvent::Fatal | QpEvent::InvalidRequest | QpEvent::AccessViolation
         );
-        let (qp, is_in_place) = (record.qp, record.is_in_place());
+        let (qp, is_held) = (record.qp, record.signal.is_held());
         if event == QpEvent::LastReceiveTaken {
             // Nobody waits for it if the flush was the first step of a reset.
             if mem::replace(&mut record.drain, Drain::Done) != Drain::Needed {
                 return;
             }
-        } else if fatal && is_in_place && record.signal().fault.get().is_some() {
+        } else if fatal && is_held && record.signal.fault.get().is_some() {
             // It would hide the cause.
             return;
-        } else if fatal && is_in_place && record.state() != QpState::Reset {
+        } else if fatal && is_held && record.state != QpState::Reset {
             record.fatal_event.get_or_insert(event);
             record.close();
             if record.is_broken() {

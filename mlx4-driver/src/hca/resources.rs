@@ -65,7 +65,7 @@ impl<P: Platform> Hca<P> {
             match kind {
                 ResourceKind::QueuePair => self.forget_qp(Qpn::new(number)),
                 ResourceKind::CompletionQueue => {
-                    self.set_entry(CqNumber::new(number)).map(Option::take);
+                    self.cq_entry(CqNumber::new(number)).map(Option::take);
                 }
                 ResourceKind::SharedReceiveQueue => {
                     self.srq_entry(SrqNumber::new(number)).map(Option::take);

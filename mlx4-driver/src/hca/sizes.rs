@@ -4,7 +4,7 @@ use super::tables::Tables;
 use crate::hw::{EQE_BYTES, MAILBOX_BYTES, PAGE};
 use crate::icm::{CardTables, IcmLayout};
 use crate::owned::Home;
-use crate::queue::OVERFLOW_BYTES;
+use crate::verbs::rq::OVERFLOW_BYTES;
 use crate::{Error, Profile};
 
 /// The firmware area of every card on record.

@@ -107,18 +107,18 @@ impl Tables {
         }
     }
 
+    pub(crate) fn is_on_card(&mut self, Number(kind, number): Number) -> bool {
+        (self.numbers_mut(kind).entry_mut(number)).is_some_and(|entry| entry.on_card)
+    }
+
     /// The command that takes an object from the card, if that holds it.
-    pub(crate) fn take_back_command(
-        &mut self,
-        Number(kind, number): Number,
-    ) -> Option<Command<'static>> {
-        let numbers = self.numbers_mut(kind);
-        numbers.entry_mut(number).filter(|entry| entry.on_card)?;
+    pub(crate) fn take_back_command(&mut self, object: Number) -> Option<Command<'static>> {
+        let Number(kind, number) = self.is_on_card(object).then_some(object)?;
         Some(match kind {
             ResourceKind::QueuePair => Command::take_back(Opcode::ToRstQp, number),
             ResourceKind::CompletionQueue => Command::take_back(Opcode::Hw2SwCq, number),
             ResourceKind::SharedReceiveQueue => Command::take_back(Opcode::Hw2SwSrq, number),
-            _ => Command::take_back(Opcode::Hw2SwMpt, numbers.untagged(number)),
+            _ => Command::take_back(Opcode::Hw2SwMpt, self.numbers(kind).untagged(number)),
         })
     }
 

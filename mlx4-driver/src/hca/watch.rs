@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use bareverbs_hal::Platform;
 
-use super::{Hca, Phase, Then};
+use super::{Hca, Phase};
 use crate::event::Report;
 use crate::hw::ALL_ONES;
 use crate::{Error, Event, PortNumber};
@@ -68,17 +68,12 @@ impl<P: Platform> Hca<P> {
         if matches!(self.phase, Phase::Running | Phase::Draining) {
             self.tables.backlog.push(Event::Fatal);
         }
-        while let Some(slot) = self.tables.operations.head() {
-            // A command that timed out may have taken effect, so a set must not hear that it
-            // failed and give buffers back. It hears from `card_has_stopped` instead.
-            if let Then::Notify(_) = slot.then {
-                slot.then = Then::Nothing;
-            }
+        self.enter(Phase::Aborting);
+        while self.tables.operations.head().is_some() {
             self.end_operation(Err(fault));
         }
         self.tables.queues.card_failed();
         self.close_ports();
-        self.enter(Phase::Aborting);
     }
 
     pub(super) fn close_ports(&mut self) {

@@ -9,7 +9,7 @@ mod registers;
 pub use access::Access;
 pub use feature::Feature;
 pub use opcode::{Opcode, Status};
-pub use qp_state::QpState;
+pub use qp_state::{QpMask, QpState};
 pub(crate) use registers::{ALL_ONES, DOORBELL_BAR, Page, REGISTER_BAR};
 
 /// The card's page size, whatever the host's.

@@ -6,18 +6,20 @@
 mod boxed;
 mod home;
 mod keys;
+mod list;
 mod resource;
 
 use core::mem::ManuallyDrop;
 use core::ops::Deref;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use core::sync::atomic::{AtomicPtr, AtomicUsize};
+use core::sync::atomic::{self, AtomicPtr, AtomicUsize};
 
 use bareverbs_hal::{OutOfTableMemory, Shared, TableMemory};
 
 pub(crate) use self::boxed::{Room, TableBox};
 pub(crate) use self::home::Home;
+pub(crate) use self::list::DroppedList;
 pub(crate) use self::resource::{DmaMemory, FreeMemory, Holdings, Number, Owner, Resource};
 
 /// A count this high can only come from leaked clones, so the resource leaks too.
@@ -75,6 +77,11 @@ impl<T: Resource> Owned<T> {
             value: ManuallyDrop::new(resource()),
         })?;
         Ok(Self(Shared::into_raw(node)))
+    }
+
+    /// Another handle, which only keeps the resource alive.
+    pub(crate) fn keep_alive(&self) -> Owned<()> {
+        Owned(ManuallyDrop::new(self.clone()).0.cast())
     }
 }
 
@@ -164,35 +171,5 @@ impl Dropped {
     /// The card must have given up its object, since the handles that it holds are dropped.
     pub(crate) fn into_holdings(self) -> Holdings {
         (self.header().take)(self)
-    }
-}
-
-/// A stack of dropped resources, linked through their headers.
-#[derive(Default)]
-pub(crate) struct DroppedList(AtomicPtr<Header>);
-
-impl DroppedList {
-    /// Any core may push.
-    pub(crate) fn push(&self, dropped: Dropped) {
-        self.0.update(AcqRel, Acquire, |first| {
-            dropped.header().next.store(first, Relaxed);
-            dropped.0.as_ptr()
-        });
-    }
-
-    /// Takes all that has been pushed so far.
-    pub(crate) fn take(&self) -> Self {
-        // An idle poll writes no shared cache line.
-        match self.0.load(Relaxed).is_null() {
-            true => Self::default(),
-            false => Self(self.0.swap(ptr::null_mut(), Acquire).into()),
-        }
-    }
-
-    pub(crate) fn pop(&mut self) -> Option<Dropped> {
-        let first = self.0.get_mut();
-        let dropped = Dropped(NonNull::new(*first)?);
-        *first = dropped.header().next.load(Relaxed);
-        Some(dropped)
     }
 }

@@ -9,7 +9,7 @@ use bareverbs_hal::{DmaBlock, Pinned, Platform, TableMemory};
 use super::TableBox;
 use crate::error::refuse;
 use crate::icm::MttRange;
-use crate::{Refused, ResourceKind};
+use crate::{CqNumber, Qpn, Refused, ResourceKind, SrqNumber};
 
 /// Something that holds numbers or DMA memory of a device. Its plain `Drop` leaks them.
 ///
@@ -31,6 +31,20 @@ pub(crate) trait Resource: Send + Sized + 'static {
 /// XRC domain or a UAR.
 #[derive(Clone, Copy)]
 pub(crate) struct Number(pub(crate) ResourceKind, pub(crate) u32);
+
+impl Number {
+    pub(crate) fn qp(number: Qpn) -> Self {
+        Self(ResourceKind::QueuePair, number.get())
+    }
+
+    pub(crate) fn cq(number: CqNumber) -> Self {
+        Self(ResourceKind::CompletionQueue, number.get())
+    }
+
+    pub(crate) fn srq(number: SrqNumber) -> Self {
+        Self(ResourceKind::SharedReceiveQueue, number.get())
+    }
+}
 
 impl Resource for Number {
     fn number(&self) -> Option<Number> {

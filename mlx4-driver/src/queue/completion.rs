@@ -1,46 +1,12 @@
 //! The end of a request.
 
 use bareverbs_hal::Bus;
-use bitfield_struct::bitfield;
 
-use super::cq::{Cqe, MessageFields, VlanMyQpn, opcode};
-use super::handle::Handle;
-use super::wqe::Opcode;
-use super::{Failure, Qp, Srq};
+use super::{CompletionOpcode, Failure, Qp, Sender, Srq};
+use crate::RemoteKey;
 use crate::memory::Buffer;
-use crate::{Lid, MacAddress, Qpn, RemoteKey};
-
-/// The bytes at the start of every datagram received, whether or not it had a global route header.
-/// An IPv4 header takes the last 20 of them. Those of a [`Buffer`] that hold no header are zero.
-pub const GRH_LEN: usize = 40;
-
-/// What a request did, as its completion entry says.
-#[doc(alias = "ibv_wc_opcode")]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "defmt", derive(defmt::Format))]
-#[non_exhaustive]
-pub enum CompletionOpcode {
-    /// A send.
-    Send,
-    /// An RDMA write.
-    Write,
-    /// An RDMA read.
-    Read,
-    /// A compare-and-swap.
-    CompareSwap,
-    /// A fetch-and-add.
-    FetchAdd,
-    /// Binding a memory window.
-    Bind,
-    /// A fast registration.
-    FastRegister,
-    /// Invalidating a key of this card.
-    Invalidate,
-    /// A receive that a send filled.
-    Receive,
-    /// A receive that an RDMA write with immediate data used up.
-    ReceiveWrite,
-}
+use crate::verbs::cqe::{Cqe, MessageFields, VlanMyQpn, opcode};
+use crate::verbs::handle::Handle;
 
 bitflags::bitflags! {
     /// What the driver knows about a completion beyond the CQE.
@@ -119,27 +85,7 @@ impl Completion {
     /// What the request did. `None` if it failed, or had no entry to say, as an unsignalled one may not.
     #[must_use]
     pub fn opcode(&self) -> Option<CompletionOpcode> {
-        use CompletionOpcode::*;
-        const SENDS: &[(Opcode, CompletionOpcode)] = &[
-            (Opcode::Send, Send),
-            (Opcode::SendImm, Send),
-            (Opcode::SendInval, Send),
-            (Opcode::RdmaWrite, Write),
-            (Opcode::RdmaWriteImm, Write),
-            (Opcode::RdmaRead, Read),
-            (Opcode::AtomicCs, CompareSwap),
-            (Opcode::AtomicFa, FetchAdd),
-            (Opcode::BindMw, Bind),
-            (Opcode::Fmr, FastRegister),
-            (Opcode::LocalInval, Invalidate),
-        ];
-        match self.sr_opcode {
-            opcode::RECV_RDMA_WRITE_IMM => Some(ReceiveWrite),
-            code if opcode::RECEIVED.contains(&code) => Some(Receive),
-            code => SENDS
-                .iter()
-                .find_map(|&(wqe, done)| (opcode::IS_SEND | wqe as u8 == code).then_some(done)),
-        }
+        CompletionOpcode::new(self.sr_opcode)
     }
 
     /// The card's own code for a failure, which only its vendor can explain; otherwise 0.
@@ -193,7 +139,7 @@ impl Completion {
         self.sr_opcode == opcode::RECV_RDMA_WRITE_IMM
     }
 
-    /// The bytes that arrived for a receive, with [`GRH_LEN`] for a datagram; otherwise 0.
+    /// The bytes that arrived for a receive, with [`GRH_LEN`](super::GRH_LEN) for a datagram; otherwise 0.
     #[doc(alias = "byte_len")]
     #[inline]
     #[must_use]
@@ -210,11 +156,7 @@ impl Completion {
     #[inline]
     #[must_use]
     pub fn immediate(&self) -> Option<u32> {
-        matches!(
-            self.sr_opcode,
-            opcode::RECV_RDMA_WRITE_IMM | opcode::RECV_SEND_IMM
-        )
-        .then(|| self.message.immed_rss_invalid.get())
+        self.message.immediate(self.sr_opcode)
     }
 
     /// The key of ours that the message invalidated.
@@ -222,18 +164,14 @@ impl Completion {
     #[inline]
     #[must_use]
     pub fn invalidated(&self) -> Option<RemoteKey> {
-        (self.sr_opcode == opcode::RECV_SEND_INVAL)
-            .then(|| RemoteKey::new(self.message.immed_rss_invalid.get()))
+        self.message.invalidated(self.sr_opcode)
     }
 
     /// Where a datagram came from.
     #[inline]
     #[must_use]
     pub fn sender(&self) -> Sender {
-        Sender {
-            tagged: self.vlan_my_qpn.has_vlan(),
-            message: self.message,
-        }
+        Sender::new(self.vlan_my_qpn, self.message)
     }
 
     /// Whether the request had a list, whose next buffer comes in the next completion.
@@ -256,78 +194,4 @@ impl Completion {
     pub fn into_buffer(self) -> Option<Buffer> {
         self.buffer
     }
-}
-
-/// The source of a datagram, as the card reports it. Each method says which link it is for.
-#[derive(Clone, Copy, Debug)]
-pub struct Sender {
-    tagged: bool,
-    message: MessageFields,
-}
-
-impl Sender {
-    /// The sending queue pair.
-    #[must_use]
-    pub fn qpn(&self) -> Qpn {
-        Qpn::new(self.message.source().rqpn())
-    }
-
-    /// Whether the first [`GRH_LEN`] bytes received hold a header.
-    #[must_use]
-    pub fn is_global(&self) -> bool {
-        self.message.source().has_grh()
-    }
-
-    /// InfiniBand: the sender's LID.
-    #[must_use]
-    pub fn lid(&self) -> Lid {
-        let [high, low, ..] = self.message.smac;
-        Lid::new(u16::from_be_bytes([high, low]))
-    }
-
-    /// InfiniBand: the service level.
-    #[must_use]
-    pub fn service_level(&self) -> u8 {
-        SlVid(self.message.sl_vid.get()).sl()
-    }
-
-    /// InfiniBand: the low bits of our own LID that the datagram was sent to.
-    #[must_use]
-    pub fn path_bits(&self) -> u8 {
-        self.message.source().path_bits()
-    }
-
-    /// Management datagrams: the entry of the port's P_Key table that matched.
-    #[must_use]
-    pub fn pkey_index(&self) -> u8 {
-        const PKEY_INDEX: u32 = 0x7f;
-        (self.message.immed_rss_invalid.get() & PKEY_INDEX) as u8
-    }
-
-    /// Ethernet: the sender's address.
-    #[must_use]
-    pub fn mac(&self) -> MacAddress {
-        MacAddress::new(self.message.smac)
-    }
-
-    /// Ethernet: the VLAN, if the frame was tagged.
-    #[must_use]
-    pub fn vlan(&self) -> Option<u16> {
-        self.tagged.then(|| SlVid(self.message.sl_vid.get()).vid())
-    }
-
-    /// Ethernet: the priority.
-    #[must_use]
-    pub fn priority(&self) -> u8 {
-        self.service_level() >> 1
-    }
-}
-
-#[bitfield(u16, order = Msb)]
-struct SlVid {
-    /// On Ethernet the priority is its upper three bits.
-    #[bits(4)]
-    sl: u8,
-    #[bits(12)]
-    vid: u16,
 }

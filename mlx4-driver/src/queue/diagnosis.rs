@@ -28,9 +28,11 @@ impl<P: Platform> QueueSet<P> {
             return Outstanding::default();
         };
         let shared = pair.srq.and_then(|srq| self.queues.srqs.get(srq));
-        let receives = shared.map_or(pair.rq.wq.outstanding(), |queue| queue.rq.wq.outstanding());
+        let receives = shared.map_or(pair.qp.rq.wq.outstanding(), |queue| {
+            queue.srq.rq.wq.outstanding()
+        });
         Outstanding {
-            sends: pair.sq.wq.outstanding(),
+            sends: pair.qp.sq.wq.outstanding(),
             receives,
         }
     }
@@ -39,7 +41,7 @@ impl<P: Platform> QueueSet<P> {
     #[must_use]
     pub fn unsignalled(&self, qp: Qp) -> u32 {
         let pair = self.queues.qps.get(qp.0);
-        pair.map_or(0, |pair| pair.sq.unsignalled(&self.bus))
+        pair.map_or(0, |pair| pair.qp.sq.unsignalled(&self.cq.bus))
     }
 
     /// The first CQE of a failed request since the last call, as the card wrote it, for a bug report.
@@ -55,12 +57,12 @@ impl<P: Platform> QueueSet<P> {
         let Some(pair) = self.queues.qps.get_mut(qp.0) else {
             return Duration::ZERO;
         };
-        let tail = pair.sq.wq.tail;
+        let tail = pair.qp.sq.wq.tail;
         let watch = pair
             .watch
             .filter(|&(seen, _)| seen == tail)
             .unwrap_or((tail, now));
-        pair.watch = (pair.sq.wq.outstanding() != 0).then_some(watch);
+        pair.watch = (pair.qp.sq.wq.outstanding() != 0).then_some(watch);
         now.since(watch.1)
     }
 }
@@ -114,7 +116,7 @@ pub enum Finding {
 pub struct Diagnosis {
     /// Its number.
     pub number: Qpn,
-    /// Its state, as of the commands queued and the completions polled so far.
+    /// Its state, as of the commands that have ended and the completions polled so far.
     pub state: QpState,
     /// The way to its peer and the peer's queue pair, as programmed.
     pub peer: Option<(Path, Qpn)>,

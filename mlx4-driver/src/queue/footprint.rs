@@ -2,20 +2,29 @@
 
 use bareverbs_hal::{Shared, Table};
 
-use super::cq::CompletionQueue;
-use super::hardware::{CqHardware, QpHardware, RingMemory};
-use super::options::DEEPEST;
-use super::record::QpRecord;
-use super::ring::wq_table_bytes;
-use super::set::{Qps, Srqs};
-use super::signal::{SetSignals, Worklist};
+use super::set::{Qps, Remains, Srqs};
 use super::{QpOptions, SetOptions};
+use crate::Buffer;
 use crate::owned::{Number, Owned};
+use crate::verbs::cqe::CqRing;
+use crate::verbs::hardware::{CqHardware, RingMemory, WqHardware};
+use crate::verbs::options::DEEPEST;
+use crate::verbs::record::QpRecord;
+use crate::verbs::ring::{Shape, Wq};
+use crate::verbs::signal::{CqSignals, QueueSignal};
+use crate::verbs::worklist::Worklist;
 
 /// Beyond what any card or profile allows, and small enough for the sums not to overflow.
 const MOST_QUEUES: u32 = 1 << 19;
-pub(super) const MOST_SEGMENTS: u32 = 64;
+const MOST_SEGMENTS: u32 = 64;
 const MOST_INLINE: u32 = 1024;
+
+/// The table memory of a QP or an SRQ, apart from its requests.
+const WORK_QUEUE_BYTES: usize = Owned::<WqHardware>::BYTES + Shared::<QueueSignal>::BYTES;
+
+fn wq_table_bytes(shape: Shape, max_sge: u32) -> usize {
+    Wq::<0, Buffer>::table_bytes(shape, max_sge)
+}
 
 /// Memory that is taken from the platform.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,12 +39,12 @@ pub struct Footprint {
 
 impl Footprint {
     /// That of options which no card takes.
-    pub(super) const IMPOSSIBLE: Self = Self {
+    const IMPOSSIBLE: Self = Self {
         dma_bytes: usize::MAX,
         table_bytes: usize::MAX,
     };
 
-    pub(super) const fn with_ring(ring_bytes: usize, table_bytes: usize) -> Self {
+    const fn with_ring(ring_bytes: usize, table_bytes: usize) -> Self {
         Self {
             dma_bytes: RingMemory::dma_bytes(ring_bytes),
             table_bytes: table_bytes + Owned::<RingMemory>::BYTES,
@@ -47,18 +56,18 @@ impl SetOptions {
     /// What the empty set takes; its queues come on top.
     #[must_use]
     pub fn footprint(&self) -> Footprint {
-        if self.qps.max(self.srqs) > MOST_QUEUES || self.requests > CompletionQueue::MOST_ENTRIES {
+        if self.qps.max(self.srqs) > MOST_QUEUES || self.requests > CqRing::MOST_ENTRIES {
             return Footprint::IMPOSSIBLE;
         }
         let (qps, srqs) = (self.qps as usize, self.srqs as usize);
         let tables = Qps::bytes_for(qps)
             + Srqs::bytes_for(srqs)
             + Worklist::bytes_for(qps + srqs)
-            + SetSignals::bytes_for(qps + srqs)
+            + CqSignals::bytes_for(qps + srqs)
             + Owned::<Number>::BYTES
-            + Owned::<CqHardware>::BYTES;
+            + Owned::<CqHardware<Remains>>::BYTES;
         Footprint::with_ring(
-            CompletionQueue::shape(CompletionQueue::entries_for(self.requests)).bytes(),
+            CqRing::shape(CqRing::entries_for(self.requests)).bytes(),
             tables,
         )
     }
@@ -78,8 +87,24 @@ impl QpOptions {
         let tables = wq_table_bytes(plan.send, plan.segments)
             + wq_table_bytes(plan.receive, plan.segments)
             + Table::<u16>::bytes_for(plan.send.entries as usize * usize::from(self.has_probes()))
-            + Owned::<QpHardware>::BYTES
+            + WORK_QUEUE_BYTES
             + Shared::<QpRecord>::BYTES;
         Footprint::with_ring(plan.send.bytes() + plan.receive.bytes(), tables)
+    }
+}
+
+#[cfg(feature = "srq")]
+impl super::SrqOptions {
+    /// What the queue takes.
+    #[must_use]
+    pub fn footprint(&self) -> Footprint {
+        if self.depth > DEEPEST || self.segments > MOST_SEGMENTS {
+            return Footprint::IMPOSSIBLE;
+        }
+        let shape = crate::verbs::srq::SharedRing::shape(self.depth, self.segments);
+        let tables = wq_table_bytes(shape, self.segments)
+            + Table::<Option<u16>>::bytes_for(shape.entries as usize)
+            + WORK_QUEUE_BYTES;
+        Footprint::with_ring(shape.bytes(), tables)
     }
 }

@@ -6,6 +6,7 @@ use super::{Qp, QueueSet, Request};
 use crate::memory::grant::Grants;
 use crate::memory::paging::Paging;
 use crate::memory::registration::standing_entry;
+use crate::verbs::WrOpcode;
 use crate::{
     Access, Error, FastRegion, LocalKey, MemoryError, PageList, RemoteSlice, Window, WindowKind,
 };
@@ -63,9 +64,8 @@ impl<P: Platform> QueueSet<P> {
     ) -> Result<(), Error> {
         self.check_grants(qp, &window.grants)?;
         let region_key = LocalKey::new(window.region.key.get());
-        let request = Request::bind(slice, region_key, access, window.kind == WindowKind::Type2)
-            .id(id)
-            .holding(window.grants.backing.clone());
+        let bind = WrOpcode::Bind(slice, region_key, access, window.kind);
+        let request = Request::local(id, bind, window.grants.backing.clone());
         // SAFETY: the window is alive until the request completes. The card keeps the bind inside
         // the exposed region, and gives the window up before that.
         Ok(unsafe { self.post_raw(qp, request) }?)
@@ -149,13 +149,8 @@ impl<P: Platform> QueueSet<P> {
             len: paging.len,
             key,
         };
-        let access = if access.writes() {
-            access | Access::LOCAL_WRITE
-        } else {
-            access
-        };
-        let request = Request::fast_register(slice, region.list_address, paging.shift, access);
-        let request = request.id(id).holding(region.list_in_use.clone());
+        let register = WrOpcode::FastRegister(slice, region.list_address, paging.shift, access);
+        let request = Request::local(id, register, region.list_in_use.clone());
         // SAFETY: peers may reach the listed pages. The request keeps the list and the region
         // alive, and the list unchanged.
         unsafe { self.post_raw(qp, request) }?;
@@ -179,9 +174,8 @@ impl<P: Platform> QueueSet<P> {
 
     fn invalidate_latest(&mut self, qp: Qp, id: u64, grants: &Grants) -> Result<(), Error> {
         self.check_grants(qp, grants)?;
-        let request = Request::invalidate(grants.latest_key())
-            .id(id)
-            .holding(grants.backing.clone());
+        let invalidate = WrOpcode::Invalidate(grants.latest_key());
+        let request = Request::local(id, invalidate, grants.backing.clone());
         // SAFETY: only peers use the key, and its entry is alive until the request completes.
         Ok(unsafe { self.post_raw(qp, request) }?)
     }

@@ -1,4 +1,4 @@
-//! The data plane: queue pairs, shared receive queues and their completions.
+//! The data plane for safe code: the queues of [`verbs`](crate::verbs), with owners for their buffers.
 //!
 //! A [`QueueSet`] holds everything that one core needs to move data. Its [`Device`](crate::Device)
 //! creates, connects and destroys the queues in it; posting and polling need only the set.
@@ -73,63 +73,44 @@
 //! ```
 
 mod completion;
-pub(crate) mod context;
-pub(crate) mod cq;
 mod diagnosis;
-mod event;
 mod footprint;
-pub(crate) mod handle;
-pub(crate) mod hardware;
 mod keys;
 pub(crate) mod mad;
-pub(crate) mod options;
-mod path;
+pub mod operation;
+mod options;
 mod payload;
 mod poll;
 mod post_receive;
 mod post_send;
-mod probe;
-pub(crate) mod record;
 mod request;
-pub(crate) mod ring;
-mod route;
-pub(crate) mod rq;
 pub(crate) mod set;
-pub(crate) mod signal;
 pub(crate) mod slab;
-pub(crate) mod sq;
-pub(crate) mod srq;
-#[cfg(feature = "srq")]
-mod srq_options;
-pub(crate) mod status;
-pub(crate) mod supervise;
-pub(crate) mod uar;
-pub(crate) mod wqe;
 
-/// Whether there can be shared receive queues and XRC. If not, their branches compile to nothing.
-pub(crate) const WITH_SRQ: bool = cfg!(feature = "srq");
-
+pub use self::completion::Completion;
+pub use self::diagnosis::{Diagnosis, Finding, Outstanding};
+pub use self::footprint::Footprint;
+pub use self::mad::{MadQp, MadQueues, ReceivedMad};
+pub use self::options::SetOptions;
+pub use self::payload::{Payload, Safe, Sink};
+pub use self::post_send::{Batch, Posted};
+pub use self::request::Request;
+pub use self::set::QueueSet;
 pub use crate::error::{Failure, PostError, Verb};
 pub use crate::hw::QpState;
-pub use completion::{Completion, CompletionOpcode, GRH_LEN, Sender};
-pub use diagnosis::{Diagnosis, Finding, Outstanding};
-pub use event::QpEvent;
-pub use footprint::Footprint;
-pub use handle::{Qp, Srq};
-pub use hardware::XrcDomain;
-pub use mad::{MadQp, MadQueues, ReceivedMad};
-pub use options::{QpOptions, SetOptions};
+pub use crate::verbs::cq::Wake;
+pub use crate::verbs::event::QpEvent;
+pub use crate::verbs::handle::{Qp, Srq};
+pub use crate::verbs::hardware::XrcDomain;
+pub use crate::verbs::options::QpOptions;
 #[cfg(feature = "roce")]
-pub use path::Ethernet;
-pub use path::{Destination, Global, Path};
-pub use payload::{Payload, Safe, Segment, Sink};
-pub use post_send::{Batch, Posted};
-pub use probe::Probe;
-pub use request::{Request, operation};
-pub use route::Route;
-pub(crate) use rq::OVERFLOW_BYTES;
-pub use set::{QueueSet, Wake};
+pub use crate::verbs::path::Ethernet;
+pub use crate::verbs::path::{Destination, Global, Path};
+pub use crate::verbs::probe::Probe;
+pub use crate::verbs::route::Route;
+pub use crate::verbs::sge::Segment;
 #[cfg(feature = "srq")]
-pub use srq_options::SrqOptions;
-pub use status::QpStatus;
-pub use supervise::{SendReport, Sends};
+pub use crate::verbs::srq_options::SrqOptions;
+pub use crate::verbs::status::QpStatus;
+pub use crate::verbs::supervise::{SendReport, Sends};
+pub use crate::verbs::wc::{CompletionOpcode, GRH_LEN, Sender};

@@ -1,77 +1,15 @@
 //! What a request can carry: buffers, lists of them, inline bytes and raw SGEs.
 
-use core::mem::offset_of;
-use core::{fmt, slice};
+use core::{mem, slice};
 
 use bareverbs_hal::Bus;
 
-use super::PostError;
-use super::ring::{Entry, Wq};
-use super::wqe::{CHUNK, DataSeg, LONGEST_SEGMENT};
-use crate::LocalKey;
+use super::{PostError, Segment};
 use crate::memory::{Buffer, ReadOnly};
 use crate::owned::Home;
-
-/// Memory named as the card names it, for the raw posts: an SGE.
-#[doc(alias("ibv_sge", "sge"))]
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Segment {
-    pub(super) addr: u64,
-    /// The length in the lower half, so that a post moves both as one.
-    lkey_and_len: u64,
-}
-
-impl Segment {
-    /// `len` bytes from `address`, in the region of `key`.
-    #[inline]
-    #[must_use]
-    pub const fn new(address: u64, len: u32, key: LocalKey) -> Self {
-        Self {
-            addr: address,
-            lkey_and_len: (key.get() as u64) << u32::BITS | len as u64,
-        }
-    }
-
-    #[inline]
-    pub(super) const fn len(self) -> u32 {
-        self.lkey_and_len as u32
-    }
-
-    #[inline]
-    pub(super) const fn lkey(self) -> u32 {
-        (self.lkey_and_len >> u32::BITS) as u32
-    }
-
-    /// Stores it as a [`DataSeg`]. In a send WQE, the first word of a chunk comes last.
-    #[inline]
-    pub(super) fn store<const MIN: usize>(self, wqe: Entry<'_, impl Bus, MIN>, offset: usize) {
-        wqe.store32(offset + offset_of!(DataSeg, lkey), self.lkey());
-        wqe.store64(offset + offset_of!(DataSeg, addr), self.addr);
-        // Only a send queue has entries of at least a chunk.
-        if MIN == CHUNK && offset.is_multiple_of(CHUNK) {
-            wqe.bus.order_stores();
-        }
-        wqe.store32(offset + offset_of!(DataSeg, byte_count), self.len());
-    }
-
-    /// Stores it in two moves, in no particular order. That is quicker for one that was loaded whole.
-    #[inline]
-    pub(super) fn store_packed<const MIN: usize>(
-        self,
-        wqe: Entry<'_, impl Bus, MIN>,
-        offset: usize,
-    ) {
-        wqe.store64(offset, self.lkey_and_len.rotate_left(u32::BITS));
-        wqe.store64(offset + offset_of!(DataSeg, addr), self.addr);
-    }
-}
-
-impl fmt::Debug for Segment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (addr, len, lkey) = (self.addr, self.len(), self.lkey());
-        write!(f, "Segment({len} bytes at {addr:#x}, key {lkey:#010x})")
-    }
-}
+use crate::verbs::ring::Wq;
+use crate::verbs::sge::Sge;
+use crate::verbs::wqe::LONGEST_SEGMENT;
 
 impl From<&Buffer> for Segment {
     /// Names the bytes that the buffer holds, up to 2 GiB.
@@ -121,41 +59,34 @@ impl Safe for &[u8] {}
 impl<const N: usize> Safe for &[u8; N] {}
 impl<T: Safe, const N: usize> Safe for [T; N] {}
 
-/// Memory that takes one SGE.
-pub trait Element: Sized {
-    /// Whether its lengths are taken on trust.
-    const RAW: bool = false;
-
-    /// The bytes to send.
-    fn len(&self) -> usize;
-
-    /// The bytes that the card may fill.
-    #[inline]
-    fn capacity(&self) -> usize {
-        self.len()
-    }
-
+/// One part of a payload.
+pub trait Element: Sge {
     #[inline]
     fn set_len(&mut self, _len: usize) {}
 
     /// The buffer that it is, or is a view of.
     fn buffer(&self) -> Option<&Buffer>;
 
-    /// Hands its bytes to the card. Their length has been checked.
-    fn to_send(&self, bus: &impl Bus) -> Segment;
-
-    /// Hands its capacity to the card.
-    #[inline]
-    fn to_fill(&self, bus: &impl Bus) -> Segment {
-        self.to_send(bus)
-    }
-
     /// Leaves what must live until the completion, at `position` in the request at `counter`.
     #[inline]
-    fn hold<const MIN: usize>(self, _wq: &mut Wq<MIN>, _counter: u32, _position: usize) {}
+    fn hold<const MIN: usize>(self, _wq: &mut Wq<MIN, Buffer>, _counter: u32, _position: usize) {}
 }
 
-impl Element for Buffer {
+impl<const MIN: usize> Wq<MIN, Buffer> {
+    /// Keeps the buffer at `position` in a request's list. Unless it `returns`, it is only kept alive.
+    #[inline]
+    fn hold(&mut self, counter: u32, position: usize, buffer: Buffer, returns: bool) {
+        self.irregular += u32::from(position != 0 || !returns);
+        let place = match position {
+            0 => &mut self.request(counter).first,
+            _ => &mut self.extras_mut(counter)[position - 1],
+        };
+        // The place was emptied when its last request completed, so this saves only a test.
+        mem::forget(place.replace(buffer));
+    }
+}
+
+impl Sge for Buffer {
     #[inline]
     fn len(&self) -> usize {
         self[..].len()
@@ -164,16 +95,6 @@ impl Element for Buffer {
     #[inline]
     fn capacity(&self) -> usize {
         self.capacity()
-    }
-
-    #[inline]
-    fn set_len(&mut self, len: usize) {
-        self.set_len_clamped(len);
-    }
-
-    #[inline]
-    fn buffer(&self) -> Option<&Buffer> {
-        Some(self)
     }
 
     #[inline]
@@ -188,51 +109,53 @@ impl Element for Buffer {
         let len = self.capacity().min(LONGEST_SEGMENT) as u32;
         Segment::new(self.address(), len, self.local_key())
     }
+}
+
+impl Element for Buffer {
+    #[inline]
+    fn set_len(&mut self, len: usize) {
+        self.set_len_clamped(len);
+    }
 
     #[inline]
-    fn hold<const MIN: usize>(self, wq: &mut Wq<MIN>, counter: u32, position: usize) {
+    fn buffer(&self) -> Option<&Buffer> {
+        Some(self)
+    }
+
+    #[inline]
+    fn hold<const MIN: usize>(self, wq: &mut Wq<MIN, Buffer>, counter: u32, position: usize) {
         wq.hold(counter, position, self, true);
     }
 }
 
-impl Element for ReadOnly {
+impl Sge for ReadOnly {
     #[inline]
     fn len(&self) -> usize {
         self.0.len()
     }
 
     #[inline]
+    fn to_send(&self, bus: &impl Bus) -> Segment {
+        self.0.to_send(bus)
+    }
+}
+
+impl Element for ReadOnly {
+    #[inline]
     fn buffer(&self) -> Option<&Buffer> {
         Some(&self.0)
     }
 
     #[inline]
-    fn to_send(&self, bus: &impl Bus) -> Segment {
-        self.0.to_send(bus)
-    }
-
-    #[inline]
-    fn hold<const MIN: usize>(self, wq: &mut Wq<MIN>, counter: u32, position: usize) {
+    fn hold<const MIN: usize>(self, wq: &mut Wq<MIN, Buffer>, counter: u32, position: usize) {
         wq.hold(counter, position, Buffer::keep_alive(self.0.backing), false);
     }
 }
 
 impl Element for Segment {
-    const RAW: bool = true;
-
-    #[inline]
-    fn len(&self) -> usize {
-        Segment::len(*self) as usize
-    }
-
     #[inline]
     fn buffer(&self) -> Option<&Buffer> {
         None
-    }
-
-    #[inline]
-    fn to_send(&self, _: &impl Bus) -> Segment {
-        *self
     }
 }
 
@@ -259,7 +182,7 @@ pub trait Data: Sized {
 
     /// Leaves its buffers with the request at `counter`.
     #[inline]
-    fn keep<const MIN: usize>(self, _wq: &mut Wq<MIN>, _counter: u32) {}
+    fn keep<const MIN: usize>(self, _wq: &mut Wq<MIN, Buffer>, _counter: u32) {}
 }
 
 impl<T: Element> Data for T {
@@ -276,7 +199,7 @@ impl<T: Element> Data for T {
     }
 
     #[inline]
-    fn keep<const MIN: usize>(self, wq: &mut Wq<MIN>, counter: u32) {
+    fn keep<const MIN: usize>(self, wq: &mut Wq<MIN, Buffer>, counter: u32) {
         self.hold(wq, counter, 0);
     }
 }
@@ -295,7 +218,7 @@ impl<T: Element, const N: usize> Data for [T; N] {
     }
 
     #[inline]
-    fn keep<const MIN: usize>(self, wq: &mut Wq<MIN>, counter: u32) {
+    fn keep<const MIN: usize>(self, wq: &mut Wq<MIN, Buffer>, counter: u32) {
         for (position, element) in self.into_iter().enumerate() {
             element.hold(wq, counter, position);
         }
@@ -344,13 +267,13 @@ fn sum<T>(elements: &[T], len: impl Fn(&T) -> usize) -> u64 {
 /// The bytes to send.
 #[inline]
 pub(super) fn total_len(data: &impl Data) -> u64 {
-    data.inline().len() as u64 + sum(data.elements(), Element::len)
+    data.inline().len() as u64 + sum(data.elements(), Sge::len)
 }
 
 /// The bytes that the card may fill.
 #[inline]
 pub(super) fn total_capacity(data: &impl Data) -> u64 {
-    sum(data.elements(), Element::capacity)
+    sum(data.elements(), Sge::capacity)
 }
 
 /// Makes the first `len` bytes of the capacity the ones that the card fills.
@@ -369,15 +292,9 @@ pub(super) fn is_ours(element: &impl Element, home: &Home) -> bool {
         .is_none_or(|buffer| buffer.belongs_to(home))
 }
 
-/// Refuses a list of more than `max_sge`, which is at least 1, and the buffers of another card.
+/// Refuses the buffers of another card.
 #[inline]
-pub(super) fn check_list(data: &impl Data, max_sge: usize, home: &Home) -> Result<(), PostError> {
-    match data.elements() {
-        list if list.len() > max_sge.max(1) => Err(PostError::TooManySegments {
-            given: list.len().try_into().unwrap_or(u32::MAX),
-            limit: max_sge as u32,
-        }),
-        list if list.iter().all(|element| is_ours(element, home)) => Ok(()),
-        _ => Err(PostError::ForeignBuffer),
-    }
+pub(super) fn check_home(data: &impl Data, home: &Home) -> Result<(), PostError> {
+    let are_ours = data.elements().iter().all(|each| is_ours(each, home));
+    are_ours.then_some(()).ok_or(PostError::ForeignBuffer)
 }

@@ -5,14 +5,15 @@
 
 use bareverbs_hal::Platform;
 
-use super::options::Service;
-use super::payload::{Element, check_list, is_ours, total_capacity};
+use super::payload::{check_home, is_ours, total_capacity};
 use super::post_send::refuse;
-use super::set::QueuePair;
-use super::signal::Phase;
-use super::wqe::LONGEST_SEGMENT;
-use super::{GRH_LEN, PostError, Posted, Qp, QueueSet, Safe, Sink, Srq, Verb};
+use super::set::SetQp;
+use super::{GRH_LEN, PostError, Posted, Qp, QueueSet, Safe, Sink, Srq};
 use crate::owned::Home;
+use crate::verbs::options::Service;
+use crate::verbs::ring::check_sges;
+use crate::verbs::sge::Sge;
+use crate::verbs::wqe::LONGEST_SEGMENT;
 
 impl<P: Platform> QueueSet<P> {
     /// Offers the whole capacity of `sink` for the next message, which completes with `id`.
@@ -40,14 +41,17 @@ impl<P: Platform> QueueSet<P> {
     #[inline(always)] // For "post one receive".
     fn post_recv<D: Sink>(&mut self, qp: Qp, wr_id: u64, sink: D) -> Posted<D> {
         if let Some(queue) = self.queues.qps.get_mut(qp.0)
-            && queue.rq.has_single_room()
+            && queue.qp.rq.has_single_room()
             && let [element] = sink.elements()
             && element.capacity() != 0
             && (D::Element::RAW || element.capacity() <= LONGEST_SEGMENT)
             && is_ours(element, &self.home)
         {
-            let sge = element.to_fill(&self.bus);
-            queue.rq.post_single(wr_id, sink, sge, &self.bus);
+            let sge = element.to_fill(&self.cq.bus);
+            let rq = &mut queue.qp.rq;
+            let counter = rq.push(wr_id);
+            sink.keep(&mut rq.wq, counter);
+            rq.post_single::<D::Element>(counter, sge, &self.cq.bus);
             return Ok(());
         }
         self.receive_unusual((qp, wr_id, sink))
@@ -61,9 +65,10 @@ impl<P: Platform> QueueSet<P> {
             return refuse(PostError::StaleHandle, sink);
         };
         if let Err(error) = queue.admit_receive(&sink, &self.home) {
-            return refuse(error, sink);
+            return refuse(self.name_stop(error), sink);
         }
-        queue.rq.post(wr_id, sink, &self.bus);
+        let counter = queue.qp.rq.post(wr_id, sink.elements(), &self.cq.bus);
+        sink.keep(&mut queue.qp.rq.wq, counter);
         Ok(())
     }
 
@@ -87,37 +92,33 @@ impl<P: Platform> QueueSet<P> {
         let Some(queue) = self.queues.srqs.get_mut(srq.0) else {
             return refuse(PostError::StaleHandle, sink);
         };
-        let checked = match queue.phase {
-            Phase::Receiving => check_list(&sink, queue.rq.wq.max_sge(), &self.home),
-            _ if self.stopped => Err(PostError::CardStopped),
-            _ => Err(PostError::Closed),
-        };
+        let checked = check_home(&sink, &self.home).and(queue.srq.check(sink.elements().len()));
         if let Err(error) = checked {
-            return refuse(error, sink);
+            return refuse(self.name_stop(error), sink);
         }
-        if !queue.rq.has_room() {
-            return refuse(PostError::Full, sink);
-        }
-        queue.rq.post(wr_id, sink, &self.bus);
+        let index = queue.srq.rq.post(wr_id, sink.elements(), &self.cq.bus);
+        sink.keep(&mut queue.srq.rq.wq, index);
         Ok(())
+    }
+
+    fn name_stop(&self, error: PostError) -> PostError {
+        match error {
+            PostError::Closed if self.stopped => PostError::CardStopped,
+            error => error,
+        }
     }
 }
 
-impl QueuePair {
+impl SetQp {
     fn admit_receive(&self, sink: &impl Sink, home: &Home) -> Result<(), PostError> {
-        check_list(sink, self.rq.wq.max_sge(), home)?;
-        let takes_datagrams = self.service == Service::Datagram && self.srq.is_none();
+        check_sges(sink.elements().len(), self.qp.rq.wq.max_sge())?;
+        check_home(sink, home)?;
+        let takes_datagrams = self.qp.service == Service::Datagram && self.srq.is_none();
         if takes_datagrams && total_capacity(sink) < GRH_LEN as u64 {
             // No datagram would ever fit.
             let needed = GRH_LEN as u32;
             return Err(PostError::BufferTooShort { needed });
         }
-        match self.rq.wq.depth {
-            _ if self.rq.has_room() => Ok(()),
-            0 => Err(PostError::Unsupported(Verb::Receive)),
-            _ if self.rq.is_open() => Err(PostError::Full),
-            _ if self.stopped => Err(PostError::CardStopped),
-            _ => Err(PostError::Closed),
-        }
+        self.qp.rq.check_room()
     }
 }

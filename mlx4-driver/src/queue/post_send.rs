@@ -1,6 +1,6 @@
 //! Posting to a send queue: every check that a request must pass before it becomes a WQE.
 //!
-//! This is the only way to a send queue. A [`Safe`] payload is copied, or owned by the set until the
+//! This is the only way to a set's send queues. A [`Safe`] payload is copied, or owned by the set until the
 //! card is done with it; any other comes through an `unsafe` method.
 
 use core::sync::atomic::Ordering::Relaxed;
@@ -8,14 +8,15 @@ use core::sync::atomic::Ordering::Relaxed;
 use bareverbs_hal::{Bar, Bus, Platform};
 
 use super::operation::Operation;
-use super::payload::{self, Data, Element};
-use super::set::QueuePair;
-use super::signal::{Phase, SetSignals};
-use super::uar::Uar;
-use super::wqe::{self, UNIT};
+use super::payload::{Data, check_home};
+use super::set::SetQp;
 use super::{Payload, PostError, Qp, QueueSet, Request, Safe};
 use crate::Refused;
 use crate::owned::Home;
+use crate::verbs::sge::Sge;
+use crate::verbs::signal::{CqSignals, Phase};
+use crate::verbs::uar::Uar;
+use crate::verbs::wqe::{self, CtrlSeg};
 
 /// Nothing, or the reason with the payload that was not posted. A refusal changes nothing.
 pub type Posted<D> = Result<(), Refused<D, PostError>>;
@@ -60,14 +61,14 @@ impl<P: Platform> QueueSet<P> {
         let Some(queue) = self.queues.qps.get_mut(qp.0) else {
             return refuse(PostError::StaleHandle, request.data);
         };
-        self.signals.begin_post(qp);
-        if !self.signals.changed.is_empty() || !queue.is_ready_for(&request, &self.home) {
+        self.cq.signals.begin_post(qp);
+        if !self.cq.signals.changed.is_empty() || !queue.is_ready_for(&request, &self.home) {
             // The same as `qp`, which then need not be kept in registers.
-            let qp = Qp(queue.handle);
+            let qp = queue.qp.handle;
             return self.post_general(qp, request.rebuilt());
         }
-        queue.sq.post(request, Some(&mut self.uar), &self.bus);
-        self.signals.end_post();
+        queue.write(request, Some(&mut self.cq.uar), &self.cq.bus);
+        self.cq.signals.end_post();
         Ok(())
     }
 
@@ -78,11 +79,11 @@ impl<P: Platform> QueueSet<P> {
         qp: Qp,
         request: Request<O, D>,
     ) -> Posted<D> {
-        self.signals.begin_post(qp);
+        self.cq.signals.begin_post(qp);
         self.listen();
-        let (home, signals, uar) = (&self.home, &*self.signals, Some(&mut self.uar));
+        let (home, signals, uar) = (&self.home, &*self.cq.signals, Some(&mut self.cq.uar));
         let posted = match self.queues.qps.get_mut(qp.0) {
-            Some(queue) => queue.post_any(request, home, signals, uar, &self.bus),
+            Some(queue) => queue.post_any(request, home, uar, &self.cq.bus),
             None => refuse(PostError::StaleHandle, request.data),
         };
         signals.end_post();
@@ -92,19 +93,19 @@ impl<P: Platform> QueueSet<P> {
     /// Starts posting several requests to `qp` for the price of one doorbell.
     #[inline]
     pub fn batch(&mut self, qp: Qp) -> Result<Batch<'_, P>, PostError> {
-        self.signals.begin_post(qp);
+        self.cq.signals.begin_post(qp);
         self.listen();
         let Some(queue) = self.queues.qps.get_mut(qp.0) else {
-            self.signals.end_post();
+            self.cq.signals.end_post();
             return Err(PostError::StaleHandle);
         };
         Ok(Batch {
-            start: queue.sq.wq.head,
+            start: queue.qp.sq.wq.head,
             queue,
             home: &self.home,
-            signals: &self.signals,
-            uar: &mut self.uar,
-            bus: &mut self.bus,
+            signals: &self.cq.signals,
+            uar: &mut self.cq.uar,
+            bus: &mut self.cq.bus,
         })
     }
 }
@@ -112,10 +113,10 @@ impl<P: Platform> QueueSet<P> {
 /// Requests for one queue pair that share a doorbell, which rings when this is dropped.
 #[must_use = "an empty batch does nothing"]
 pub struct Batch<'a, P: Platform> {
-    queue: &'a mut QueuePair,
+    queue: &'a mut SetQp,
     start: u32,
     home: &'a Home,
-    signals: &'a SetSignals,
+    signals: &'a CqSignals,
     // These two are borrowed exclusively because they are `Send`, but not `Sync`.
     uar: &'a mut Uar<P::Bar>,
     bus: &'a mut P::Bus,
@@ -147,11 +148,11 @@ impl<P: Platform> Batch<'_, P> {
     #[inline]
     fn post_send<O: Operation, D: Payload>(&mut self, request: Request<O, D>) -> Posted<D> {
         let (queue, bus) = (&mut *self.queue, &*self.bus);
-        let (home, signals, uar) = (self.home, self.signals, None::<&mut Uar<P::Bar>>);
+        let (home, uar) = (self.home, None::<&mut Uar<P::Bar>>);
         if !queue.is_ready_for(&request, home) {
-            return queue.post_any(request.rebuilt(), home, signals, uar, bus);
+            return queue.post_any(request.rebuilt(), home, uar, bus);
         }
-        queue.sq.post(request, uar, bus);
+        queue.write(request, uar, bus);
         Ok(())
     }
 }
@@ -159,7 +160,7 @@ impl<P: Platform> Batch<'_, P> {
 impl<P: Platform> Drop for Batch<'_, P> {
     #[inline]
     fn drop(&mut self) {
-        let sq = &self.queue.sq;
+        let sq = &self.queue.qp.sq;
         // The card may have failed meanwhile, and be in its reset.
         if sq.wq.head != self.start && self.signals.opened.load(Relaxed) {
             // SAFETY: each WQE is of a safe request, or of one that `post_raw`'s caller vouched for.
@@ -169,7 +170,7 @@ impl<P: Platform> Drop for Batch<'_, P> {
     }
 }
 
-impl QueuePair {
+impl SetQp {
     /// Whether the request is in order, and can be written with no call: there is room, and its
     /// payload is neither an empty buffer nor inline data that is empty or has to be split.
     #[inline]
@@ -183,7 +184,7 @@ impl QueuePair {
             [element] => element.len() != 0,
             _ => !D::INLINE || (1..=room).contains(&request.data.inline().len()),
         };
-        is_usual && self.check_send(request, home).is_ok() && self.sq.has_room()
+        is_usual && self.check_send(request, home).is_ok() && self.qp.sq.has_room()
     }
 
     /// Posts any request, or says why not. Its faults come before a full queue, so that only `Full`
@@ -193,16 +194,37 @@ impl QueuePair {
         &mut self,
         request: Request<O, D>,
         home: &Home,
-        signals: &SetSignals,
         uar: Option<&mut Uar<impl Bar>>,
         bus: &impl Bus,
     ) -> Posted<D> {
         let checked = self.check_send(&request, home);
-        if let Err(error) = checked.and_then(|()| self.make_room(signals, bus)) {
+        if let Err(error) = checked.and_then(|()| self.make_room(bus)) {
             return refuse(error, request.data);
         }
-        self.sq.post(request, uar, bus);
+        self.write(request, uar, bus);
         Ok(())
+    }
+
+    /// Makes a WQE of a request that is in order and has room, and keeps its buffers.
+    #[inline]
+    fn write<O: Operation, D: Data>(
+        &mut self,
+        request: Request<O, D>,
+        uar: Option<&mut Uar<impl Bar>>,
+        bus: &impl Bus,
+    ) {
+        let (operation, mut ctrl, mut data) = (request.operation, request.ctrl, request.data);
+        let sq = &mut self.qp.sq;
+        if ctrl.srcrb_flags & CtrlSeg::CQ_UPDATE == 0 && sq.is_due_a_signal() {
+            ctrl.srcrb_flags |= CtrlSeg::CQ_UPDATE;
+        }
+        let (wqe, counter) = sq.begin(&ctrl, bus);
+        operation.write(wqe, &mut data);
+        let size = wqe.set_payload(operation.payload_offset(), data.inline(), data.elements());
+        let size = operation.finish(wqe, size);
+        sq.wq.request(counter).wr_id = request.wr_id;
+        data.keep(&mut sq.wq, counter);
+        sq.publish((wqe, counter), ctrl, size, uar, D::INLINE || O::READS);
     }
 
     #[inline]
@@ -211,42 +233,32 @@ impl QueuePair {
         request: &Request<O, D>,
         home: &Home,
     ) -> Result<(), PostError> {
-        let (operation, data, verbs) = (&request.operation, &request.data, request.verbs);
-        if self.forbidden.meets(verbs) {
-            return Err(match self.unsupported.meets(verbs) {
-                true => PostError::Unsupported(self.unsupported.first_shared(verbs)),
-                false => PostError::NoReadDepth,
-            });
-        }
-        let (offset, inline) = (operation.payload_offset(), data.inline().len());
-        // Every WQE has the whole of the chunk in which its payload starts.
-        if inline > wqe::chunk_room(offset) {
-            let limit = wqe::inline_room(offset, self.sq.wq.ring().stride());
-            if inline > limit {
-                let (len, limit) = (inline.try_into().unwrap_or(u32::MAX), limit as u32);
-                return Err(PostError::InlineTooLong { len, limit });
-            }
-        }
-        let max_sge = self.sq.wq.max_sge().min((O::LONGEST - offset) / UNIT);
-        payload::check_list(data, max_sge, home)?;
+        let (operation, data) = (&request.operation, &request.data);
+        let payload = (data.inline().len(), data.elements().len());
+        (self.qp.sq).check(
+            request.verbs,
+            (operation.payload_offset(), O::LONGEST),
+            payload,
+        )?;
+        check_home(data, home)?;
         let source = operation.port_and_domain();
         if source.is_some_and(|source| source != self.port_and_domain) {
             return Err(PostError::ForeignDestination);
         }
         match source {
-            _ if <D::Element as Element>::RAW => Ok(()),
+            _ if D::Element::RAW => Ok(()),
             // Only a datagram has a source, and inline data is shorter than any limit but its MTU.
             None if D::INLINE => operation.check(data, u32::MAX),
             _ => operation.check(data, self.longest_message),
         }
     }
 
-    /// If the run is over, takes the ring back from [probes](super::probe) and starts another.
-    fn make_room(&mut self, signals: &SetSignals, bus: &impl Bus) -> Result<(), PostError> {
-        if self.sq.has_room() {
+    /// If the run is over, takes the ring back from [probes](crate::verbs::probe) and starts another.
+    fn make_room(&mut self, bus: &impl Bus) -> Result<(), PostError> {
+        if self.qp.sq.has_room() {
             return Ok(());
         }
-        let signal = &signals.queues[Qp(self.handle).place() as usize];
+        let signal = self.signal();
         // A batch has not listened since it began.
         let is_open = self.failure.is_none() && signal.phase() < Phase::Draining;
         match self.phase {
@@ -257,11 +269,11 @@ impl QueuePair {
         }
         let returned = signal.loan.take_back().ok_or(PostError::Closed)?;
         if returned.probes != 0 {
-            self.sq.skip(returned.probes);
+            self.qp.sq.skip(returned.probes);
         }
         let after_probes = returned.probes != 0 || returned.is_writing;
-        let is_blocked = returned.is_writing && !self.sq.has_room_beside_probe();
-        if is_blocked || !self.sq.start_run(after_probes, bus) {
+        let is_blocked = returned.is_writing && !self.qp.sq.has_room_beside_probe();
+        if is_blocked || !self.qp.sq.start_run(after_probes, bus) {
             return Err(PostError::Full);
         }
         Ok(())

@@ -5,10 +5,10 @@ use core::ptr::NonNull;
 
 use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
 
-use super::handle::Handle;
+use crate::verbs::handle::Handle;
 
 /// The end of a chain of places.
-pub(super) const NOWHERE: u32 = u32::MAX;
+const NOWHERE: u32 = u32::MAX;
 
 #[derive(Clone, Copy)]
 struct Link {
@@ -239,7 +239,7 @@ impl<T, const EXISTS: bool> Slab<T, EXISTS> {
         place * size_of::<Slot<T, EXISTS>>() as u32
     }
 
-    pub(super) const fn place_of(handle: Handle) -> u32 {
+    const fn place_of(handle: Handle) -> u32 {
         handle.offset / size_of::<Slot<T, EXISTS>>() as u32
     }
 

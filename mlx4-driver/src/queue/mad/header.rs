@@ -5,13 +5,11 @@ use zerocopy::big_endian::{U16, U32};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::queue::{Global, Path};
+use crate::verbs::wqe::LONGEST_HEADERS;
 use crate::{Lid, MAD_BYTES, PKey, Psn, QKey, Qpn};
 
 /// The card computes the invariant CRC, but the packet must have room for it.
 pub(super) const ICRC_LEN: usize = 4;
-/// Ethernet with a VLAN tag, IPv6, UDP and the transport headers.
-pub(super) const LONGEST: usize =
-    18 + size_of::<GlobalHeader>() + 8 + size_of::<TransportHeaders>();
 /// From the base transport header to the end of the ICRC.
 const TRANSPORT_LEN: usize = size_of::<TransportHeaders>() + MAD_BYTES + ICRC_LEN;
 pub(super) const MANAGEMENT_LANE: u8 = 15;
@@ -101,7 +99,7 @@ impl TransportHeaders {
 
 /// Everything that goes before the datagram.
 #[derive(Debug)]
-pub(super) struct Headers(pub(super) heapless::Vec<u8, LONGEST, u8>);
+pub(super) struct Headers(pub(super) heapless::Vec<u8, LONGEST_HEADERS, u8>);
 
 impl Headers {
     /// `lane` is the virtual lane, on InfiniBand.

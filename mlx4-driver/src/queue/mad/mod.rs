@@ -8,12 +8,10 @@ use core::fmt;
 use bareverbs_hal::{Platform, Table};
 
 use self::header::{Headers, MANAGEMENT_LANE, TransportHeaders};
-use super::options::Service;
 use super::{GRH_LEN, Path, PostError, Qp, QueueSet, Sender, Verb, Wake};
 use crate::memory::Buffer;
+use crate::verbs::options::Service;
 use crate::{CqNumber, MAD_BYTES, PKey, PortNumber, Psn, QKey, Qpn};
-
-pub(super) use self::wqe::OVERHEAD;
 
 pub(crate) const MOST_QUEUES: usize = 2 * PortNumber::ALL.len();
 

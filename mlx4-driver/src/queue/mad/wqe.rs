@@ -4,20 +4,14 @@ use bareverbs_hal::Bus;
 use bitfield_struct::bitfield;
 
 use super::MadQp;
-use super::header::{self, Headers, ICRC_LEN};
+use super::header::{Headers, ICRC_LEN};
 use crate::Lid;
 use crate::memory::Buffer;
 use crate::queue::operation::Kind;
 use crate::queue::payload::Data;
-use crate::queue::sq::SendWqe;
-use crate::queue::wqe::{self, CtrlSeg, Opcode, UNIT};
 use crate::queue::{Path, Request, Verb};
-
-const CONTROL: usize = size_of::<CtrlSeg>();
-
-/// What a WQE needs besides its control segment and one SGE.
-pub(in crate::queue) const OVERHEAD: usize =
-    wqe::inline_end(CONTROL, header::LONGEST) - CONTROL + UNIT;
+use crate::verbs::sq::SendWqe;
+use crate::verbs::wqe::{self, AFTER_CTRL, CtrlSeg, Opcode, UNIT};
 
 /// The upper three bytes of `srcrb_flags` on InfiniBand, as in `mlx4_wqe_mlx_seg`.
 #[bitfield(u32, order = Msb)]
@@ -35,7 +29,7 @@ struct MlxFlags {
 
 impl Kind for Headers {
     fn payload_offset(&self) -> usize {
-        wqe::inline_end(CONTROL, self.0.len())
+        wqe::inline_end(AFTER_CTRL, self.0.len())
     }
 
     // Back to front, since the headers reach into the chunk that the rest is in.
@@ -44,7 +38,7 @@ impl Kind for Headers {
     }
 
     fn finish(&self, wqe: SendWqe<'_, impl Bus>, size: usize) -> usize {
-        wqe.set_inline(CONTROL, &self.0);
+        wqe.set_inline(AFTER_CTRL, &self.0);
         size + 1
     }
 }

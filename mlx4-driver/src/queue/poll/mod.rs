@@ -5,6 +5,7 @@
 //!
 //! Successes with at most one buffer are handled here, and all else in [`general`].
 
+mod buffers;
 mod general;
 mod receive;
 
@@ -13,11 +14,12 @@ use core::iter::zip;
 
 use bareverbs_hal::{Bus, Platform};
 
-use super::cq::Cqe;
-use super::cq::opcode::{RECEIVED, RECV_RDMA_WRITE_IMM, SENT};
-use super::handle::Handle;
-use super::ring::WorkRequest;
 use super::{Completion, QueueSet};
+use crate::memory::Buffer;
+use crate::verbs::cqe::Cqe;
+use crate::verbs::cqe::opcode::{RECEIVED, RECV_RDMA_WRITE_IMM, SENT};
+use crate::verbs::handle::Handle;
+use crate::verbs::ring::WorkRequest;
 
 impl<P: Platform> QueueSet<P> {
     /// The next completion, if there is one. It never waits and reads no register.
@@ -60,15 +62,15 @@ impl<P: Platform> QueueSet<P> {
     /// none, so there may be more completions than this.
     #[must_use]
     pub fn entries_waiting(&self) -> u32 {
-        self.cq.waiting(&self.bus)
+        self.cq.ring.waiting(&self.cq.bus)
     }
 
     /// Requests have buffers only if `OWNED`.
     #[inline(always)] // For "poll one completion".
     fn poll_one<const OWNED: bool>(&mut self) -> Option<Completion> {
-        let (cq, bus) = (&mut self.cq, &self.bus);
+        let (cq, bus) = (&mut self.cq.ring, &self.cq.bus);
         let Some(cqe) = cq.peek(bus) else {
-            let is_settled = self.signals.changed.is_empty()
+            let is_settled = self.cq.signals.changed.is_empty()
                 && self.abandoned.is_empty()
                 && self.draining.is_none();
             return if is_settled {
@@ -80,11 +82,11 @@ impl<P: Platform> QueueSet<P> {
         let Some(queue) = self.queues.qps.by_number(cqe.vlan_my_qpn().qpn()) else {
             return self.poll_unusual(OWNED);
         };
-        let (sq, rq) = (&mut queue.sq, &mut queue.rq);
+        let (sq, rq) = (&mut queue.qp.sq, &mut queue.qp.rq);
         if RECEIVED.contains(&cqe.sr_opcode) && rq.is_plain() && rq.wq.outstanding() != 0 {
             let oldest = rq.wq.tail;
             rq.complete(1);
-            let completion = received::<OWNED>(queue.handle, rq.wq.request(oldest), &cqe, bus);
+            let completion = received::<OWNED>(queue.qp.handle.0, rq.wq.request(oldest), &cqe, bus);
             cq.consume(1, bus);
             return Some(completion);
         }
@@ -108,7 +110,7 @@ impl<P: Platform> QueueSet<P> {
         if !OWNED || unsignalled == 0 {
             cq.consume(1, bus);
         }
-        Some(Completion::new(queue.handle, sr_opcode, request))
+        Some(Completion::new(queue.qp.handle.0, sr_opcode, request))
     }
 
     #[inline(always)] // For "poll one completion".
@@ -150,7 +152,7 @@ impl<P: Platform> QueueSet<P> {
         limit: usize,
         each: &mut impl FnMut(Completion),
     ) -> usize {
-        let (cq, bus) = (&mut self.cq, &self.bus);
+        let (cq, bus) = (&mut self.cq.ring, &self.cq.bus);
         let Some(first) = cq.peek(bus) else {
             return 0;
         };
@@ -158,7 +160,7 @@ impl<P: Platform> QueueSet<P> {
         let Some(queue) = self.queues.qps.by_number(vlan_my_qpn.qpn()) else {
             return 0;
         };
-        let (origin, sq, rq) = (queue.handle, &mut queue.sq, &mut queue.rq);
+        let (origin, sq, rq) = (queue.qp.handle.0, &mut queue.qp.sq, &mut queue.qp.rq);
         let is_ours = |cqe: &Cqe<'_, _>| cqe.vlan_my_qpn() == vlan_my_qpn;
         let mut done = 0;
         if first.is_send() && sq.is_plain() {
@@ -194,7 +196,7 @@ impl<P: Platform> QueueSet<P> {
 #[inline(always)] // For "poll one completion".
 fn received<const OWNED: bool>(
     origin: Handle,
-    request: &mut WorkRequest,
+    request: &mut WorkRequest<Buffer>,
     cqe: &Cqe<'_, impl Bus>,
     bus: &impl Bus,
 ) -> Completion {

@@ -3,32 +3,33 @@
 use bareverbs_hal::Bus;
 
 use crate::memory::Buffer;
-use crate::queue::ring::Wq;
-use crate::queue::rq::ReceiveQueue;
-use crate::queue::srq::SharedReceiveQueue;
-use crate::queue::wqe::UNIT;
-use crate::queue::{Completion, GRH_LEN, WITH_SRQ};
+use crate::queue::{Completion, GRH_LEN};
+use crate::verbs::WITH_SRQ;
+use crate::verbs::ring::Wq;
+use crate::verbs::rq::ReceiveQueue;
+use crate::verbs::srq::SharedRing;
+use crate::verbs::wqe::UNIT;
 
 const IPV4_HEADER_LEN: usize = 20;
 
 /// An outstanding receive.
 pub(super) enum Receive<'a> {
-    Oldest(&'a mut ReceiveQueue),
-    Shared(&'a mut SharedReceiveQueue, u16),
+    Oldest(&'a mut ReceiveQueue<Buffer>),
+    Shared(&'a mut SharedRing<Buffer>, u16),
 }
 
 impl<'a> Receive<'a> {
-    pub(super) fn oldest(queue: &'a mut ReceiveQueue) -> Option<Self> {
+    pub(super) fn oldest(queue: &'a mut ReceiveQueue<Buffer>) -> Option<Self> {
         (queue.wq.outstanding() != 0).then_some(Self::Oldest(queue))
     }
 
-    pub(super) fn shared(queue: &'a mut SharedReceiveQueue, wqe_index: u16) -> Option<Self> {
+    pub(super) fn shared(queue: &'a mut SharedRing<Buffer>, wqe_index: u16) -> Option<Self> {
         queue
             .is_posted(wqe_index)
             .then_some(Self::Shared(queue, wqe_index))
     }
 
-    fn request(&mut self) -> (u32, &mut Wq<UNIT>) {
+    fn request(&mut self) -> (u32, &mut Wq<UNIT, Buffer>) {
         match self {
             Self::Oldest(queue) => (queue.wq.tail, &mut queue.wq),
             Self::Shared(queue, wqe_index) => ((*wqe_index).into(), &mut queue.wq),

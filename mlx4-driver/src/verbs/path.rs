@@ -59,7 +59,7 @@ impl Global {
         Self { flow_label, ..self }
     }
 
-    pub(super) fn class_and_flow(&self) -> ClassAndFlow {
+    pub(crate) fn class_and_flow(&self) -> ClassAndFlow {
         ClassAndFlow::new()
             .with_class(self.traffic_class)
             .with_flow(self.flow_label % (1 << ClassAndFlow::FLOW_BITS))
@@ -68,11 +68,11 @@ impl Global {
 
 /// The first word of a global route header, which contexts and datagram segments imitate.
 #[bitfield(u32, order = Msb)]
-pub(super) struct ClassAndFlow {
+pub(crate) struct ClassAndFlow {
     /// The IP version in a header; the service level in a datagram segment.
     #[bits(4)]
     pub(crate) lead: u8,
-    pub(super) class: u8,
+    pub(crate) class: u8,
     #[bits(20)]
     pub(crate) flow: u32,
 }
@@ -125,9 +125,9 @@ impl Ethernet {
 
 #[cfg(feature = "roce")]
 #[bitfield(u16, order = Msb)]
-pub(super) struct VlanTag {
+pub(crate) struct VlanTag {
     #[bits(3)]
-    pub(super) priority: u8,
+    pub(crate) priority: u8,
     __: bool,
     #[bits(12)]
     id: u16,
@@ -229,7 +229,7 @@ impl Path {
     }
 
     /// The service level in the four bits that the card has for it.
-    pub(super) fn level(&self) -> u8 {
+    pub(crate) fn level(&self) -> u8 {
         match self.link_layer() {
             LinkLayer::InfiniBand => self.service_level % 16,
             LinkLayer::Ethernet => (self.service_level % 8) << 1,
@@ -244,7 +244,7 @@ impl Path {
 
     /// The card's code for the fastest rate within the limit, of those that are a bit in `offered`;
     /// or for no limit, if there is none. No port is much faster than the rates listed here.
-    pub(super) fn rate_code(&self, offered: u16) -> u8 {
+    pub(crate) fn rate_code(&self, offered: u16) -> u8 {
         const OFFSET: u8 = 5;
         /// 40, 30, 20, 10, 5 and 2.5 Gb/s.
         const FASTEST_FIRST: &[u8] = &[7, 4, 6, 3, 5, 2];
@@ -254,7 +254,7 @@ impl Path {
     }
 
     #[cfg(feature = "roce")]
-    pub(super) fn vlan_tag(&self) -> Option<VlanTag> {
+    pub(crate) fn vlan_tag(&self) -> Option<VlanTag> {
         let (_, id) = self.ethernet?.vlan?;
         Some(
             VlanTag::new()

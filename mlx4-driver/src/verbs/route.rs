@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use super::Path;
+use super::path::Path;
 use crate::{Error, Mtu, Psn, Qpn};
 
 const RNR_UNIT: Duration = Duration::from_micros(10);
@@ -19,14 +19,14 @@ pub struct Route {
     pub(crate) path: Path,
     pub(crate) peer: Qpn,
     pub(crate) mtu: Mtu,
-    pub(super) send_psn: Psn,
-    pub(super) receive_psn: Psn,
+    pub(crate) send_psn: Psn,
+    pub(crate) receive_psn: Psn,
     pub(crate) initiator_depth: u8,
     pub(crate) responder_depth: u8,
-    pub(super) ack_timeout: u8,
-    pub(super) retries: u8,
-    pub(super) rnr_retries: u8,
-    pub(super) rnr_code: u8,
+    pub(crate) ack_timeout: u8,
+    pub(crate) retries: u8,
+    pub(crate) rnr_retries: u8,
+    pub(crate) rnr_code: u8,
 }
 
 impl Route {
@@ -81,7 +81,7 @@ impl Route {
     }
 
     /// Sends a message again up to this many times while the peer has no receive for it. The
-    /// default, 7, means for ever: [`stalled_for`](super::QueueSet::stalled_for) shows the wait.
+    /// default, 7, means for ever: [`stalled_for`](crate::queue::QueueSet::stalled_for) shows the wait.
     pub const fn rnr_retries(self, rnr_retries: u8) -> Self {
         Self {
             rnr_retries,
@@ -133,7 +133,7 @@ impl Route {
 }
 
 /// The delays go 1, 2, 3, 4, 6, 8, 12 and so on, with code 0 as the last and longest.
-pub(super) fn rnr_delay(code: u8) -> Duration {
+pub(crate) fn rnr_delay(code: u8) -> Duration {
     let code = if code == 0 { TIMER_CODES } else { code };
     RNR_UNIT * (((2 + u32::from(code % 2)) << (code / 2)) / 2)
 }

@@ -1,4 +1,4 @@
-//! The completion queue, and the layout of its entries with the names of Linux's `mlx4_cqe`.
+//! A ring of CQEs, and their layout with the names of Linux's `mlx4_cqe`.
 
 use core::mem::offset_of;
 use core::ops::Range;
@@ -9,6 +9,7 @@ use zerocopy::FromBytes;
 use zerocopy::big_endian::{U16, U32};
 
 use super::ring::{DoorbellRecord, Entry, Ring, Shape};
+use crate::RemoteKey;
 
 /// The card hears of our progress once in this many CQEs, which keeps a shared cache line quiet.
 const REPORT_EVERY: u32 = 64;
@@ -40,23 +41,37 @@ const CQE: usize = size_of::<Layout>();
 /// What a receive's CQE says about the message. None of it is needed to keep the rings sound.
 #[derive(Clone, Copy, Debug, Default, FromBytes)]
 #[repr(C, align(4))]
-pub(super) struct MessageFields {
+pub(crate) struct MessageFields {
     /// Immediate data, the invalidated rkey, or a management datagram's P_Key index.
-    pub(super) immed_rss_invalid: U32,
-    pub(super) g_mlpath_rqpn: U32,
-    pub(super) sl_vid: U16,
+    pub(crate) immed_rss_invalid: U32,
+    pub(crate) g_mlpath_rqpn: U32,
+    pub(crate) sl_vid: U16,
     /// On InfiniBand the first two bytes are the sender's LID.
-    pub(super) smac: [u8; 6],
+    pub(crate) smac: [u8; 6],
 }
 
 impl MessageFields {
-    pub(super) fn source(&self) -> GMlpathRqpn {
+    pub(crate) fn source(&self) -> GMlpathRqpn {
         GMlpathRqpn(self.g_mlpath_rqpn.get())
+    }
+
+    #[inline]
+    pub(crate) fn immediate(&self, sr_opcode: u8) -> Option<u32> {
+        matches!(
+            sr_opcode,
+            opcode::RECV_RDMA_WRITE_IMM | opcode::RECV_SEND_IMM
+        )
+        .then(|| self.immed_rss_invalid.get())
+    }
+
+    #[inline]
+    pub(crate) fn invalidated(&self, sr_opcode: u8) -> Option<RemoteKey> {
+        (sr_opcode == opcode::RECV_SEND_INVAL).then(|| RemoteKey::new(self.immed_rss_invalid.get()))
     }
 }
 
 #[bitfield(u32, order = Msb)]
-pub(super) struct GMlpathRqpn {
+pub(crate) struct GMlpathRqpn {
     pub(crate) has_grh: bool,
     #[bits(7)]
     pub(crate) path_bits: u8,
@@ -67,25 +82,25 @@ pub(super) struct GMlpathRqpn {
 
 /// The first word of a CQE, left in the card's byte order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes)]
-pub(super) struct VlanMyQpn(u32);
+pub(crate) struct VlanMyQpn(u32);
 
 impl VlanMyQpn {
     #[inline]
-    pub(super) fn qpn(self) -> u32 {
+    pub(crate) fn qpn(self) -> u32 {
         u32::from_be(self.0) & NUMBER_MASK
     }
 
-    pub(super) fn has_vlan(self) -> bool {
+    pub(crate) fn has_vlan(self) -> bool {
         const CVLAN_PRESENT: u32 = 1 << 29;
         u32::from_be(self.0) & CVLAN_PRESENT != 0
     }
 }
 
 /// The values of `owner_sr_opcode`. That of a send is `IS_SEND` with its WQE's opcode.
-pub(super) mod opcode {
+pub(crate) mod opcode {
     use core::ops::Range;
 
-    pub(super) const OWNER: u8 = 0x80;
+    pub(crate) const OWNER: u8 = 0x80;
     pub(crate) const IS_SEND: u8 = 0x40;
     pub(crate) const MASK: u8 = 0x1f;
 
@@ -105,7 +120,7 @@ pub(super) mod opcode {
 pub(crate) struct Cqe<'a, B> {
     entry: Entry<'a, B, CQE>,
     /// Its `owner_sr_opcode` without the owner bit.
-    pub(super) sr_opcode: u8,
+    pub(crate) sr_opcode: u8,
 }
 
 impl<'a, B: Bus> Cqe<'a, B> {
@@ -126,32 +141,32 @@ impl<'a, B: Bus> Cqe<'a, B> {
         Some(Self { entry, sr_opcode })
     }
 
-    pub(super) fn is_send(&self) -> bool {
+    pub(crate) fn is_send(&self) -> bool {
         self.sr_opcode & opcode::IS_SEND != 0
     }
 
-    pub(super) fn opcode(&self) -> u8 {
+    pub(crate) fn opcode(&self) -> u8 {
         self.sr_opcode & opcode::MASK
     }
 
     #[inline]
-    pub(super) fn vlan_my_qpn(&self) -> VlanMyQpn {
+    pub(crate) fn vlan_my_qpn(&self) -> VlanMyQpn {
         self.entry.read(offset_of!(Layout, vlan_my_qpn))
     }
 
     #[inline]
-    pub(super) fn message(&self) -> MessageFields {
+    pub(crate) fn message(&self) -> MessageFields {
         self.entry.read(offset_of!(Layout, message))
     }
 
     #[inline]
-    pub(super) fn byte_cnt(&self) -> u32 {
+    pub(crate) fn byte_cnt(&self) -> u32 {
         self.entry.load32(offset_of!(Layout, byte_cnt))
     }
 
     /// The low bits of a send's counter, or the WQE of a shared receive queue.
     #[inline]
-    pub(super) fn wqe_index(&self) -> u16 {
+    pub(crate) fn wqe_index(&self) -> u16 {
         let [high, low, ..] = self
             .entry
             .load32(offset_of!(Layout, wqe_index))
@@ -159,12 +174,12 @@ impl<'a, B: Bus> Cqe<'a, B> {
         u16::from_be_bytes([high, low])
     }
 
-    pub(super) fn bytes(&self) -> [u8; CQE] {
+    pub(crate) fn bytes(&self) -> [u8; CQE] {
         self.entry.read(0)
     }
 
     /// Why a request failed: the syndrome, and the vendor's own.
-    pub(super) fn syndromes(&self) -> (u8, u8) {
+    pub(crate) fn syndromes(&self) -> (u8, u8) {
         let word = self.entry.load32(offset_of!(Layout, wqe_index));
         let [.., vendor_err_syndrome, syndrome] = word.to_be_bytes();
         (syndrome, vendor_err_syndrome)
@@ -187,7 +202,7 @@ struct Arm {
     number: u32,
 }
 
-pub(crate) struct CompletionQueue {
+pub(crate) struct CqRing {
     ring: Ring<CQE>,
     /// CQEs consumed, counting on past the end of the ring.
     cons_index: u32,
@@ -198,7 +213,7 @@ pub(crate) struct CompletionQueue {
     pub(crate) resized: Option<Ring<CQE>>,
 }
 
-impl CompletionQueue {
+impl CqRing {
     /// The card counts CQEs in 24 bits, and must tell one pass from the next.
     pub(crate) const MOST_ENTRIES: u32 = 1 << 22;
 
@@ -247,7 +262,7 @@ impl CompletionQueue {
 
     /// Each CQE from the next to the end of the ring, if the card has written it with one of `opcodes`.
     #[inline]
-    pub(super) fn peek_ahead<'a, B: Bus>(
+    pub(crate) fn peek_ahead<'a, B: Bus>(
         &self,
         opcodes: Range<u8>,
         bus: &'a B,
@@ -259,7 +274,7 @@ impl CompletionQueue {
     /// Passes `count` CQEs. Nothing has been posted since the first of them was read, so the card
     /// cannot yet need their room.
     #[inline]
-    pub(super) fn consume(&mut self, count: u32, bus: &impl Bus) {
+    pub(crate) fn consume(&mut self, count: u32, bus: &impl Bus) {
         self.cons_index = self.cons_index.wrapping_add(count);
         if self.cons_index % REPORT_EVERY < count {
             self.set_ci(bus);
@@ -275,7 +290,7 @@ impl CompletionQueue {
     }
 
     /// How many CQEs the card has written that have not been consumed.
-    pub(super) fn waiting(&self, bus: &impl Bus) -> u32 {
+    pub(crate) fn waiting(&self, bus: &impl Bus) -> u32 {
         let is_written = |ahead: &u32| {
             let index = self.cons_index.wrapping_add(*ahead);
             let word = (self.ring.entry(index, bus)).load32(offset_of!(Layout, owner_sr_opcode));
@@ -285,7 +300,7 @@ impl CompletionQueue {
     }
 
     /// Passes a resize marker: the card has gone on in the new ring.
-    pub(super) fn switch_rings(&mut self, bus: &impl Bus) {
+    pub(crate) fn switch_rings(&mut self, bus: &impl Bus) {
         if let Some(ring) = self.resized.take() {
             self.ring = ring;
         }
@@ -294,7 +309,7 @@ impl CompletionQueue {
     }
 
     /// Notes a request for an event in the record, and returns the doorbell that must follow.
-    pub(super) fn arm(&mut self, cqn: u32, events: u8, solicited: bool, bus: &impl Bus) -> [u8; 8] {
+    pub(crate) fn arm(&mut self, cqn: u32, events: u8, solicited: bool, bus: &impl Bus) -> [u8; 8] {
         self.set_ci(bus);
         let cons_index = self.cons_index & NUMBER_MASK;
         let arm = Arm::new()
@@ -315,9 +330,9 @@ mod tests {
 
     use super::*;
 
-    const SHAPE: Shape = CompletionQueue::shape(CompletionQueue::entries_for(1));
+    const SHAPE: Shape = CqRing::shape(CqRing::entries_for(1));
 
-    fn with_cq(test: impl FnOnce(CompletionQueue)) {
+    fn with_cq(test: impl FnOnce(CqRing)) {
         let mut memory = [0u64; SHAPE.bytes() / 8 + 1];
         let memory = NonNull::from(memory.as_mut_bytes());
         // SAFETY: the memory outlives both rings, and is not used otherwise.
@@ -325,7 +340,7 @@ mod tests {
             let record = Ring::new(memory, SHAPE.bytes(), DoorbellRecord::SHAPE);
             (Ring::new(memory, 0, SHAPE), record)
         };
-        test(CompletionQueue::new(ring, record, &CoherentBus));
+        test(CqRing::new(ring, record, &CoherentBus));
     }
 
     #[test]

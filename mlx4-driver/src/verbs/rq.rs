@@ -8,17 +8,18 @@ use core::mem::offset_of;
 
 use bareverbs_hal::Bus;
 
-use super::Segment;
-use super::payload::{Data, Element};
 use super::ring::{DoorbellRecord, Entry, Shape, Wq};
+use super::sge::{Segment, Sge};
 use super::wqe::{DataSeg, INVALID_LKEY, UNIT};
 use crate::LocalKey;
+use crate::error::{PostError, Verb};
 
 /// More than the longest InfiniBand packet, and than the longest frame that a port takes.
 pub(crate) const OVERFLOW_BYTES: usize = 12 << 10;
 
-pub(crate) struct ReceiveQueue {
-    pub(crate) wq: Wq<UNIT>,
+/// `T` is what its owner keeps for each SGE.
+pub(crate) struct ReceiveQueue<T = ()> {
+    pub(crate) wq: Wq<UNIT, T>,
     record: DoorbellRecord,
     is_open: bool,
     /// Where the head runs out of [room for a lone SGE](Self::has_single_room).
@@ -40,9 +41,11 @@ impl ReceiveQueue {
         let stride = sges.next_power_of_two() * UNIT as u32;
         Shape { entries, stride }
     }
+}
 
+impl<T> ReceiveQueue<T> {
     /// A queue that is closed until [`set_open`](Self::set_open).
-    pub(crate) fn new(wq: Wq<UNIT>, record: DoorbellRecord, overflow: Option<Segment>) -> Self {
+    pub(crate) fn new(wq: Wq<UNIT, T>, record: DoorbellRecord, overflow: Option<Segment>) -> Self {
         Self {
             overflow: overflow.filter(|_| wq.depth != 0),
             wq,
@@ -54,13 +57,13 @@ impl ReceiveQueue {
     }
 
     /// Opens the queue and counts from zero, as the card does after a reset.
-    pub(super) fn restart(&mut self, bus: &impl Bus) {
+    pub(crate) fn restart(&mut self, bus: &impl Bus) {
         (self.wq.head, self.wq.tail) = (0, 0);
         self.record.set(0, 0, bus);
         self.set_open(true);
     }
 
-    pub(super) fn set_open(&mut self, open: bool) {
+    pub(crate) fn set_open(&mut self, open: bool) {
         self.is_open = open && self.wq.depth != 0;
         self.single_step = (self.is_open && self.wq.ring().stride() == UNIT).into();
         self.single_end = match self.single_step {
@@ -69,56 +72,50 @@ impl ReceiveQueue {
         };
     }
 
-    pub(super) fn is_open(&self) -> bool {
-        self.is_open
-    }
-
-    pub(super) fn has_room(&self) -> bool {
-        self.is_open && self.wq.outstanding() < self.wq.depth
+    /// Says why it takes no receive, if so.
+    pub(crate) fn check_room(&self) -> Result<(), PostError> {
+        match self.wq.depth {
+            0 => Err(PostError::Unsupported(Verb::Receive)),
+            _ if !self.is_open => Err(PostError::Closed),
+            depth if self.wq.outstanding() == depth => Err(PostError::Full),
+            _ => Ok(()),
+        }
     }
 
     /// Whether it has room, and WQEs of just one SGE: all in one comparison.
     #[inline]
-    pub(super) fn has_single_room(&self) -> bool {
+    pub(crate) fn has_single_room(&self) -> bool {
         self.wq.head != self.single_end
     }
 
-    /// Posts to a queue that [has room](Self::has_room).
-    pub(super) fn post(&mut self, wr_id: u64, sink: impl Data, bus: &impl Bus) {
-        debug_assert!(self.has_room());
-        self.list(self.wq.head, bus).offer(&sink, self.overflow);
-        let counter = self.push(wr_id, sink);
+    /// Posts to a queue that [has room](Self::check_room), and gives the request's counter.
+    pub(crate) fn post(&mut self, wr_id: u64, list: &[impl Sge], bus: &impl Bus) -> u32 {
+        let counter = self.push(wr_id);
+        self.list(counter, bus).offer(list, self.overflow);
         self.set_open(true);
         self.ring_doorbell(counter, bus);
+        counter
     }
 
-    /// Posts a sink that is just `sge`, which is not empty and so fills the WQE, to a queue with
-    /// [room for that](Self::has_single_room).
+    /// Takes the next WQE for a request, and gives its counter.
     #[inline]
-    pub(super) fn post_single<D: Data>(
-        &mut self,
-        wr_id: u64,
-        sink: D,
-        sge: Segment,
-        bus: &impl Bus,
-    ) {
-        let counter = self.push(wr_id, sink);
+    pub(crate) fn push(&mut self, wr_id: u64) -> u32 {
+        let counter = self.wq.head;
+        self.wq.head = counter.wrapping_add(1);
+        self.wq.request(counter).wr_id = wr_id;
+        counter
+    }
+
+    /// Posts what has been [pushed](Self::push) to a queue with [room](Self::has_single_room) for
+    /// just `sge`, which is of an `E`. It is not empty, and so fills the WQE.
+    #[inline]
+    pub(crate) fn post_single<E: Sge>(&mut self, counter: u32, sge: Segment, bus: &impl Bus) {
         let wqe = self.wq.ring().entry(counter, bus);
-        match D::Element::RAW {
+        match E::RAW {
             true => sge.store_packed(wqe, 0),
             false => sge.store(wqe, 0),
         }
         self.ring_doorbell(counter, bus);
-    }
-
-    /// Keeps a request, and returns its counter.
-    #[inline]
-    fn push(&mut self, wr_id: u64, sink: impl Data) -> u32 {
-        let counter = self.wq.head;
-        self.wq.head = counter.wrapping_add(1);
-        self.wq.request(counter).wr_id = wr_id;
-        sink.keep(&mut self.wq, counter);
-        counter
     }
 
     /// Gives the card the WQEs up to and including `last`.
@@ -131,13 +128,13 @@ impl ReceiveQueue {
 
     /// Whether its WQ [is plain](Wq::is_plain), and no message can have overflowed.
     #[inline]
-    pub(super) fn is_plain(&self) -> bool {
+    pub(crate) fn is_plain(&self) -> bool {
         self.overflow.is_none() && self.wq.is_plain()
     }
 
     /// Counts the `count` oldest receives as complete.
     #[inline]
-    pub(super) fn complete(&mut self, count: u32) {
+    pub(crate) fn complete(&mut self, count: u32) {
         self.wq.tail = self.wq.tail.wrapping_add(count);
         self.single_end = self.single_end.wrapping_add(count * self.single_step);
     }
@@ -147,12 +144,12 @@ impl ReceiveQueue {
     }
 
     /// Whether `len` bytes have reached the overflow SGE of the oldest receive.
-    pub(super) fn has_overflowed(&self, len: u32, bus: &impl Bus) -> bool {
+    pub(crate) fn has_overflowed(&self, len: u32, bus: &impl Bus) -> bool {
         self.overflow.is_some() && u64::from(len) > self.list(self.wq.tail, bus).room(self.overflow)
     }
 
     /// Posts the oldest receive again, once the card has finished with it.
-    pub(super) fn repost(&mut self, bus: &impl Bus) {
+    pub(crate) fn repost(&mut self, bus: &impl Bus) {
         let (from, to) = (self.wq.tail, self.wq.head);
         self.list(to, bus).set(&mut self.list(from, bus).sges());
         self.wq.relocate(from, to);
@@ -163,14 +160,14 @@ impl ReceiveQueue {
 }
 
 /// The SGEs of a receive WQE, which the card reads only once the doorbell record counts it.
-pub(super) struct SgList<'a, B> {
+pub(crate) struct SgList<'a, B> {
     wqe: Entry<'a, B, UNIT>,
     start: usize,
 }
 
 impl<'a, B: Bus> SgList<'a, B> {
     /// The list from `start` to the end of `wqe`.
-    pub(super) fn new(wqe: Entry<'a, B, UNIT>, start: usize) -> Self {
+    pub(crate) fn new(wqe: Entry<'a, B, UNIT>, start: usize) -> Self {
         Self { wqe, start }
     }
 
@@ -178,7 +175,7 @@ impl<'a, B: Bus> SgList<'a, B> {
         (self.start / UNIT..self.wqe.len() / UNIT).map(|unit| unit * UNIT)
     }
 
-    pub(super) fn sges(&self) -> impl Iterator<Item = Segment> {
+    pub(crate) fn sges(&self) -> impl Iterator<Item = Segment> {
         self.offsets().map_while(|offset| {
             let [len, lkey, high, low] = [0, 4, 8, 12].map(|word| self.wqe.load32(offset + word));
             let addr = u64::from(high) << u32::BITS | u64::from(low);
@@ -187,23 +184,20 @@ impl<'a, B: Bus> SgList<'a, B> {
     }
 
     /// The bytes that fit before `overflow`.
-    pub(super) fn room(&self, overflow: Option<Segment>) -> u64 {
+    pub(crate) fn room(&self, overflow: Option<Segment>) -> u64 {
         let own = self.sges().take_while(|&sge| Some(sge) != overflow);
         own.map(|sge| u64::from(sge.len())).sum()
     }
 
-    /// Offers all the capacity of `sink`, and then `overflow`. What the card makes of an empty SGE
+    /// Offers all the capacity of `list`, and then `overflow`. What the card makes of an empty SGE
     /// is unknown, so none is written.
-    pub(super) fn offer(&self, sink: &impl Data, overflow: Option<Segment>) {
-        let own = sink
-            .elements()
-            .iter()
-            .map(|each| each.to_fill(self.wqe.bus));
+    pub(crate) fn offer(&self, list: &[impl Sge], overflow: Option<Segment>) {
+        let own = list.iter().map(|each| each.to_fill(self.wqe.bus));
         self.set(&mut own.filter(|sge| sge.len() != 0).chain(overflow));
     }
 
     /// Rewrites a list that the card does not hold. A full one has no end marker.
-    pub(super) fn set(&self, sges: &mut dyn Iterator<Item = Segment>) {
+    pub(crate) fn set(&self, sges: &mut dyn Iterator<Item = Segment>) {
         for offset in self.offsets() {
             match sges.next() {
                 Some(sge) => sge.store(self.wqe, offset),
@@ -214,7 +208,7 @@ impl<'a, B: Bus> SgList<'a, B> {
 
     /// Puts an end marker in the place of every SGE.
     #[cfg(feature = "srq")]
-    pub(super) fn clear(&self) {
+    pub(crate) fn clear(&self) {
         self.offsets().for_each(|offset| self.end_at(offset));
     }
 

@@ -1,15 +1,14 @@
-//! Rings of WQEs and CQEs, and the wr_id and buffers that are kept beside each WQE.
+//! Rings of WQEs and CQEs, and the wr_id and whatever else is kept beside each WQE.
 //!
 //! All access to a ring goes through an [`Entry`], which knows its bounds. A ring is indexed by a
 //! counter that runs on past its end, so no index is out of range.
 
-use core::mem;
 use core::ptr::NonNull;
 
 use bareverbs_hal::{Bus, OutOfTableMemory, Table, TableMemory};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::memory::Buffer;
+use crate::error::PostError;
 
 /// The shape of a ring. Both figures are powers of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,7 +95,7 @@ impl<const MIN: usize> Ring<MIN> {
 
     /// The entries from `counter` to the end of a ring whose stride is `MIN`.
     #[inline]
-    pub(super) fn rest_of_pass<'a, B>(
+    pub(crate) fn rest_of_pass<'a, B>(
         &self,
         counter: u32,
         bus: &'a B,
@@ -113,7 +112,7 @@ impl<const MIN: usize> Ring<MIN> {
 }
 
 impl DoorbellRecord {
-    pub(super) const SHAPE: Shape = Shape {
+    pub(crate) const SHAPE: Shape = Shape {
         entries: 1,
         stride: 8,
     };
@@ -136,13 +135,13 @@ impl DoorbellRecord {
 pub struct Entry<'a, B, const MIN: usize> {
     start: NonNull<u8>,
     len: usize,
-    pub(super) bus: &'a B,
+    pub(crate) bus: &'a B,
 }
 
 impl<B: Bus, const MIN: usize> Entry<'_, B, MIN> {
     /// Where `len` bytes at `offset` are.
     #[inline]
-    pub(super) fn span(&self, offset: usize, len: usize) -> NonNull<u8> {
+    pub(crate) fn span(&self, offset: usize, len: usize) -> NonNull<u8> {
         let end = offset.saturating_add(len);
         assert!(end <= MIN || end <= self.len);
         // SAFETY: just checked against the stride, which is at least `MIN`.
@@ -157,44 +156,44 @@ impl<B: Bus, const MIN: usize> Entry<'_, B, MIN> {
     }
 
     #[inline]
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.len
     }
 
     #[inline]
-    pub(super) fn load32(&self, offset: usize) -> u32 {
+    pub(crate) fn load32(&self, offset: usize) -> u32 {
         // SAFETY: a field is aligned, and within the ring.
         u32::from_be(unsafe { self.bus.load32(self.field(offset)) })
     }
 
     /// Reads from an entry that the card has finished with. What is not used is not loaded.
     #[inline]
-    pub(super) fn read<T: FromBytes>(&self, offset: usize) -> T {
+    pub(crate) fn read<T: FromBytes>(&self, offset: usize) -> T {
         // SAFETY: a field is aligned and within the ring, and any bytes are a `T`.
         unsafe { self.field(offset).read() }
     }
 
     #[inline]
-    pub(super) fn store32(&self, offset: usize, value: u32) {
+    pub(crate) fn store32(&self, offset: usize, value: u32) {
         // SAFETY: a field is aligned, and within the ring.
         unsafe { self.bus.store32(self.field(offset), value.to_be()) }
     }
 
     #[inline]
-    pub(super) fn store64(&self, offset: usize, value: u64) {
+    pub(crate) fn store64(&self, offset: usize, value: u64) {
         // SAFETY: a field is aligned, and within the ring.
         unsafe { self.bus.store64(self.field(offset), value.to_be()) }
     }
 
     #[inline]
-    pub(super) fn store_bytes(&self, offset: usize, bytes: &[u8]) {
+    pub(crate) fn store_bytes(&self, offset: usize, bytes: &[u8]) {
         // SAFETY: a span is within the ring, which no reference such as `bytes` points into.
         unsafe { self.bus.store_bytes(self.span(offset, bytes.len()), bytes) }
     }
 
     /// Stores a WQE segment, in no particular order.
     #[inline]
-    pub(super) fn store_segment<T: IntoBytes + Immutable>(&self, offset: usize, segment: &T) {
+    pub(crate) fn store_segment<T: IntoBytes + Immutable>(&self, offset: usize, segment: &T) {
         let (double_words, _) = segment.as_bytes().as_chunks::<8>();
         for (index, bytes) in double_words.iter().enumerate() {
             self.store64(offset + index * bytes.len(), u64::from_be_bytes(*bytes));
@@ -211,48 +210,37 @@ impl<B, const MIN: usize> Clone for Entry<'_, B, MIN> {
 impl<B, const MIN: usize> Copy for Entry<'_, B, MIN> {}
 
 /// An outstanding work request, kept where the card cannot reach it.
-#[derive(Default)]
-pub(super) struct WorkRequest {
-    pub(super) wr_id: u64,
-    buffer: Option<Buffer>,
-}
-
-impl WorkRequest {
-    /// The wr_id of a finished request of a [plain](Wq::is_plain) queue and, if `OWNED`, its buffer,
-    /// which then holds `filled` bytes if that is given.
-    #[inline]
-    pub(super) fn finish<const OWNED: bool>(
-        &mut self,
-        filled: Option<u32>,
-        bus: &impl Bus,
-    ) -> (u64, Option<Buffer>) {
-        let mut buffer = if OWNED { self.buffer.take() } else { None };
-        if let Some(buffer) = &mut buffer {
-            buffer.reclaim(filled, bus);
-        }
-        (self.wr_id, buffer)
-    }
+pub(crate) struct WorkRequest<T> {
+    pub(crate) wr_id: u64,
+    /// What the queue's owner keeps for the first SGE.
+    pub(crate) first: Option<T>,
 }
 
 /// What send, receive and shared receive queues have alike: a ring, and a request for each WQE.
-pub struct Wq<const MIN: usize> {
+pub struct Wq<const MIN: usize, T> {
     ring: Ring<MIN>,
     /// As many as the ring has entries.
-    requests: Table<WorkRequest>,
-    /// The second and later buffers of lists: `max_sge - 1` places for each request.
-    extras: Table<Option<Buffer>>,
+    requests: Table<WorkRequest<T>>,
+    /// What is kept for the second and later SGEs: `max_sge - 1` places for each request.
+    extras: Table<Option<T>>,
     max_sge: u32,
-    /// How many extras are in use, plus the first buffers that are only kept alive.
-    irregular: u32,
+    /// How many of the things kept need more than the shortest way of completing.
+    pub(crate) irregular: u32,
     /// Requests posted, counting on past the end of the ring.
-    pub(super) head: u32,
+    pub(crate) head: u32,
     /// Requests completed.
-    pub(super) tail: u32,
+    pub(crate) tail: u32,
     /// The most that may be outstanding.
     pub(crate) depth: u32,
 }
 
-impl<const MIN: usize> Wq<MIN> {
+impl<const MIN: usize, T> Wq<MIN, T> {
+    pub(crate) fn table_bytes(shape: Shape, max_sge: u32) -> usize {
+        let entries = shape.entries.max(1) as usize;
+        Table::<WorkRequest<T>>::bytes_for(entries)
+            + Table::<Option<T>>::bytes_for(entries * (max_sge as usize - 1))
+    }
+
     pub(crate) fn new(
         memory: &mut dyn TableMemory,
         ring: Ring<MIN>,
@@ -262,7 +250,10 @@ impl<const MIN: usize> Wq<MIN> {
         let entries = ring.entries() as usize;
         Ok(Self {
             ring,
-            requests: Table::from_fn(memory, entries, |_| WorkRequest::default())?,
+            requests: Table::from_fn(memory, entries, |_| WorkRequest {
+                wr_id: 0,
+                first: None,
+            })?,
             extras: Table::from_fn(memory, entries * (max_sge as usize - 1), |_| None)?,
             max_sge,
             irregular: 0,
@@ -273,7 +264,7 @@ impl<const MIN: usize> Wq<MIN> {
     }
 
     #[inline]
-    pub(super) fn ring(&self) -> &Ring<MIN> {
+    pub(crate) fn ring(&self) -> &Ring<MIN> {
         &self.ring
     }
 
@@ -284,18 +275,18 @@ impl<const MIN: usize> Wq<MIN> {
 
     /// The longest list that a request may carry.
     #[inline]
-    pub(super) fn max_sge(&self) -> usize {
+    pub(crate) fn max_sge(&self) -> usize {
         self.max_sge as usize
     }
 
-    /// Whether no request has more than one buffer, or one that is only kept alive.
+    /// Whether nothing that is kept is irregular.
     #[inline]
-    pub(super) fn is_plain(&self) -> bool {
+    pub(crate) fn is_plain(&self) -> bool {
         self.irregular == 0
     }
 
     #[inline]
-    pub(super) fn request(&mut self, counter: u32) -> &mut WorkRequest {
+    pub(crate) fn request(&mut self, counter: u32) -> &mut WorkRequest<T> {
         let index = self.ring.index(counter) as usize;
         // SAFETY: `new` made a request for each index of the ring, and neither is ever replaced.
         unsafe { self.requests.get_unchecked_mut(index) }
@@ -303,7 +294,7 @@ impl<const MIN: usize> Wq<MIN> {
 
     /// Up to `limit` of the oldest outstanding requests, as far as the end of the ring.
     #[inline]
-    pub(super) fn oldest(&mut self, limit: usize) -> &mut [WorkRequest] {
+    pub(crate) fn oldest(&mut self, limit: usize) -> &mut [WorkRequest<T>] {
         let (first, count) = (
             self.ring.index(self.tail) as usize,
             limit.min(self.outstanding() as usize),
@@ -312,62 +303,14 @@ impl<const MIN: usize> Wq<MIN> {
         self.requests.get_mut(first..end).unwrap_or_default()
     }
 
-    /// The places for the buffers after a request's first.
-    fn extras_mut(&mut self, counter: u32) -> &mut [Option<Buffer>] {
+    /// The places for the SGEs after a request's first.
+    pub(crate) fn extras_mut(&mut self, counter: u32) -> &mut [Option<T>] {
         let each = self.max_sge() - 1;
         &mut self.extras[self.ring.index(counter) as usize * each..][..each]
     }
 
-    /// Keeps the buffer at `position` in a request's list. Unless it `returns`, it is only kept alive.
-    #[inline]
-    pub(super) fn hold(&mut self, counter: u32, position: usize, buffer: Buffer, returns: bool) {
-        self.irregular += u32::from(position != 0 || !returns);
-        let place = match position {
-            0 => &mut self.request(counter).buffer,
-            _ => &mut self.extras_mut(counter)[position - 1],
-        };
-        // The place was emptied when its last request completed, so this saves only a test.
-        mem::forget(place.replace(buffer));
-    }
-
-    /// Whether a request has a buffer, and has given none back.
-    pub(super) fn is_whole(&mut self, counter: u32) -> bool {
-        self.request(counter).buffer.is_some()
-    }
-
-    /// The buffers that a request holds after its first.
-    pub(super) fn extras(&mut self, counter: u32) -> impl Iterator<Item = &mut Buffer> {
-        self.extras_mut(counter).iter_mut().flatten()
-    }
-
-    /// Takes the next buffer of any finished request, and says whether more remain. Together they
-    /// hold `filled` bytes, if that is given.
-    pub(super) fn take_next(
-        &mut self,
-        counter: u32,
-        mut filled: Option<u32>,
-        bus: &impl Bus,
-    ) -> (Option<Buffer>, bool) {
-        let mut next = self.request(counter).buffer.take();
-        let is_irregular = if let Some(first) = &mut next {
-            // The whole list is reclaimed with its first buffer.
-            let is_keep_alive = first.is_keep_alive();
-            for buffer in [first].into_iter().chain(self.extras(counter)) {
-                buffer.reclaim(filled, bus);
-                filled = filled.map(|len| len - buffer.len() as u32);
-            }
-            is_keep_alive
-        } else {
-            next = self.extras_mut(counter).iter_mut().find_map(Option::take);
-            next.is_some()
-        };
-        self.irregular -= u32::from(is_irregular);
-        let has_more = self.extras(counter).next().is_some();
-        (next.filter(|buffer| !buffer.is_keep_alive()), has_more)
-    }
-
     /// Moves a request to the WQE `to`, which is the same or has none.
-    pub(super) fn relocate(&mut self, from: u32, to: u32) {
+    pub(crate) fn relocate(&mut self, from: u32, to: u32) {
         let [from, to] = [from, to].map(|counter| self.ring.index(counter) as usize);
         let each = self.max_sge() - 1;
         self.requests.swap(from, to);
@@ -375,11 +318,16 @@ impl<const MIN: usize> Wq<MIN> {
     }
 }
 
-/// The table memory of a [`Wq`].
-pub(super) fn wq_table_bytes(shape: Shape, max_sge: u32) -> usize {
-    let entries = shape.entries.max(1) as usize;
-    Table::<WorkRequest>::bytes_for(entries)
-        + Table::<Option<Buffer>>::bytes_for(entries * (max_sge as usize - 1))
+/// Refuses a list of more than `max_sge`, which is at least 1.
+#[inline]
+pub(crate) fn check_sges(given: usize, max_sge: usize) -> Result<(), PostError> {
+    match given > max_sge.max(1) {
+        true => Err(PostError::TooManySegments {
+            given: given.try_into().unwrap_or(u32::MAX),
+            limit: max_sge as u32,
+        }),
+        false => Ok(()),
+    }
 }
 
 #[cfg(test)]

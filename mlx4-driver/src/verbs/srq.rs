@@ -1,19 +1,87 @@
 //! A shared receive queue. Its WQEs complete in any order, so the free ones form a list.
 
-use bareverbs_hal::{Bus, Table};
+use core::fmt;
 
-use super::payload::Data;
+use bareverbs_hal::{Bus, Platform, Table};
+
+use super::handle::Srq;
+use super::hardware::Hold;
 #[cfg(feature = "srq")]
 use super::ring::Shape;
-use super::ring::{DoorbellRecord, Wq};
+use super::ring::{DoorbellRecord, Wq, check_sges};
 use super::rq::SgList;
+use super::sge::{Segment, Sge};
+use super::signal::Phase;
+use super::wc::{GRH_LEN, Wc};
 use super::wqe::UNIT;
-use super::{GRH_LEN, Segment};
 use crate::Mtu;
+use crate::error::PostError;
 
-pub(crate) struct SharedReceiveQueue {
+/// Receives that any [`QueuePair`](super::QueuePair) may draw on. Each completes on the receive CQ
+/// of the queue pair that took it, or with XRC on this queue's own.
+#[doc(alias = "ibv_srq")]
+pub struct SharedReceiveQueue<P: Platform> {
+    pub(crate) srq: SrqParts<()>,
+    pub(crate) bus: P::Bus,
+}
+
+impl<P: Platform> SharedReceiveQueue<P> {
+    /// Its name, with the number that events and XRC peers know it by.
+    #[must_use]
+    pub fn handle(&self) -> Srq {
+        self.srq.handle
+    }
+
+    /// Offers `list` for the next message.
+    ///
+    /// # Safety
+    ///
+    /// As for [`QueuePair::post_receive`](super::QueuePair::post_receive).
+    #[doc(alias = "ibv_post_srq_recv")]
+    pub unsafe fn post(&mut self, id: u64, list: &[Segment]) -> Result<(), PostError> {
+        self.srq.check(list.len())?;
+        self.srq.rq.post(id, list, &self.bus);
+        Ok(())
+    }
+
+    /// Frees the place of the receive that `wc` ends, and gives its id. `None` if it ends none.
+    pub fn complete(&mut self, wc: &Wc) -> Option<u64> {
+        let rq = &mut self.srq.rq;
+        (wc.is_receive && rq.is_posted(wc.wqe_index)).then(|| {
+            rq.free(wc.wqe_index, &self.bus);
+            rq.wq.request(wc.wqe_index.into()).wr_id
+        })
+    }
+}
+
+impl<P: Platform> fmt::Debug for SharedReceiveQueue<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.handle().fmt(f)
+    }
+}
+
+/// An owner's half of an SRQ. `T` is what it keeps for each SGE.
+pub(crate) struct SrqParts<T> {
+    pub(crate) rq: SharedRing<T>,
+    pub(crate) handle: Srq,
+    pub(crate) hold: Hold,
+}
+
+impl<T> SrqParts<T> {
+    /// Says why it takes no receive of `sges`, if so.
+    pub(crate) fn check(&self, sges: usize) -> Result<(), PostError> {
+        if self.hold.signal.phase() != Phase::Receiving {
+            return Err(PostError::Closed);
+        }
+        check_sges(sges, self.rq.wq.max_sge())?;
+        let has_room = self.rq.wq.outstanding() < self.rq.wq.depth;
+        has_room.then_some(()).ok_or(PostError::Full)
+    }
+}
+
+pub(crate) struct SharedRing<T = ()> {
     /// Its head and tail only count.
-    pub(crate) wq: Wq<UNIT>,
+    pub(crate) wq: Wq<UNIT, T>,
     record: DoorbellRecord,
     /// Our copy of each free WQE's `next_wqe_index`, which the card reads from the WQE's first
     /// word; `None` while the WQE is posted.
@@ -29,8 +97,8 @@ pub(crate) struct SharedReceiveQueue {
     overflow: Option<Segment>,
 }
 
-impl SharedReceiveQueue {
-    #[cfg(feature = "srq")]
+#[cfg(feature = "srq")]
+impl SharedRing {
     pub(crate) const fn shape(depth: u32, sges: u32) -> Shape {
         Shape {
             entries: (depth + 1).next_power_of_two(),
@@ -38,11 +106,13 @@ impl SharedReceiveQueue {
             stride: (sges + 2).next_power_of_two() * UNIT as u32,
         }
     }
+}
 
+impl<T> SharedRing<T> {
     /// `links` has a place for each WQE.
     #[cfg(feature = "srq")]
     pub(crate) fn new(
-        wq: Wq<UNIT>,
+        wq: Wq<UNIT, T>,
         record: DoorbellRecord,
         links: Table<Option<u16>>,
         bus: &impl Bus,
@@ -106,10 +176,6 @@ impl SharedReceiveQueue {
         }
     }
 
-    pub(super) fn has_room(&self) -> bool {
-        self.wq.outstanding() < self.wq.depth
-    }
-
     /// Takes the first free WQE. With room in the queue it is not the last, so it has a successor.
     fn claim(&mut self) -> u16 {
         let index = self.first_free;
@@ -118,23 +184,22 @@ impl SharedReceiveQueue {
         index
     }
 
-    /// Posts to a queue that [has room](Self::has_room).
-    pub(super) fn post(&mut self, wr_id: u64, sink: impl Data, bus: &impl Bus) {
-        debug_assert!(self.has_room());
+    /// Posts to a queue that [has room](SrqParts::check), and gives the WQE's index.
+    pub(crate) fn post(&mut self, wr_id: u64, list: &[impl Sge], bus: &impl Bus) -> u32 {
         let index = self.claim();
         self.wq.request(index.into()).wr_id = wr_id;
-        self.list(index, bus).offer(&sink, self.overflow);
-        sink.keep(&mut self.wq, index.into());
+        self.list(index, bus).offer(list, self.overflow);
         self.ring_doorbell(bus);
+        index.into()
     }
 
     /// Whether `len` bytes have reached the overflow SGE of a [posted](Self::is_posted) WQE.
-    pub(super) fn has_overflowed(&self, index: u16, len: u32, bus: &impl Bus) -> bool {
+    pub(crate) fn has_overflowed(&self, index: u16, len: u32, bus: &impl Bus) -> bool {
         self.overflow.is_some() && u64::from(len) > self.list(index, bus).room(self.overflow)
     }
 
     /// Posts the receive of a [posted](Self::is_posted) WQE again, once the card has finished with it.
-    pub(super) fn repost(&mut self, from: u16, bus: &impl Bus) {
+    pub(crate) fn repost(&mut self, from: u16, bus: &impl Bus) {
         self.free(from, bus);
         let to = self.claim();
         self.list(to, bus).set(&mut self.list(from, bus).sges());
@@ -144,19 +209,19 @@ impl SharedReceiveQueue {
     }
 
     #[inline]
-    pub(super) fn is_posted(&self, index: u16) -> bool {
+    pub(crate) fn is_posted(&self, index: u16) -> bool {
         self.links.get(usize::from(index)) == Some(&None)
     }
 
     /// Some posted WQE. Freeing each in turn takes one pass in all.
-    pub(super) fn any_posted(&mut self) -> Option<u16> {
+    pub(crate) fn any_posted(&mut self) -> Option<u16> {
         self.search =
             (self.search..self.links.len() as u16).find(|&index| self.is_posted(index))?;
         Some(self.search)
     }
 
     /// Puts a [posted](Self::is_posted) WQE at the end of the free list.
-    pub(super) fn free(&mut self, index: u16, bus: &impl Bus) {
+    pub(crate) fn free(&mut self, index: u16, bus: &impl Bus) {
         self.links[usize::from(index)] = Some(index);
         self.link(self.last_free, index, bus);
         self.last_free = index;

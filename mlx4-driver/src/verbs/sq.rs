@@ -12,30 +12,34 @@ use core::mem::offset_of;
 
 use bareverbs_hal::{Bar, Bus, Table};
 
-use super::Request;
-use super::payload::{Data, Element};
-use super::request::operation::Kind;
-use super::ring::{Entry, Shape, Wq};
+use super::ring::{Entry, Shape, Wq, check_sges};
+use super::sge::Sge;
 use super::uar::{Uar, doorbell_qpn};
 use super::wqe::{self, CHUNK, CtrlSeg, INLINE_HEADER, INLINE_SEG, STAMP, UNIT};
 use crate::Qpn;
+use crate::error::{PostError, Verbs};
 
 /// The card reads this far, and one WQE more, ahead of the last one posted.
 const PREFETCH: u32 = 2048;
 
-pub(crate) struct SendQueue {
-    pub(crate) wq: Wq<CHUNK>,
+/// `T` is what its owner keeps for each SGE.
+pub(crate) struct SendQueue<T = ()> {
+    pub(crate) wq: Wq<CHUNK, T>,
+    /// What its queue pair can never do.
+    pub(crate) unsupported: Verbs,
+    /// That, and what its route rules out.
+    pub(crate) forbidden: Verbs,
     /// The end of the current run.
     run_end: u32,
     /// How far the run may grow.
     run_limit: u32,
     /// The owner bit of this pass, in the card's byte order.
     owner: u32,
-    /// A request is always signalled when these bits of its counter are clear.
+    /// A request is [due a signal](Self::is_due_a_signal) when these bits of its counter are clear.
     signal_mask: u32,
     /// Whether any WQE has reached past its first chunk, and so overwritten a stamp.
     needs_stamps: bool,
-    pub(super) doorbell_qpn: u32,
+    pub(crate) doorbell_qpn: u32,
     /// The largest WQE to send by BlueFlame, in units.
     pub(crate) max_blue_flame: u32,
     /// How many of the oldest requests were posted before probes, and so have been counted anew.
@@ -61,11 +65,15 @@ impl SendQueue {
     pub(crate) const fn headroom(stride: u32) -> u32 {
         PREFETCH / stride + 1
     }
+}
 
+impl<T> SendQueue<T> {
     /// A queue that takes nothing until [`start_run`](Self::start_run).
-    pub(crate) fn new(wq: Wq<CHUNK>, qpn: Qpn, old_indices: Table<u16>) -> Self {
+    pub(crate) fn new(wq: Wq<CHUNK, T>, qpn: Qpn, verbs: Verbs, old_indices: Table<u16>) -> Self {
         Self {
             wq,
+            unsupported: verbs.others(),
+            forbidden: verbs.others(),
             run_end: 0,
             run_limit: 0,
             owner: 0,
@@ -79,7 +87,7 @@ impl SendQueue {
     }
 
     /// Takes every WQE from the card, before it first sees the ring or sees it again after a reset.
-    pub(super) fn restart(&mut self, bus: &impl Bus) {
+    pub(crate) fn restart(&mut self, bus: &impl Bus) {
         (self.wq.head, self.wq.tail, self.needs_stamps) = (0, 0, false);
         self.end_run();
         for index in 0..self.wq.ring().entries() {
@@ -89,28 +97,65 @@ impl SendQueue {
         }
     }
 
-    /// Writes the next WQE of a run that [has room](Self::has_room), and keeps the request's buffers.
-    /// With a `uar` it then tells the card, by BlueFlame where that pays; without, a batch will.
+    /// Refuses a request for `verbs` that has `inline` bytes or `sges` at `offset`, in a WQE of at
+    /// most `longest` bytes.
     #[inline]
-    pub(super) fn post<O: Kind, D: Data>(
+    pub(crate) fn check(
+        &self,
+        verbs: Verbs,
+        (offset, longest): (usize, usize),
+        (inline, sges): (usize, usize),
+    ) -> Result<(), PostError> {
+        if self.forbidden.meets(verbs) {
+            return Err(match self.unsupported.meets(verbs) {
+                true => PostError::Unsupported(self.unsupported.first_shared(verbs)),
+                false => PostError::NoReadDepth,
+            });
+        }
+        // Every WQE has the whole of the chunk in which its payload starts.
+        if inline > wqe::chunk_room(offset) {
+            let limit = wqe::inline_room(offset, self.wq.ring().stride());
+            if inline > limit {
+                let (len, limit) = (inline.try_into().unwrap_or(u32::MAX), limit as u32);
+                return Err(PostError::InlineTooLong { len, limit });
+            }
+        }
+        check_sges(sges, self.wq.max_sge().min((longest - offset) / UNIT))
+    }
+
+    /// Whether the next request must be signalled, for a full queue to have a CQE on its way.
+    #[inline]
+    pub(crate) fn is_due_a_signal(&self) -> bool {
+        self.wq.head & self.signal_mask == 0
+    }
+
+    /// Takes the next WQE of a run that [has room](Self::has_room), and gives it with its counter.
+    /// The caller stores the segments that follow `ctrl`, and [publishes](Self::publish) it.
+    #[inline]
+    pub(crate) fn begin<'a, B: Bus>(
         &mut self,
-        request: Request<O, D>,
-        uar: Option<&mut Uar<impl Bar>>,
-        bus: &impl Bus,
-    ) {
-        let (operation, mut ctrl, mut data) = (request.operation, request.ctrl, request.data);
+        ctrl: &CtrlSeg,
+        bus: &'a B,
+    ) -> (SendWqe<'a, B>, u32) {
         let counter = self.wq.head;
         debug_assert!(counter != self.run_end);
         self.wq.head = counter.wrapping_add(1);
-        if ctrl.srcrb_flags & CtrlSeg::CQ_UPDATE == 0 && counter & self.signal_mask == 0 {
-            ctrl.srcrb_flags |= CtrlSeg::CQ_UPDATE;
-        }
         let wqe = self.wq.ring().entry(counter, bus);
-        wqe.set_flags(&ctrl);
-        operation.write(wqe, &mut data);
-        let size = operation.finish(wqe, wqe.set_payload(operation.payload_offset(), &data));
-        self.wq.request(counter).wr_id = request.wr_id;
-        data.keep(&mut self.wq, counter);
+        wqe.set_flags(ctrl);
+        (wqe, counter)
+    }
+
+    /// Gives the card a WQE of `size` units. With a `uar` it then tells the card, by BlueFlame if the
+    /// WQE is small and `needs_no_fetch` of a payload; without, a batch will.
+    #[inline]
+    pub(crate) fn publish<B: Bus>(
+        &mut self,
+        (wqe, counter): (SendWqe<'_, B>, u32),
+        mut ctrl: CtrlSeg,
+        size: usize,
+        uar: Option<&mut Uar<impl Bar>>,
+        needs_no_fetch: bool,
+    ) {
         // Its later chunks must be stamped again before the card prefetches them, which takes a new run.
         if size > CHUNK / UNIT {
             (self.needs_stamps, self.run_limit) = (true, self.run_end);
@@ -122,7 +167,7 @@ impl SendQueue {
             return wqe.publish(&ctrl);
         };
         let is_small = size > size_of::<CtrlSeg>() / UNIT && size <= self.max_blue_flame as usize;
-        if (D::INLINE || O::READS) && is_small {
+        if needs_no_fetch && is_small {
             // A copy has to say which queue it is for, and where in that queue.
             ctrl.owner_opcode |= u32::from(counter as u16) << CtrlSeg::NUMBER_SHIFT;
             ctrl.qpn_vlan = merge(ctrl.qpn_vlan, self.doorbell_qpn);
@@ -132,13 +177,13 @@ impl SendQueue {
         } else {
             wqe.publish(&ctrl);
             // SAFETY: the queue holds what its WQEs name, or a raw post's caller does.
-            unsafe { uar.ring_send(self.doorbell_qpn, bus) }
+            unsafe { uar.ring_send(self.doorbell_qpn, wqe.bus) }
         }
     }
 
     /// Whether the run has a WQE left.
     #[inline]
-    pub(super) fn has_room(&mut self) -> bool {
+    pub(crate) fn has_room(&mut self) -> bool {
         self.wq.head != self.run_end || self.grow_run()
     }
 
@@ -151,14 +196,14 @@ impl SendQueue {
     }
 
     /// Makes the next post call [`start_run`](Self::start_run).
-    pub(super) fn end_run(&mut self) {
+    pub(crate) fn end_run(&mut self) {
         (self.run_end, self.run_limit) = (self.wq.head, self.wq.head);
     }
 
     /// Starts a run, unless the queue is full. It has just one WQE if that comes `after_probes`.
-    pub(super) fn start_run(&mut self, after_probes: bool, bus: &impl Bus) -> bool {
+    pub(crate) fn start_run(&mut self, after_probes: bool, bus: &impl Bus) -> bool {
         let (head, depth, ring) = (self.wq.head, self.wq.depth, self.wq.ring());
-        let lag = Self::most_wqes(depth, self.has_probes());
+        let lag = SendQueue::most_wqes(depth, self.has_probes());
         let left_in_pass = ring.entries() - ring.index(head);
         self.run_limit = head.wrapping_add(if after_probes { 1 } else { left_in_pass });
         self.owner = (CtrlSeg::OWNER * u32::from(ring.is_odd_pass(head))).to_be();
@@ -182,25 +227,25 @@ impl SendQueue {
         has_room
     }
 
-    pub(super) fn has_probes(&self) -> bool {
+    pub(crate) fn has_probes(&self) -> bool {
         !self.old_indices.is_empty()
     }
 
     /// Whether its WQ [is plain](Wq::is_plain), and each CQE has the counter of its request.
     #[inline]
-    pub(super) fn is_plain(&self) -> bool {
+    pub(crate) fn is_plain(&self) -> bool {
         self.renumbered == 0 && self.wq.is_plain()
     }
 
     /// Whether a probe that the device is still writing leaves room for a request. The device
     /// stamps a WQE at least the headroom further on.
-    pub(super) fn has_room_beside_probe(&self) -> bool {
-        self.wq.outstanding() + 1 < Self::headroom(self.wq.ring().stride() as u32)
+    pub(crate) fn has_room_beside_probe(&self) -> bool {
+        self.wq.outstanding() + 1 < SendQueue::headroom(self.wq.ring().stride() as u32)
     }
 
     /// Passes over the WQEs of `probes`. Outstanding requests move along with the head, so that
     /// they stay next to it.
-    pub(super) fn skip(&mut self, probes: u32) {
+    pub(crate) fn skip(&mut self, probes: u32) {
         let (wq, outstanding) = (&self.wq, self.wq.outstanding());
         for counter in (self.renumbered..outstanding).map(|ahead| wq.tail.wrapping_add(ahead)) {
             self.old_indices[wq.ring().index(counter) as usize] = counter as u16;
@@ -223,7 +268,7 @@ impl SendQueue {
     }
 
     /// How many requests are older than the one whose CQE has `wqe_index`, if that is outstanding.
-    pub(super) fn older_than(&self, wqe_index: u16) -> Option<u32> {
+    pub(crate) fn older_than(&self, wqe_index: u16) -> Option<u32> {
         let (ring, tail) = (self.wq.ring(), self.wq.tail);
         let had_it = |ahead: &u32| {
             self.old_indices[ring.index(tail.wrapping_add(*ahead)) as usize] == wqe_index
@@ -235,13 +280,13 @@ impl SendQueue {
     }
 
     /// Counts the oldest request as complete.
-    pub(super) fn complete_oldest(&mut self) {
+    pub(crate) fn complete_oldest(&mut self) {
         self.wq.tail = self.wq.tail.wrapping_add(1);
         self.renumbered = self.renumbered.saturating_sub(1);
     }
 
     /// How many of the latest requests are unsignalled, and so wait for a later one to complete.
-    pub(super) fn unsignalled(&self, bus: &impl Bus) -> u32 {
+    pub(crate) fn unsignalled(&self, bus: &impl Bus) -> u32 {
         let is_silent = |back: &u32| {
             let wqe = self.wq.ring().entry(self.wq.head.wrapping_sub(*back), bus);
             wqe.load32(offset_of!(CtrlSeg, srcrb_flags)) & CtrlSeg::CQ_UPDATE == 0
@@ -257,11 +302,11 @@ fn merge(word: u32, big_endian: u32) -> u32 {
 }
 
 /// A WQE of a send queue that software owns. Methods that add segments return its size in units.
-pub(super) type SendWqe<'a, B> = Entry<'a, B, CHUNK>;
+pub(crate) type SendWqe<'a, B> = Entry<'a, B, CHUNK>;
 
 impl<B: Bus> SendWqe<'_, B> {
     /// Hides the chunks after the first, up to `bytes`, from the card's prefetching.
-    pub(super) fn stamp(self, bytes: usize) {
+    pub(crate) fn stamp(self, bytes: usize) {
         for offset in (CHUNK..bytes).step_by(CHUNK) {
             self.store32(offset, STAMP);
         }
@@ -269,23 +314,23 @@ impl<B: Bus> SendWqe<'_, B> {
 
     /// Stores the second half of the control segment.
     #[inline]
-    pub(super) fn set_flags(self, ctrl: &CtrlSeg) {
+    pub(crate) fn set_flags(self, ctrl: &CtrlSeg) {
         let both = u64::from(ctrl.srcrb_flags) << u32::BITS | u64::from(ctrl.imm);
         self.store64(offset_of!(CtrlSeg, srcrb_flags), both);
     }
 
     /// Stores the first half, and so gives the WQE to the card, which may start before any doorbell.
     #[inline]
-    pub(super) fn publish(self, ctrl: &CtrlSeg) {
+    pub(crate) fn publish(self, ctrl: &CtrlSeg) {
         self.store32(offset_of!(CtrlSeg, qpn_vlan), ctrl.qpn_vlan);
         self.bus.order_stores();
         self.store32(offset_of!(CtrlSeg, owner_opcode), ctrl.owner_opcode);
     }
 
-    /// Stores a payload from `offset`. Empty buffers are left out.
+    /// Stores `inline` bytes or a `list` from `offset`. Empty SGEs are left out.
     #[inline]
-    pub(super) fn set_payload<D: Data>(self, offset: usize, data: &D) -> usize {
-        match (data.inline(), data.elements()) {
+    pub(crate) fn set_payload(self, offset: usize, inline: &[u8], list: &[impl Sge]) -> usize {
+        match (inline, list) {
             ([], []) => offset / UNIT,
             (bytes, []) if bytes.len() <= wqe::chunk_room(offset) => {
                 self.set_inline_seg(offset, bytes)
@@ -308,7 +353,7 @@ impl<B: Bus> SendWqe<'_, B> {
     }
 
     #[inline]
-    fn set_data_seg<E: Element>(self, offset: usize, element: &E) {
+    fn set_data_seg<E: Sge>(self, offset: usize, element: &E) {
         let sge = element.to_send(self.bus);
         if E::RAW && !offset.is_multiple_of(CHUNK) {
             sge.store_packed(self, offset);
@@ -318,7 +363,7 @@ impl<B: Bus> SendWqe<'_, B> {
     }
 
     /// Stores inline data of any length, with a header in each chunk.
-    pub(super) fn set_inline(self, offset: usize, mut bytes: &[u8]) -> usize {
+    pub(crate) fn set_inline(self, offset: usize, mut bytes: &[u8]) -> usize {
         let mut size = offset / UNIT;
         while !bytes.is_empty() {
             let part;

@@ -5,19 +5,19 @@
 
 use core::fmt;
 use core::ptr::NonNull;
+use core::sync::atomic::Ordering::Release;
 
 use bareverbs_hal::{DmaBlock, Shared};
 use zerocopy::big_endian::U64;
 
-use super::WITH_SRQ;
 use super::context::{MttBase, MttHigh};
 use super::ring::{DoorbellRecord, Ring, Shape};
-use super::signal::SetSignals;
+use super::signal::{CqSignals, Phase, QueueSignal};
 use crate::hw::PAGE;
 use crate::icm::MttRange;
 use crate::memory::Pd;
 use crate::owned::{DmaMemory, Number, Owned, Resource};
-use crate::{CqNumber, Qpn, ResourceKind, SrqNumber};
+use crate::{CqNumber, Error, ResourceKind};
 
 /// A doorbell record has a cache line to itself.
 const RECORD: usize = 64;
@@ -87,60 +87,75 @@ impl fmt::Debug for XrcDomain {
     }
 }
 
-pub(crate) struct CqHardware {
+pub(crate) struct CqHardware<T> {
     pub(crate) number: CqNumber,
     /// The first ring, whose doorbell record serves its successors too.
     pub(crate) ring: Owned<RingMemory>,
-    /// Holds the buffers of a dropped set.
-    pub(crate) signals: Shared<SetSignals>,
+    pub(crate) signals: Shared<CqSignals>,
+    /// The poller's own, which lives until the card has let go of every queue that completes here.
+    pub(crate) kept: T,
 }
 
-impl Resource for CqHardware {
+impl<T: Send + 'static> Resource for CqHardware<T> {
     fn number(&self) -> Option<Number> {
         Some(Number(ResourceKind::CompletionQueue, self.number.get()))
     }
 }
 
-/// What a QP and an SRQ have alike: a ring, and the objects that must outlive it.
-pub(crate) struct WorkQueue {
+/// A QP or an SRQ.
+pub(crate) struct WqHardware {
+    pub(crate) number: Number,
     pub(crate) ring: Owned<RingMemory>,
     pub(crate) pd: Pd,
-    pub(crate) _cq: Owned<CqHardware>,
     pub(crate) domain: Option<XrcDomain>,
+    /// Its CQs and its SRQ, which must outlive it.
+    pub(crate) _uses: [Option<Owned<()>>; 3],
 }
 
-impl WorkQueue {
-    pub(crate) fn domain_number(&self) -> u32 {
-        let domain = self.domain.as_ref().filter(|_| WITH_SRQ);
-        domain.map_or(0, |domain| domain.0.1)
+impl WqHardware {
+    pub(crate) fn xrcd(&self) -> u32 {
+        self.domain.as_ref().map_or(0, |domain| domain.0.1)
     }
 }
 
-pub(crate) struct SrqHardware {
-    pub(crate) number: SrqNumber,
-    pub(crate) work_queue: WorkQueue,
-}
-
-impl Resource for SrqHardware {
+impl Resource for WqHardware {
     fn number(&self) -> Option<Number> {
-        Some(Number(ResourceKind::SharedReceiveQueue, self.number.get()))
+        Some(self.number)
     }
 }
 
-pub(crate) struct QpHardware {
-    pub(crate) number: Qpn,
-    pub(crate) work_queue: WorkQueue,
-    pub(crate) _srq: Option<Owned<SrqHardware>>,
+/// An owner's hold on a QP or an SRQ. Letting go has the device destroy it.
+pub(crate) struct Hold {
+    pub(crate) signal: Shared<QueueSignal>,
+    pub(crate) hardware: Option<Owned<WqHardware>>,
 }
 
-impl QpHardware {
-    pub(crate) fn pd(&self) -> &Pd {
-        &self.work_queue.pd
+impl Hold {
+    /// Keeps an SRQ alive for a queue pair that is to draw on it.
+    pub(crate) fn share(&self) -> Result<Owned<()>, Error> {
+        let is_open = self.signal.phase() == Phase::Receiving;
+        let hardware = self
+            .hardware
+            .as_ref()
+            .filter(|_| is_open)
+            .ok_or(Error::Stale)?;
+        match hardware.domain {
+            Some(_) => Err(Error::Invalid(
+                "an XRC queue serves only the targets of its domain",
+            )),
+            None => Ok(hardware.keep_alive()),
+        }
+    }
+
+    pub(crate) fn release(&mut self) {
+        // First, so that no command for the queue is queued behind its destruction.
+        self.signal.released.store(true, Release);
+        self.hardware = None;
     }
 }
 
-impl Resource for QpHardware {
-    fn number(&self) -> Option<Number> {
-        Some(Number(ResourceKind::QueuePair, self.number.get()))
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.release();
     }
 }

@@ -1,4 +1,4 @@
-//! A set's user access region: its page of doorbells, and its BlueFlame register.
+//! A user access region: a page of doorbells, and a BlueFlame register.
 
 use bareverbs_hal::{Bar, Bus};
 
@@ -39,6 +39,16 @@ impl<B: Bar> Uar<B> {
         }
     }
 
+    /// The same page for the send doorbells of another core.
+    pub(crate) fn without_blue_flame(&self) -> Self {
+        Self {
+            page: self.page.clone(),
+            blue_flame: self.page.clone(),
+            half: 0,
+            half_size: 0,
+        }
+    }
+
     /// The largest WQE worth copying to the card, in units. Through an uncached window each word
     /// is a bus transaction of its own, so beyond one chunk the card is quicker fetching the WQE.
     pub(crate) fn max_blue_flame(&self) -> u32 {
@@ -66,7 +76,7 @@ impl<B: Bar> Uar<B> {
     ///
     /// As for [`ring_send`](Self::ring_send), and `size` is within [the limit](Self::max_blue_flame).
     #[inline]
-    pub(super) unsafe fn blue_flame(&mut self, wqe: SendWqe<'_, impl Bus>, size: usize) {
+    pub(crate) unsafe fn blue_flame(&mut self, wqe: SendWqe<'_, impl Bus>, size: usize) {
         wqe.bus.before_doorbell();
         let half = self.half;
         self.half ^= self.half_size;
@@ -78,7 +88,7 @@ impl<B: Bar> Uar<B> {
         unsafe { (self.blue_flame).write_burst(half, wqe.span(0, bytes).as_ptr(), bytes) }
     }
 
-    pub(super) fn arm_cq(&mut self, doorbell: [u8; 8], bus: &impl Bus) {
+    pub(crate) fn arm_cq(&mut self, doorbell: [u8; 8], bus: &impl Bus) {
         bus.before_doorbell();
         // SAFETY: the register is in the page, and it only asks for an event.
         unsafe { self.page.write_wide(CQ_DOORBELL, doorbell) }

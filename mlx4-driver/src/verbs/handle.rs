@@ -1,17 +1,24 @@
-//! Names for the queues of a set.
+//! The names by which a device and its events know a queue.
 
 use core::num::NonZeroU32;
 use core::sync::atomic::{AtomicU32, Ordering};
 
-use super::set::{Qps, Srqs};
 use crate::{Qpn, SrqNumber};
+
+/// Where a set keeps a queue.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    /// Among the queues that it follows.
+    pub(crate) index: u32,
+    pub(crate) offset: u32,
+}
 
 /// One queue's place in its set and on its card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 #[repr(C)]
 pub(crate) struct Handle {
-    /// Where its slot is in the slab, in bytes, which saves each post a multiplication.
+    /// Where its slot is in a set's slab, in bytes, which saves each post a multiplication.
     pub(crate) offset: u32,
     /// Unique in the program, so a handle is also useless on another set or card.
     pub(crate) serial: NonZeroU32,
@@ -27,15 +34,20 @@ impl Handle {
         number: 0,
         tag: 0,
     };
+
+    pub(crate) fn new(place: Option<Place>, number: u32, tag: u32) -> Self {
+        static ISSUED: AtomicU32 = AtomicU32::new(0);
+        Self {
+            offset: place.map_or(0, |place| place.offset),
+            // Odd numbers only, so that the count never wraps to zero.
+            serial: NonZeroU32::MIN | ISSUED.fetch_add(2, Ordering::Relaxed),
+            number,
+            tag,
+        }
+    }
 }
 
-pub(crate) fn next_serial() -> NonZeroU32 {
-    static ISSUED: AtomicU32 = AtomicU32::new(0);
-    // Odd numbers only, so that the count never wraps to zero.
-    NonZeroU32::MIN | ISSUED.fetch_add(2, Ordering::Relaxed)
-}
-
-/// A queue pair in a [`QueueSet`](super::QueueSet).
+/// A queue pair in a [`QueueSet`](crate::queue::QueueSet), or a [`QueuePair`](super::QueuePair).
 ///
 /// Using it after the queue pair is destroyed, or with another set or card, is an error.
 #[doc(alias = "ibv_qp")]
@@ -44,10 +56,6 @@ pub(crate) fn next_serial() -> NonZeroU32 {
 pub struct Qp(pub(crate) Handle);
 
 impl Qp {
-    pub(crate) const fn place(self) -> u32 {
-        Qps::place_of(self.0)
-    }
-
     /// The number by which peers know it.
     #[doc(alias = "qp_num")]
     #[inline]
@@ -56,7 +64,7 @@ impl Qp {
         Qpn::new(self.0.number)
     }
 
-    /// The value given to [`QpOptions::tag`](super::QpOptions::tag).
+    /// The value given to [`QpOptions::tag`](crate::queue::QpOptions::tag).
     #[inline]
     #[must_use]
     pub const fn tag(self) -> u32 {
@@ -64,17 +72,13 @@ impl Qp {
     }
 }
 
-/// A shared receive queue in a [`QueueSet`](super::QueueSet); checked like a [`Qp`].
+/// A shared receive queue of either kind; checked like a [`Qp`].
 #[doc(alias = "ibv_srq")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 pub struct Srq(pub(crate) Handle);
 
 impl Srq {
-    pub(crate) const fn place(self) -> u32 {
-        Srqs::place_of(self.0)
-    }
-
     /// The number that an XRC peer sends to.
     #[inline]
     #[must_use]

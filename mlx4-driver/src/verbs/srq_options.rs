@@ -1,14 +1,9 @@
 //! The sizes of a new shared receive queue.
 
-use bareverbs_hal::Table;
-
-use super::footprint::MOST_SEGMENTS;
-use super::hardware::SrqHardware;
+use super::hardware::XrcDomain;
 use super::options::DEEPEST;
-use super::ring::{Shape, wq_table_bytes};
-use super::srq::SharedReceiveQueue;
-use super::{Footprint, XrcDomain};
-use crate::owned::Owned;
+use super::ring::Shape;
+use super::srq::SharedRing;
 use crate::{Capabilities, Error, Feature};
 
 /// The sizes of a shared receive queue.
@@ -67,19 +62,6 @@ impl SrqOptions {
             self.segments,
             card.max_receive_segments.saturating_sub(2).into(),
         )?;
-        Ok(SharedReceiveQueue::shape(self.depth, self.segments))
-    }
-
-    /// What the queue takes.
-    #[must_use]
-    pub fn footprint(&self) -> Footprint {
-        if self.depth > DEEPEST || self.segments > MOST_SEGMENTS {
-            return Footprint::IMPOSSIBLE;
-        }
-        let shape = SharedReceiveQueue::shape(self.depth, self.segments);
-        let tables = wq_table_bytes(shape, self.segments)
-            + Table::<Option<u16>>::bytes_for(shape.entries as usize)
-            + Owned::<SrqHardware>::BYTES;
-        Footprint::with_ring(shape.bytes(), tables)
+        Ok(SharedRing::shape(self.depth, self.segments))
     }
 }

@@ -21,6 +21,10 @@ pub(crate) const INLINE_HEADER: usize = size_of::<u32>();
 pub(crate) const LONGEST_SEGMENT: usize = INLINE_SEG as usize - 1;
 /// The lkey that ends a receive's list.
 pub(crate) const INVALID_LKEY: u32 = 0x100;
+pub(crate) const AFTER_CTRL: usize = size_of::<CtrlSeg>();
+pub(crate) const AFTER_RADDR: usize = AFTER_CTRL + size_of::<RaddrSeg>();
+/// The headers of a management datagram: Ethernet with a VLAN tag, IPv6, UDP, BTH and DETH.
+pub(crate) const LONGEST_HEADERS: usize = 18 + 40 + 8 + 12 + 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -112,7 +116,18 @@ pub(crate) struct DataSeg {
 pub(crate) struct RaddrSeg {
     pub(crate) raddr: U64,
     pub(crate) rkey: U32,
-    pub(crate) reserved: U32,
+    reserved: U32,
+}
+
+impl RaddrSeg {
+    #[inline]
+    pub(crate) fn new(raddr: u64, rkey: u32) -> Self {
+        Self {
+            raddr: raddr.into(),
+            rkey: rkey.into(),
+            reserved: 0.into(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
@@ -120,6 +135,16 @@ pub(crate) struct RaddrSeg {
 pub(crate) struct AtomicSeg {
     pub(crate) swap_add: U64,
     pub(crate) compare: U64,
+}
+
+impl AtomicSeg {
+    #[inline]
+    pub(crate) fn new(swap_add: u64, compare: u64) -> Self {
+        Self {
+            swap_add: swap_add.into(),
+            compare: compare.into(),
+        }
+    }
 }
 
 /// The first word of a bind or a fast registration.

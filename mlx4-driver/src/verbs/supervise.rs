@@ -60,7 +60,7 @@ pub(crate) fn decode(reply: &Reply) -> Result<SendReport, Error> {
 impl QpRecord {
     pub(crate) fn ring(&self) -> Result<BorrowedRing, Error> {
         let unsupervised = Error::Invalid("the queue pair is not supervised");
-        let memory = &self.hold.as_ref().ok_or(unsupervised)?.work_queue.ring;
+        let memory = &self.hold.as_ref().ok_or(unsupervised)?.ring;
         Ok(BorrowedRing {
             // SAFETY: the record holds the memory, and the ring is used only beside the record.
             ring: unsafe { memory.ring(self.plan.offsets().0, self.plan.send) },
@@ -70,8 +70,9 @@ impl QpRecord {
 
     /// Whether the set has posted nothing from WQE `counter` on, and is not about to.
     pub(crate) fn ends_at(&self, ring: &BorrowedRing, counter: u16, bus: &impl Bus) -> bool {
-        !self.signals.is_posting(self.qp)
+        let follower = self.signal.follower.as_ref();
+        follower.is_some_and(|(set, _)| !set.is_posting(self.qp))
             && ring.ends_at(counter, bus)
-            && self.signal().loan.is_borrowed()
+            && self.signal.loan.is_borrowed()
     }
 }

@@ -4,7 +4,7 @@
 //! and the set takes the ring back when it next starts a run of posts, skipping the entries that
 //! the device has used. Neither waits for the other, and a post takes no lock:
 //!
-//! - A post [marks](super::signal::SetSignals::begin_post) its queue pair, and then looks for announcements.
+//! - A post [marks](super::signal::CqSignals::begin_post) its queue pair, and then looks for announcements.
 //! - The device announces that it borrows the ring, lets two firmware commands pass, and then
 //!   looks for that mark.
 //!
@@ -34,14 +34,14 @@ pub enum Probe {
 
 /// A send ring as its device sees it.
 pub(crate) struct BorrowedRing {
-    pub(super) ring: Ring<CHUNK>,
-    pub(super) depth: u32,
+    pub(crate) ring: Ring<CHUNK>,
+    pub(crate) depth: u32,
 }
 
 impl BorrowedRing {
     /// Whether `counter` is the first WQE that has not been posted. The owner bits tell, so the
     /// card's word for it need not be trusted.
-    pub(super) fn ends_at(&self, counter: u16, bus: &impl Bus) -> bool {
+    pub(crate) fn ends_at(&self, counter: u16, bus: &impl Bus) -> bool {
         let is_posted = |counter: u16| {
             let wqe = self.ring.entry(counter.into(), bus);
             let owner = wqe.load32(offset_of!(CtrlSeg, owner_opcode)) & CtrlSeg::OWNER;
@@ -79,9 +79,9 @@ pub(crate) struct Loan(AtomicU32);
 
 /// What the set finds as it takes its ring back.
 pub(crate) struct Returned {
-    pub(super) probes: u32,
+    pub(crate) probes: u32,
     /// The device has not finished writing the last of them.
-    pub(super) is_writing: bool,
+    pub(crate) is_writing: bool,
 }
 
 impl Loan {
@@ -105,7 +105,7 @@ impl Loan {
         self.0.fetch_or(Self::BORROWED, AcqRel) & Self::BORROWED == 0
     }
 
-    pub(super) fn is_borrowed(&self) -> bool {
+    pub(crate) fn is_borrowed(&self) -> bool {
         self.0.load(Acquire) & Self::BORROWED != 0
     }
 
@@ -115,7 +115,7 @@ impl Loan {
     }
 
     /// From the set, which has nothing outstanding and has ended its run.
-    pub(super) fn mark_quiet(&self) {
+    pub(crate) fn mark_quiet(&self) {
         self.0.fetch_or(Self::QUIET, Release);
     }
 

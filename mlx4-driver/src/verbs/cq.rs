@@ -1,0 +1,96 @@
+//! A completion queue.
+
+use core::fmt;
+use core::sync::atomic::Ordering::{Acquire, SeqCst};
+
+use bareverbs_hal::{Platform, Shared};
+
+use super::cqe::{CqRing, opcode};
+use super::hardware::RingMemory;
+use super::signal::CqSignals;
+use super::uar::Uar;
+use super::wc::Wc;
+use crate::CqNumber;
+use crate::owned::Owned;
+
+/// What an armed completion queue waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum Wake {
+    /// Any completion entry.
+    Any,
+    /// A [solicited](crate::queue::Request::solicited) message, or a failure.
+    Solicited,
+}
+
+/// A CQ, with a page of doorbells.
+///
+/// Nothing keeps it from overflowing. If it does, [`Event::CqError`](crate::Event::CqError) says so
+/// and the device resets its queue pairs.
+#[doc(alias = "ibv_cq")]
+#[repr(C)]
+pub struct CompletionQueue<P: Platform> {
+    // Polls and posts write only these two.
+    pub(crate) ring: CqRing,
+    pub(crate) uar: Uar<P::Bar>,
+    pub(crate) bus: P::Bus,
+    pub(crate) signals: Shared<CqSignals>,
+    /// The memory of the ring after a resize, and of the one that a resize under way will bring.
+    pub(crate) memory: Option<Owned<RingMemory>>,
+    pub(crate) next_memory: Option<Owned<RingMemory>>,
+    pub(crate) number: CqNumber,
+    pub(crate) hardware: Owned<()>,
+}
+
+impl<P: Platform> CompletionQueue<P> {
+    /// The number by which events name it.
+    #[must_use]
+    pub fn number(&self) -> CqNumber {
+        self.number
+    }
+
+    /// The next entry, if the card has written one. Hand it to the `complete` of the queue that it
+    /// names, which gives the request's id and frees its place.
+    #[doc(alias = "ibv_poll_cq")]
+    pub fn poll(&mut self) -> Option<Wc> {
+        if self.ring.peek(&self.bus)?.opcode() == opcode::RESIZE {
+            self.switch_rings();
+        }
+        let wc = Wc::new(&self.ring.peek(&self.bus)?);
+        self.ring.consume(1, &self.bus);
+        Some(wc)
+    }
+
+    /// Asks for one [`Event::Completion`](crate::Event::Completion), at once if an entry is waiting.
+    /// A queue that is still being created gets it when that ends, with or without an entry.
+    #[doc(alias = "ibv_req_notify_cq")]
+    pub fn arm(&mut self, wake: Wake) {
+        if !self.signals.opened.load(Acquire) {
+            // Either the device sees the request, or this sees that the card has the queue.
+            self.signals.armed_early.store(true, SeqCst);
+            if !self.signals.opened.load(SeqCst) {
+                return;
+            }
+        }
+        let (cqn, events) = (self.number.get(), self.signals.events.load(Acquire));
+        let doorbell = (self.ring).arm(cqn, events, wake == Wake::Solicited, &self.bus);
+        self.uar.arm_cq(doorbell, &self.bus);
+    }
+
+    /// Passes a resize marker.
+    pub(crate) fn switch_rings(&mut self) {
+        let mut next = self.next_memory.take();
+        if self.signals.resize_failed.load(Acquire) {
+            (self.ring.resized, next) = (None, None);
+        }
+        self.ring.switch_rings(&self.bus);
+        self.memory = next.or(self.memory.take());
+    }
+}
+
+impl<P: Platform> fmt::Debug for CompletionQueue<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.number.fmt(f)
+    }
+}

@@ -1,0 +1,180 @@
+//! A queue pair.
+
+use core::fmt;
+use core::sync::atomic::Ordering::Acquire;
+
+use bareverbs_hal::{Bus, Platform, Shared};
+
+use super::handle::Qp;
+use super::hardware::Hold;
+use super::options::Service;
+use super::ring::check_sges;
+use super::rq::ReceiveQueue;
+use super::sge::Segment;
+use super::signal::{CqSignals, Phase};
+use super::sq::SendQueue;
+use super::uar::Uar;
+use super::wc::Wc;
+use super::wqe::DatagramSeg;
+use super::wr::{Gather, SendWr, WrOpcode};
+use crate::error::{Failure, PostError, Refused};
+
+/// An owner's half of a QP. `T` is what it keeps for each SGE.
+pub(crate) struct QpParts<T> {
+    pub(crate) sq: SendQueue<T>,
+    pub(crate) rq: ReceiveQueue<T>,
+    pub(crate) handle: Qp,
+    pub(crate) service: Service,
+    pub(crate) hold: Hold,
+}
+
+impl<T> QpParts<T> {
+    /// Readies the rings for a card that does not hold them.
+    pub(crate) fn restart(&mut self, bus: &impl Bus) {
+        self.sq.restart(bus);
+        self.rq.restart(bus);
+        self.hold.signal.renew();
+    }
+}
+
+/// A QP. Its [`handle`](Self::handle) is what [`Device::modify_qp`](crate::Device::modify_qp) and
+/// the device's other calls take.
+#[doc(alias = "ibv_qp")]
+pub struct QueuePair<P: Platform> {
+    pub(crate) qp: QpParts<()>,
+    /// That of its send CQ, without BlueFlame. A doorbell is one store, so any core may ring.
+    pub(crate) uar: Uar<P::Bar>,
+    pub(crate) send_cq: Shared<CqSignals>,
+    pub(crate) bus: P::Bus,
+}
+
+impl<P: Platform> QueuePair<P> {
+    /// The name by which its device and events know it.
+    #[must_use]
+    pub fn handle(&self) -> Qp {
+        self.qp.handle
+    }
+
+    /// Posts `requests` with one doorbell. A refusal has the index of the first that was not posted.
+    /// In the error state they are taken, and flushed.
+    ///
+    /// # Safety
+    ///
+    /// As for [`QueueSet::post_raw`](crate::queue::QueueSet::post_raw), until each request has
+    /// completed or the queue pair's reset or destruction has ended. [`complete`](Self::complete)
+    /// is given each of its entries once, and none from before a reset.
+    #[doc(alias = "ibv_post_send")]
+    pub unsafe fn post_send(
+        &mut self,
+        requests: &[SendWr<'_>],
+    ) -> Result<(), Refused<usize, PostError>> {
+        let start = self.qp.sq.wq.head;
+        let outcome = requests
+            .iter()
+            .enumerate()
+            .try_for_each(|(value, wr)| self.write(wr).map_err(|error| Refused { error, value }));
+        if self.qp.sq.wq.head != start {
+            // SAFETY: the caller vouches for each WQE.
+            unsafe { self.uar.ring_send(self.qp.sq.doorbell_qpn, &self.bus) }
+        }
+        outcome
+    }
+
+    /// Its phase, if it takes posts.
+    fn phase(&self) -> Result<Phase, PostError> {
+        match self.qp.hold.signal.phase() {
+            Phase::Closed if !self.send_cq.opened.load(Acquire) => Err(PostError::CardStopped),
+            Phase::Botched | Phase::Reset | Phase::Gone => Err(PostError::Closed),
+            phase => Ok(phase),
+        }
+    }
+
+    fn write(&mut self, wr: &SendWr<'_>) -> Result<(), PostError> {
+        let (phase, sq, bus) = (self.phase()?, &mut self.qp.sq, &self.bus);
+        let ((ctrl, verbs), (header, longest)) = (wr.ctrl(), wr.opcode.span());
+        let offset = header + wr.to.map_or(0, |_| size_of::<DatagramSeg>());
+        let (inline, list): (&[u8], &[Segment]) = match (wr.payload, wr.opcode) {
+            _ if wr.opcode.is_local() => (&[], &[]),
+            (Gather::List(list), _) => (&[], list),
+            (
+                Gather::Inline(bytes),
+                WrOpcode::Send(_) | WrOpcode::SendInvalidate(_) | WrOpcode::Write(..),
+            ) => (bytes, &[]),
+            (Gather::Inline(bytes), _) => {
+                let len = bytes.len().try_into().unwrap_or(u32::MAX);
+                return Err(PostError::InlineTooLong { len, limit: 0 });
+            }
+        };
+        sq.check(verbs, (offset, longest), (inline.len(), list.len()))?;
+        if phase == Phase::Receiving {
+            return Err(PostError::NotReady);
+        } else if !sq.has_room() && !sq.start_run(false, bus) {
+            return Err(PostError::Full);
+        }
+        let (wqe, counter) = sq.begin(&ctrl, bus);
+        match wr.to {
+            Some(destination) => wqe.store_segment(header, &destination.segment),
+            None => wr.opcode.write(wqe),
+        }
+        let size = wqe.set_payload(offset, inline, list);
+        sq.wq.request(counter).wr_id = wr.id;
+        sq.publish((wqe, counter), ctrl, size, None::<&mut Uar<P::Bar>>, false);
+        Ok(())
+    }
+
+    /// Offers `list` for the next message.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post_send`](Self::post_send); the card may write each segment.
+    #[doc(alias = "ibv_post_recv")]
+    pub unsafe fn post_receive(&mut self, id: u64, list: &[Segment]) -> Result<(), PostError> {
+        check_sges(list.len(), self.qp.rq.wq.max_sge())?;
+        self.phase()?;
+        self.qp.rq.check_room()?;
+        self.qp.rq.post(id, list, &self.bus);
+        Ok(())
+    }
+
+    /// Frees the place of the request that `wc` ends, and of the unsignalled sends before it, and
+    /// gives its id. `None` if it ends none of this queue pair's own.
+    pub fn complete(&mut self, wc: &Wc) -> Option<u64> {
+        let QpParts {
+            sq,
+            rq,
+            handle,
+            service,
+            hold,
+        } = &mut self.qp;
+        if wc.qpn != handle.number() {
+            return None;
+        }
+        if wc.status.is_err_and(|failure| failure != Failure::Flushed) {
+            (hold.signal).fail(wc.syndrome, !wc.is_receive && !service.is_reliable());
+        }
+        if wc.is_receive {
+            let oldest = (rq.wq.outstanding() != 0).then_some(rq.wq.tail)?;
+            rq.complete(1);
+            return Some(rq.wq.request(oldest).wr_id);
+        }
+        let counter = sq.wq.tail.wrapping_add(sq.older_than(wc.wqe_index)?);
+        sq.wq.tail = counter.wrapping_add(1);
+        Some(sq.wq.request(counter).wr_id)
+    }
+
+    /// If it has been reset, forgets what was outstanding, so that it can enter INIT again. Says
+    /// whether it had. Poll its CQs empty first.
+    pub fn restart(&mut self) -> bool {
+        let is_reset = self.qp.hold.signal.phase() == Phase::Reset;
+        if is_reset {
+            self.qp.restart(&self.bus);
+        }
+        is_reset
+    }
+}
+
+impl<P: Platform> fmt::Debug for QueuePair<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.handle().fmt(f)
+    }
+}

@@ -1,0 +1,210 @@
+//! How a device and the owners of its queues, perhaps on other cores, tell each other things.
+//!
+//! Each side stores a fact in an atomic and then puts its index on the other's [`Worklist`]. All of
+//! it happens when queues are made, changed or destroyed; an operation only reads one word.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, compiler_fence};
+
+use bareverbs_hal::{OutOfTableMemory, Shared, TableMemory};
+
+use super::handle::Qp;
+use super::probe::Loan;
+use super::worklist::Worklist;
+use crate::error::Failure;
+use crate::owned::{Number, Owned};
+
+/// What the device lets the owner of a queue do. Until it is restarted, a queue only moves on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(u8)]
+pub(crate) enum Phase {
+    Receiving,
+    Sending,
+    /// No more sends; the card finishes those that it has, and still receives.
+    Draining,
+    /// No more posts; the card may still complete what it has.
+    Closed,
+    /// As `Closed`, for a queue that was only half made: a set drops it if it was never used.
+    Botched,
+    /// The card has let go: a set completes the rest itself.
+    Reset,
+    /// As `Reset`, and then the set gives up the queue's place.
+    Gone,
+}
+
+/// Why the card can complete nothing more of a queue.
+#[derive(Clone, Copy)]
+pub(crate) enum Fault {
+    CqOverrun = 1,
+    CqAccess,
+    Srq,
+}
+
+/// The first [`Fault`], if there has been one.
+#[derive(Default)]
+pub(crate) struct FirstFault(AtomicU8);
+
+impl FirstFault {
+    /// Says whether it is the first.
+    pub(crate) fn set(&self, fault: Fault) -> bool {
+        let exchanged = self.0.compare_exchange(0, fault as u8, Release, Relaxed);
+        exchanged.is_ok()
+    }
+
+    pub(crate) fn get(&self) -> Option<Failure> {
+        use Failure::*;
+        [None, Some(CqOverrun), Some(CqAccess), Some(SrqFault)][usize::from(self.0.load(Acquire))]
+    }
+}
+
+/// The poller that is told of a queue's changes, and the index by which it knows the queue.
+pub(crate) type Follower = (Shared<CqSignals>, u32);
+
+/// What the device and the owner of a QP or an SRQ share.
+#[derive(Default)]
+pub(crate) struct QueueSignal {
+    pub(crate) follower: Option<Follower>,
+    phase: AtomicU8,
+    /// From the owner: it has let go, so the queue takes no more commands.
+    pub(crate) released: AtomicBool,
+    /// From the owner: it has left sends outstanding, so the queue takes commands all the same.
+    pub(crate) lingers: AtomicBool,
+    /// From the owner: the syndrome of the first failure, or zero.
+    pub(crate) syndrome: AtomicU8,
+    /// From the owner: only the send queue has failed, which can be undone.
+    pub(super) send_only: AtomicBool,
+    /// From the device, while draining: every send has succeeded.
+    pub(crate) delivered: AtomicBool,
+    pub(crate) loan: Loan,
+    pub(crate) fault: FirstFault,
+    /// Its route allows no outstanding read or atomic.
+    pub(crate) lacks_read_depth: AtomicBool,
+    /// For a datagram queue pair, its port and the code of that port's MTU.
+    pub(crate) port: AtomicU8,
+    pub(crate) mtu: AtomicU8,
+}
+
+impl QueueSignal {
+    pub(crate) fn new(
+        memory: &mut dyn TableMemory,
+        follower: Option<Follower>,
+    ) -> Result<Shared<Self>, OutOfTableMemory> {
+        Shared::new(memory, || Self {
+            follower,
+            ..Self::default()
+        })
+    }
+
+    pub(crate) fn phase(&self) -> Phase {
+        use Phase::*;
+        let phases = [Receiving, Sending, Draining, Closed, Botched, Reset, Gone];
+        phases[usize::from(self.phase.load(Acquire))]
+    }
+
+    pub(crate) fn announce(&self, phase: Phase) {
+        self.phase.fetch_max(phase as u8, Release);
+        self.notify();
+    }
+
+    /// Has the follower look at it again.
+    pub(crate) fn notify(&self) {
+        if let Some((cq, index)) = &self.follower {
+            cq.changed.add(*index);
+        }
+    }
+
+    /// Whether its owner still has the queue, or has left it lingering.
+    pub(crate) fn is_held(&self) -> bool {
+        !self.released.load(Acquire) || self.lingers.load(Acquire)
+    }
+
+    /// From the owner: a request has failed, other than by being flushed.
+    pub(crate) fn fail(&self, syndrome: u8, send_only: bool) {
+        self.send_only.store(send_only, Release);
+        self.syndrome.store(syndrome.max(1), Release);
+    }
+
+    /// From the owner: the rings are as new, and the card may be given them.
+    pub(crate) fn renew(&self) {
+        self.syndrome.store(0, Relaxed);
+        self.fault.0.store(0, Relaxed);
+        self.delivered.store(false, Relaxed);
+        self.loan.renew();
+        self.phase.store(Phase::Receiving as u8, Release);
+    }
+}
+
+/// A word with a cache line to itself.
+#[repr(C)]
+struct Padded([u8; 60], AtomicU32, [u8; 60]);
+
+/// What the device and the poller of a CQ share.
+pub(crate) struct CqSignals {
+    /// The queues that it follows whose signal has changed. The last index says that the card stopped.
+    pub(crate) changed: Worklist,
+    /// Completion events so far, which the card wants to hear when the CQ is armed again.
+    pub(crate) events: AtomicU8,
+    /// How many requests the CQ has room for.
+    pub(crate) room: AtomicU32,
+    /// The device has not yet seen how the last resize ended.
+    pub(crate) resizing: AtomicBool,
+    pub(crate) resize_failed: AtomicBool,
+    /// The card has the CQ, and takes doorbells.
+    pub(crate) opened: AtomicBool,
+    /// It was armed before that, so it is owed an event.
+    pub(crate) armed_early: AtomicBool,
+    pub(crate) fault: FirstFault,
+    pub(crate) uar: Owned<Number>,
+    /// The serial of the queue pair that the poller is posting to, or zero. Every post writes it.
+    posting: Padded,
+}
+
+impl CqSignals {
+    /// For a poller that follows up to `queues`.
+    pub(crate) fn new(
+        memory: &mut dyn TableMemory,
+        queues: usize,
+        room: u32,
+        uar: Owned<Number>,
+    ) -> Result<Shared<Self>, OutOfTableMemory> {
+        let changed = Worklist::new(memory, queues + 1)?;
+        Shared::new(memory, || Self {
+            changed,
+            events: AtomicU8::new(0),
+            room: AtomicU32::new(room),
+            resizing: AtomicBool::new(false),
+            resize_failed: AtomicBool::new(false),
+            opened: AtomicBool::new(false),
+            armed_early: AtomicBool::new(false),
+            fault: FirstFault::default(),
+            uar,
+            posting: Padded([0; _], AtomicU32::new(0), [0; _]),
+        })
+    }
+
+    pub(crate) const fn bytes_for(queues: usize) -> usize {
+        Shared::<Self>::BYTES + Worklist::bytes_for(queues + 1)
+    }
+
+    /// Comes before a post looks for announcements: see [`probe`](super::probe).
+    #[inline]
+    pub(crate) fn begin_post(&self, qp: Qp) {
+        self.posting.1.store(qp.0.serial.get(), Release);
+        compiler_fence(SeqCst);
+    }
+
+    #[inline]
+    pub(crate) fn end_post(&self) {
+        self.posting.1.store(0, Release);
+    }
+
+    /// Whether the poller may be in the middle of a post to `qp`. Ask before reading the ring.
+    pub(super) fn is_posting(&self, qp: Qp) -> bool {
+        self.posting.1.load(Acquire) == qp.0.serial.get()
+    }
+
+    /// The index in `changed` that says that the card has stopped.
+    pub(crate) fn stop_index(&self) -> u32 {
+        self.changed.indices() - 1
+    }
+}

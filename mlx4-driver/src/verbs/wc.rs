@@ -1,0 +1,204 @@
+//! What a CQE says.
+
+use bareverbs_hal::Bus;
+use bitfield_struct::bitfield;
+
+use super::cqe::{Cqe, MessageFields, VlanMyQpn, opcode};
+use super::wqe::Opcode;
+use crate::error::Failure;
+use crate::{Lid, MacAddress, Qpn, RemoteKey, SrqNumber};
+
+/// The bytes at the start of every datagram received, whether or not it had a global route header.
+/// An IPv4 header takes the last 20 of them. Those of a [`Buffer`](crate::Buffer) that hold no header are zero.
+pub const GRH_LEN: usize = 40;
+
+/// What a request did, as its completion entry says.
+#[doc(alias = "ibv_wc_opcode")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum CompletionOpcode {
+    /// A send.
+    Send,
+    /// An RDMA write.
+    Write,
+    /// An RDMA read.
+    Read,
+    /// A compare-and-swap.
+    CompareSwap,
+    /// A fetch-and-add.
+    FetchAdd,
+    /// Binding a memory window.
+    Bind,
+    /// A fast registration.
+    FastRegister,
+    /// Invalidating a key of this card.
+    Invalidate,
+    /// A receive that a send filled.
+    Receive,
+    /// A receive that an RDMA write with immediate data used up.
+    ReceiveWrite,
+}
+
+impl CompletionOpcode {
+    pub(crate) fn new(sr_opcode: u8) -> Option<Self> {
+        use CompletionOpcode::*;
+        const SENDS: &[(Opcode, CompletionOpcode)] = &[
+            (Opcode::Send, Send),
+            (Opcode::SendImm, Send),
+            (Opcode::SendInval, Send),
+            (Opcode::RdmaWrite, Write),
+            (Opcode::RdmaWriteImm, Write),
+            (Opcode::RdmaRead, Read),
+            (Opcode::AtomicCs, CompareSwap),
+            (Opcode::AtomicFa, FetchAdd),
+            (Opcode::BindMw, Bind),
+            (Opcode::Fmr, FastRegister),
+            (Opcode::LocalInval, Invalidate),
+        ];
+        match sr_opcode {
+            opcode::RECV_RDMA_WRITE_IMM => Some(ReceiveWrite),
+            code if opcode::RECEIVED.contains(&code) => Some(Receive),
+            code => SENDS
+                .iter()
+                .find_map(|&(wqe, done)| (opcode::IS_SEND | wqe as u8 == code).then_some(done)),
+        }
+    }
+}
+
+/// An entry of a [`CompletionQueue`](super::CompletionQueue), as the card wrote it.
+#[doc(alias = "ibv_wc")]
+#[derive(Clone, Copy, Debug)]
+pub struct Wc {
+    /// The queue pair of the request.
+    pub qpn: Qpn,
+    /// The shared receive queue that an XRC target has delivered to.
+    pub xrc_srq: Option<SrqNumber>,
+    /// Whether the request was a receive.
+    pub is_receive: bool,
+    /// Whether it succeeded, and why not.
+    pub status: Result<(), Failure>,
+    /// The card's own code for a failure; otherwise 0.
+    pub vendor_syndrome: u8,
+    /// What it did, if it succeeded.
+    pub opcode: Option<CompletionOpcode>,
+    /// The bytes that a receive, a read or an atomic brought.
+    pub len: u32,
+    /// The immediate data that arrived.
+    pub immediate: Option<u32>,
+    /// The key of ours that the message invalidated.
+    pub invalidated: Option<RemoteKey>,
+    /// Where a datagram came from.
+    pub sender: Sender,
+    pub(super) wqe_index: u16,
+    pub(super) syndrome: u8,
+}
+
+impl Wc {
+    pub(super) fn new(cqe: &Cqe<'_, impl Bus>) -> Self {
+        use CompletionOpcode::*;
+        let (qpn, message) = (cqe.vlan_my_qpn().qpn(), cqe.message());
+        let opcode = CompletionOpcode::new(cqe.sr_opcode);
+        let syndromes = opcode.is_none().then(|| cqe.syndromes());
+        let (syndrome, vendor_syndrome) = syndromes.unwrap_or_default();
+        let is_xrc = qpn & Qpn::XRC_TARGET != 0 && !cqe.is_send();
+        Self {
+            qpn: Qpn::new(qpn),
+            xrc_srq: is_xrc.then(|| SrqNumber::new(message.source().rqpn())),
+            is_receive: !cqe.is_send(),
+            status: opcode.map(drop).ok_or(Failure::from_syndrome(syndrome)),
+            vendor_syndrome,
+            opcode,
+            len: match opcode {
+                Some(Receive | ReceiveWrite | Read) => cqe.byte_cnt(),
+                Some(CompareSwap | FetchAdd) => size_of::<u64>() as u32,
+                _ => 0,
+            },
+            immediate: message.immediate(cqe.sr_opcode),
+            invalidated: message.invalidated(cqe.sr_opcode),
+            sender: Sender::new(cqe.vlan_my_qpn(), message),
+            wqe_index: cqe.wqe_index(),
+            syndrome,
+        }
+    }
+}
+
+/// The source of a datagram, as the card reports it. Each method says which link it is for.
+#[derive(Clone, Copy, Debug)]
+pub struct Sender {
+    tagged: bool,
+    message: MessageFields,
+}
+
+impl Sender {
+    #[inline]
+    pub(crate) fn new(vlan_my_qpn: VlanMyQpn, message: MessageFields) -> Self {
+        let tagged = vlan_my_qpn.has_vlan();
+        Self { tagged, message }
+    }
+
+    /// The sending queue pair.
+    #[must_use]
+    pub fn qpn(&self) -> Qpn {
+        Qpn::new(self.message.source().rqpn())
+    }
+
+    /// Whether the first [`GRH_LEN`] bytes received hold a header.
+    #[must_use]
+    pub fn is_global(&self) -> bool {
+        self.message.source().has_grh()
+    }
+
+    /// InfiniBand: the sender's LID.
+    #[must_use]
+    pub fn lid(&self) -> Lid {
+        let [high, low, ..] = self.message.smac;
+        Lid::new(u16::from_be_bytes([high, low]))
+    }
+
+    /// InfiniBand: the service level.
+    #[must_use]
+    pub fn service_level(&self) -> u8 {
+        SlVid(self.message.sl_vid.get()).sl()
+    }
+
+    /// InfiniBand: the low bits of our own LID that the datagram was sent to.
+    #[must_use]
+    pub fn path_bits(&self) -> u8 {
+        self.message.source().path_bits()
+    }
+
+    /// Management datagrams: the entry of the port's P_Key table that matched.
+    #[must_use]
+    pub fn pkey_index(&self) -> u8 {
+        const PKEY_INDEX: u32 = 0x7f;
+        (self.message.immed_rss_invalid.get() & PKEY_INDEX) as u8
+    }
+
+    /// Ethernet: the sender's address.
+    #[must_use]
+    pub fn mac(&self) -> MacAddress {
+        MacAddress::new(self.message.smac)
+    }
+
+    /// Ethernet: the VLAN, if the frame was tagged.
+    #[must_use]
+    pub fn vlan(&self) -> Option<u16> {
+        self.tagged.then(|| SlVid(self.message.sl_vid.get()).vid())
+    }
+
+    /// Ethernet: the priority.
+    #[must_use]
+    pub fn priority(&self) -> u8 {
+        self.service_level() >> 1
+    }
+}
+
+#[bitfield(u16, order = Msb)]
+struct SlVid {
+    /// On Ethernet the priority is its upper three bits.
+    #[bits(4)]
+    sl: u8,
+    #[bits(12)]
+    vid: u16,
+}
