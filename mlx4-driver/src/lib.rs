@@ -28,9 +28,9 @@
 //! | `hca` | A card's state: its tables, the operation queue, and making and changing its queues |
 //! | `queue`, `event` | The safe layer: sets, requests and who owns a buffer meanwhile; the EQ |
 //! | `verbs` | CQs, QPs and SRQs as the card has them: contexts, transitions, rings, post and poll |
-//! | `memory`, `port` | Buffers, regions and windows; a port's state and management layouts |
+//! | `memory`, `port` | Buffers, regions and windows; a port's state, and its agent in the firmware |
 //! | `owned` | Handles that may be dropped on any core |
-//! | `firmware`, `icm`, `mcg` | Bring-up layouts; context memory, MTTs and numbers; the multicast table |
+//! | `firmware`, `mad`, `icm`, `mcg` | Layouts for bring-up and management; context memory, MTTs and numbers; the multicast table |
 //! | `cmd`, `profile`, `capabilities` | The command register; what is asked of a card, and what it offers |
 //! | `error`, `hw`, `id` | Causes; the card's codes and registers; typed numbers and addresses |
 
@@ -53,6 +53,7 @@ mod hca;
 mod hw;
 mod icm;
 mod id;
+pub mod mad;
 mod mcg;
 mod memory;
 mod owned;

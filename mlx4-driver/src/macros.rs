@@ -41,3 +41,36 @@ macro_rules! described {
         }
     };
 }
+
+/// Declares big-endian words whose fields are listed from the most significant bit down.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! words {
+    ($($(#[$meta:meta])* $vis:vis $name:ident: $int:tt { $($fields:tt)* })*) => {
+        $($crate::words! { @$int $(#[$meta])* $vis struct $name { $($fields)* } })*
+    };
+    (@u8 $($item:tt)*) => { $crate::words! { @(u8, order = Msb) $($item)* } };
+    (@u32 $($item:tt)*) => {
+        $crate::words! { @(u32, order = Msb, repr = U32, from = U32::new, into = U32::get) $($item)* }
+    };
+    (@($($options:tt)*) $($item:tt)*) => {
+        #[bitfield_struct::bitfield($($options)*)]
+        #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+        #[derive(zerocopy::KnownLayout, zerocopy::Unaligned)]
+        $($item)*
+    };
+}
+
+/// Declares byte-aligned structures and checks their sizes against the specification's.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! layouts {
+    ($($(#[$meta:meta])* $name:ident[$size:expr] { $($fields:tt)* })*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+        #[derive(zerocopy::KnownLayout, zerocopy::Unaligned)]
+        #[repr(C)]
+        pub struct $name { $($fields)* }
+        const _: () = assert!(size_of::<$name>() == $size);
+    )*};
+}

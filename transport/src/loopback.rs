@@ -55,7 +55,7 @@ impl PortInfo {
 
     /// Whether the port has the loopback [`LID`].
     pub fn has_lid(&self) -> bool {
-        { *self.fields() }.clear_loopback_lid()
+        smp::clear_loopback_lid(&mut { *self.fields() })
     }
 
     /// Gives the port the loopback [`LID`], and moves it on if `state` is `Armed` or `Active`.

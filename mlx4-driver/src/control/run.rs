@@ -29,11 +29,8 @@ pub(super) async fn run<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
             query_port(cx, port).await?;
         } else if let Some(entry) = cx.with(|hca| hca.tables.groups.remove_orphan()) {
             write_mcg(cx, entry).await??;
-        } else if let Some(operation) = cx.with(next_operation) {
-            let outcome = match operation {
-                Ok(operation) => execute(cx, operation).await?,
-                Err(reason) => Err(reason),
-            };
+        } else if cx.with(|hca| hca.tables.operations.head().is_some()) {
+            let outcome = execute(cx).await?;
             cx.with(|hca| hca.end_operation(outcome));
         } else if cx.phase() == Phase::Draining {
             return Ok(());
@@ -54,19 +51,21 @@ fn next_deadline<P: Platform>(hca: &mut Hca<P>) -> Instant {
 }
 
 /// The operation whose turn it is, or why it is skipped: something that it builds on has failed.
-fn next_operation<P: Platform>(hca: &mut Hca<P>) -> Option<Result<Operation, Error>> {
-    let batch_error = hca.tables.operations.batch_error();
-    let operation = hca.tables.operations.head()?.operation;
-    Some(match (batch_error, operation) {
-        (Some(error), _) => Err(error),
-        (_, Operation::Command(_, Some(needed))) if !hca.tables.is_on_card(needed) => {
-            Err(Error::Stale)
-        }
-        _ => Ok(operation),
-    })
+fn next_operation<P: Platform>(hca: &mut Hca<P>) -> Result<Operation, Error> {
+    let operations = &mut hca.tables.operations;
+    operations.batch_error().map_or(Ok(()), Err)?;
+    let operation = operations.head().ok_or(Error::Stale)?.operation;
+    match operation {
+        Operation::Command(_, Some(needed)) if !hca.tables.is_on_card(needed) => Err(Error::Stale),
+        operation => Ok(operation),
+    }
 }
 
-async fn execute<P: Platform>(cx: &Cx<P>, operation: Operation) -> Result<Verdict, Error> {
+async fn execute<P: Platform>(cx: &Cx<P>) -> Result<Verdict, Error> {
+    let operation = match cx.with(next_operation) {
+        Ok(operation) => operation,
+        Err(reason) => return Ok(Err(reason)),
+    };
     match operation {
         Operation::Nothing => Ok(Ok(())),
         Operation::Command(request, _) => run_queued_command(cx, request).await,

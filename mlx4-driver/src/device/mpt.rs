@@ -35,7 +35,7 @@ impl<P: Platform> Device<P> {
             ..Registration::default()
         })?;
         match self.enter_storage(&mut backing, buffer.memory(), pd, access, predecessor) {
-            Ok((pending, paging)) => Ok((pending, Region::paged(backing, paging))),
+            Ok((pending, extent)) => Ok((pending, Region { backing, extent })),
             Err(error) => {
                 self.release_now(backing);
                 Err(error)
@@ -65,7 +65,13 @@ impl<P: Platform> Device<P> {
         last_byte(start, len)?;
         let paging = Paging::largest(start, len, &|offset| runs(&self.hca.platform, offset));
         let translation = self.translate(paging, runs)?;
-        let pending = self.enter_paged(backing, translation, paging, pd, access, predecessor)?;
+        unshared(backing)?.translation = Some(translation);
+        let pending = self.enter(
+            backing,
+            pd,
+            (Shape::Region(paging, access), None),
+            predecessor,
+        )?;
         Ok((pending, paging))
     }
 
@@ -76,41 +82,13 @@ impl<P: Platform> Device<P> {
         access: Access,
         predecessor: Option<&mut Region>,
     ) -> Result<(Pending<()>, Region), Error> {
-        let paging = pages.paging()?;
+        let extent = pages.paging()?;
         let mut backing = self.hca.own(Registration::default())?;
-        let translation = self.translate(paging, |_, offset| pages.run(offset))?;
-        let pending =
-            self.enter_paged(&mut backing, translation, paging, pd, access, predecessor)?;
-        Ok((pending, Region::paged(backing, paging)))
-    }
-
-    fn enter_paged(
-        &mut self,
-        backing: &mut Owned<Registration>,
-        translation: MttRange,
-        paging: Paging,
-        pd: &Pd,
-        access: Access,
-        predecessor: Option<&mut Region>,
-    ) -> Result<Pending<()>, Error> {
-        unshared(backing)?.translation = Some(translation);
-        let Paging {
-            io_address: start,
-            len,
-            shift: page_shift,
-        } = paging;
-        let shape = Shape::Paged {
-            start,
-            len,
-            access,
-            page_shift,
-        };
-        self.enter(
-            backing,
-            pd,
-            (shape, None),
-            predecessor.map(|region| &mut region.backing),
-        )
+        let translation = self.translate(extent, |_, offset| pages.run(offset))?;
+        unshared(&mut backing)?.translation = Some(translation);
+        let shape = (Shape::Region(extent, access), None);
+        let pending = self.enter(&mut backing, pd, shape, predecessor)?;
+        Ok((pending, Region { backing, extent }))
     }
 
     /// Allocates and fills the translation entries for `paging`.
@@ -152,13 +130,13 @@ impl<P: Platform> Device<P> {
         handle: &mut Owned<Registration>,
         pd: &Pd,
         (shape, parent): (Shape, Option<&Entry>),
-        predecessor: Option<&mut Owned<Registration>>,
+        predecessor: Option<&mut Region>,
     ) -> Result<Pending<()>, Error> {
         pd.check_home(&self.hca.home)?;
         self.reserve_commands(1 + usize::from(predecessor.is_some()))?;
         let registration = unshared(handle)?;
         let has_predecessor = predecessor.is_some();
-        let number = match predecessor {
+        let number = match predecessor.map(|region| &mut region.backing) {
             Some(predecessor) if predecessor.home() != &self.hca.home => {
                 return Err(Error::WrongDevice);
             }
@@ -170,32 +148,26 @@ impl<P: Platform> Device<P> {
             None => self.hca.allocate_number(ResourceKind::MemoryKey)?,
         };
         registration.key_be = key_of(number).to_be();
+        let position = self
+            .hca
+            .open_key(number, parent.map(|parent| parent.number));
+        let mtt = registration.translation.as_ref();
+        let mpt = MptEntry::new(number, pd.number(), shape, mtt.map_or(0, MttRange::address));
+        let pd = pd.clone();
         registration.entry = Some(Entry {
             number,
-            position: self
-                .hca
-                .open_key(number, parent.map(|parent| parent.number)),
-            pd: pd.clone(),
+            position,
+            pd,
         });
-        let mtt = registration
-            .translation
-            .as_ref()
-            .map_or(0, MttRange::address);
-        let mpt = MptEntry::new(number, pd.number(), shape, mtt);
-        let index = self
-            .hca
-            .tables
-            .numbers(ResourceKind::MemoryKey)
-            .untagged(number);
-        let batch = &mut self.hca.tables.operations;
+        let tables = &mut self.hca.tables;
+        let index = tables.numbers(ResourceKind::MemoryKey).untagged(number);
+        let batch = &mut tables.operations;
         if has_predecessor {
             let key = Number(ResourceKind::MemoryKey, number);
             batch.push(Operation::TakeBack(key), Then::Nothing);
         }
-        batch.append(
-            &Command::new(Opcode::Sw2HwMpt, index).inbox(&mpt),
-            Then::Nothing,
-        );
+        let command = Command::new(Opcode::Sw2HwMpt, index).inbox(&mpt);
+        batch.append(&command, Then::Nothing);
         Ok(batch.end_batch())
     }
 }

@@ -8,7 +8,7 @@ use bareverbs_hal::{Bus, BusAddress, DmaAccess, Platform, Shared};
 use crate::error::refuse;
 use crate::hca::{Operation, Then};
 use crate::memory::entry::Shape;
-use crate::memory::paging::last_byte;
+use crate::memory::paging::{Paging, last_byte};
 use crate::memory::registration::Registration;
 use crate::owned::Number;
 use crate::{
@@ -103,7 +103,7 @@ impl<P: Platform> Device<P> {
     pub fn publish(&mut self, pd: &Pd, bytes: &ReadOnly) -> Result<Pending<Region>, Error> {
         let (pending, region) = self.cover(&bytes.0, pd, Access::REMOTE_READ, None)?;
         // SAFETY: `bytes` keeps the memory mapped.
-        unsafe { self.hca.platform.bus().sync_for_device(bytes.memory()) };
+        unsafe { self.hca.platform.bus().sync_for_device(bytes.0.memory()) };
         Ok(pending.with(region))
     }
 
@@ -134,7 +134,7 @@ impl<P: Platform> Device<P> {
             }
         }?;
         match self.enter_storage(&mut backing, memory, pd, access, None) {
-            Ok((pending, paging)) => Ok(pending.with(Region::paged(backing, paging))),
+            Ok((pending, extent)) => Ok(pending.with(Region { backing, extent })),
             Err(error) => {
                 self.release_now(backing);
                 Err(error)
@@ -158,18 +158,18 @@ impl<P: Platform> Device<P> {
     ) -> Result<Pending<Region>, Error> {
         last_byte(start.0, len)?;
         let mut backing = self.hca.own(Registration::default())?;
-        let shape = Shape::Physical {
-            start: start.0,
-            len,
-            access,
-        };
-        let pending = self.enter(&mut backing, pd, (shape, None), None)?;
-        Ok(pending.with(Region {
-            backing,
+        let extent = Paging {
             io_address: start.0,
             len,
-            page_shift: None,
-        }))
+            shift: 0,
+        };
+        let pending = self.enter(
+            &mut backing,
+            pd,
+            (Shape::Region(extent, access), None),
+            None,
+        )?;
+        Ok(pending.with(Region { backing, extent }))
     }
 
     /// Registers a list of physical pages, merged into the largest pages that fit.
@@ -210,22 +210,8 @@ impl<P: Platform> Device<P> {
     /// happens at once.
     #[doc(alias = "ibv_dereg_mr")]
     pub fn deregister(&mut self, region: Region) -> Result<Pending<()>, Refused<Region>> {
-        let Region {
-            backing,
-            io_address,
-            len,
-            page_shift,
-        } = region;
-        self.hca.destroy(backing).or_else(|(error, backing)| {
-            refuse(
-                error,
-                Region {
-                    backing,
-                    io_address,
-                    len,
-                    page_shift,
-                },
-            )
-        })
+        let Region { backing, extent } = region;
+        let destroyed = self.hca.destroy(backing);
+        destroyed.or_else(|(error, backing)| refuse(error, Region { backing, extent }))
     }
 }

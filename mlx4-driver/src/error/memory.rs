@@ -126,8 +126,8 @@ pub enum MemoryError {
 
 impl MemoryError {
     pub(crate) fn check_rights(needed: Access, held: Access) -> Result<(), Self> {
-        match needed.without(held) {
-            missing if missing == Access::empty() => Ok(()),
+        match needed - held {
+            missing if missing.is_empty() => Ok(()),
             missing => Err(Self::MissingRights { missing }),
         }
     }

@@ -78,55 +78,25 @@ pub enum PostError {
     ForeignBuffer,
 }
 
-/// Something that not every queue pair can do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[cfg_attr(feature = "defmt", derive(defmt::Format))]
-#[non_exhaustive]
-#[repr(u8)]
-pub enum Verb {
-    /// A send with no destination, on a connection.
-    #[error("a send without a destination")]
-    Send,
-    /// A send to a [`Destination`](crate::queue::Destination).
-    #[error("a send to a destination")]
-    Datagram,
-    /// A raw Ethernet frame.
-    #[error("a raw frame")]
-    Frame,
-    /// An RDMA write.
-    #[error("an RDMA write")]
-    Write,
-    /// An RDMA read.
-    #[error("an RDMA read")]
-    Read,
-    /// Compare-and-swap or fetch-and-add.
-    #[error("an atomic operation")]
-    Atomic,
-    /// A send that invalidates one of the peer's keys.
-    #[error("remote invalidation")]
-    RemoteInvalidate,
-    // Within the first eight, so that a post tests one byte.
-    /// A request that names no shared receive queue of the peer, which XRC forbids.
-    #[error("a request that names no shared receive queue")]
-    Untargeted,
-    /// Invalidating a key of this card.
-    #[error("local invalidation")]
-    Invalidate,
-    /// Binding a memory window.
-    #[error("a window bind")]
-    Bind,
-    /// Fast registration.
-    #[error("fast registration")]
-    FastRegister,
-    /// A request that names a shared receive queue of the peer, which takes XRC.
-    #[error("a request that names a shared receive queue")]
-    Targeted,
-    /// A receive on the queue pair's own queue.
-    #[error("a receive of its own")]
-    Receive,
-    /// A management datagram.
-    #[error("a management datagram")]
-    Management,
+described! {
+    /// Something that not every queue pair can do.
+    Verb {
+        Send = "a send without a destination",
+        Datagram = "a send to a destination",
+        Frame = "a raw frame",
+        Write = "an RDMA write",
+        Read = "an RDMA read",
+        Atomic = "an atomic operation",
+        RemoteInvalidate = "remote invalidation",
+        // Within the first eight, so that a post tests one byte.
+        Untargeted = "a request that names no shared receive queue",
+        Invalidate = "local invalidation",
+        Bind = "a window bind",
+        FastRegister = "fast registration",
+        Targeted = "a request that names a shared receive queue",
+        Receive = "a receive of its own",
+        Management = "a management datagram",
+    }
 }
 
 /// A set of [`Verb`]s.
@@ -134,25 +104,6 @@ pub enum Verb {
 pub(crate) struct Verbs(u32);
 
 impl Verbs {
-    const ALL: [Verb; 14] = {
-        use Verb::*;
-        [
-            Send,
-            Datagram,
-            Frame,
-            Write,
-            Read,
-            Atomic,
-            RemoteInvalidate,
-            Untargeted,
-            Invalidate,
-            Bind,
-            FastRegister,
-            Targeted,
-            Receive,
-            Management,
-        ]
-    };
     pub(crate) const NONE: Self = Self(0);
 
     #[inline]
@@ -181,7 +132,7 @@ impl Verbs {
     /// The first verb that is in both sets.
     #[inline]
     pub(crate) fn first_shared(self, other: Self) -> Verb {
-        Self::ALL[(self.0 & other.0).trailing_zeros() as usize % Self::ALL.len()]
+        Verb::ALL[(self.0 & other.0).trailing_zeros() as usize % Verb::ALL.len()]
     }
 }
 

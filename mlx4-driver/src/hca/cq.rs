@@ -97,7 +97,9 @@ impl<P: Platform> Hca<P> {
             .then(|| map(offset + u64::from(card.doorbell_area_bytes), BarUse::Bursts))
             .transpose()?;
         let is_wanted = |page: &P::Bar| page.combines_writes() || self.profile.uncached_blue_flame;
-        let blue_flame = blue_flame.filter(is_wanted).map(|window| (window, card.blue_flame_bytes as usize));
+        let blue_flame = blue_flame
+            .filter(is_wanted)
+            .map(|window| (window, card.blue_flame_bytes as usize));
         // SAFETY: both are pages, and BlueFlame goes only to the one owner.
         Ok(unsafe { Uar::new(doorbells, blue_flame) })
     }

@@ -175,7 +175,12 @@ impl<P: Platform> Hca<P> {
         let link_layer = self.ports[record.port.index()].status.link_layer;
         Ok(Some((
             opcode,
-            record.context(to, modify, (&self.capabilities, self.home.static_rates()), link_layer),
+            record.context(
+                to,
+                modify,
+                (&self.capabilities, self.home.static_rates()),
+                link_layer,
+            ),
         )))
     }
 

@@ -39,7 +39,7 @@ pub(crate) struct Tables {
     pub(crate) mtt: MttAllocator,
     pub(crate) groups: Groups,
     pub(crate) queues: Registry,
-    numbers: [Numbers; NUMBERED],
+    numbers: heapless::Vec<Numbers, NUMBERED, u8>,
 }
 
 impl Tables {
@@ -58,9 +58,9 @@ impl Tables {
         profile: &Profile,
         home: &Home,
     ) -> Result<Self, OutOfTableMemory> {
-        let mut numbers = core::array::from_fn(|kind| Numbers::empty(ResourceKind::ALL[kind]));
-        for (numbers, (fixed, count)) in numbers.iter_mut().zip(counts(profile)) {
-            numbers.make_room(memory, fixed, count)?;
+        let mut numbers = heapless::Vec::new();
+        for (&kind, counts) in ResourceKind::ALL.iter().zip(counts(profile)) {
+            _ = numbers.push(Numbers::new(memory, kind, counts)?);
         }
         Ok(Self {
             operations: OperationQueue::new(memory, home.clone())?,

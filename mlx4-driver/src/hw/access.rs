@@ -1,7 +1,6 @@
 //! Who may do what to a region.
 
 use core::fmt;
-use core::ops::{BitOr, BitOrAssign};
 
 /// The rights that a region or window grants, joined with `|`. The card can always read a region
 /// locally, and a remote write or atomic right brings local write with it, as InfiniBand demands.
@@ -9,82 +8,34 @@ use core::ops::{BitOr, BitOrAssign};
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 pub struct Access(u8);
 
+bitflags::bitflags! {
+    impl Access: u8 {
+        /// Receives and RDMA reads may land in it.
+        const LOCAL_WRITE = 1 << 0;
+        /// A peer may read it.
+        const REMOTE_READ = 1 << 1;
+        /// A peer may write it.
+        const REMOTE_WRITE = 1 << 2;
+        /// A peer may compare-and-swap and fetch-and-add in it.
+        const REMOTE_ATOMIC = 1 << 3;
+        /// Windows may be bound to it.
+        const BIND = 1 << 4;
+    }
+}
+
 impl Access {
-    /// Receives and RDMA reads may land in it.
-    pub const LOCAL_WRITE: Self = Self(1 << 0);
-    /// A peer may read it.
-    pub const REMOTE_READ: Self = Self(1 << 1);
-    /// A peer may write it.
-    pub const REMOTE_WRITE: Self = Self(1 << 2);
-    /// A peer may compare-and-swap and fetch-and-add in it.
-    pub const REMOTE_ATOMIC: Self = Self(1 << 3);
-    /// Windows may be bound to it.
-    pub const BIND: Self = Self(1 << 4);
-
-    const NAMES: [&str; 5] = [
-        "LOCAL_WRITE",
-        "REMOTE_READ",
-        "REMOTE_WRITE",
-        "REMOTE_ATOMIC",
-        "BIND",
-    ];
-    const WRITES: Self = Self::LOCAL_WRITE
-        .union(Self::REMOTE_WRITE)
-        .union(Self::REMOTE_ATOMIC);
-
-    /// No rights.
-    #[must_use]
-    pub const fn empty() -> Self {
-        Self(0)
-    }
-
-    /// The rights of both: `|`, for constants.
-    #[must_use]
-    pub const fn union(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-
-    /// Whether all of `other` are among them.
-    #[must_use]
-    pub const fn contains(self, other: Self) -> bool {
-        other.without(self).0 == 0
-    }
-
-    pub(crate) const fn without(self, other: Self) -> Self {
-        Self(self.0 & !other.0)
-    }
-
-    pub(crate) const fn only_if(self, granted: bool) -> Self {
-        if granted { self } else { Self::empty() }
-    }
-
     /// Whether the card can change the memory under these rights.
-    pub(crate) const fn writes(self) -> bool {
-        self.0 & Self::WRITES.0 != 0
-    }
-}
-
-impl BitOr for Access {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        self.union(other)
-    }
-}
-
-impl BitOrAssign for Access {
-    fn bitor_assign(&mut self, other: Self) {
-        *self = self.union(other);
+    pub(crate) fn writes(self) -> bool {
+        self.intersects(Self::LOCAL_WRITE | Self::REMOTE_WRITE | Self::REMOTE_ATOMIC)
     }
 }
 
 impl fmt::Debug for Access {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut names = (0..)
-            .zip(Self::NAMES)
-            .filter(|(bit, _)| self.0 >> bit & 1 != 0);
-        f.write_str(names.next().map_or("no rights", |(_, name)| name))?;
-        names.try_for_each(|(_, name)| write!(f, " | {name}"))
+        match self.is_empty() {
+            true => f.write_str("no rights"),
+            false => bitflags::parser::to_writer(self, f),
+        }
     }
 }
 

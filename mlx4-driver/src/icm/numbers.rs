@@ -46,32 +46,24 @@ impl Numbers {
         Table::<Entry>::bytes_for(entries as usize)
     }
 
-    pub(crate) const fn empty(kind: ResourceKind) -> Self {
-        Self {
+    pub(crate) fn new(
+        memory: &mut dyn TableMemory,
+        kind: ResourceKind,
+        (fixed, count): (u32, u32),
+    ) -> Result<Self, OutOfTableMemory> {
+        Ok(Self {
             kind,
-            entries: Table::empty(),
+            entries: Table::from_fn(memory, (fixed + count) as usize, |_| Entry::default())?,
             first: 0,
             index_mask: 0,
-            fixed: 0,
+            fixed,
             capacity: 0,
-            untouched: 0,
+            untouched: fixed,
             free: 0,
             oldest: 0,
             newest: 0,
             stride: 0,
-        }
-    }
-
-    pub(crate) fn make_room(
-        &mut self,
-        memory: &mut dyn TableMemory,
-        fixed: u32,
-        count: u32,
-    ) -> Result<(), OutOfTableMemory> {
-        self.entries = Table::from_fn(memory, (fixed + count) as usize, |_| Entry::default())?;
-        self.fixed = fixed;
-        self.untouched = fixed;
-        Ok(())
+        })
     }
 
     /// Places the entries in `first..end`, as many as fit. Done once, before any is used.
@@ -239,8 +231,7 @@ mod tests {
 
     /// Two fixed numbers from 64, then five that are handed out.
     fn numbers() -> Numbers {
-        let mut numbers = Numbers::empty(ResourceKind::QueuePair);
-        numbers.make_room(&mut Heap, 2, 5).unwrap();
+        let mut numbers = Numbers::new(&mut Heap, ResourceKind::QueuePair, (2, 5)).unwrap();
         numbers.place(64, 128);
         numbers
     }
@@ -273,8 +264,7 @@ mod tests {
 
     #[test]
     fn a_key_entry_goes_through_every_tag_before_one_repeats() {
-        let mut numbers = Numbers::empty(ResourceKind::MemoryKey);
-        numbers.make_room(&mut Heap, 0, 1).unwrap();
+        let mut numbers = Numbers::new(&mut Heap, ResourceKind::MemoryKey, (0, 1)).unwrap();
         numbers.place(256, 1 << 14);
         let mut seen = std::collections::HashSet::new();
         for _ in 0..1 << (24 - 14) {

@@ -18,11 +18,9 @@ impl Pd {
 
     /// Refuses a domain of another card, whose number would mean something else here.
     pub(crate) fn check_home(&self, home: &Home) -> Result<(), Error> {
-        if self.0.home() == home {
-            Ok(())
-        } else {
-            Err(Error::WrongDevice)
-        }
+        (self.0.home() == home)
+            .then_some(())
+            .ok_or(Error::WrongDevice)
     }
 }
 

@@ -4,6 +4,7 @@ use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::paging::{MIN_PAGE_SHIFT, Paging};
 use crate::Access;
 
 /// Valid once the firmware has taken the entry.
@@ -59,19 +60,8 @@ struct Domain {
 /// What an entry describes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Shape {
-    /// I/O addresses are bus addresses.
-    Physical {
-        start: u64,
-        len: u64,
-        access: Access,
-    },
-    /// I/O addresses go through translation entries.
-    Paged {
-        start: u64,
-        len: u64,
-        access: Access,
-        page_shift: u8,
-    },
+    /// A range that is valid at once.
+    Region(Paging, Access),
     /// Filled in by work requests, with up to this many translation entries.
     Fast { entries: u32 },
     /// A window; one of type 2 belongs to the queue pair that binds it.
@@ -107,18 +97,21 @@ impl MptEntry {
             .with_remote_invalidate(invalidatable);
         let region = Flags::new().with_region(true).with_memory_io(true);
         match shape {
-            Shape::Physical { start, len, access } => {
-                entry.describe(region.with_physical(true), start, len, access);
-                entry.entity_size.set(super::paging::MIN_PAGE_SHIFT.into());
-            }
-            Shape::Paged {
-                start,
-                len,
-                access,
-                page_shift,
-            } => {
-                entry.describe(region, start, len, access);
-                entry.entity_size.set(page_shift.into());
+            Shape::Region(extent, access) => {
+                entry.flags = region
+                    .with_status(STATUS_SOFTWARE)
+                    .with_physical(extent.shift == 0)
+                    .with_local_read(true)
+                    .with_local_write(access.writes())
+                    .with_remote_read(access.contains(Access::REMOTE_READ))
+                    .with_remote_write(access.contains(Access::REMOTE_WRITE))
+                    .with_remote_atomic(access.contains(Access::REMOTE_ATOMIC))
+                    .with_bind(access.contains(Access::BIND));
+                entry.start.set(extent.io_address);
+                entry.length.set(extent.len);
+                entry
+                    .entity_size
+                    .set(extent.shift.max(MIN_PAGE_SHIFT).into());
             }
             Shape::Fast { entries } => {
                 entry.flags = region.with_status(STATUS_FREE);
@@ -135,19 +128,6 @@ impl MptEntry {
             Shape::Window { type_2: false } => {}
         }
         entry
-    }
-
-    fn describe(&mut self, flags: Flags, start: u64, len: u64, access: Access) {
-        self.flags = flags
-            .with_status(STATUS_SOFTWARE)
-            .with_local_read(true)
-            .with_local_write(access.writes())
-            .with_remote_read(access.contains(Access::REMOTE_READ))
-            .with_remote_write(access.contains(Access::REMOTE_WRITE))
-            .with_remote_atomic(access.contains(Access::REMOTE_ATOMIC))
-            .with_bind(access.contains(Access::BIND));
-        self.start.set(start);
-        self.length.set(len);
     }
 }
 
@@ -166,6 +146,17 @@ mod tests {
         words.map(U32::get)
     }
 
+    fn region(io_address: u64, len: u64, shift: u8, access: Access) -> Shape {
+        Shape::Region(
+            Paging {
+                io_address,
+                len,
+                shift,
+            },
+            access,
+        )
+    }
+
     #[test]
     fn the_key_is_the_index_rotated_by_a_byte() {
         assert_eq!(key_of(0x100), 0x1_0000);
@@ -175,15 +166,7 @@ mod tests {
     #[test]
     fn a_paged_region_has_every_field_in_place() {
         let (start, access) = (0x1_0000_0123, Access::REMOTE_WRITE | Access::BIND);
-        let entry = words(
-            Shape::Paged {
-                start,
-                len: 10_000,
-                access,
-                page_shift: 13,
-            },
-            0x208,
-        );
+        let entry = words(region(start, 10_000, 13, access), 0x208);
         let head = [
             0xf002_ad00,
             0,
@@ -206,17 +189,7 @@ mod tests {
             (Access::REMOTE_READ, 0xf002_1700),
             (Access::REMOTE_ATOMIC, 0xf002_4f00),
         ] {
-            assert_eq!(
-                words(
-                    Shape::Physical {
-                        start: 0,
-                        len: 1,
-                        access
-                    },
-                    0
-                )[0],
-                flags
-            );
+            assert_eq!(words(region(0, 1, 0, access), 0)[0], flags);
         }
     }
 

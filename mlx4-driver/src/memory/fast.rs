@@ -46,18 +46,7 @@ impl<P: Platform> FastRegion<P> {
     pub fn max_pages(&self) -> u32 {
         self.max_pages
     }
-}
 
-impl<P: Platform> fmt::Debug for FastRegion<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FastRegion")
-            .field("key", &self.key())
-            .field("max_pages", &self.max_pages)
-            .finish_non_exhaustive()
-    }
-}
-
-impl<P: Platform> FastRegion<P> {
     pub(crate) fn fill(
         &self,
         paging: Paging,
@@ -72,11 +61,19 @@ impl<P: Platform> FastRegion<P> {
             return Err(MemoryError::StillRegistering.into());
         }
         for entry in 0..count {
-            self.list.store64(
-                entry as usize * MttRange::ENTRY_BYTES,
-                page(entry.into()).0 | crate::icm::MttRange::PRESENT,
-            );
+            let offset = entry as usize * MttRange::ENTRY_BYTES;
+            self.list
+                .store64(offset, page(entry.into()).0 | MttRange::PRESENT);
         }
         Ok(())
+    }
+}
+
+impl<P: Platform> fmt::Debug for FastRegion<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FastRegion")
+            .field("key", &self.key())
+            .field("max_pages", &self.max_pages)
+            .finish_non_exhaustive()
     }
 }

@@ -23,6 +23,7 @@ pub(crate) type Runs<'a> = &'a dyn Fn(u64) -> Run;
 pub(crate) struct Paging {
     pub(crate) io_address: u64,
     pub(crate) len: u64,
+    /// The logarithm of the page size; zero for bus addresses, which need no pages.
     pub(crate) shift: u8,
 }
 
@@ -107,13 +108,8 @@ impl<'a> PageList<'a> {
 
     /// The paging of this list, or why it cannot describe its range.
     pub(crate) fn paging(&self) -> Result<Paging, MemoryError> {
-        let &Self {
-            pages,
-            page_size,
-            first_byte_offset: offset,
-            len,
-            ..
-        } = self;
+        let (pages, page_size) = (self.pages, self.page_size);
+        let (offset, len) = (self.first_byte_offset, self.len);
         if !page_size.is_power_of_two() || page_size < 1 << MIN_PAGE_SHIFT {
             return Err(MemoryError::PageSize { page_size });
         }
@@ -249,67 +245,34 @@ mod tests {
         let three = pages([1, 5, 9]);
         let list = PageList::new(&three, PAGE, 10_000);
         let top = u64::MAX - (PAGE - 1);
-        for (list, reason) in [
-            (PageList::new(&three, PAGE, 0), Empty),
-            (
-                PageList::new(&[], PAGE, 10_000),
-                PageCount {
-                    given: 0,
-                    needed: 3,
-                },
-            ),
-            (
-                PageList::new(&three, PAGE, 100),
-                PageCount {
-                    given: 3,
-                    needed: 1,
-                },
-            ),
-            (
-                list.first_byte_offset(2289),
-                PageCount {
-                    given: 3,
-                    needed: 4,
-                },
-            ),
-            (
-                list.first_byte_offset(PAGE),
-                OffsetBeyondFirstPage {
-                    offset: PAGE,
-                    page_size: PAGE,
-                },
-            ),
-            (
-                PageList::new(&three, 5000, 10_000),
-                PageSize { page_size: 5000 },
-            ),
-            (
-                PageList::new(&three, 512, 1500),
-                PageSize { page_size: 512 },
-            ),
-            (
-                PageList::new(&three, 2 * PAGE, 20_000),
-                PageMisaligned {
-                    index: 0,
-                    page: three[0],
-                },
-            ),
-            (
-                list.io_address(0x1008),
-                IoAddressOffset {
-                    io_address: 0x1008,
-                    offset: 0,
-                },
-            ),
-            (
-                list.io_address(top),
-                Overflow {
-                    start: top,
-                    len: 10_000,
-                },
-            ),
-        ] {
-            assert_eq!(list.paging(), Err(reason));
+        let refusal = |list: PageList<'_>| list.paging().unwrap_err();
+        let count = |given, needed| PageCount { given, needed };
+        assert_eq!(refusal(PageList::new(&three, PAGE, 0)), Empty);
+        assert_eq!(refusal(PageList::new(&[], PAGE, 10_000)), count(0, 3));
+        assert_eq!(refusal(PageList::new(&three, PAGE, 100)), count(3, 1));
+        assert_eq!(refusal(list.first_byte_offset(2289)), count(3, 4));
+        let (offset, page_size) = (PAGE, PAGE);
+        assert_eq!(
+            refusal(list.first_byte_offset(PAGE)),
+            OffsetBeyondFirstPage { offset, page_size }
+        );
+        for (page_size, len) in [(5000, 10_000), (512, 1500)] {
+            assert_eq!(
+                refusal(PageList::new(&three, page_size, len)),
+                PageSize { page_size }
+            );
         }
+        let (index, page) = (0, three[0]);
+        assert_eq!(
+            refusal(PageList::new(&three, 2 * PAGE, 20_000)),
+            PageMisaligned { index, page }
+        );
+        let (io_address, offset) = (0x1008, 0);
+        assert_eq!(
+            refusal(list.io_address(io_address)),
+            IoAddressOffset { io_address, offset }
+        );
+        let (start, len) = (top, 10_000);
+        assert_eq!(refusal(list.io_address(start)), Overflow { start, len });
     }
 }

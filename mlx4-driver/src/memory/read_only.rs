@@ -2,7 +2,6 @@
 
 use core::fmt;
 use core::ops::Deref;
-use core::ptr::NonNull;
 
 use super::Buffer;
 use crate::{LocalKey, MemoryError};
@@ -31,10 +30,6 @@ impl ReadOnly {
     #[inline]
     pub fn local_key(&self) -> LocalKey {
         self.0.local_key()
-    }
-
-    pub(crate) fn memory(&self) -> NonNull<[u8]> {
-        self.0.memory()
     }
 }
 

@@ -15,26 +15,10 @@ use crate::{LocalKey, RemoteKey};
 /// [`Device::deregister`](crate::Device::deregister) also tells when that is done.
 pub struct Region {
     pub(crate) backing: Owned<Registration>,
-    pub(crate) io_address: u64,
-    pub(crate) len: u64,
-    pub(crate) page_shift: Option<u8>,
+    pub(crate) extent: Paging,
 }
 
 impl Region {
-    pub(crate) fn paged(backing: Owned<Registration>, paging: Paging) -> Self {
-        let Paging {
-            io_address,
-            len,
-            shift,
-        } = paging;
-        Self {
-            backing,
-            io_address,
-            len,
-            page_shift: Some(shift),
-        }
-    }
-
     /// Ends its hold on a buffer at once rather than at the next poll, so that the buffer counts
     /// as unshared. Either the card has given up the key, or a successor holds the buffer.
     pub(crate) fn let_go_of_memory(&mut self) {
@@ -52,15 +36,15 @@ impl Region {
     pub fn remote(&self) -> RemoteSlice {
         let key = RemoteKey::new(self.backing.key());
         RemoteSlice {
-            address: self.io_address,
-            len: self.len,
+            address: self.extent.io_address,
+            len: self.extent.len,
             key,
         }
     }
 
     /// The page size that the driver chose; none for a physical range.
     pub fn page_size(&self) -> Option<u64> {
-        self.page_shift.map(|shift| 1 << shift)
+        self.paging().map(|paging| 1 << paging.shift)
     }
 
     /// The pages of that size that the range touches.
@@ -69,14 +53,7 @@ impl Region {
     }
 
     pub(crate) fn paging(&self) -> Option<Paging> {
-        let Self {
-            io_address, len, ..
-        } = *self;
-        self.page_shift.map(|shift| Paging {
-            io_address,
-            len,
-            shift,
-        })
+        Some(self.extent).filter(|extent| extent.shift != 0)
     }
 
     /// The translation entries that it takes: one for each page.

@@ -83,24 +83,15 @@ mod tests {
 
     #[test]
     fn a_part_never_leaves_the_whole() {
-        assert_eq!(
-            SLICE.slice(6, 10),
-            Some(RemoteSlice {
-                address: 0x1006,
-                len: 10,
-                ..SLICE
-            })
-        );
+        let at = |address, len| RemoteSlice {
+            address,
+            len,
+            ..SLICE
+        };
+        assert_eq!(SLICE.slice(6, 10), Some(at(0x1006, 10)));
         assert_eq!(SLICE.slice(6, 11), None);
         assert_eq!(SLICE.slice(1, u64::MAX), None);
-        assert_eq!(
-            RemoteSlice {
-                address: u64::MAX,
-                ..SLICE
-            }
-            .slice(1, 1),
-            None
-        );
+        assert_eq!(at(u64::MAX, 16).slice(1, 1), None);
     }
 
     #[test]

@@ -8,22 +8,16 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 use super::{Port, PortCapabilities, PortState};
 use crate::cmd::{Command, Reply, Request, parse};
 use crate::hw::Opcode;
+use crate::mad::attribute::{GUID_INFO, NODE_INFO, PKEY_TABLE, PORT_INFO, SL_TO_VL_TABLE};
+use crate::mad::class::{SUBNET_DIRECTED, SUBNET_LID_ROUTED};
+use crate::mad::method::{GET, SET};
+use crate::mad::{Header, NodeInfo, PortInfo};
 use crate::{Capabilities, Error, Feature, Gid, Guid, Lid, Mtu, PKey, PortEvent, PortNumber, Qpn};
 
 /// The size of a management datagram.
 pub const MAD_BYTES: usize = 256;
 
 const VERSION: u8 = 1;
-const LID_ROUTED: u8 = 0x01;
-const DIRECTED_ROUTE: u8 = 0x81;
-const GET: u8 = 0x01;
-const SET: u8 = 0x02;
-
-const NODE_INFO: u16 = 0x11;
-const GUID_INFO: u16 = 0x14;
-const PORT_INFO: u16 = 0x15;
-const PKEY_TABLE: u16 = 0x16;
-const SL_TO_VL_TABLE: u16 = 0x17;
 
 /// MAD_IFC's modifiers: skip the M_Key and B_Key checks, or say where the datagram came from.
 const IGNORE_KEYS: u8 = 0b011;
@@ -35,22 +29,8 @@ const SOURCE_LID_SHIFT: u32 = 16;
 #[repr(C)]
 struct Mad<T> {
     header: Header,
+    _key_and_route: [u8; 40],
     data: T,
-}
-
-#[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
-#[repr(C)]
-pub(crate) struct Header {
-    base_version: u8,
-    class: u8,
-    class_version: u8,
-    method: u8,
-    status: U16,
-    _reserved0: [u8; 10],
-    attribute: U16,
-    _reserved1: [u8; 2],
-    modifier: U32,
-    _reserved2: [u8; 40],
 }
 
 /// The data of a reply that reports success.
@@ -86,7 +66,7 @@ impl Query {
     }
 
     fn subnet(attribute: u16, modifier: u32) -> Self {
-        Self::new(LID_ROUTED, attribute, modifier, [0; 4])
+        Self::new(SUBNET_LID_ROUTED, attribute, modifier, [0; 4])
     }
 
     pub(crate) fn node_info() -> Self {
@@ -122,50 +102,23 @@ pub(crate) fn read_pkeys(reply: &Reply) -> Result<[PKey; 32], Error> {
     attribute::<[U16; 32]>(reply).map(|keys| keys.map(|key| PKey::new(key.get())))
 }
 
-#[derive(FromBytes, IntoBytes, Unaligned)]
-#[repr(C)]
-struct NodeInfo {
-    _versions_type_and_ports: [u8; 4],
-    system_image_guid: U64,
-    node_guid: U64,
-}
-
 pub(crate) fn read_node_info(reply: &Reply, card: &mut Capabilities) -> Result<(), Error> {
     check_status(reply)?;
     let info: &NodeInfo = &parse::<Mad<_>>(reply).data;
     card.node_guid = Guid::new(info.node_guid.get());
-    card.system_image_guid = Guid::new(info.system_image_guid.get());
+    card.system_image_guid = Guid::new(info.system_guid.get());
     Ok(())
 }
 
-/// A name with `_and_` is two nibbles, the high one first.
-#[derive(FromBytes, IntoBytes, Unaligned)]
-#[repr(C)]
-struct PortInfo {
-    _management_key: U64,
-    prefix: U64,
-    lid: U16,
-    sm_lid: U16,
-    capabilities: U32,
-    _reserved0: [u8; 7],
-    width: u8,
-    speeds_and_state: u8,
-    _physical_state: u8,
-    lmc: u8,
-    speed_and_enabled: u8,
-    mtu_and_sm_level: u8,
-    _reserved1: [u8; 14],
-    subnet_timeout: u8,
-    _reserved2: [u8; 10],
-    extended_speed_and_supported: u8,
-}
-
 impl PortInfo {
-    /// In `subnet_timeout`.
-    const REREGISTER: u8 = 1 << 7;
+    /// Whether the port's capability mask has all of `wanted`.
+    #[must_use]
+    pub fn offers(&self, wanted: PortCapabilities) -> bool {
+        self.capabilities.get() & wanted.bits() == wanted.bits()
+    }
 
     fn state(&self) -> PortState {
-        match self.speeds_and_state & 0xf {
+        match self.states.logical() {
             2 => PortState::NoManager,
             3 => PortState::Armed,
             // A manager can activate a port without an address. Nothing reaches it until it has one.
@@ -175,17 +128,17 @@ impl PortInfo {
         }
     }
 
-    fn rate_mbps(&self, capabilities: PortCapabilities) -> u32 {
-        let lanes = match self.width & 0xf {
+    fn rate_mbps(&self) -> u32 {
+        let lanes = match self.width_active & 0xf {
             2 => 4,
             4 => 8,
             8 => 12,
             _ => 1,
         };
-        let extended = capabilities.contains(PortCapabilities::EXTENDED_SPEEDS);
-        let lane_mbps = match self.extended_speed_and_supported >> 4 {
+        let extended = self.offers(PortCapabilities::EXTENDED_SPEEDS);
+        let lane_mbps = match self.extended_speeds.active() {
             1 if extended => 14_000,
-            _ => 2_500 * u32::from(self.speed_and_enabled >> 4),
+            _ => 2_500 * u32::from(self.states.speed_active()),
         };
         lanes * lane_mbps
     }
@@ -202,7 +155,7 @@ impl Port {
     /// Takes in the table of virtual lanes. As in Linux, a refusal leaves the old one in use.
     pub(crate) fn read_lanes(&mut self, reply: &Reply) {
         if check_status(reply).is_ok() {
-            let pairs = &reply[size_of::<Header>()..];
+            let pairs = parse::<Mad<[u8; 8]>>(reply).data;
             for (level, lane) in self.status.virtual_lanes.iter_mut().enumerate() {
                 *lane = pairs[level / 2] >> (4 - level % 2 * 4) & 0xf;
             }
@@ -222,18 +175,18 @@ impl Port {
         let info: &PortInfo = &parse::<Mad<_>>(reply).data;
         let status = &mut self.status;
         status.state = info.state();
-        status.gid = Gid::from_parts(info.prefix.get(), status.gid.guid());
+        status.gid = Gid::from_parts(info.gid_prefix.get(), status.gid.guid());
         status.lid = Lid::new(info.lid.get());
-        status.lmc = info.lmc & 0x7;
-        status.sm_lid = Lid::new(info.sm_lid.get());
-        status.sm_service_level = info.mtu_and_sm_level & 0xf;
-        status.subnet_timeout = info.subnet_timeout & 0x1f;
+        status.lmc = info.states.lid_mask_count();
+        status.sm_lid = Lid::new(info.manager_lid.get());
+        status.sm_service_level = info.lanes.manager_service_level();
+        status.subnet_timeout = info.timing.subnet_timeout();
         status.capabilities = PortCapabilities::from_bits_retain(info.capabilities.get());
-        status.mtu = Mtu::from_code(info.mtu_and_sm_level >> 4).unwrap_or(Mtu::Bytes256);
+        status.mtu = Mtu::from_code(info.lanes.neighbor_mtu()).unwrap_or(Mtu::Bytes256);
         // The firmware reports some speed even with no link.
         status.rate_mbps = match status.state {
             PortState::NoLink => 0,
-            _ => info.rate_mbps(status.capabilities),
+            _ => info.rate_mbps(),
         };
         Ok(())
     }
@@ -245,7 +198,8 @@ pub(crate) fn snoop(ports: &mut [Port; 2], card: &Capabilities, request: &Reques
     let Some(mad): Option<Mad<PortInfo>> = input.first_chunk().map(parse) else {
         return;
     };
-    if !matches!(mad.header.class, LID_ROUTED | DIRECTED_ROUTE) || mad.header.method != SET {
+    if !matches!(mad.header.class, SUBNET_LID_ROUTED | SUBNET_DIRECTED) || mad.header.method != SET
+    {
         return;
     }
     let silent = !card.has(Feature::PortManagementEvents);
@@ -253,8 +207,7 @@ pub(crate) fn snoop(ports: &mut [Port; 2], card: &Capabilities, request: &Reques
     let event = match mad.header.attribute.get() {
         PORT_INFO => {
             port = PortNumber::new(mad.header.modifier.get() as u8).or(port);
-            let reregister = mad.data.subnet_timeout & PortInfo::REREGISTER != 0;
-            (reregister && silent).then_some(PortEvent::Reregister)
+            (mad.data.timing.reregister() && silent).then_some(PortEvent::Reregister)
         }
         PKEY_TABLE if silent => Some(PortEvent::Partitions),
         GUID_INFO if silent => Some(PortEvent::Gid),
@@ -312,7 +265,10 @@ impl Relay {
         input.mad = *mad;
         let (mut in_modifier, mut op_modifier) = (u32::from(port.get()), IGNORE_KEYS);
         if let Some(origin) = origin {
-            let is_subnet = matches!(mad[offset_of!(Header, class)], LID_ROUTED | DIRECTED_ROUTE);
+            let is_subnet = matches!(
+                mad[offset_of!(Header, class)],
+                SUBNET_LID_ROUTED | SUBNET_DIRECTED
+            );
             input.local_qpn = u32::from(!is_subnet).into();
             input.remote_qpn = origin.qpn.get().into();
             input.service_level = origin.service_level << 4;

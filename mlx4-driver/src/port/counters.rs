@@ -5,9 +5,9 @@ use zerocopy::{FromBytes, IntoBytes, Unaligned};
 
 use super::agent::{Query, attribute};
 use crate::cmd::Reply;
+use crate::mad::class::PERFORMANCE;
 use crate::{Error, PortNumber};
 
-const PERFORMANCE: u8 = 0x04;
 const PORT_COUNTERS: u16 = 0x12;
 const PORT_COUNTERS_EXTENDED: u16 = 0x1d;
 /// Data is counted in words.

@@ -9,7 +9,7 @@ use crate::queue::{Destination, PostError, Safe};
 use crate::verbs::WrOpcode;
 use crate::verbs::sge::Sge;
 use crate::verbs::sq::SendWqe;
-use crate::verbs::wqe::{self, AFTER_CTRL, AFTER_RADDR, AtomicSeg, DatagramSeg, RaddrSeg};
+use crate::verbs::wqe::{self, AFTER_CTRL, AFTER_RADDR, DatagramSeg, RaddrSeg};
 
 const ATOMIC_BYTES: u32 = 8;
 
@@ -58,18 +58,23 @@ mod sealed {
 }
 
 #[inline]
+fn require(condition: bool, otherwise: PostError) -> Result<(), PostError> {
+    condition.then_some(()).ok_or(otherwise)
+}
+
+#[inline]
 fn fits(len: u64, limit: u32) -> Result<(), PostError> {
-    let fits = len <= limit.into();
-    fits.then_some(())
-        .ok_or(PostError::MessageTooLong { limit })
+    require(len <= limit.into(), PostError::MessageTooLong { limit })
 }
 
 #[inline]
 fn holds(len: u64, needed: u32) -> Result<(), PostError> {
-    let holds = len >= needed.into();
-    holds
-        .then_some(())
-        .ok_or(PostError::BufferTooShort { needed })
+    require(len >= needed.into(), PostError::BufferTooShort { needed })
+}
+
+#[inline]
+fn covers(len: u64, needed: u32) -> Result<(), PostError> {
+    require(len >= needed.into(), PostError::RemoteTooShort { needed })
 }
 
 /// A [`RemoteSlice`] taken apart, which the compiler then keeps in registers, or not at all.
@@ -90,14 +95,6 @@ impl Remote {
             len: if is_raw { 0 } else { remote.len },
             rkey: remote.key.get(),
         }
-    }
-
-    #[inline]
-    fn covers(&self, needed: u32) -> Result<(), PostError> {
-        let covers = self.len >= needed.into();
-        covers
-            .then_some(())
-            .ok_or(PostError::RemoteTooShort { needed })
     }
 
     #[inline]
@@ -176,7 +173,7 @@ impl Kind for Write {
     #[inline]
     fn check(&self, data: &impl Data, longest: u32) -> Result<(), PostError> {
         fits(total_len(data), longest)?;
-        self.0.covers(total_len(data) as u32)
+        covers(self.0.len, total_len(data) as u32)
     }
 
     #[inline]
@@ -215,22 +212,22 @@ impl Kind for Read {
 
 /// A compare-and-swap or a fetch-and-add.
 #[derive(Debug)]
-pub struct Atomic(pub(super) Remote, pub(super) AtomicSeg);
+pub struct Atomic(pub(super) WrOpcode, pub(super) RemoteSlice);
 
 impl Safe for Atomic {}
 
 impl Kind for Atomic {
     #[inline]
     fn payload_offset(&self) -> usize {
-        AFTER_RADDR + size_of::<AtomicSeg>()
+        self.0.span().0
     }
 
     #[inline]
     fn check(&self, data: &impl Data, _: u32) -> Result<(), PostError> {
-        if !self.0.raddr.is_multiple_of(ATOMIC_BYTES.into()) {
+        if !self.1.address.is_multiple_of(ATOMIC_BYTES.into()) {
             return Err(PostError::Misaligned);
         }
-        self.0.covers(ATOMIC_BYTES)?;
+        covers(self.1.len, ATOMIC_BYTES)?;
         holds(total_capacity(data), ATOMIC_BYTES)
     }
 
@@ -238,7 +235,6 @@ impl Kind for Atomic {
     fn write(&self, wqe: SendWqe<'_, impl Bus>, data: &mut impl Data) {
         set_total_len(data, ATOMIC_BYTES as usize);
         self.0.write(wqe);
-        wqe.store_segment(AFTER_RADDR, &self.1);
     }
 }
 

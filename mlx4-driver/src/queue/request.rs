@@ -9,7 +9,7 @@ use crate::error::Verbs;
 use crate::memory::registration::Registration;
 use crate::memory::{Buffer, ReadOnly, RemoteSlice};
 use crate::owned::Owned;
-use crate::verbs::wqe::{AtomicSeg, CtrlSeg, Opcode};
+use crate::verbs::wqe::{CtrlSeg, Opcode};
 use crate::verbs::{Gather, SendWr, WrOpcode};
 use crate::{RemoteKey, SrqNumber};
 
@@ -40,6 +40,18 @@ impl<O, D> Request<O, D> {
                 ..CtrlSeg::new(opcode)
             },
             verbs: Verbs::NONE.with(verb).with(Verb::Untargeted),
+        }
+    }
+
+    /// One that is too rare to be worth code of its own.
+    fn chosen(opcode: WrOpcode, operation: impl FnOnce(WrOpcode) -> O, data: D) -> Self {
+        let (ctrl, verbs) = SendWr::new(0, opcode, Gather::List(&[])).ctrl();
+        Self {
+            operation: operation(opcode),
+            data,
+            wr_id: 0,
+            ctrl,
+            verbs,
         }
     }
 
@@ -220,11 +232,9 @@ impl<D: Sink + Element> Request<Atomic, D> {
     #[doc(alias = "IBV_WR_ATOMIC_FETCH_AND_ADD")]
     #[inline]
     pub fn fetch_add(original: D, remote: RemoteSlice, add: u64) -> Self {
-        let operands = AtomicSeg::new(add, 0);
-        Self::new(
-            Opcode::AtomicFa,
-            Verb::Atomic,
-            Atomic(Remote::for_payload::<D>(remote), operands),
+        Self::chosen(
+            WrOpcode::FetchAdd(remote, add),
+            |opcode| Atomic(opcode, remote),
             original,
         )
     }
@@ -233,26 +243,14 @@ impl<D: Sink + Element> Request<Atomic, D> {
     #[doc(alias = "IBV_WR_ATOMIC_CMP_AND_SWP")]
     #[inline]
     pub fn compare_swap(original: D, remote: RemoteSlice, expected: u64, new: u64) -> Self {
-        let operands = AtomicSeg::new(new, expected);
-        Self::new(
-            Opcode::AtomicCs,
-            Verb::Atomic,
-            Atomic(Remote::for_payload::<D>(remote), operands),
-            original,
-        )
+        let opcode = WrOpcode::CompareSwap(remote, expected, new);
+        Self::chosen(opcode, |opcode| Atomic(opcode, remote), original)
     }
 }
 
 impl Request<KeyChange, ReadOnly> {
     /// A request that stays on this card. It keeps `registration` alive, as a payload of no bytes.
     pub(crate) fn local(id: u64, opcode: WrOpcode, registration: Owned<Registration>) -> Self {
-        let (ctrl, verbs) = SendWr::new(id, opcode, Gather::List(&[])).ctrl();
-        Self {
-            operation: KeyChange(opcode),
-            data: Buffer::keep_alive(registration).freeze(),
-            wr_id: id,
-            ctrl,
-            verbs,
-        }
+        Self::chosen(opcode, KeyChange, Buffer::keep_alive(registration).freeze()).id(id)
     }
 }

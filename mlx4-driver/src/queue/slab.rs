@@ -49,11 +49,7 @@ impl Directory {
     }
 
     const fn buckets(places: usize) -> usize {
-        if places == 0 {
-            0
-        } else {
-            places.next_power_of_two()
-        }
+        places.next_power_of_two() * (places != 0) as usize
     }
 
     #[inline]

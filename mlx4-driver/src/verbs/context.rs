@@ -1,22 +1,11 @@
 //! The mailboxes that describe a queue to the card, with the names of Linux's `mlx4_*_context`.
 
-use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// A bitfield that is a big-endian word of a layout.
-macro_rules! word {
-    ($(#[$doc:meta])* $name:ident { $($fields:tt)* }) => {
-        $(#[$doc])*
-        #[bitfield(u32, order = Msb, repr = U32, from = U32::new, into = U32::get)]
-        #[derive(FromBytes, IntoBytes, Immutable)]
-        pub(crate) struct $name { $($fields)* }
-    };
-}
-
-word! {
+words! {
     /// Where a ring's pages are listed: the first of two words.
-    MttHigh {
+    pub(crate) MttHigh: u32 {
         /// The page size, as a power of two above 4 KiB.
         pub(super) log_page_size: u8,
         __: u16,
@@ -31,9 +20,9 @@ pub(crate) struct MttBase {
     pub(super) mtt_base_addr_l: U32,
 }
 
-word! {
+words! {
     /// A byte, then a 24-bit number.
-    Numbered {
+    pub(crate) Numbered: u32 {
         pub(crate) lead: u8,
         #[bits(24)]
         pub(crate) number: u32,
@@ -72,9 +61,9 @@ pub(crate) struct SrqContext {
     pub(crate) db_rec_addr: U64,
 }
 
-word! {
+words! {
     /// The fields that a transition changes although it need not.
-    OptPar {
+    pub(crate) OptPar: u32 {
         #[bits(15)]
         __: u16,
         pub(super) sched_queue: bool,
@@ -94,10 +83,8 @@ word! {
         pub(crate) rre_rae_rwe: u8,
         __: bool,
     }
-}
 
-word! {
-    QpFlags {
+    pub(crate) QpFlags: u32 {
         #[bits(4)]
         pub(crate) state: u8,
         #[bits(4)]
@@ -110,10 +97,8 @@ word! {
         #[bits(11)]
         __: u16,
     }
-}
 
-word! {
-    Sizes {
+    pub(crate) Sizes: u32 {
         #[bits(3)]
         pub(crate) mtu: u8,
         #[bits(5)]
@@ -136,10 +121,8 @@ word! {
         #[bits(4)]
         __: u8,
     }
-}
 
-word! {
-    Params1 {
+    pub(crate) Params1: u32 {
         #[bits(4)]
         pub(super) log_ack_req_freq: u8,
         #[bits(4)]
@@ -157,10 +140,8 @@ word! {
         #[bits(11)]
         __: u16,
     }
-}
 
-word! {
-    Params2 {
+    pub(crate) Params2: u32 {
         __: u8,
         #[bits(3)]
         pub(super) log_rra_max: u8,
@@ -175,20 +156,16 @@ word! {
         #[bits(4)]
         __: u8,
     }
-}
 
-word! {
-    PathFlags {
+    pub(crate) PathFlags: u32 {
         __: bool,
         pub(super) tagged: bool,
         #[bits(22)]
         __: u32,
         pub(crate) pkey_index: u8,
     }
-}
 
-word! {
-    PathLink {
+    pub(crate) PathLink: u32 {
         #[bits(5)]
         pub(super) ack_timeout: u8,
         #[bits(2)]
@@ -198,10 +175,8 @@ word! {
         pub(super) static_rate: u8,
         pub(super) hop_limit: u8,
     }
-}
 
-word! {
-    Schedule {
+    pub(crate) Schedule: u32 {
         /// Clear only for QP0, which has a queue of its own.
         pub(super) ordinary: bool,
         pub(super) second_port: bool,
@@ -219,10 +194,8 @@ word! {
         #[bits(11)]
         __: u16,
     }
-}
 
-word! {
-    Param3 {
+    pub(crate) Param3: u32 {
         __: bool,
         pub(super) keep_vlan_tag: bool,
         #[bits(30)]

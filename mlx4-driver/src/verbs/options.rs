@@ -18,16 +18,13 @@ pub(crate) enum Service {
     Reliable,
     Unreliable,
     Datagram,
-    #[cfg(feature = "srq")]
     XrcInitiator,
-    #[cfg(feature = "srq")]
     XrcTarget,
     SubnetManagement,
     GeneralServices,
     /// Sends the general services' RoCE v2 datagrams.
     #[cfg(feature = "roce")]
     GeneralServicesV2,
-    #[cfg(feature = "roce")]
     Ethernet,
 }
 
@@ -50,24 +47,15 @@ impl Service {
     }
 
     pub(crate) fn is_xrc_initiator(self) -> bool {
-        #[cfg(feature = "srq")]
-        return self == Self::XrcInitiator;
-        #[cfg(not(feature = "srq"))]
-        false
+        WITH_SRQ && self == Self::XrcInitiator
     }
 
     pub(crate) fn is_xrc_target(self) -> bool {
-        #[cfg(feature = "srq")]
-        return self == Self::XrcTarget;
-        #[cfg(not(feature = "srq"))]
-        false
+        WITH_SRQ && self == Self::XrcTarget
     }
 
     pub(crate) fn is_raw(self) -> bool {
-        #[cfg(feature = "roce")]
-        return self == Self::Ethernet;
-        #[cfg(not(feature = "roce"))]
-        false
+        cfg!(feature = "roce") && self == Self::Ethernet
     }
 
     pub(crate) fn is_management(self) -> bool {
@@ -306,32 +294,24 @@ impl QpOptions {
 
     fn depths(&self) -> (u32, u32) {
         let has_own_receives = self.shared_queue().is_none() && !self.service.is_xrc();
-        let send = if self.service.is_xrc_target() {
-            1
-        } else {
-            self.send_depth.max(1)
-        };
+        let sends = self.send_depth * u32::from(!self.service.is_xrc_target());
         (
-            send,
-            if has_own_receives {
-                self.receive_depth.max(1)
-            } else {
-                0
-            },
+            sends.max(1),
+            self.receive_depth.max(1) * u32::from(has_own_receives),
         )
     }
 
     /// Sizes the rings, unless the card cannot have them.
     pub(crate) fn plan(&self, card: &Capabilities) -> Result<QpPlan, Error> {
-        self.service
+        let service = self.service;
+        service
             .feature()
             .map_or(Ok(()), |feature| card.require(feature))?;
-        if self.shared_queue().is_some()
-            && !matches!(
-                self.service,
-                Service::Reliable | Service::Unreliable | Service::Datagram
-            )
-        {
+        let can_share = matches!(
+            service,
+            Service::Reliable | Service::Unreliable | Service::Datagram
+        );
+        if self.shared_queue().is_some() && !can_share {
             return Err(Error::Invalid(
                 "only RC, UC and UD queue pairs can use a shared receive queue",
             ));

@@ -47,11 +47,9 @@ impl Global {
     }
 
     /// Sets the traffic class.
-    pub const fn traffic_class(self, traffic_class: u8) -> Self {
-        Self {
-            traffic_class,
-            ..self
-        }
+    pub const fn traffic_class(mut self, traffic_class: u8) -> Self {
+        self.traffic_class = traffic_class;
+        self
     }
 
     /// Sets the flow label.
@@ -185,19 +183,15 @@ impl Path {
     }
 
     /// Sets the source path bits.
-    pub const fn source_bits(self, source_bits: u8) -> Self {
-        Self {
-            source_bits,
-            ..self
-        }
+    pub const fn source_bits(mut self, source_bits: u8) -> Self {
+        self.source_bits = source_bits;
+        self
     }
 
     /// Sets the service level or priority.
-    pub const fn service_level(self, service_level: u8) -> Self {
-        Self {
-            service_level,
-            ..self
-        }
+    pub const fn service_level(mut self, service_level: u8) -> Self {
+        self.service_level = service_level;
+        self
     }
 
     /// Sets the P_Key index.
@@ -211,11 +205,9 @@ impl Path {
     }
 
     /// Adds a global route header, as multicast needs.
-    pub const fn global(self, global: Global) -> Self {
-        Self {
-            global: Some(global),
-            ..self
-        }
+    pub const fn global(mut self, global: Global) -> Self {
+        self.global = Some(global);
+        self
     }
 
     /// The kind of port that it starts from.

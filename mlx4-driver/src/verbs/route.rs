@@ -48,31 +48,23 @@ impl Route {
     }
 
     /// Sets the first sequence number that we send, and the first that we expect; both start at 0.
-    pub const fn psns(self, send_psn: Psn, receive_psn: Psn) -> Self {
-        Self {
-            send_psn,
-            receive_psn,
-            ..self
-        }
+    pub const fn psns(mut self, send_psn: Psn, receive_psn: Psn) -> Self {
+        (self.send_psn, self.receive_psn) = (send_psn, receive_psn);
+        self
     }
 
     /// Sets how many reads and atomics we may have outstanding, and how many of the peer's we
     /// serve at once; both start at 1. The card rounds ours down and the peer's up to a power of two.
-    pub const fn read_depths(self, initiator_depth: u8, responder_depth: u8) -> Self {
-        Self {
-            initiator_depth,
-            responder_depth,
-            ..self
-        }
+    pub const fn read_depths(mut self, initiator_depth: u8, responder_depth: u8) -> Self {
+        (self.initiator_depth, self.responder_depth) = (initiator_depth, responder_depth);
+        self
     }
 
     /// Waits 4.096 µs times two to the power `code` for an acknowledgement: 14 (67 ms) unless set,
     /// and for ever if 0.
-    pub const fn ack_timeout_code(self, code: u8) -> Self {
-        Self {
-            ack_timeout: code,
-            ..self
-        }
+    pub const fn ack_timeout_code(mut self, code: u8) -> Self {
+        self.ack_timeout = code;
+        self
     }
 
     /// Sends a packet again up to this many times, 7 at most and unless set.
@@ -82,11 +74,9 @@ impl Route {
 
     /// Sends a message again up to this many times while the peer has no receive for it. The
     /// default, 7, means for ever: [`stalled_for`](crate::queue::QueueSet::stalled_for) shows the wait.
-    pub const fn rnr_retries(self, rnr_retries: u8) -> Self {
-        Self {
-            rnr_retries,
-            ..self
-        }
+    pub const fn rnr_retries(mut self, rnr_retries: u8) -> Self {
+        self.rnr_retries = rnr_retries;
+        self
     }
 
     /// Tells a peer whose message finds no receive here to wait at least this long, from 10 µs to

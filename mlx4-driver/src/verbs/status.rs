@@ -46,15 +46,12 @@ pub struct QpStatus {
 
 pub(crate) fn decode(reply: &Reply) -> Result<QpStatus, Error> {
     let context: QpContext = parse(reply);
-    let QpContext {
-        params1,
-        params2,
-        rnr_nextrecvpsn,
-        ..
-    } = context;
-    let access = Access::REMOTE_READ.only_if(params2.rre())
-        | Access::REMOTE_WRITE.only_if(params2.rwe())
-        | Access::REMOTE_ATOMIC.only_if(params2.rae());
+    let (params1, params2, rnr_nextrecvpsn) =
+        (context.params1, context.params2, context.rnr_nextrecvpsn);
+    let mut access = Access::empty();
+    access.set(Access::REMOTE_READ, params2.rre());
+    access.set(Access::REMOTE_WRITE, params2.rwe());
+    access.set(Access::REMOTE_ATOMIC, params2.rae());
     Ok(QpStatus {
         state: *QpState::ALL
             .get(usize::from(context.flags.state()))

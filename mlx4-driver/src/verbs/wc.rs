@@ -12,32 +12,21 @@ use crate::{Lid, MacAddress, Qpn, RemoteKey, SrqNumber};
 /// An IPv4 header takes the last 20 of them. Those of a [`Buffer`](crate::Buffer) that hold no header are zero.
 pub const GRH_LEN: usize = 40;
 
-/// What a request did, as its completion entry says.
-#[doc(alias = "ibv_wc_opcode")]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "defmt", derive(defmt::Format))]
-#[non_exhaustive]
-pub enum CompletionOpcode {
-    /// A send.
-    Send,
-    /// An RDMA write.
-    Write,
-    /// An RDMA read.
-    Read,
-    /// A compare-and-swap.
-    CompareSwap,
-    /// A fetch-and-add.
-    FetchAdd,
-    /// Binding a memory window.
-    Bind,
-    /// A fast registration.
-    FastRegister,
-    /// Invalidating a key of this card.
-    Invalidate,
-    /// A receive that a send filled.
-    Receive,
-    /// A receive that an RDMA write with immediate data used up.
-    ReceiveWrite,
+described! {
+    /// What a request did, as its completion entry says.
+    #[doc(alias = "ibv_wc_opcode")]
+    CompletionOpcode {
+        Send = "a send",
+        Write = "an RDMA write",
+        Read = "an RDMA read",
+        CompareSwap = "a compare-and-swap",
+        FetchAdd = "a fetch-and-add",
+        Bind = "a window bind",
+        FastRegister = "a fast registration",
+        Invalidate = "a local invalidation",
+        Receive = "a receive that a send filled",
+        ReceiveWrite = "a receive that an RDMA write with immediate data used up",
+    }
 }
 
 impl CompletionOpcode {

@@ -137,16 +137,6 @@ pub(crate) struct AtomicSeg {
     pub(crate) compare: U64,
 }
 
-impl AtomicSeg {
-    #[inline]
-    pub(crate) fn new(swap_add: u64, compare: u64) -> Self {
-        Self {
-            swap_add: swap_add.into(),
-            compare: compare.into(),
-        }
-    }
-}
-
 /// The first word of a bind or a fast registration.
 #[bitfield(u32, order = Msb, repr = U32, from = U32::new, into = U32::get)]
 #[derive(IntoBytes, Immutable)]

@@ -149,9 +149,10 @@ impl WrOpcode {
         let raddr = |remote: RemoteSlice| {
             wqe.store_segment(AFTER_CTRL, &RaddrSeg::new(remote.address, remote.key.get()));
         };
-        let atomic = |remote, swap_add, compare| {
+        let atomic = |remote, swap_add: u64, compare: u64| {
             raddr(remote);
-            wqe.store_segment(AFTER_RADDR, &AtomicSeg::new(swap_add, compare));
+            let (swap_add, compare) = (swap_add.into(), compare.into());
+            wqe.store_segment(AFTER_RADDR, &AtomicSeg { swap_add, compare });
         };
         match *self {
             Self::Send(_) | Self::SendInvalidate(_) => {}

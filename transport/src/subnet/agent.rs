@@ -6,7 +6,7 @@
 use bareverbs_mlx4::Lid;
 
 use crate::path::AddressVector;
-use crate::wire::smp::{PERMISSIVE_LID, PortInfo, ROUTE_ENTRIES, Smp, attribute};
+use crate::wire::smp::{PERMISSIVE_LID, ROUTE_ENTRIES, Smp, attribute, clear_loopback_lid};
 use crate::wire::{Mad, class, method, status, view_mut};
 
 /// What to do with a datagram that has arrived.
@@ -91,7 +91,7 @@ pub(crate) fn finish_relay(answer: &mut Mad) {
         answer.header.status |= status::RETURNING;
     }
     if answer.is_smp() && answer.header.attribute == attribute::PORT_INFO {
-        view_mut::<PortInfo, _>(&mut answer.body_mut::<Smp>().data).clear_loopback_lid();
+        clear_loopback_lid(view_mut(&mut answer.body_mut::<Smp>().data));
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! "Local" and "remote" are from the sender's side.
 
+use bareverbs_mlx4::{layouts, words};
 use zerocopy::big_endian::{U16, U32, U64};
 
 use super::BODY_BYTES;
@@ -69,36 +70,30 @@ pub const ALTERNATE_PATH_UNSUPPORTED: u8 = 2;
 /// The REP's failover value "not supported".
 pub const FAILOVER_UNSUPPORTED: u8 = 1;
 
-word! {
+words! {
     /// A 24-bit number, and a byte that some messages use for a depth or part of a vendor ID.
-    Number: u32 {
+    pub Number: u32 {
         #[bits(24)] pub number: u32,
         pub extra: u8,
     }
-}
 
-word! {
     /// How long the receiver of a REQ may take, and what kind of connection is wanted.
-    ReqService: u32 {
+    pub ReqService: u32 {
         #[bits(24)] pub remote_eecn: u32,
         #[bits(5)] pub remote_response_timeout: u8,
         #[bits(2)] pub transport: u8,
         pub flow_control: bool,
     }
-}
 
-word! {
     /// Where the sender of a REQ starts counting, and how long it may take.
-    ReqStart: u32 {
+    pub ReqStart: u32 {
         #[bits(24)] pub psn: u32,
         #[bits(5)] pub local_response_timeout: u8,
         #[bits(3)] pub retry_count: u8,
     }
-}
 
-word! {
     /// A REQ's partition and limits.
-    ReqLimits: u32 {
+    pub ReqLimits: u32 {
         pub pkey: u16,
         #[bits(4)] pub mtu: u8,
         pub rdc_exists: bool,
@@ -107,20 +102,16 @@ word! {
         pub srq: bool,
         #[bits(3)] pub extended_transport: u8,
     }
-}
 
-word! {
     /// A path's flow label and rate.
-    PathFlow: u32 {
+    pub PathFlow: u32 {
         #[bits(20)] pub flow_label: u32,
         #[bits(6)] __: u8,
         #[bits(6)] pub rate: u8,
     }
-}
 
-word! {
     /// How packets on a path are classed and timed.
-    PathClass: u32 {
+    pub PathClass: u32 {
         pub traffic_class: u8,
         pub hop_limit: u8,
         #[bits(4)] pub service_level: u8,
@@ -129,11 +120,9 @@ word! {
         #[bits(5)] pub ack_timeout: u8,
         #[bits(3)] __: u8,
     }
-}
 
-word! {
     /// The terms that a REP sets.
-    RepTerms: u32 {
+    pub RepTerms: u32 {
         pub responder_resources: u8,
         pub initiator_depth: u8,
         #[bits(5)] pub ack_delay: u8,
@@ -143,46 +132,36 @@ word! {
         pub srq: bool,
         #[bits(4)] __: u8,
     }
-}
 
-word! {
     /// One of [`subject`].
-    Subject: u8 {
+    pub Subject: u8 {
         #[bits(2)] pub message: u8,
         #[bits(6)] __: u8,
     }
-}
 
-word! {
     /// A time of 4.096 µs × 2^exponent.
-    Timeout: u8 {
+    pub Timeout: u8 {
         #[bits(5)] pub exponent: u8,
         #[bits(3)] __: u8,
     }
-}
 
-word! {
     /// What a REJ refuses, and why.
-    RejCause: u32 {
+    pub RejCause: u32 {
         #[bits(2)] pub subject: u8,
         #[bits(6)] __: u8,
         #[bits(7)] pub information_length: u8,
         __: bool,
         pub reason: u16,
     }
-}
 
-word! {
     /// The information of a REJ for an invalid MTU.
-    AcceptableMtu: u8 {
+    pub AcceptableMtu: u8 {
         #[bits(4)] pub mtu: u8,
         #[bits(4)] __: u8,
     }
-}
 
-word! {
     /// The IP version in an [`IpHeader`].
-    IpVersion: u8 {
+    pub IpVersion: u8 {
         #[bits(4)] pub version: u8,
         #[bits(4)] __: u8,
     }

@@ -1,10 +1,11 @@
 //! The global route header (chapter 8), which the card puts in front of a received datagram.
 
+use bareverbs_mlx4::{layouts, words};
 use zerocopy::big_endian::{U16, U32};
 
-word! {
+words! {
     /// The first word of a [`Grh`].
-    GrhFlow: u32 {
+    pub GrhFlow: u32 {
         #[bits(4)] pub ip_version: u8,
         pub traffic_class: u8,
         #[bits(20)] pub flow_label: u32,

@@ -2,45 +2,10 @@
 
 use core::fmt;
 
-use zerocopy::big_endian::{U16, U32, U64};
+pub use bareverbs_mlx4::mad::{Header, class, method};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::{Layout, view, view_mut};
-
-/// Management classes.
-pub mod class {
-    pub const SUBNET_LID_ROUTED: u8 = 0x01;
-    pub const SUBNET_ADMINISTRATION: u8 = 0x03;
-    pub const PERFORMANCE: u8 = 0x04;
-    pub const CONNECTION: u8 = 0x07;
-    pub const MELLANOX_1: u8 = 0x09;
-    pub const MELLANOX_2: u8 = 0x0a;
-    pub const CONGESTION: u8 = 0x21;
-    pub const SUBNET_DIRECTED: u8 = 0x81;
-
-    /// The version of `class` that this stack speaks.
-    pub const fn version(class: u8) -> u8 {
-        match class {
-            SUBNET_ADMINISTRATION | CONNECTION => 2,
-            _ => 1,
-        }
-    }
-}
-
-/// Methods.
-pub mod method {
-    pub const GET: u8 = 0x01;
-    pub const SET: u8 = 0x02;
-    pub const SEND: u8 = 0x03;
-    pub const TRAP: u8 = 0x05;
-    pub const TRAP_REPRESS: u8 = 0x07;
-    pub const GET_TABLE: u8 = 0x12;
-    pub const DELETE: u8 = 0x15;
-    /// Marks the response to the method in the other bits.
-    pub const RESPONSE: u8 = 0x80;
-    /// Answers both `GET` and `SET`.
-    pub const GET_RESPONSE: u8 = GET | RESPONSE;
-}
 
 /// Values of the status field that all classes share.
 pub mod status {
@@ -54,28 +19,19 @@ pub mod status {
 
 const BASE_VERSION: u8 = 1;
 
+/// The version of `class` that this stack speaks.
+pub const fn class_version(class: u8) -> u8 {
+    match class {
+        class::SUBNET_ADMINISTRATION | class::CONNECTION => 2,
+        _ => 1,
+    }
+}
+
 /// How many bytes follow the header.
 pub const BODY_BYTES: usize = 232;
 
 /// What follows the header.
 pub type Body = [u8; BODY_BYTES];
-
-layouts! {
-    /// The common header. The hop fields belong to directed routes and are otherwise zero.
-    Header[24] {
-        pub base_version: u8,
-        pub class: u8,
-        pub class_version: u8,
-        pub method: u8,
-        pub status: U16,
-        pub hop_pointer: u8,
-        pub hop_count: u8,
-        pub transaction: U64,
-        pub attribute: U16,
-        _reserved: U16,
-        pub modifier: U32,
-    }
-}
 
 /// A management datagram. It is aligned, so that every CPU can read its fields in one access.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -121,7 +77,7 @@ impl Mad {
         let header = &mut self.header;
         header.base_version = BASE_VERSION;
         header.class = class;
-        header.class_version = class::version(class);
+        header.class_version = class_version(class);
         header.method = method;
         header.attribute.set(attribute);
         header.transaction.set(transaction);
@@ -166,7 +122,7 @@ impl Mad {
 
     /// Whether the class has the version that this stack speaks.
     pub fn has_known_version(&self) -> bool {
-        self.has_known_header() && self.header.class_version == class::version(self.header.class)
+        self.has_known_header() && self.header.class_version == class_version(self.header.class)
     }
 
     /// Whether this is a subnet-management packet, which travels on QP0.

@@ -5,37 +5,6 @@
 
 #![forbid(unsafe_code)]
 
-/// Declares a big-endian word whose fields are listed from the most significant bit down.
-macro_rules! word {
-    ($(#[$meta:meta])* $name:ident: u8 { $($fields:tt)* }) => {
-        $(#[$meta])*
-        #[bitfield_struct::bitfield(u8, order = Msb)]
-        #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
-        #[derive(zerocopy::KnownLayout, zerocopy::Unaligned)]
-        pub struct $name { $($fields)* }
-    };
-    ($(#[$meta:meta])* $name:ident: u32 { $($fields:tt)* }) => {
-        $(#[$meta])*
-        #[bitfield_struct::bitfield(u32, order = Msb, repr = U32, from = U32::new, into = U32::get)]
-        #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
-        #[derive(zerocopy::KnownLayout, zerocopy::Unaligned)]
-        pub struct $name { $($fields)* }
-    };
-}
-
-/// Declares byte-aligned structures and checks their sizes against the specification's.
-macro_rules! layouts {
-    ($($(#[$meta:meta])* $name:ident[$size:expr] { $($fields:tt)* })*) => {$(
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug)]
-        #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
-        #[derive(zerocopy::KnownLayout, zerocopy::Unaligned)]
-        #[repr(C)]
-        pub struct $name { $($fields)* }
-        const _: () = assert!(size_of::<$name>() == $size);
-    )*};
-}
-
 pub mod cm;
 mod grh;
 mod mad;
@@ -43,7 +12,7 @@ pub mod sa;
 pub mod smp;
 
 pub use grh::Grh;
-pub use mad::{BODY_BYTES, Body, Header, Mad, class, method, status};
+pub use mad::{BODY_BYTES, Body, Header, Mad, class, class_version, method, status};
 
 /// A layout that any bytes of the right length can be read as.
 pub trait Layout:

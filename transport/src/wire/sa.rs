@@ -1,5 +1,6 @@
 //! Subnet administration (chapter 15).
 
+use bareverbs_mlx4::{layouts, words};
 use zerocopy::big_endian::{U16, U32, U64};
 
 use super::BODY_BYTES;
@@ -52,9 +53,9 @@ pub mod member_component {
 /// The join state of a member that sends and receives.
 pub const FULL_MEMBER: u8 = 1;
 
-word! {
+words! {
     /// A value, and how a query compares with it.
-    Selected: u8 {
+    pub Selected: u8 {
         #[bits(2)] pub selector: u8,
         #[bits(6)] pub value: u8,
     }
@@ -68,9 +69,9 @@ impl Selected {
     }
 }
 
-word! {
+words! {
     /// The first word of the header for transfers of several packets.
-    TransferControl: u32 {
+    pub TransferControl: u32 {
         pub version: u8,
         pub kind: u8,
         #[bits(5)] pub response_time: u8,
@@ -92,58 +93,48 @@ impl TransferControl {
         .with_active(true);
 }
 
-word! {
+words! {
     /// What a path's global route header holds.
-    PathRouting: u32 {
+    pub PathRouting: u32 {
         pub raw_traffic: bool,
         #[bits(3)] __: u8,
         #[bits(20)] pub flow_label: u32,
         pub hop_limit: u8,
     }
-}
 
-word! {
     /// A path's class and partition.
-    PathSelection: u32 {
+    pub PathSelection: u32 {
         pub traffic_class: u8,
         pub reversible: bool,
         #[bits(7)] pub path_count: u8,
         pub pkey: u16,
     }
-}
 
-word! {
     /// A path's service level and limits. The last two are [`Selected`].
-    PathQuality: u32 {
+    pub PathQuality: u32 {
         #[bits(12)] pub qos_class: u16,
         #[bits(4)] pub service_level: u8,
         #[bits(8)] pub mtu: Selected,
         #[bits(8)] pub rate: Selected,
     }
-}
 
-word! {
     /// How packets to a group are routed.
-    GroupRouting: u32 {
+    pub GroupRouting: u32 {
         #[bits(4)] pub service_level: u8,
         #[bits(20)] pub flow_label: u32,
         pub hop_limit: u8,
     }
-}
 
-word! {
     /// How a port belongs to a group.
-    Membership: u32 {
+    pub Membership: u32 {
         #[bits(4)] pub scope: u8,
         #[bits(4)] pub join_state: u8,
         pub proxy: bool,
         #[bits(23)] __: u32,
     }
-}
 
-word! {
     /// The second capability mask, and how long an answer may take.
-    ClassTiming: u32 {
+    pub ClassTiming: u32 {
         #[bits(27)] pub capabilities: u32,
         #[bits(5)] pub response_time: u8,
     }

@@ -106,7 +106,7 @@ pub(super) fn serve(fabric: &Fabric, from: &AddressVector, mad: &mut Mad) -> boo
 fn describe_class(info: &mut ClassPortInfo) -> usize {
     *info = ClassPortInfo {
         base_version: 1,
-        class_version: class::version(class::SUBNET_ADMINISTRATION),
+        class_version: wire::class_version(class::SUBNET_ADMINISTRATION),
         capabilities: ClassPortInfo::MULTICAST.into(),
         timing: ClassTiming::new().with_response_time(RESPONSE_TIME),
         redirection: [0; _],

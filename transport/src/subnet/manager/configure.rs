@@ -2,6 +2,8 @@
 
 use bareverbs_hal::Instant;
 
+use bareverbs_mlx4::PortCapabilities;
+
 use super::fabric::ROOT;
 use super::{Failure, Manager, Reply, ownership};
 use crate::wire::smp::{
@@ -241,7 +243,7 @@ impl Manager {
         log!(info, "giving LID {} to {}", station.lid, station.guid);
         // Groups that another manager made are gone.
         info.timing
-            .set_reregister(!moves && info.capabilities.get() & PortInfo::REREGISTRATION != 0);
+            .set_reregister(!moves && info.offers(PortCapabilities::REREGISTRATION));
         info.lid.set(lid);
         info.manager_lid.set(manager_lid);
         ownership::mark(info);

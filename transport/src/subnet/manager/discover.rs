@@ -1,6 +1,7 @@
 //! The first half of a sweep, which only reads: who is there, and whose fabric is it?
 
 use bareverbs_hal::Instant;
+use bareverbs_mlx4::PortCapabilities;
 use bareverbs_mlx4::{Gid, Guid, Lid, Mtu};
 
 use super::fabric::{ENDS_OF_A_CABLE, Hop, ROOT};
@@ -66,8 +67,8 @@ fn speed(info: &PortInfo) -> u16 {
     let lanes = LANES_BY_BIT
         .get(info.width_active.trailing_zeros() as usize)
         .unwrap_or(&1);
-    let extended = info.capabilities.get() & PortInfo::EXTENDED_SPEEDS != 0
-        && info.extended_speeds.active() != 0;
+    let extended =
+        info.offers(PortCapabilities::EXTENDED_SPEEDS) && info.extended_speeds.active() != 0;
     // The bits for SDR, DDR and QDR are also their multiples of SDR.
     lanes
         * if extended {
@@ -274,7 +275,7 @@ impl Manager {
             let has_link = info.states.logical() > port_state::DOWN;
             return Ok(has_link.then_some(Step::Identify { by, near }));
         }
-        let announced = info.capabilities.get() & PortInfo::IS_MANAGER != 0;
+        let announced = info.offers(PortCapabilities::SUBNET_MANAGER);
         Ok((announced || !is_switch).then_some(Step::AskManager {
             station: index,
             announced,

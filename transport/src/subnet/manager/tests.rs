@@ -176,7 +176,7 @@ impl Model {
             }
             attribute::PORT_INFO => {
                 let capabilities = if node.real_manager {
-                    PortInfo::IS_MANAGER
+                    bareverbs_mlx4::PortCapabilities::SUBNET_MANAGER.bits()
                 } else {
                     0
                 };
