@@ -9,6 +9,7 @@ mod model;
 mod notices;
 mod overflow;
 mod overlapping;
+mod raw;
 mod refusals;
 pub(crate) mod rig;
 mod runs;

@@ -42,7 +42,7 @@ fn a_resize_waits_for_the_last_and_a_refused_one_leaves_the_room() {
     let shrink = a.device.resize_queue_set(&mut a.set, 60).unwrap();
     assert_eq!(
         a.device.resize_queue_set(&mut a.set, 2000).unwrap_err(),
-        Error::Invalid("the set's last resize has not ended")
+        Error::Invalid("the last resize has not ended")
     );
     assert!(matches!(a.device.wait(shrink), Err(Error::Command { .. })));
     a.qp(&QpOptions::reliable().send_depth(400).receive_depth(400));
