@@ -69,7 +69,7 @@ impl<P: Platform> Hca<P> {
                 None if WITH_SRQ && position < end => self.take_back_srq(position - first_srq),
                 _ => Ok(()),
             };
-            if outcome == Err(Error::Busy) {
+            if let Err(Error::Busy) = outcome {
                 return;
             }
             self.tables.queues.unchecked = Some(position + 1).filter(|&next| next < end);

@@ -77,7 +77,7 @@ impl<P: Platform> Node<P> {
         // The program has had its say.
         slot.terms.manual_replies = false;
         if slot.ending.is_none() && !slot.lingers() {
-            if self.device.close_sends(slot.id.qp()) == Ok(false) {
+            if matches!(self.device.close_sends(slot.id.qp()), Ok(false)) {
                 slot.has_lingered = true;
                 slot.set_state(ConnectionState::Closing);
                 slot.linger_until = now + slot.terms.linger;
@@ -104,7 +104,7 @@ impl<P: Platform> Node<P> {
             QpPhase::Created | QpPhase::Ready => (QpPhase::Flushing, self.device.flush_qp(qp).ok()),
             QpPhase::Unflushed => (QpPhase::Stopped, self.device.reset_qp(qp).ok()),
             // The card flushes no unsignalled send that it has carried out. The set does, after a reset.
-            QpPhase::Flushing if self.device.close_sends(qp) == Ok(false) => {
+            QpPhase::Flushing if matches!(self.device.close_sends(qp), Ok(false)) => {
                 (QpPhase::Stopped, self.device.reset_qp(qp).ok())
             }
             QpPhase::Flushing | QpPhase::Stopped => (QpPhase::Stopped, None),

@@ -1,5 +1,6 @@
 //! What a channel learns from its node as the connection comes up and ends, wherever the channel is by then.
 
+use core::mem;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU8};
 
@@ -39,7 +40,9 @@ impl Handshake {
     }
 
     pub(super) fn end(&self, reason: Closed) {
-        let place = ENDINGS.iter().take_while(|&&known| known != reason).count();
+        // None of them has fields, and comparing those of the others would link 2 KiB.
+        let differs = |known: &&Closed| mem::discriminant(*known) != mem::discriminant(&reason);
+        let place = ENDINGS.iter().take_while(differs).count();
         self.ending.store(place as u8 + 1, Relaxed);
     }
 

@@ -245,8 +245,10 @@ impl<P: Platform> Node<P> {
 
     /// Whether all that is left of closing takes commands, for which no poll will make room.
     fn is_starved_of_commands(&mut self) -> bool {
-        self.commands.reserve_step(&mut self.device) == Err(DeviceError::Busy)
-            && !self.device.has_commands()
+        matches!(
+            self.commands.reserve_step(&mut self.device),
+            Err(DeviceError::Busy)
+        ) && !self.device.has_commands()
             && !(0..self.slots.capacity())
                 .any(|index| self.slots.at(index).is_some_and(|slot| slot.lingers()))
     }

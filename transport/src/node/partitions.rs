@@ -148,7 +148,8 @@ impl<P: Platform> Node<P> {
             let Some(slot) = slot.filter(|slot| slot.ending.is_none()) else {
                 continue;
             };
-            let is_asking = slot.state == ConnectionState::Connecting && slot.host.is_none();
+            let is_asking =
+                matches!(slot.state, ConnectionState::Connecting) && slot.host.is_none();
             let asked_in = is_asking.then_some(slot.terms.policy.entry.1);
             let partition = slot.partition().or(asked_in).unwrap_or(preferred);
             match self.set_endpoint_pkey(index, partition) {

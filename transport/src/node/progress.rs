@@ -50,7 +50,10 @@ impl<P: Platform> Node<P> {
             let Some(index) = self.slots.due.first() else {
                 break;
             };
-            if self.commands.reserve_step(&mut self.device) == Err(DeviceError::Busy) {
+            if matches!(
+                self.commands.reserve_step(&mut self.device),
+                Err(DeviceError::Busy)
+            ) {
                 break;
             }
             self.slots.due.take();

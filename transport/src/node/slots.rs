@@ -92,7 +92,7 @@ impl Slot {
     pub(super) fn set_state(&mut self, state: ConnectionState) {
         let qpn = self.id.qp().number();
         match state {
-            _ if state == self.state => {}
+            _ if mem::discriminant(&state) == mem::discriminant(&self.state) => {}
             ConnectionState::Closed(reason) => log!(info, "QP {} is closed: {}", qpn, reason),
             ConnectionState::LookupFailed(reason) => {
                 log!(info, "QP {} has not found its service: {}", qpn, reason)
@@ -121,7 +121,7 @@ impl Slot {
     /// The program has dropped it, and with it the completions of any sends that it has lost.
     pub(super) fn note_drop(&mut self) {
         self.is_unheard = self.was_connected
-            && self.state == ConnectionState::Closing
+            && matches!(self.state, ConnectionState::Closing)
             && !matches!(self.ending, None | Some(Closed::Here | Closed::Failed(_)));
     }
 
@@ -132,7 +132,7 @@ impl Slot {
 
     /// The time between keep-alive checks, if it is to have them now.
     pub(super) fn keep_alive_interval(&self) -> Option<Duration> {
-        let is_up = self.state == ConnectionState::Connected;
+        let is_up = matches!(self.state, ConnectionState::Connected);
         self.terms.keep_alive_interval().filter(|_| is_up)
     }
 
@@ -217,7 +217,8 @@ impl Slots {
 
     /// Whether a request could get a slot: a vacant one, or one that is open and unused.
     pub(super) fn has_place(&self) -> bool {
-        let is_unused = |slot: &Slot| slot.state == ConnectionState::Idle && !slot.is_datagram();
+        let is_unused =
+            |slot: &Slot| matches!(slot.state, ConnectionState::Idle) && !slot.is_datagram();
         self.vacant.len() != 0 || self.slots.iter().flatten().any(is_unused)
     }
 

@@ -130,7 +130,7 @@ impl SendWatch {
                 return next.min(next_turn).min(self.next_look);
             }
             // The end of a command brings the next poll. With none to end, waiting makes no room.
-            let is_busy = commands.reserve(device, 1) == Err(DeviceError::Busy);
+            let is_busy = matches!(commands.reserve(device, 1), Err(DeviceError::Busy));
             if self.queries.room() == 0 || is_busy && device.has_commands() {
                 return next;
             }
@@ -207,7 +207,7 @@ impl SendWatch {
         match device.close_sends(query.id.qp()) {
             Ok(false) => {
                 self.lingering.add(index);
-                if self.start(device, query) == Err(DeviceError::Busy) && query.is_final {
+                if matches!(self.start(device, query), Err(DeviceError::Busy)) && query.is_final {
                     slots.fail(index, Closed::Undelivered);
                 }
             }
