@@ -94,6 +94,7 @@ pub struct Capabilities {
     pub min_page_bytes: u32,
     /// The size of a BlueFlame register in bytes, half of which one request can use; 0 if none.
     pub blue_flame_bytes: u32,
+    pub(crate) usable_ports: &'static [PortNumber],
     pub(crate) reserved_local_key: u32,
     /// The part of BAR2 that holds doorbell pages; BlueFlame pages follow it.
     pub(crate) doorbell_area_bytes: u32,
@@ -124,6 +125,7 @@ impl Capabilities {
             ack_delay: 0,
             min_page_bytes: 0,
             blue_flame_bytes: 0,
+            usable_ports: &[],
             reserved_local_key: 0,
             doorbell_area_bytes: 0,
             features: 0,
@@ -145,10 +147,9 @@ impl Capabilities {
         }
     }
 
-    /// The card's ports.
+    /// The card's ports, but for one that has [no link layer](Error::NoLinkLayer).
     pub fn ports(&self) -> impl Iterator<Item = PortNumber> + use<> {
-        const ALL: &[PortNumber] = &PortNumber::ALL;
-        ALL[..ALL.len().min(self.port_count.into())].iter().copied()
+        self.usable_ports.iter().copied()
     }
 
     /// The board ID (PSID), such as `MT_1100120019`, up to its first unprintable byte.

@@ -5,9 +5,10 @@
 //! A chain runs in order of entry number.
 
 use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
-use zerocopy::big_endian::U32;
-use zerocopy::{FromZeros, Immutable, IntoBytes};
+use zerocopy::big_endian::{U16, U32};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use crate::cmd::{Reply, parse};
 use crate::hw::Opcode;
 use crate::{Error, Gid, Qpn, ResourceKind};
 
@@ -20,7 +21,7 @@ const MEMBERS_PER_GROUP: usize = 24;
 const NEXT_SHIFT: u32 = 6;
 const PROTOCOL_SHIFT: u32 = 30;
 
-#[derive(FromZeros, IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C, align(4))]
 pub(crate) struct MgmEntry {
     next: U32,
@@ -28,6 +29,52 @@ pub(crate) struct MgmEntry {
     _reserved: [u8; 8],
     address: [u8; 16],
     members: [U32; MEMBERS_PER_GROUP],
+}
+
+/// GET_OP_REQ's reply: the firmware asks for its own queue pairs to join or leave a group.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+pub(crate) struct SteeringRequest {
+    _reserved0: [u8; 0x14],
+    token: U16,
+    _reserved1: [u8; 4],
+    /// The command that it stands for, in 12 bits.
+    kind: U16,
+    _reserved2: [u8; 4],
+    entry: MgmEntry,
+}
+
+impl SteeringRequest {
+    const REMOVE: u32 = 1 << 24;
+
+    pub(crate) fn parse(reply: &Reply) -> Self {
+        parse(reply)
+    }
+
+    pub(crate) fn token(&self) -> u16 {
+        self.token.get()
+    }
+
+    fn count(&self) -> usize {
+        (self.entry.protocol_and_count.get() % Self::REMOVE) as usize
+    }
+
+    pub(crate) fn is_understood(&self) -> bool {
+        self.kind.get() & 0xfff == Opcode::WriteMcg.code() && self.count() <= MEMBERS_PER_GROUP
+    }
+
+    pub(crate) fn is_removal(&self) -> bool {
+        self.entry.protocol_and_count.get() & Self::REMOVE != 0
+    }
+
+    pub(crate) fn member(&self, index: usize) -> Option<Membership> {
+        let qpn = self.entry.members.get(..self.count())?.get(index)?;
+        Some(Membership {
+            address: Gid::new(self.entry.address),
+            ethernet: self.entry.protocol_and_count.get() >> PROTOCOL_SHIFT == 1,
+            qpn: Qpn::new(qpn.get()),
+        })
+    }
 }
 
 /// A queue pair's wish to receive what is sent to an address.

@@ -160,7 +160,8 @@ impl Profile {
         self
     }
 
-    /// What `port` speaks. Unless set, a port that can do both follows its firmware's setting.
+    /// What `port` speaks. Unless set, a port that can do both follows its firmware's setting,
+    /// which may be to sense what its cable leads to when the card starts.
     pub const fn link_layer(mut self, port: PortNumber, link_layer: LinkLayer) -> Self {
         self.link_layers[port.index()] = Some(link_layer);
         self

@@ -76,6 +76,7 @@ mod node;
 mod options;
 mod path;
 mod random;
+mod report;
 mod sa;
 mod subnet;
 #[cfg_attr(
@@ -107,6 +108,7 @@ pub use id::ConnectionId;
 pub use net::{Error as IpError, Group, IpAddress, ParseIpAddressError};
 pub use node::{Agreed, Incoming, Listener, Node, POLL_INTERVAL};
 pub use options::Options;
+pub use report::Report;
 pub use sa::Error as SaError;
 #[cfg(feature = "smoltcp-014")]
 pub use smoltcp as smoltcp_014;

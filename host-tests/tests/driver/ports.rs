@@ -191,6 +191,22 @@ fn the_error_counters_show_a_pulled_cable() {
 }
 
 #[test]
+fn the_event_queue_is_armed_after_an_interrupt_whose_entry_was_already_read() {
+    let sim = Simulation::new(10);
+    let profile = Profile::minimal().interrupts(true);
+    let ([mut a, _b], _cable) = linked_pair(&sim, CardType::ConnectX3, &profile);
+    settle(&sim, &mut a.device);
+    let mut writes_after_a_nap = || {
+        let before = a.card.counters().register_writes;
+        (a.device.sleep(sim.now() + Duration::from_millis(1))).unwrap();
+        a.device.poll(sim.now());
+        a.card.counters().register_writes - before
+    };
+    // Activating the port raised events, which the polls took with no sleep between them.
+    assert_eq!([writes_after_a_nap(), writes_after_a_nap()], [1, 0]);
+}
+
+#[test]
 fn a_sleeping_device_is_woken_by_each_event_through_msi_x() {
     let sim = Simulation::new(10);
     let profile = Profile::minimal().interrupts(true);

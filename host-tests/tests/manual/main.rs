@@ -10,6 +10,7 @@ mod memory;
 mod porting;
 mod readme;
 mod reliability;
+mod report;
 mod rig;
 mod subnet_manager;
 mod testing;

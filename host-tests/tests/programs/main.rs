@@ -1,5 +1,6 @@
 //! The programs that every board runs.
 
 mod ping;
+mod report;
 mod selftest;
 mod selftest_platforms;

@@ -62,18 +62,24 @@ fn assert_passes(card: &SimCard, platform: impl Platform) -> Summary {
 }
 
 #[test]
-fn every_card_passes_on_both_links_and_leaves_nothing_behind() {
-    for card_type in CardType::ALL {
+fn every_firmware_passes_on_the_link_that_it_senses_and_leaves_nothing_behind() {
+    for card_type in CardType::PROFILES {
         for link in [LinkLayer::InfiniBand, LinkLayer::Ethernet] {
             let sim = Simulation::new(2);
-            let card =
-                sim.add_card_with(sim.next_model(card_type).with_link(link), Host::default());
+            let model = match (sim.next_model(card_type), card_type) {
+                // It has no DPDP, without which Linux senses nothing either.
+                (model, CardType::ConnectX2Firmware2_6) => model.with_link(link),
+                (model, _) => model.with_auto_sensing(),
+            };
+            let card = sim.add_card_with(model, Host::default());
             sim.connect(&card, sim.add_tap(link));
-            let summary = assert_passes(&card, card.platform());
-            assert!(
-                summary.unsupported == 0 || card_type == CardType::ConnectX2,
-                "{summary}"
-            );
+            let Run { summary, text, .. } = run(card.platform(), PortNumber::One);
+            assert!(summary.is_pass() && summary.tolerated == 0, "{text}");
+            assert!(text.contains(&format!("{link:?}, active")), "{text}");
+            // Only the last firmware has memory windows.
+            let absent = if text.contains("2.42.5000") { 0 } else { 2 };
+            assert_eq!(summary.unsupported, absent, "{text}");
+            assert!(card.memory_in_use().is_empty());
         }
     }
 }
@@ -190,6 +196,21 @@ fn awkward_platforms_that_keep_the_contract_pass() {
         let (_sim, card) = lone_card(host, |_| ());
         assert_passes(&card, card.platform());
     }
+}
+
+#[test]
+fn blue_flame_is_used_uncached_only_if_the_profile_asks() {
+    let bursts = |host: Host, asks: bool| {
+        let (_sim, card) = lone_card(host, |_| ());
+        let profile = bareverbs::Profile::minimal().uncached_blue_flame(asks);
+        let (config, mut print) = (Config::minimal().profile(profile), |_: &Line<'_>| ());
+        let test = selftest::run(card.platform(), &config, PortNumber::One, &mut print);
+        assert!(task::run(test).0.is_pass());
+        card.counters().blueflame_bursts
+    };
+    let uncached = || Host::default().without_write_combining();
+    assert_eq!(bursts(uncached(), false), 0);
+    assert!(bursts(uncached(), true) > 0 && bursts(Host::default(), false) > 0);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use core::time::Duration;
 use bareverbs_hal::{Bus, BusAddress, Coherent, Instant, Platform};
 use bitfield_struct::bitfield;
 
-use super::{Command, REPLY_BYTES, Reply};
+use super::{Command, REPLY_BYTES, Reply, Request};
 use crate::hw::{ALL_ONES, MAILBOX_BYTES, Opcode, Page, Status};
 use crate::{Error, Stage};
 
@@ -17,6 +17,7 @@ const PARAMETERS: usize = 0x680;
 const OUTPUT_HIGH: usize = PARAMETERS + 0x0c;
 const OUTPUT_LOW: usize = PARAMETERS + 0x10;
 const CONTROL: usize = PARAMETERS + 0x18;
+const OWNERSHIP: usize = 0x69c;
 /// The token that Linux gives a polled command, in the word's upper half.
 const POLLED_TOKEN: u32 = 0xffff << 16;
 
@@ -50,7 +51,6 @@ pub(crate) enum Outcome {
 }
 
 struct Running {
-    opcode: Opcode,
     stage: Stage,
     since: Instant,
     /// False if the card was in no state to be given it.
@@ -58,7 +58,7 @@ struct Running {
 }
 
 pub(crate) struct Hcr<P: Platform> {
-    pub(crate) page: Page<P::Bar>,
+    page: Page<P::Bar>,
     mailboxes: Coherent<P::Bus>,
     mailboxes_on_bus: BusAddress,
     /// How much of the input mailbox may not be zero.
@@ -68,6 +68,8 @@ pub(crate) struct Hcr<P: Platform> {
     /// The junk that the control word showed after the last reset, and whether that has gone.
     after_reset: Control,
     has_answered: bool,
+    /// The last that was started.
+    pub(crate) request: Request,
     running: Option<Running>,
 }
 
@@ -86,8 +88,18 @@ impl<P: Platform> Hcr<P> {
             toggle: false,
             after_reset: Control::new(),
             has_answered: false,
+            request: Command::new(Opcode::QueryFw, 0).request,
             running: None,
         }
+    }
+
+    /// Reading the ownership word takes it. It is zero if it was free.
+    pub(crate) fn take_ownership(&self) -> u32 {
+        self.page.read(OWNERSHIP)
+    }
+
+    pub(crate) fn release_ownership(&self) {
+        self.page.write(OWNERSHIP, 0);
     }
 
     /// Forgets the past, and says whether a card fresh from reset can take a command. The rest of
@@ -148,8 +160,8 @@ impl<P: Platform> Hcr<P> {
             request.op_modifier
         );
         let is_posted = self.check().is_ok();
+        self.request = request;
         self.running = Some(Running {
-            opcode: request.opcode,
             stage,
             since: now,
             is_posted,
@@ -194,7 +206,6 @@ impl<P: Platform> Hcr<P> {
     /// Looks at the running command. An error means that the card needs a reset.
     pub(crate) fn poll(&mut self, now: Instant) -> Result<Outcome, Error> {
         let Some(Running {
-            opcode: command,
             stage,
             since,
             is_posted,
@@ -202,7 +213,7 @@ impl<P: Platform> Hcr<P> {
         else {
             return Ok(Outcome::Ended(Ok(())));
         };
-        let control = self.control()?;
+        let (control, command) = (self.control()?, self.request.opcode);
         if !is_posted {
             return Err(Error::UnexpectedReset);
         }
@@ -232,6 +243,23 @@ impl<P: Platform> Hcr<P> {
             stage,
             status,
         })))
+    }
+
+    /// What the running command has in its input mailbox.
+    pub(crate) fn input(&self) -> Coherent<P::Bus> {
+        let is_posted = matches!(
+            self.running,
+            Some(Running {
+                is_posted: true,
+                ..
+            })
+        );
+        let len = usize::from(is_posted && self.request.has_inbox) * self.dirty;
+        self.mailboxes.slice(INPUT_MAILBOX, len)
+    }
+
+    pub(crate) fn output(&self) -> Coherent<P::Bus> {
+        self.mailboxes.slice(OUTPUT_MAILBOX, REPLY_BYTES)
     }
 
     /// The output parameter of the command that just ended.

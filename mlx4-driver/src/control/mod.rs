@@ -3,6 +3,7 @@
 //! Each is an `async fn` that reads top to bottom. Together they are one [`Task`], which
 //! `Device::poll` polls; it needs no executor, waker or heap.
 
+mod required;
 mod reset;
 mod run;
 mod start;

@@ -6,14 +6,12 @@ use bareverbs_hal::{Bus, Platform};
 
 use super::Cx;
 use crate::Error;
-use crate::hca::{Hca, Phase};
+use crate::hca::{Hca, Moment, Phase};
 use crate::hw::ALL_ONES;
 
-/// In the command page. Reading it takes it, so it is read once for each attempt.
-const OWNERSHIP: usize = 0x69c;
 /// In the reset page.
 const RESET: usize = 0x010;
-/// Reading it takes it too, and one read between reset and RUN_FW hangs the firmware.
+/// Reading it takes it, and one read between reset and RUN_FW hangs the firmware.
 const FLASH_SEMAPHORE: usize = 0x3fc;
 /// Linux's value.
 const RESET_VALUE: u32 = 1;
@@ -35,7 +33,7 @@ pub(super) fn claim<P: Platform>(hca: &mut Hca<P>) -> Result<(), Error> {
         return pci.restore(platform);
     }
     pci.save(platform)?;
-    match hca.hcr.page.read(OWNERSHIP) {
+    match hca.hcr.take_ownership() {
         ALL_ONES => return Err(Error::Vanished),
         1.. if !hca.profile.take_over => return Err(Error::Owned),
         _ => pci.owned = true,
@@ -46,9 +44,13 @@ pub(super) fn claim<P: Platform>(hca: &mut Hca<P>) -> Result<(), Error> {
 /// Leaves the card with DMA off, knowing no address of ours.
 pub(super) async fn reset<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
     log!(debug, "resetting the card");
-    cx.with(Hca::disable_interrupts);
+    let by_register = !cx.with(|hca| {
+        hca.disable_interrupts();
+        hca.note(Moment::BeforeReset);
+        hca.platform.reset_function()
+    })?;
     // Nothing says that the platform's reset frees the semaphore, which RUN_FW needs.
-    if !cx.with(|hca| hca.platform.reset_function())? {
+    if by_register {
         let deadline = cx.now() + SEMAPHORE_TIMEOUT;
         while !cx.with(take_flash_semaphore)? {
             if cx.now() < deadline {
@@ -64,6 +66,7 @@ pub(super) async fn reset<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
     }
     let written = cx.with(|hca| {
         hca.platform.bus().order_all();
+        hca.note(Moment::Reset { by_register });
         hca.platform.now().max(hca.now)
     });
     cx.sleep_until(written + QUIET_TIME).await;
@@ -75,7 +78,10 @@ pub(super) async fn reset<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
         }
         cx.pause(cx.now() + RETRY).await;
     }
-    cx.with(Hca::card_has_stopped);
+    cx.with(|hca| {
+        hca.note(Moment::AfterReset);
+        hca.card_has_stopped();
+    });
     Ok(())
 }
 
@@ -112,12 +118,12 @@ pub(super) fn release<P: Platform>(hca: &mut Hca<P>) {
     // may have lost its BARs, and then decoding must not be turned on before they are back.
     pci.owned = hca.hcr.is_gone();
     let stopped = match pci.owned {
-        true if pci.answers(platform) != Ok(true) => return,
+        true if !matches!(pci.answers(platform), Ok(true)) => return,
         true => pci.restore(platform),
         false => pci.allow_dma(platform, false),
     };
     hca.fault = hca.fault.or(stopped.err());
     if !pci.owned {
-        hca.hcr.page.write(OWNERSHIP, 0);
+        hca.hcr.release_ownership();
     }
 }

@@ -5,8 +5,8 @@ use core::time::Duration;
 
 use bareverbs_hal::{Instant, Platform};
 
-use super::Cx;
 use super::task::Verdict;
+use super::{Cx, required};
 use crate::cmd::{Command, Request};
 use crate::hca::{Hca, Operation, Phase};
 use crate::hw::{Opcode, QpState};
@@ -29,6 +29,8 @@ pub(super) async fn run<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
             query_port(cx, port).await?;
         } else if let Some(entry) = cx.with(|hca| hca.tables.groups.remove_orphan()) {
             write_mcg(cx, entry).await??;
+        } else if cx.with(required::is_due) {
+            required::serve(cx).await?;
         } else if cx.with(|hca| hca.tables.operations.head().is_some()) {
             let outcome = execute(cx).await?;
             cx.with(|hca| hca.end_operation(outcome));
@@ -76,11 +78,7 @@ async fn execute<P: Platform>(cx: &Cx<P>) -> Result<Verdict, Error> {
         }
         Operation::TakeBack(number) => take_back(cx, number).await.map(Ok),
         Operation::Attach(member) => attach(cx, member).await,
-        Operation::Detach(member) => match cx.with(|hca| hca.tables.groups.leave(&member)) {
-            // A group that cannot be left no longer matches our list.
-            Some(entry) => write_mcg(cx, entry).await?.map(Ok),
-            None => Ok(Err(Error::NotAttached(member.qpn))),
-        },
+        Operation::Detach(member) => detach(cx, member).await,
     }
 }
 
@@ -193,7 +191,15 @@ async fn drain<P: Platform>(cx: &Cx<P>, qpn: Qpn) -> Result<(), Error> {
     Ok(())
 }
 
-async fn attach<P: Platform>(cx: &Cx<P>, member: Membership) -> Result<Verdict, Error> {
+pub(super) async fn detach<P: Platform>(cx: &Cx<P>, member: Membership) -> Result<Verdict, Error> {
+    match cx.with(|hca| hca.tables.groups.leave(&member)) {
+        // A group that cannot be left no longer matches our list.
+        Some(entry) => write_mcg(cx, entry).await?.map(Ok),
+        None => Ok(Err(Error::NotAttached(member.qpn))),
+    }
+}
+
+pub(super) async fn attach<P: Platform>(cx: &Cx<P>, member: Membership) -> Result<Verdict, Error> {
     let address = member.address.octets();
     let hash = Command::new(Opcode::MgidHash, 0).op_modifier(member.ethernet.into());
     let hashed = cx.attempt(hash.inbox(&address)).await?;

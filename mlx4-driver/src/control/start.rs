@@ -1,6 +1,8 @@
 //! From a card fresh from reset to a running one.
 
-use bareverbs_hal::{DmaBlock, Platform};
+use core::time::Duration;
+
+use bareverbs_hal::{DmaBlock, Instant, Platform};
 
 use super::Cx;
 use crate::cmd::{Command, Reply};
@@ -10,10 +12,13 @@ use crate::hca::{Hca, IcmMemory, Phase, allocate_pages};
 use crate::hw::{DOORBELL_BAR, MAILBOX_BYTES, Opcode, PAGE, Page, Status};
 use crate::icm::{IcmLayout, Mapping, PIECES_PER_COMMAND, REGIONS};
 use crate::port::{self, Port, Query};
-use crate::{Error, Feature, LinkLayer, PortNumber, Stage};
+use crate::{Error, Feature, LinkLayer, Model, PortNumber, Stage};
 
 /// Queries sometimes fail just after the firmware starts, and work when repeated.
 const QUERY_ATTEMPTS: u8 = 5;
+/// An Ethernet link has been seen to take 2 s. Linux looks again after 3 s, and iPXE every 50 ms.
+const SENSE_TIMEOUT: Duration = Duration::from_secs(3);
+const SENSE_INTERVAL: Duration = Duration::from_millis(50);
 /// SET_PORT offers this many virtual lanes, and half as many each time that is too much.
 const MOST_VIRTUAL_LANES: u8 = 8;
 /// The firmware writes its own MTT entries, so ours start on another cache line.
@@ -24,7 +29,7 @@ const MAX_AUXILIARY_PAGES: u64 = 1 << 18;
 pub(super) async fn bring_up<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
     let enter = |stage| cx.with(|hca| hca.stage = stage);
     cx.with(|hca| {
-        hca.card_is_live = true;
+        (hca.card_is_live, hca.tolerated) = (true, None);
         hca.pci.allow_dma(&mut hca.platform, true)
     })?;
 
@@ -33,31 +38,36 @@ pub(super) async fn bring_up<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
 
     enter(Stage::Capabilities);
     query_patiently(cx, query(Opcode::QueryDevCap, 0), take_in_capabilities).await?;
-    let ports = cx.with(|hca| hca.capabilities.port_count);
-    let ports = || PortNumber::ALL.into_iter().take(ports.into());
-    for port in ports() {
-        let describe = |hca: &mut Hca<P>, reply: &Reply| {
-            hca.ports[port.index()] = Port::describe(port, reply, &hca.profile)?;
-            Ok(())
-        };
-        query_patiently(cx, query(Opcode::QueryPort, port.get().into()), describe).await?;
+    let count = cx.with(|hca| hca.capabilities.port_count);
+    for port in PortNumber::ALL.into_iter().take(count.into()) {
+        let chosen = cx.with(|hca| hca.profile.link_layers[port.index()]);
+        describe_port(cx, port, chosen).await?;
     }
+    let ports = cx.with(list_usable_ports)?;
 
     enter(Stage::ContextMemory);
     map_icm(cx).await?;
 
     enter(Stage::Initialisation);
     init_hca(cx).await?;
+    if cx.with(|hca| hca.capabilities.has(Feature::MadDemux)) {
+        configure_mad_demux(cx).await?;
+    }
     create_eq(cx).await?;
     let base = cx.with(|hca| hca.icm.limits.tables.special_qp_base());
     cx.command(Command::new(Opcode::ConfSpecialQp, base))
         .await?;
 
     enter(Stage::Ports);
-    cx.command(Query::node_info().command(PortNumber::One))
-        .await?;
+    cx.command(Query::node_info().command(ports[0])).await?;
     cx.with(|hca| port::read_node_info(&hca.hcr.reply(), &mut hca.capabilities))?;
-    for port in ports() {
+    let deadline = cx.now() + SENSE_TIMEOUT;
+    for &port in ports {
+        if cfg!(feature = "roce")
+            && let Some(sensed) = sense(cx, port, deadline).await?
+        {
+            describe_port(cx, port, Some(sensed)).await?;
+        }
         if cx.with(|hca| hca.ports[port.index()].status.link_layer) == LinkLayer::InfiniBand {
             set_up_infiniband_port(cx, port).await?;
         }
@@ -82,9 +92,8 @@ async fn query_patiently<P: Platform>(
     for _ in 0..QUERY_ATTEMPTS {
         let verdict = cx.attempt(command).await?;
         outcome = verdict.and_then(|()| cx.with(|hca| take_in(hca, &hca.hcr.reply())));
-        if outcome.is_ok() {
-            break;
-        }
+        let Err(error) = outcome else { break };
+        cx.with(|hca| _ = hca.tolerated.get_or_insert(error));
     }
     outcome
 }
@@ -96,7 +105,10 @@ async fn start_firmware<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
         log!(info, "firmware {}", firmware.version);
         hca.capabilities.firmware = firmware.version;
         let (bar, offset) = firmware.error_buffer;
-        hca.error_buffer = Some((Page::map(&mut *hca.platform, bar, offset)?, offset as usize));
+        // The page may hold registers that must not be read, so the buffer never wraps.
+        let start = offset as usize % PAGE;
+        let buffer = start..PAGE.min(start + firmware.error_buffer_bytes);
+        hca.error_buffer = Some((Page::map(&mut *hca.platform, bar, offset)?, buffer));
         let block = allocate_pages(&mut *hca.platform, firmware.area_bytes)?;
         Ok(area(
             hca.icm.firmware_area.insert(block),
@@ -106,8 +118,8 @@ async fn start_firmware<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
     map(cx, Opcode::MapFa, firmware_area).await?;
     cx.command(Command::new(Opcode::RunFw, 0)).await?;
     // Linux carries on without it too.
-    _ = (cx.attempt(Command::new(Opcode::ModStatCfg, 0).inbox(&firmware::USE_4K_PAGES))).await?;
-    Ok(())
+    let configure = Command::new(Opcode::ModStatCfg, 0).inbox(&firmware::USE_4K_PAGES);
+    cx.tolerate(configure).await.map(drop)
 }
 
 fn take_in_capabilities<P: Platform>(hca: &mut Hca<P>, reply: &Reply) -> Result<(), Error> {
@@ -117,6 +129,72 @@ fn take_in_capabilities<P: Platform>(hca: &mut Hca<P>, reply: &Reply) -> Result<
     }
     hca.home.set_static_rates(limits.static_rates);
     (hca.eq.number, hca.icm.limits) = (limits.first_eq, limits);
+    Ok(())
+}
+
+fn describe_port<P: Platform>(
+    cx: &Cx<P>,
+    port: PortNumber,
+    chosen: Option<LinkLayer>,
+) -> impl Future<Output = Result<(), Error>> {
+    let command = query(Opcode::QueryPort, port.get().into());
+    query_patiently(cx, command, move |hca, reply| {
+        hca.ports[port.index()] = Port::describe(port, reply, &hca.profile, chosen)?;
+        Ok(())
+    })
+}
+
+/// As in Linux, a port with no link layer is passed over.
+fn list_usable_ports<P: Platform>(hca: &mut Hca<P>) -> Result<&'static [PortNumber], Error> {
+    let ([first, second], card) = (&hca.ports, &mut hca.capabilities);
+    card.usable_ports = match (first.is_usable, second.is_usable) {
+        (true, true) => {
+            if first.status.link_layer != second.status.link_layer {
+                card.require(Feature::MixedPorts)?;
+            }
+            &PortNumber::ALL
+        }
+        (true, false) => &[PortNumber::One],
+        (false, true) => &[PortNumber::Two],
+        (false, false) => return Err(Error::NoLinkLayer(PortNumber::One)),
+    };
+    Ok(card.usable_ports)
+}
+
+/// What the port's cable leads to, if Linux would ask and the firmware finds out in time.
+async fn sense<P: Platform>(
+    cx: &Cx<P>,
+    port: PortNumber,
+    deadline: Instant,
+) -> Result<Option<LinkLayer>, Error> {
+    let is_wanted = cx.with(|hca| {
+        let card = &hca.capabilities;
+        let can_sense = card.has(Feature::LinkSensing) || card.model == Model::ConnectX2;
+        can_sense && card.has(Feature::MixedPorts) && hca.ports[port.index()].wants_sensing
+    });
+    while is_wanted && (cx.tolerate(Command::new(Opcode::SensePort, port.get().into()))).await? {
+        match cx.with(|hca| hca.hcr.out_param()) {
+            1 => return Ok(Some(LinkLayer::InfiniBand)),
+            2 => return Ok(Some(LinkLayer::Ethernet)),
+            0 if cx.now() < deadline => cx.sleep_until(cx.now() + SENSE_INTERVAL).await,
+            _ => break,
+        }
+    }
+    Ok(None)
+}
+
+/// Leaves to the firmware the SMPs that it would refuse from the host, as "secure host" firmware does.
+async fn configure_mad_demux<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
+    const SUBNET_MANAGEMENT: u32 = 1;
+    const RESTRICTIONS: u8 = 2;
+    let command = || Command::new(Opcode::MadDemux, SUBNET_MANAGEMENT);
+    if (cx.tolerate(command().op_modifier(RESTRICTIONS).with_outbox())).await? {
+        cx.with(|hca| {
+            let reply = hca.hcr.reply();
+            hca.hcr.inbox(reply.len()).write(0, &reply);
+        });
+        cx.tolerate(command().with_filled_inbox()).await?;
+    }
     Ok(())
 }
 
@@ -155,10 +233,6 @@ async fn map_icm<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
 /// Lays the tables out, now that everything that they depend on is known, and gives their span.
 fn lay_out_icm<P: Platform>(hca: &mut Hca<P>) -> Result<u64, Error> {
     let (card, limits) = (&mut hca.capabilities, &hca.icm.limits);
-    let [first, second] = &hca.ports;
-    if card.port_count > 1 && first.status.link_layer != second.status.link_layer {
-        card.require(Feature::MixedPorts)?;
-    }
     let bar_bytes = hca.platform.bar_size(DOORBELL_BAR)?;
     if bar_bytes < card.doorbell_area_bytes.into() {
         return Err(bad_capability("doorbell area"));

@@ -12,7 +12,7 @@ use bareverbs_hal::{Instant, OutOfTableMemory, Platform, Shared, TableMemory};
 
 use crate::Error;
 use crate::cmd::{Command, Outcome};
-use crate::hca::{Hca, Phase};
+use crate::hca::{Hca, Moment, Phase};
 use crate::owned::{Room, TableBox};
 
 /// Bounds the work of one poll. A command takes two.
@@ -148,11 +148,15 @@ impl<P: Platform> Cx<P> {
 
     /// Waits for the command that has been started. Fails if the card needs a reset.
     pub(super) async fn verdict(&self) -> Result<Verdict, Error> {
+        self.with(|hca| hca.note(Moment::Started));
         loop {
             self.attend().await?;
             match self.with(|hca| hca.hcr.poll(hca.now))? {
                 Outcome::Running(later) => self.pause(later).await,
-                Outcome::Ended(verdict) => return Ok(verdict),
+                Outcome::Ended(verdict) => {
+                    self.with(|hca| hca.note(Moment::Ended(&verdict)));
+                    return Ok(verdict);
+                }
             }
         }
     }
@@ -164,6 +168,19 @@ impl<P: Platform> Cx<P> {
     ) -> impl Future<Output = Result<Verdict, Error>> + use<'a, P> {
         self.with(|hca| hca.hcr.start(&command, hca.stage, hca.now));
         self.verdict()
+    }
+
+    /// Starts a command that bring-up can do without, and gives the wait for whether it succeeds.
+    pub(super) fn tolerate<'a>(
+        &'a self,
+        command: Command<'_>,
+    ) -> impl Future<Output = Result<bool, Error>> + use<'a, P> {
+        self.with(|hca| hca.hcr.start(&command, hca.stage, hca.now));
+        async {
+            let refusal = self.verdict().await?.err();
+            self.with(|hca| hca.tolerated = hca.tolerated.or(refusal));
+            Ok(refusal.is_none())
+        }
     }
 
     /// Starts a command whose refusal leaves only a reset, and gives the wait for it.

@@ -10,6 +10,7 @@ mod modify_qp;
 mod mpt;
 mod multicast;
 mod ports;
+mod recorder;
 mod regions;
 mod sets;
 #[cfg(feature = "srq")]
@@ -166,7 +167,7 @@ impl<P: Platform> Device<P> {
     /// until the card raises an event; without, it returns within about a millisecond.
     pub fn sleep(&mut self, until: Instant) -> Result<(), Error> {
         if self.hca.profile.interrupts && self.hca.phase() == Phase::Running {
-            self.hca.platform.wait_for_interrupt(until)?;
+            self.hca.eq.has_interrupted |= self.hca.platform.wait_for_interrupt(until)?;
         } else {
             self.hca.platform.pause(until);
         }

@@ -126,6 +126,9 @@ pub enum Error {
     /// The card has only one port.
     #[error("this card has no port {0}")]
     NoSuchPort(PortNumber),
+    /// The firmware offers nothing on the port that this build speaks.
+    #[error("port {0} has no link layer, or only Ethernet in a build without `roce`")]
+    NoLinkLayer(PortNumber),
     /// The request needs a port of the other kind.
     #[error("port {port} cannot be used as an {needed} port")]
     WrongLinkLayer {

@@ -37,6 +37,7 @@ mod kind {
     pub(super) const SRQ_ERROR: u8 = 0x12;
     pub(super) const LAST_RECEIVE: u8 = 0x13;
     pub(super) const SRQ_LIMIT: u8 = 0x14;
+    pub(super) const OPERATION_REQUIRED: u8 = 0x1a;
     pub(super) const WARNING: u8 = 0x1b;
     pub(super) const PORT_MANAGEMENT: u8 = 0x1d;
     pub(super) const CABLE: u8 = 0x3e;
@@ -65,6 +66,7 @@ pub(crate) fn event_mask(card: &Capabilities) -> u64 {
         | 1 << kind::SRQ_ERROR
         | 1 << kind::LAST_RECEIVE
         | 1 << kind::SRQ_LIMIT
+        | 1 << kind::OPERATION_REQUIRED
         | 1 << kind::WARNING;
     ALWAYS
         | u64::from(card.has(Feature::PortManagementEvents)) << kind::PORT_MANAGEMENT
@@ -94,6 +96,8 @@ pub(crate) enum Report {
     Qp(Qpn, QpEvent),
     /// The port must be queried again, and perhaps this be reported afterwards.
     Port(PortNumber, Option<PortEvent>),
+    /// The firmware has a request for GET_OP_REQ to fetch.
+    OperationRequired,
 }
 
 impl Entry {
@@ -122,6 +126,7 @@ impl Entry {
             (kind::ACCESS_VIOLATION, _) => return qp(QpEvent::AccessViolation),
             (kind::LAST_RECEIVE, _) => return qp(QpEvent::LastReceiveTaken),
             (kind::PORT_STATE, _) => return port(detail >> Self::PORT_SHIFT, None),
+            (kind::OPERATION_REQUIRED, _) => return Report::OperationRequired,
             (kind::CABLE, _) => return port(subject, Some(PortEvent::BadCable)),
             (kind::PORT_MANAGEMENT, subtype) => {
                 let event = match subtype {
@@ -178,6 +183,10 @@ pub(crate) struct EventRing<P: Platform> {
     pub(crate) number: u32,
     doorbell: Option<Page<P::Bar>>,
     interrupts: bool,
+    /// Whether it is to be armed again.
+    pub(crate) has_interrupted: bool,
+    /// How many of the firmware's requests have yet to be fetched.
+    pub(crate) required: u16,
     consumed: u32,
 }
 
@@ -189,6 +198,8 @@ impl<P: Platform> EventRing<P> {
             number: 0,
             doorbell: None,
             interrupts,
+            has_interrupted: false,
+            required: 0,
             consumed: 0,
         }
     }
@@ -221,7 +232,7 @@ impl<P: Platform> EventRing<P> {
 
     /// Gives every entry to the card. SW2HW_EQ scribbles on the ring, so this follows it too.
     pub(crate) fn clear(&mut self) {
-        self.consumed = 0;
+        (self.consumed, self.required) = (0, 0);
         for entry in (0..self.ring.len()).step_by(EQE_BYTES) {
             self.ring.store32(entry + OWNER_WORD, OWNER_BIT);
         }
@@ -237,6 +248,12 @@ impl<P: Platform> EventRing<P> {
         self.ring.bus().order_loads();
         self.consumed = self.consumed.wrapping_add(1);
         Some(self.ring.read::<Entry>(offset).report())
+    }
+
+    /// The entry that `next` has just read.
+    pub(crate) fn last(&self) -> Coherent<P::Bus> {
+        let index = self.consumed.wrapping_sub(1) & (self.entries() - 1);
+        self.ring.slice(index as usize * EQE_BYTES, EQE_BYTES)
     }
 
     /// Returns the entries read so far to the card, and asks for the next interrupt.

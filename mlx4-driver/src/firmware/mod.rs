@@ -22,6 +22,8 @@ const COMMAND_INTERFACE: u16 = 3;
 pub(crate) const FIRST_QUEUE_DOORBELL_PAGE: u32 = 128;
 pub(crate) const EVENT_QUEUES_PER_PAGE: u32 = 4;
 const MPT_ENTRY_BYTES: usize = 64;
+/// Every card on record has 16.
+const MAX_ERROR_WORDS: u32 = 64;
 const LOG_MIB: u8 = 20;
 /// The largest UAR area that a 32-bit offset reaches, with its BlueFlame pages.
 const MAX_LOG_DOORBELL_MIB: u8 = 10;
@@ -54,7 +56,7 @@ struct QueryFw {
     interface: U16,
     _reserved1: [u8; 0x24],
     error_buffer: U64,
-    _error_buffer_words: U32,
+    error_buffer_words: U32,
     error_buffer_bar: u8,
 }
 
@@ -63,6 +65,7 @@ pub(crate) struct Firmware {
     pub(crate) version: FirmwareVersion,
     pub(crate) area_bytes: usize,
     pub(crate) error_buffer: (BarIndex, u64),
+    pub(crate) error_buffer_bytes: usize,
 }
 
 impl Firmware {
@@ -84,6 +87,7 @@ impl Firmware {
             },
             area_bytes: usize::from(raw.pages.get()) * PAGE,
             error_buffer: (bar, raw.error_buffer.get()),
+            error_buffer_bytes: raw.error_buffer_words.get().min(MAX_ERROR_WORDS) as usize * 4,
         })
     }
 }
@@ -158,8 +162,10 @@ struct QueryDevCap {
     reserved_local_key: U32,
     more_flags: U32,
     max_context_bytes: U64,
+    _reserved15: [u8; 8],
+    mad_demux: U32,
 }
-const _: () = assert!(size_of::<QueryDevCap>() == 0xa8);
+const _: () = assert!(size_of::<QueryDevCap>() == 0xb4);
 
 impl QueryDevCap {
     fn features(&self) -> u32 {
@@ -179,6 +185,8 @@ impl QueryDevCap {
             Feature::RoceV1 => flag(30),
             Feature::AddressSteering => flag(41) && flag(42),
             Feature::Counters => flag(48),
+            Feature::LinkSensing => flag(55),
+            Feature::MadDemux => self.mad_demux.get() & 1 != 0,
             Feature::PortManagementEvents => flag(59),
             Feature::MemoryWindowType2B => memory(9) && memory(1),
             Feature::LocalInvalidate => memory(6),

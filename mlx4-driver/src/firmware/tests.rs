@@ -11,7 +11,7 @@ use crate::{Model, Profile};
 /// QUERY_DEV_CAP of a ConnectX-3 Pro, from published figures at the offsets that Linux reads.
 fn connectx3_pro() -> Reply {
     let mut reply = [0; 256];
-    let fields: [(usize, &[u8]); 12] = [
+    let fields: [(usize, &[u8]); 14] = [
         (
             0x10,
             &[14, 14, 6, 24, 0x60, 24, 0, 0, 8, 22, 7, 24, 0, 24, 3, 9],
@@ -29,7 +29,9 @@ fn connectx3_pro() -> Reply {
         (0x90, &[0, 8, 0, 64]),
         (0x94, &0x3d5b_8ec2_u32.to_be_bytes()),
         (0x98, &0x8000_u32.to_be_bytes()),
+        (0x9c, &0x5e5f_fff7_u32.to_be_bytes()),
         (0xa0, &(1u64 << 52).to_be_bytes()),
+        (0xb3, &[1]),
     ];
     for (offset, bytes) in fields {
         reply[offset..][..bytes.len()].copy_from_slice(bytes);
@@ -65,7 +67,8 @@ fn a_real_cards_figures_are_read_back() {
         (4 << 20, 0x8000)
     );
     let lacking = Feature::ALL.iter().filter(|&&feature| !card.has(feature));
-    assert!(lacking.eq(&[Feature::CableEvents]));
+    assert_eq!(lacking.count(), 0);
+    assert_eq!(limits.static_rates, 0);
 }
 
 #[test]
@@ -107,14 +110,14 @@ fn init_hca_asks_for_what_the_card_has_and_gives_each_tables_place_and_size() {
         [log(Multicast), log(Mpt), 10]
     );
 
-    // The cache line, the flags, steering by address, and windows.
-    let switches = |bytes: &[u8]| [0x0e, 0x17, 0xd8, 0xf8].map(|offset| bytes[offset]);
-    assert_eq!(switches(bytes), [0x50, 0x19, 0x08, 0x80]);
+    // The cache line, the flags, cable events, steering by address, and windows.
+    let switches = |bytes: &[u8]| [0x0e, 0x17, 0x18, 0xd8, 0xf8].map(|offset| bytes[offset]);
+    assert_eq!(switches(bytes), [0x50, 0x19, 0x80, 0x08, 0x80]);
     let mut plain = Capabilities::unknown(Model::ConnectX2, 0x673c);
     plain.doorbell_area_bytes = card.doorbell_area_bytes;
     assert_eq!(
         switches(InitHca::new(&plain, &limits, &layout).as_bytes()),
-        [0x50, 0x01, 0, 0]
+        [0x50, 0x01, 0, 0, 0]
     );
 }
 

@@ -11,6 +11,7 @@ mod operations;
 mod pci;
 mod pending;
 mod qp;
+mod recorder;
 mod registry;
 mod resources;
 mod sizes;
@@ -19,7 +20,7 @@ mod srq;
 mod tables;
 mod watch;
 
-use core::ops::{Deref, DerefMut};
+use core::ops::{Deref, DerefMut, Range};
 
 use bareverbs_hal::{BusAddress, Coherent, DmaBlock, Instant, Platform};
 
@@ -29,6 +30,9 @@ pub(crate) use self::operations::{Operation, OperationQueue, Then};
 use self::pci::Pci;
 pub use self::pending::{Pending, Provisional};
 pub(crate) use self::qp::QpLinks;
+pub(crate) use self::recorder::Moment;
+pub use self::recorder::Record;
+use self::recorder::Recorder;
 use self::tables::Tables;
 use crate::cmd::Hcr;
 use crate::event::EventRing;
@@ -100,8 +104,10 @@ pub(crate) struct Hca<P: Platform> {
     /// The mailboxes, the EQ and the overflow area; freed only with the device.
     pub(crate) control_block: Option<DmaBlock>,
     pub(crate) icm: IcmMemory,
-    /// The first word of the catastrophic-error buffer.
-    pub(crate) error_buffer: Option<(Page<P::Bar>, usize)>,
+    /// The catastrophic-error buffer.
+    pub(crate) error_buffer: Option<(Page<P::Bar>, Range<usize>)>,
+    pub(crate) recorder: Option<Recorder<P>>,
+    pub(crate) tolerated: Option<Error>,
     pub(crate) next_health_check: Instant,
     pub(crate) tables: Tables,
     pub(crate) ports: [Port; 2],
@@ -163,6 +169,8 @@ impl<P: Platform> Hca<P> {
             control_block: Some(block),
             icm: IcmMemory::default(),
             error_buffer: None,
+            recorder: None,
+            tolerated: None,
             next_health_check: Instant::ZERO,
             tables,
             ports: [Port::default(); 2],
@@ -191,9 +199,10 @@ impl<P: Platform> Hca<P> {
     }
 
     pub(crate) fn port(&self, port: PortNumber) -> Result<&PortStatus, Error> {
-        match self.capabilities.port_count {
-            0 => Err(self.fault.unwrap_or(Error::NotRunning)),
-            count if port.get() > count => Err(Error::NoSuchPort(port)),
+        match self.capabilities.usable_ports {
+            [] => Err(self.fault.unwrap_or(Error::NotRunning)),
+            _ if port.get() > self.capabilities.port_count => Err(Error::NoSuchPort(port)),
+            &[only] if only != port => Err(Error::NoLinkLayer(port)),
             _ => Ok(&self.ports[port.index()].status),
         }
     }

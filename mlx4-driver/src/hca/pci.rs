@@ -7,6 +7,8 @@ use crate::{Capabilities, Error, Model};
 
 const RESET_PAGE: u64 = 0xf_0000;
 const WORD: usize = size_of::<u32>();
+/// A window on the card's internal registers, which must not be touched.
+pub(super) const GATEWAY: core::ops::Range<u16> = 0x58..0x60;
 
 mod config {
     pub(super) const IDS: u16 = 0x00;
@@ -15,8 +17,6 @@ mod config {
     pub(super) const FIRST_BAR: u16 = 0x10;
     pub(super) const CAPABILITIES: u16 = 0x34;
     pub(super) const HEADER_BYTES: u16 = 0x40;
-    /// A window on the card's internal registers, which must not be touched.
-    pub(super) const GATEWAY: core::ops::Range<u16> = 0x58..0x60;
     pub(super) const MEMORY_SPACE: u32 = 1 << 1;
     pub(super) const BUS_MASTER: u32 = 1 << 2;
     /// A control register, without the status bits above it that a write would clear.
@@ -73,7 +73,7 @@ impl<P: Platform> Pci<P> {
         let mut pointer = platform.read_config(config::CAPABILITIES)?;
         for _ in 0..config::MAX_CAPABILITIES {
             let offset = (pointer & config::POINTER) as u16;
-            if offset < config::HEADER_BYTES || config::GATEWAY.contains(&offset) {
+            if offset < config::HEADER_BYTES || GATEWAY.contains(&offset) {
                 break;
             }
             let capability = platform.read_config(offset)?;

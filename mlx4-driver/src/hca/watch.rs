@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use bareverbs_hal::Platform;
 
-use super::{Hca, Phase};
+use super::{Hca, Moment, Phase};
 use crate::event::Report;
 use crate::hw::ALL_ONES;
 use crate::{Error, Event, PortNumber};
@@ -37,6 +37,7 @@ impl<P: Platform> Hca<P> {
             && let Some(report) = self.eq.next()
         {
             count += 1;
+            self.note(Moment::Event);
             match report {
                 Report::Event(event) => {
                     self.note_queue_event(event);
@@ -44,9 +45,11 @@ impl<P: Platform> Hca<P> {
                 }
                 Report::Qp(number, event) => self.note_qp_event(number, event),
                 Report::Port(port, event) => self.ports[port.index()].suspect_change(event),
+                Report::OperationRequired => self.eq.required = self.eq.required.saturating_add(1),
             }
         }
-        if count > 0 {
+        // An interrupt disarms the EQ, even if an earlier poll has read the entry that caused it.
+        if core::mem::take(&mut self.eq.has_interrupted) || count > 0 {
             self.eq.acknowledge();
         }
         count
@@ -54,7 +57,7 @@ impl<P: Platform> Hca<P> {
 
     fn check_health(&self) -> Result<(), Error> {
         let buffer = self.error_buffer.as_ref();
-        match buffer.map_or(0, |(page, offset)| page.read(*offset)) {
+        match buffer.map_or(0, |(page, buffer)| page.read(buffer.start)) {
             0 => self.hcr.check(),
             ALL_ONES => Err(Error::Vanished),
             code => Err(Error::FirmwareCrashed { code }),
@@ -64,6 +67,7 @@ impl<P: Platform> Hca<P> {
     /// Fails everything that is under way, before the card is reset.
     pub(crate) fn fail(&mut self, error: Error) {
         log!(warn, "card: {}", error);
+        self.note(Moment::Fault(&error));
         let fault = *self.fault.get_or_insert(error);
         if matches!(self.phase, Phase::Running | Phase::Draining) {
             self.tables.backlog.push(Event::Fatal);

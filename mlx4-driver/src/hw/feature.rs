@@ -26,5 +26,7 @@ described! {
         PortManagementEvents = "port management events",
         CableEvents = "cable events",
         AddressSteering = "steering by Ethernet address",
+        LinkSensing = "link sensing",
+        MadDemux = "the SMP firewall",
     }
 }

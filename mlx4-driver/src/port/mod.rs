@@ -50,6 +50,7 @@ impl QueryPort {
     const INFINIBAND: u8 = 1 << 0;
     const ETHERNET: u8 = 1 << 1;
     const PREFERS_ETHERNET: u8 = 1 << 3;
+    const SENSES: u8 = 1 << 4;
     const LINK_UP: u8 = 1 << 7;
 
     fn ethernet_rate_mbps(&self) -> u32 {
@@ -87,6 +88,10 @@ struct Changes {
 #[derive(Clone, Copy)]
 pub(crate) struct Port {
     pub(crate) status: PortStatus,
+    /// Whether it has a link layer that this build speaks.
+    pub(crate) is_usable: bool,
+    /// Whether it may have either, and is to take the one that its cable leads to.
+    pub(crate) wants_sensing: bool,
     pub(crate) next_query: Instant,
     /// Whether the next query starts with the table of virtual lanes.
     pub(crate) lanes_are_stale: bool,
@@ -100,6 +105,8 @@ impl Default for Port {
     fn default() -> Self {
         Self {
             status: PortStatus::UNKNOWN,
+            is_usable: false,
+            wants_sensing: false,
             next_query: Instant::NEVER,
             lanes_are_stale: true,
             offered: PortCapabilities::empty(),
@@ -109,29 +116,26 @@ impl Default for Port {
 }
 
 impl Port {
-    /// Takes in QUERY_PORT's reply at bring-up, and settles what the port will speak.
+    /// Takes in QUERY_PORT's reply at bring-up, and settles what the port will speak: what has been
+    /// `chosen`, or else what its firmware suggests.
     pub(crate) fn describe(
         port: PortNumber,
         reply: &Reply,
         profile: &Profile,
+        chosen: Option<LinkLayer>,
     ) -> Result<Self, Error> {
         let raw: QueryPort = parse(reply);
-        let can = |link_layer| match link_layer {
-            LinkLayer::InfiniBand => raw.flags & QueryPort::INFINIBAND != 0,
-            LinkLayer::Ethernet => raw.flags & QueryPort::ETHERNET != 0,
+        let has = |flag| raw.flags & flag != 0;
+        let infiniband = has(QueryPort::INFINIBAND);
+        let ethernet = cfg!(feature = "roce") && has(QueryPort::ETHERNET);
+        let needed = match (chosen, infiniband, ethernet) {
+            (None, false, false) => return Ok(Self::default()),
+            // The preference means nothing on a port that can do only one.
+            (None, true, true) if has(QueryPort::PREFERS_ETHERNET) => LinkLayer::Ethernet,
+            (None | Some(LinkLayer::InfiniBand), true, _) => LinkLayer::InfiniBand,
+            (None | Some(LinkLayer::Ethernet), _, true) => LinkLayer::Ethernet,
+            (Some(needed), ..) => return Err(Error::WrongLinkLayer { port, needed }),
         };
-        // The preference means nothing on a port that can do only one.
-        let prefers_ethernet =
-            cfg!(feature = "roce") && raw.flags & QueryPort::PREFERS_ETHERNET != 0;
-        let usual =
-            match can(LinkLayer::Ethernet) && (prefers_ethernet || !can(LinkLayer::InfiniBand)) {
-                true => LinkLayer::Ethernet,
-                false => LinkLayer::InfiniBand,
-            };
-        let needed = profile.link_layers[port.index()].unwrap_or(usual);
-        if !can(needed) {
-            return Err(Error::WrongLinkLayer { port, needed });
-        }
         let mac = MacAddress::new(raw.mac);
         let max_mtu = Mtu::from_code(raw.mtu & 0xf).unwrap_or(Mtu::Bytes2048);
         let mut status = PortStatus {
@@ -150,6 +154,8 @@ impl Port {
         }
         Ok(Self {
             status,
+            is_usable: true,
+            wants_sensing: chosen.is_none() && infiniband && ethernet && has(QueryPort::SENSES),
             ..Self::default()
         })
     }

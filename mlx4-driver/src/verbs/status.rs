@@ -24,6 +24,8 @@ pub struct QpStatus {
     pub mtu: Option<Mtu>,
     /// The sequence number of the next packet to send.
     pub send_psn: Psn,
+    /// How many send WQEs the card has taken up, in 16 bits.
+    pub send_wqe_counter: u16,
     /// The sequence number of the next packet expected.
     pub receive_psn: Psn,
     /// What the peer may do.
@@ -64,6 +66,7 @@ pub(crate) fn decode(reply: &Reply) -> Result<QpStatus, Error> {
         gid: Gid::new(context.pri_path.rgid),
         mtu: Mtu::from_code(context.sizes.mtu()),
         send_psn: Psn::new(context.next_send_psn.get()),
+        send_wqe_counter: context.sq_wqe_counter.get(),
         receive_psn: Psn::new(rnr_nextrecvpsn.number()),
         access,
         qkey: QKey::new(context.qkey.get()),

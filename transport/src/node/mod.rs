@@ -3,7 +3,7 @@
 //! | Job | Files |
 //! |---|---|
 //! | The program's calls | `connect`, `listen`, `close`, `blocking` |
-//! | Starting and stopping | `lifecycle`, `footprint`, `card` |
+//! | Starting and stopping | `lifecycle`, `footprint`, `card`, `recorder` |
 //! | Each connection's record, and its next step | `slots`, `progress`, `commands`, `handshake` |
 //! | Keep-alive, lingering, and a lost RTU | `watch`, `rtu` |
 //! | Management datagrams | `mad`, `dispatch` |
@@ -29,6 +29,7 @@ mod partitions;
 mod pkeys;
 mod port;
 mod progress;
+mod recorder;
 mod resolve;
 mod rtu;
 mod slots;

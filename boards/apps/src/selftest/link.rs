@@ -18,11 +18,14 @@ const STATUS_WAIT: Duration = Duration::from_secs(10);
 /// For a manager that has given the port a LID to route the rest of a large fabric.
 const ACTIVATION_WAIT: Duration = Duration::from_secs(120);
 
-pub(super) async fn prepare<P: Platform>(
-    driver: &mut Driver<P>,
+pub(super) async fn prepare<'a, P: Platform>(
+    driver: &'a mut Driver<'_, P>,
     port: PortNumber,
-) -> Result<Rig<'_, P>, Fault> {
+) -> Result<Rig<'a, P>, Fault> {
     let mut status = watch(driver, port, LINK_WAIT, |status| has_link(status.state)).await?;
+    if let Some(recorder) = driver.recorder.filter(|_| has_link(status.state)) {
+        recorder.link_is_up(status.link_layer, driver.node.now());
+    }
     if status.link_layer == LinkLayer::InfiniBand {
         if has_link(status.state) {
             status = watch(driver, port, MANAGER_WAIT, is_active).await?;
@@ -31,19 +34,20 @@ pub(super) async fn prepare<P: Platform>(
             status = address_it(driver, port, status.state).await?;
         }
     }
-    let pd = driver.0.device_mut().create_pd()?;
+    let pd = driver.node.device_mut().create_pd()?;
     Ok(Rig {
         path: path_to_self(port, &status),
-        driver,
+        driver: driver.reborrow(),
         status,
         pd,
+        qps: [None; 2],
     })
 }
 
 impl<P: Platform> Rig<'_, P> {
     /// Takes up the LID that a subnet manager has given the port meanwhile, and says if one has.
     pub(super) fn follow_manager(&mut self) -> bool {
-        let Ok(&status) = self.driver.0.port(self.path.port) else {
+        let Ok(&status) = self.driver.node.port(self.path.port) else {
             return false;
         };
         let moved = status.lid.is_unicast() && status.lid != self.status.lid;
@@ -65,7 +69,7 @@ fn is_active(status: &PortStatus) -> bool {
 
 /// The port's status once it is `settled`, or else after `wait`.
 async fn watch<P: Platform>(
-    driver: &mut Driver<P>,
+    driver: &mut Driver<'_, P>,
     port: PortNumber,
     wait: Duration,
     settled: impl Fn(&PortStatus) -> bool,
@@ -76,14 +80,14 @@ async fn watch<P: Platform>(
         })
         .await
     {
-        Ok(()) | Err(Fault::Stack(Error::TimedOut(_))) => Ok(*driver.0.port(port)?),
+        Ok(()) | Err(Fault::Stack(Error::TimedOut(_))) => Ok(*driver.node.port(port)?),
         Err(fault) => Err(fault),
     }
 }
 
 /// Does for this one port what a subnet manager would, unless one has begun to.
 async fn address_it<P: Platform>(
-    driver: &mut Driver<P>,
+    driver: &mut Driver<'_, P>,
     port: PortNumber,
     state: PortState,
 ) -> Result<PortStatus, Fault> {
@@ -121,10 +125,10 @@ async fn address_it<P: Platform>(
 
 /// Takes back the port's own LID.
 pub(super) async fn release<P: Platform>(
-    driver: &mut Driver<P>,
+    driver: &mut Driver<'_, P>,
     port: PortNumber,
 ) -> Result<(), Fault> {
-    if driver.0.port(port)?.link_layer != LinkLayer::InfiniBand {
+    if driver.node.port(port)?.link_layer != LinkLayer::InfiniBand {
         return Ok(());
     }
     let info = PortInfo::parse(driver.ask(|device| PortInfo::get(device, port)).await?)?;

@@ -104,7 +104,7 @@ pub(super) async fn events<P: Platform>(rig: &mut Rig<'_, P>) -> Result<(), Faul
     rig.exchange(&mut pair, 25, SHORT).await?;
     rig.driver.ask(|device| device.query_qp(pair.far)).await?;
     expect(
-        !has_event(&mut rig.driver.0, |event| event == woken),
+        !has_event(rig.driver.node, |event| event == woken),
         "event for a message that was not solicited",
     )?;
 

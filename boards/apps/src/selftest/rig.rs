@@ -11,6 +11,7 @@ use bareverbs::{
     QueueSet, Request,
 };
 
+use super::recorder::Recorder;
 use super::{Fault, link};
 use crate::task::breathe;
 
@@ -28,9 +29,19 @@ pub(super) const EVERY_RIGHT: Access = Access::REMOTE_READ
     .union(Access::REMOTE_WRITE)
     .union(Access::REMOTE_ATOMIC);
 
-pub(super) struct Driver<P: Platform>(pub(super) Node<P>);
+pub(super) struct Driver<'a, P: Platform> {
+    pub(super) node: &'a mut Node<P>,
+    pub(super) recorder: Option<&'a dyn Recorder>,
+}
 
-impl<P: Platform> Driver<P> {
+impl<P: Platform> Driver<'_, P> {
+    pub(super) fn reborrow(&mut self) -> Driver<'_, P> {
+        Driver {
+            node: self.node,
+            recorder: self.recorder,
+        }
+    }
+
     /// Polls the node until `probe` has a value.
     pub(super) async fn until<T>(
         &mut self,
@@ -38,11 +49,16 @@ impl<P: Platform> Driver<P> {
         what: &'static str,
         mut probe: impl FnMut(&mut Node<P>) -> Result<Option<T>, Fault>,
     ) -> Result<T, Fault> {
-        let node = &mut self.0;
+        let node = &mut *self.node;
         let deadline = node.now() + wait;
         loop {
             let now = node.now();
             let next = node.poll(now);
+            if let Some(recorder) = self.recorder {
+                while let Some(record) = node.device_mut().next_record() {
+                    recorder.record(&record);
+                }
+            }
             if let NodeState::Failed(error) = node.state() {
                 return Err(error.into());
             }
@@ -68,7 +84,7 @@ impl<P: Platform> Driver<P> {
     }
 
     pub(super) async fn stop(&mut self) -> Result<(), Fault> {
-        self.0.begin_shutdown();
+        self.node.begin_shutdown();
         self.reach(NodeState::Stopped, "the card to stop").await
     }
 
@@ -81,7 +97,7 @@ impl<P: Platform> Driver<P> {
             Ok(node.device_mut().reserve_commands(COMMANDS).ok())
         })
         .await?;
-        let mut pending = operation(self.0.device_mut()).map_err(Into::into)?;
+        let mut pending = operation(self.node.device_mut()).map_err(Into::into)?;
         self.until(COMMAND_WAIT, "the firmware", |node| {
             match node.device_mut().check(&mut pending) {
                 Poll::Ready(outcome) => Ok(Some(outcome?)),
@@ -94,10 +110,12 @@ impl<P: Platform> Driver<P> {
 
 /// A running card, and the way to its own port.
 pub(super) struct Rig<'a, P: Platform> {
-    pub(super) driver: &'a mut Driver<P>,
+    pub(super) driver: Driver<'a, P>,
     pub(super) status: PortStatus,
     pub(super) path: Path,
     pub(super) pd: Pd,
+    /// The last two that were made, which are those of the step that is under way.
+    pub(super) qps: [Option<Qp>; 2],
 }
 
 /// Two queue pairs that are each other's peers, in a set of their own.
@@ -117,7 +135,7 @@ impl<P: Platform> Rig<'_, P> {
     }
 
     pub(super) fn require(&self, feature: Feature) -> Result<(), Fault> {
-        Ok(self.driver.0.device().capabilities().require(feature)?)
+        Ok(self.driver.node.device().capabilities().require(feature)?)
     }
 
     pub(super) async fn set(&mut self) -> Result<QueueSet<P>, Fault> {
@@ -134,27 +152,38 @@ impl<P: Platform> Rig<'_, P> {
         set: &mut QueueSet<P>,
         options: &QpOptions,
     ) -> Result<Qp, Fault> {
-        self.driver
+        let qp = (self.driver)
             .ask(|device| device.create_qp(set, &self.pd, options))
-            .await
+            .await?;
+        self.qps = [self.qps[1], Some(qp)];
+        Ok(qp)
     }
 
     pub(super) async fn join(
         &mut self,
-        mut set: QueueSet<P>,
+        set: QueueSet<P>,
         near: &QpOptions,
         far: &QpOptions,
+    ) -> Result<Loop<P>, Fault> {
+        self.join_by(set, [near, far], [self.path; 2], |route| route)
+            .await
+    }
+
+    /// The pairs are of the near end and the far one.
+    pub(super) async fn join_by(
+        &mut self,
+        mut set: QueueSet<P>,
+        [near, far]: [&QpOptions; 2],
+        paths: [Path; 2],
+        adjust: impl Fn(Route) -> Route,
     ) -> Result<Loop<P>, Fault> {
         let (near, far) = (
             self.qp(&mut set, near).await?,
             self.qp(&mut set, far).await?,
         );
-        for (qp, peer) in [(near, far), (far, near)] {
-            let route = Route::new(
-                self.path,
-                peer.number(),
-                self.status.max_mtu.min(Mtu::Bytes1024),
-            );
+        for (qp, peer, path) in [(near, far, paths[0]), (far, near, paths[1])] {
+            let route = Route::new(path, peer.number(), self.status.max_mtu.min(Mtu::Bytes1024));
+            let route = adjust(route);
             self.driver
                 .ask(|device| device.connect_qp(qp, &route))
                 .await?;
@@ -171,7 +200,7 @@ impl<P: Platform> Rig<'_, P> {
     }
 
     pub(super) fn blank(&mut self, len: usize) -> Result<Buffer, Fault> {
-        Ok(self.driver.0.buffer(len)?)
+        Ok(self.driver.node.buffer(len)?)
     }
 
     pub(super) fn patterned(&mut self, seed: u8, len: usize) -> Result<Buffer, Fault> {
@@ -195,15 +224,49 @@ impl<P: Platform> Rig<'_, P> {
 
     /// The next completion, whatever its status.
     pub(super) async fn completion(&mut self, set: &mut QueueSet<P>) -> Result<Completion, Fault> {
-        self.driver
+        let outcome = (self.driver)
             .until(DATA_WAIT, "a completion", |_| Ok(set.poll()))
-            .await
+            .await;
+        if let Some(recorder) = self.driver.recorder {
+            if let Some(cqe) = set.take_failed_cqe() {
+                recorder.failed_cqe(self.driver.node.now(), cqe);
+            }
+            match outcome.as_ref().map(Completion::status) {
+                Ok(Ok(())) => {}
+                Ok(Err(failure)) => {
+                    recorder.comment(&format_args!("a request ended in: {failure}"))
+                }
+                Err(_) => self.record_qps(set).await,
+            }
+        }
+        outcome
     }
 
     pub(super) async fn success(&mut self, set: &mut QueueSet<P>) -> Result<Completion, Fault> {
         let completion = self.completion(set).await?;
+        if completion.status().is_err() {
+            self.record_qps(set).await;
+        }
         completion.status()?;
         Ok(completion)
+    }
+
+    /// Records the step's queue pairs as the driver sees them, and has the card give their contexts.
+    async fn record_qps(&mut self, set: &QueueSet<P>) {
+        let Some(recorder) = self.driver.recorder else {
+            return;
+        };
+        for qp in self.qps.into_iter().flatten() {
+            if let Ok(diagnosis) = self.driver.node.device().diagnose(set, qp) {
+                recorder.comment(&diagnosis);
+            }
+            if let Ok(status) = self.driver.ask(|device| device.query_qp(qp)).await {
+                recorder.comment(&format_args!(
+                    "the card has it in {}, and has taken up {} send WQEs",
+                    status.state, status.send_wqe_counter
+                ));
+            }
+        }
     }
 
     /// Waits for a send and its receive, which may complete in either order, and gives the receive.

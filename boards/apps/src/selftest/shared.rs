@@ -39,7 +39,7 @@ pub(super) async fn xrc<P: Platform>(rig: &mut Rig<'_, P>) -> Result<(), Fault> 
     rig.require(Feature::Xrc)?;
     let (mut set, domain) = (
         rig.set().await?,
-        rig.driver.0.device_mut().create_xrc_domain()?,
+        rig.driver.node.device_mut().create_xrc_domain()?,
     );
     let options = SrqOptions::new(DEPTH).xrc(&domain);
     let first = rig

@@ -20,7 +20,7 @@ pub(super) async fn send<P: Platform>(rig: &mut Rig<'_, P>) -> Result<(), Fault>
     rig.exchange(&mut pair, 2, LONG).await
 }
 
-/// A lone inline request goes to the card by BlueFlame, which has two buffers that take turns.
+/// A lone inline request may go to the card by BlueFlame, which has two buffers that take turns.
 pub(super) async fn inline<P: Platform>(rig: &mut Rig<'_, P>) -> Result<(), Fault> {
     let mut pair = rig.reliable().await?;
     for (seed, len) in [(3, INLINE), (4, 1), (5, 0)] {

@@ -1,6 +1,7 @@
 //! `bareverbs selftest`: the self-test, and a report to attach to a bug.
 
 use std::env::consts::{ARCH, OS};
+use std::fmt;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
@@ -8,7 +9,7 @@ use std::task::Poll;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use bareverbs::{Config, PortNumber};
+use bareverbs::{Config, PortNumber, Report};
 use bareverbs_apps::selftest::{self, Fault, Line, Outcome, Step};
 use bareverbs_apps::task;
 use bareverbs_hal::Platform;
@@ -42,13 +43,21 @@ pub(crate) fn run(args: Args) -> Result<()> {
 }
 
 /// The report, which goes to its file line by line, so that a test that hangs leaves one too.
-struct Report {
+struct ReportFile {
     file: Worker<File>,
     path: PathBuf,
-    echo: bool,
 }
 
-impl Report {
+impl fmt::Write for ReportFile {
+    fn write_str(&mut self, line: &str) -> fmt::Result {
+        let line = line.to_owned();
+        self.file
+            .submit(move |file| file.write_all(line.as_bytes()));
+        Ok(())
+    }
+}
+
+impl ReportFile {
     fn create(args: &Args) -> Result<Self> {
         let (file, path) = match &args.report {
             Some(path) => {
@@ -71,17 +80,7 @@ impl Report {
         Ok(Self {
             file: Worker::start(|| Ok(file))?,
             path,
-            echo: !args.json,
         })
-    }
-
-    fn line(&mut self, text: impl std::fmt::Display) {
-        if self.echo {
-            say!("{text}");
-        }
-        let line = format!("{text}\n");
-        self.file
-            .submit(move |file| file.write_all(line.as_bytes()));
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -99,18 +98,21 @@ impl Report {
 impl Job for &Args {
     fn run<P: Platform>(self, platform: P, config: &Config, name: &str) -> Result<()> {
         let interrupt = Interrupt::catch()?;
-        let mut report = Report::create(self)?;
+        let mut file = ReportFile::create(self)?;
+        let echo = |text: &dyn fmt::Display| {
+            if !self.json {
+                say!("{text}");
+            }
+        };
         let (version, kernel) = (
             env!("CARGO_PKG_VERSION"),
             fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default(),
         );
         let host = format!("{ARCH} {OS} {kernel}");
-        report.line(format_args!(
-            "bareverbs {version} on {}, testing {name}",
-            host.trim()
-        ));
+        let title = format!("bareverbs {version} on {}, testing {name}", host.trim());
+        echo(&title);
 
-        let mut facts = json!({"version": version, "host": host.trim(), "device": name, "report": report.path.to_string_lossy()});
+        let mut facts = json!({"version": version, "host": host.trim(), "device": name, "report": file.path.to_string_lossy()});
         let (mut steps, mut first_fault) = (Vec::new(), None);
         let mut print = |line: &Line<'_>| {
             match *line {
@@ -125,20 +127,25 @@ impl Job for &Args {
                 }
                 _ => {}
             }
-            report.line(line);
+            echo(line);
         };
-        let (summary, _) = task::run_while(
-            selftest::run(platform, config, self.card_port, &mut print),
-            || interrupt.check(),
-        )?;
-        report.line(summary);
-        report.flush()?;
+        let mut report = Report::new(&mut file);
+        report.comment(title);
+        let test = selftest::record(platform, config, self.card_port, &mut print, &mut report);
+        let outcome = task::run_while(test, || interrupt.check());
+        if outcome.is_err() {
+            report.comment("the self-test was interrupted");
+        }
+        report.finish()?;
+        let (summary, _) = outcome?;
+        echo(&summary);
+        file.flush()?;
 
         if self.json {
             (facts["steps"], facts["passed"]) = (steps.into(), summary.is_pass().into());
             output::json(&facts);
         } else {
-            say!("the report is in {}", shown(&report.path));
+            say!("the report is in {}", shown(&file.path));
         }
         match first_fault {
             Some(Fault::Stack(error)) => {
@@ -158,11 +165,12 @@ impl Job for &Args {
 fn describe(step: Step, outcome: Outcome) -> Value {
     let (result, reason, suspect) = match outcome {
         Outcome::Passed => ("ok", None, None),
+        Outcome::Tolerated(refusal) => ("warning", Some(refusal.to_string()), None),
         Outcome::Unsupported(feature) => {
             ("absent", Some(format!("the card lacks {feature}")), None)
         }
         Outcome::NotRun(reason) => ("not run", Some(reason.into()), None),
-        Outcome::Failed { fault, suspect } => ("failed", Some(fault.to_string()), suspect),
+        Outcome::Failed { fault, suspect, .. } => ("failed", Some(fault.to_string()), suspect),
         _ => ("unknown", None, None),
     };
     json!({"name": step.name(), "result": result, "reason": reason, "suspect": suspect})

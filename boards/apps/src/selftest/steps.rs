@@ -2,7 +2,9 @@
 
 use core::fmt;
 
-use bareverbs::driver::{Capabilities, Feature, LinkLayer, MemoryError};
+use bareverbs::driver::{
+    Capabilities, Feature, FirmwareVersion, LinkLayer, MemoryError, Model, Opcode,
+};
 use bareverbs::{DeviceError, Error, Failure, PortNumber, PortStatus, PostError, Refused};
 
 macro_rules! steps {
@@ -108,29 +110,36 @@ impl Fault {
 
     /// The clause of the platform contract whose breach shows as this fault at this step.
     fn suspect(self, step: Step, is_high: bool) -> Option<&'static str> {
-        use DeviceError::{BadReply, Command, CommandTimeout, FirmwareCrashed, NoDma, ResetFailed};
+        use DeviceError::{BadReply, Command, CommandTimeout, NoDma};
+        use Opcode::{MapFa, QueryFw, RunFw};
         Some(match (step, self) {
-            (Step::BringUp, Self::Stack(Error::Device(CommandTimeout { .. } | ResetFailed))) => {
-                "register writes may not reach the card whole: each must be one 32-bit access, in order"
-            }
-            (
-                Step::BringUp,
-                Self::Stack(Error::Device(
-                    NoDma | BadReply { .. } | Command { .. } | FirmwareCrashed { .. },
-                )),
-            ) if is_high => {
-                "the card's DMA may miss the CPU: coherent memory must need no cache maintenance, and \
-                 bus addresses must be right, bits above 4 GiB included"
-            }
-            (
-                Step::BringUp,
-                Self::Stack(Error::Device(
-                    NoDma | BadReply { .. } | Command { .. } | FirmwareCrashed { .. },
-                )),
-            ) => {
-                "the card's DMA may miss the CPU: coherent memory must need no cache maintenance, and \
-                 bus addresses must be right"
-            }
+            (Step::BringUp, Self::Stack(Error::Device(error))) => match error {
+                CommandTimeout {
+                    command: QueryFw, ..
+                }
+                | DeviceError::ResetFailed => {
+                    "register writes may not reach the card whole: each must be one 32-bit access, in order"
+                }
+                // Once the firmware runs, it has read and written host memory.
+                NoDma
+                | BadReply {
+                    command: QueryFw, ..
+                }
+                | Command {
+                    command: QueryFw | MapFa | RunFw,
+                    ..
+                } => match is_high {
+                    true => {
+                        "the card's DMA may miss the CPU: coherent memory must need no cache maintenance, and \
+                         bus addresses must be right, bits above 4 GiB included"
+                    }
+                    false => {
+                        "the card's DMA may miss the CPU: coherent memory must need no cache maintenance, and \
+                         bus addresses must be right"
+                    }
+                },
+                _ => return None,
+            },
             (
                 Step::Send,
                 Self::Data(_)
@@ -155,20 +164,25 @@ impl Fault {
 pub enum Outcome {
     /// All was as it should be.
     Passed,
+    /// The driver went on after this refusal, as Linux would. That is no failure, but is worth a report.
+    Tolerated(DeviceError),
     /// The card does not claim to have the verb, which is no failure.
     Unsupported(Feature),
     /// It could not be tried, for this reason.
     NotRun(&'static str),
     /// It failed.
+    #[non_exhaustive]
     Failed {
         /// What was seen.
         fault: Fault,
         /// What in the platform could explain it.
         suspect: Option<&'static str>,
+        /// The card, once it is known. Its version is zero until its firmware has answered.
+        card: Option<(Model, FirmwareVersion)>,
     },
 }
 
-/// One line of the report.
+/// One line of the result.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Line<'a> {
@@ -203,15 +217,32 @@ impl fmt::Display for Line<'_> {
                 }
             }
             Self::Step(step, Outcome::Passed) => write!(f, "ok       {}", step.name()),
+            Self::Step(step, Outcome::Tolerated(refusal)) => {
+                write!(f, "warning  {}: went on after {refusal}", step.name())
+            }
             Self::Step(step, Outcome::Unsupported(feature)) => {
                 write!(f, "absent   {}: the card lacks {feature}", step.name())
             }
             Self::Step(step, Outcome::NotRun(reason)) => {
                 write!(f, "not run  {}: {reason}", step.name())
             }
-            Self::Step(step, Outcome::Failed { fault, suspect }) => {
+            Self::Step(
+                step,
+                Outcome::Failed {
+                    fault,
+                    suspect,
+                    card,
+                },
+            ) => {
                 write!(f, "FAILED   {}: {fault}", step.name())?;
-                suspect.map_or(Ok(()), |suspect| write!(f, "; {suspect}"))
+                suspect.map_or(Ok(()), |suspect| write!(f, "; {suspect}"))?;
+                match card {
+                    None => Ok(()),
+                    Some((model, version)) if version == FirmwareVersion::default() => {
+                        write!(f, " ({model}, firmware unknown)")
+                    }
+                    Some((model, version)) => write!(f, " ({model}, firmware {version})"),
+                }
             }
         }
     }
@@ -223,6 +254,8 @@ impl fmt::Display for Line<'_> {
 pub struct Summary {
     /// See [`Outcome::Passed`].
     pub passed: usize,
+    /// See [`Outcome::Tolerated`].
+    pub tolerated: usize,
     /// See [`Outcome::Unsupported`].
     pub unsupported: usize,
     /// See [`Outcome::NotRun`].
@@ -242,6 +275,7 @@ impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
             passed,
+            tolerated,
             unsupported,
             not_run,
             failed,
@@ -254,27 +288,37 @@ impl fmt::Display for Summary {
         write!(
             f,
             "self-test {verdict}: {passed} ok, {failed} failed, {not_run} not run, {unsupported} absent from this card"
-        )
+        )?;
+        match tolerated {
+            0 => Ok(()),
+            _ => write!(f, ", {tolerated} with a warning"),
+        }
     }
 }
 
 /// Sees to it that each step is reported once.
-pub(super) struct Report<'a> {
+pub(super) struct Steps<'a> {
     print: &'a mut dyn FnMut(&Line<'_>),
     summary: Summary,
     remaining: &'static [Step],
     /// Whether the platform's bus addresses need more than 32 bits.
     pub(super) is_high: bool,
+    pub(super) card: Option<(Model, FirmwareVersion)>,
 }
 
-impl<'a> Report<'a> {
+impl<'a> Steps<'a> {
     pub(super) fn new(print: &'a mut dyn FnMut(&Line<'_>)) -> Self {
         Self {
             print,
             summary: Summary::default(),
             remaining: Step::ALL,
             is_high: false,
+            card: None,
         }
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.summary.failed > 0
     }
 
     pub(super) fn print(&mut self, line: &Line<'_>) {
@@ -293,6 +337,7 @@ impl<'a> Report<'a> {
                 Err(fault) => Outcome::Failed {
                     fault,
                     suspect: fault.suspect(step, self.is_high),
+                    card: self.card,
                 },
             },
         );
@@ -305,7 +350,7 @@ impl<'a> Report<'a> {
         }
     }
 
-    /// Ends the report; any step that is left was not run.
+    /// Any step that is left was not run.
     pub(super) fn finish(mut self, reason: &'static str) -> Summary {
         for &skipped in self.remaining {
             self.end(skipped, Outcome::NotRun(reason));
@@ -313,11 +358,12 @@ impl<'a> Report<'a> {
         self.summary
     }
 
-    fn end(&mut self, step: Step, outcome: Outcome) {
+    pub(super) fn end(&mut self, step: Step, outcome: Outcome) {
         debug_assert_eq!(self.remaining.first(), Some(&step));
         self.remaining = self.remaining.get(1..).unwrap_or_default();
         *match outcome {
             Outcome::Passed => &mut self.summary.passed,
+            Outcome::Tolerated(_) => &mut self.summary.tolerated,
             Outcome::Unsupported(_) => &mut self.summary.unsupported,
             Outcome::NotRun(_) => &mut self.summary.not_run,
             Outcome::Failed { .. } => &mut self.summary.failed,
