@@ -4,6 +4,7 @@
 
 mod machine;
 mod pci_io;
+mod stick;
 
 use core::alloc::Layout;
 use core::ptr::NonNull;
@@ -26,6 +27,7 @@ use uefi::boot::{
 use crate::machine::Clock;
 pub use crate::pci_io::Registers;
 use crate::pci_io::{CommonBuffer, PciIo, PciIoProtocol};
+pub use crate::stick::{Stick, TextFile};
 
 const COMMAND: u16 = 0x04;
 const COMMAND_BITS: u32 = 0xffff;

@@ -1,7 +1,7 @@
 //! Firmware images: building them, booting them, and reading their logs.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -109,6 +109,14 @@ impl Image {
             })
         });
         symbols.collect()
+    }
+
+    /// A UEFI image as the one that a stick boots, which is a new folder in `parent`.
+    pub(crate) fn on_stick(&self, parent: &Path) -> Result<Self> {
+        let path = parent.join("stick");
+        fs::create_dir_all(path.join("EFI/BOOT"))?;
+        fs::copy(&self.path, path.join("EFI/BOOT/BOOTX64.EFI"))?;
+        Ok(Self { path, ..*self })
     }
 
     /// Starts the image on a machine that `equip` has given its card.

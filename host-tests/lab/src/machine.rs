@@ -91,7 +91,7 @@ impl MachineBuilder {
         self
     }
 
-    /// Starts `image`, as QEMU's `-kernel` does.
+    /// Starts `image`, as QEMU's `-kernel` does. A folder is booted as a FAT disk.
     pub fn boot(self, image: &Path) -> Result<Machine> {
         let lab = self.lab.clone();
         let qemu = Rc::new(self.launch(image)?);
@@ -114,8 +114,13 @@ impl MachineBuilder {
             .args(["-machine", &format!("{board},memory-backend=ram")])
             .args(board_options)
             .args(["-serial", &format!("file:{}.console", self.name)])
-            .args(["-kernel".as_ref(), image.as_os_str()])
             .args(self.options);
+        match image.is_dir() {
+            true => command
+                .arg("-drive")
+                .arg(format!("format=raw,file=fat:rw:{}", image.display())),
+            false => command.arg("-kernel").arg(image),
+        };
         if self.arch == Arch::X86Uefi {
             command.arg("-bios").arg(qemu.ovmf());
         }

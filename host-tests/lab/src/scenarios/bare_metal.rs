@@ -1,5 +1,6 @@
 //! `bare-metal [BOARD...]`: each firmware image on one card, and stock Linux on the other.
 
+use std::fs;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 
@@ -108,8 +109,11 @@ impl<'a> Bench<'a> {
     }
 
     fn uefi(&self, image: &Image) -> Result<()> {
+        let stick = image.on_stick(self.lab.dir())?;
+        fs::write(stick.path.join("bareverbs.txt"), "--link ib --card-port 1")?;
+        fs::write(stick.path.join("report01.txt"), "an earlier report")?;
         let firmware = self.boot(
-            image,
+            &stick,
             &["-monitor", &format!("unix:{MONITOR},server,nowait")],
         )?;
         expect_text(&firmware.wait_for("press a key", 1)?, "self-test passed")?;
@@ -128,7 +132,11 @@ impl<'a> Bench<'a> {
         let last = trace.lines().rfind(|line| line.contains(r#""card":1"#));
         expect_text(last.unwrap_or_default(), "UNMAP_FA")?;
         monitor.write_all(b"quit\n")?;
-        firmware.finish().map(drop)
+        firmware.finish()?;
+        let report = fs::read_to_string(stick.path.join("report02.txt"))?;
+        ["QUERY_DEV_CAP", "# self-test passed", "\nend "]
+            .into_iter()
+            .try_for_each(|words| expect_text(&report, words))
     }
 
     fn embassy(&self) -> Result<()> {
