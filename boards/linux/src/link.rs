@@ -1,7 +1,8 @@
 //! The `--link` option.
 
 use anyhow::{Result, ensure};
-use bareverbs::RoceVersion;
+use bareverbs::driver::LinkLayer;
+use bareverbs::{Config, PortNumber, Profile, RoceVersion};
 use bareverbs_sim::CardType;
 
 /// What a port speaks.
@@ -22,6 +23,15 @@ impl Link {
             Self::Ib => None,
             Self::Roce1 => Some(RoceVersion::V1),
             Self::Roce2 => Some(RoceVersion::V2),
+        }
+    }
+
+    /// `config` with `profile`, and with `port` speaking this.
+    pub(crate) fn configure(self, config: Config, profile: Profile, port: PortNumber) -> Config {
+        let speaking = |layer| config.profile(profile.link_layer(port, layer));
+        match self.roce() {
+            None => speaking(LinkLayer::InfiniBand),
+            Some(version) => speaking(LinkLayer::Ethernet).roce(version),
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use bareverbs::driver::{LinkLayer, Profile};
-use bareverbs::{Address, Config, IpAddress, ManagerScope, Options, PKey, PortNumber, RoceVersion};
+use bareverbs::{Address, Config, IpAddress, ManagerScope, Options, PKey, PortNumber};
 use bareverbs_apps::copy;
 use bareverbs_hal::PciAddress;
 
@@ -43,7 +43,7 @@ pub(crate) struct PortOptions {
     #[arg(long, value_name = "1|2", default_value = "1")]
     pub(crate) card_port: PortNumber,
 
-    /// What the port speaks [default: as its firmware is set, with the newest RoCE that it has]
+    /// What the port speaks [default: as its firmware is set or senses, with the newest RoCE that it has]
     #[arg(long)]
     link: Option<Link>,
 
@@ -195,12 +195,9 @@ impl PortOptions {
         profile = self
             .mtu
             .map_or(profile, |bytes| profile.ethernet_mtu(bytes));
-        let speaking = |layer| target::config().profile(profile.link_layer(self.card_port, layer));
         let config = match self.link {
             None => target::config().profile(profile),
-            Some(Link::Ib) => speaking(LinkLayer::InfiniBand),
-            Some(Link::Roce1) => speaking(LinkLayer::Ethernet).roce(RoceVersion::V1),
-            Some(Link::Roce2) => speaking(LinkLayer::Ethernet).roce(RoceVersion::V2),
+            Some(link) => link.configure(target::config(), profile, self.card_port),
         };
         let scope = match (self.subnet_manager, self.no_subnet_manager) {
             (true, _) => ManagerScope::Fabric,

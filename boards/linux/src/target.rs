@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use bareverbs::{Config, DeviceError, Error};
+use bareverbs::{Config, DeviceError, Error, PortNumber, Profile};
 use bareverbs_hal::{ParsePciAddressError, PciAddress, Platform};
-use bareverbs_sim::{CardType, LinkLayer, Report, Simulation};
+use bareverbs_sim::{CardType, Host, Report, Simulation};
 
+use crate::link::Link;
 use crate::output::shown;
 
 pub(crate) const CONNECTIONS: u32 = 16;
@@ -74,6 +75,14 @@ pub(crate) struct Target {
     /// Reset and use a card that an earlier program left claimed
     #[arg(long)]
     take_over: bool,
+
+    /// The card's port [default: 1, but `info` shows both]
+    #[arg(long, value_name = "1|2")]
+    pub(crate) card_port: Option<PortNumber>,
+
+    /// What the port speaks [default: as its firmware is set or senses]
+    #[arg(long)]
+    link: Option<Link>,
 }
 
 /// Work for a card on any platform.
@@ -83,8 +92,15 @@ pub(crate) trait Job {
 }
 
 impl Target {
+    pub(crate) fn port(&self) -> PortNumber {
+        self.card_port.unwrap_or(PortNumber::One)
+    }
+
     pub(crate) fn run(&self, job: impl Job) -> Result<()> {
-        let config = config().take_over(self.take_over);
+        let mut config = config().take_over(self.take_over);
+        if let Some(link) = self.link {
+            config = link.configure(config, Profile::for_connections(CONNECTIONS), self.port());
+        }
         let address = match self.device {
             Some(Device::Simulated) => return self.simulate(&config, job),
             Some(Device::Pci(address)) => Some(address),
@@ -109,8 +125,12 @@ impl Target {
         let machine = if let Some(path) = &self.like {
             simulation.add_card_like(&read_report(path)?)
         } else {
-            let machine = simulation.add_card(self.card.unwrap_or_default());
-            simulation.connect(&machine, simulation.add_tap(LinkLayer::InfiniBand));
+            let (link, port) = (self.link.unwrap_or(Link::Ib), self.port());
+            let layer = link.simulated_layer();
+            let mut model = simulation.next_model(link.simulated_card(self.card)?);
+            model.dual_port = port == PortNumber::Two;
+            let machine = simulation.add_card_with(model.with_link(layer), Host::default());
+            simulation.connect(machine.port(port.get()), simulation.add_tap(layer));
             machine
         };
         let outcome = job.run(machine.platform(), config, "a simulated card");

@@ -147,6 +147,34 @@ fn each_of_ten_faults_has_a_telling_line_of_its_own() {
     }
 }
 
+/// The words of each step's line, and of the summary.
+fn verdicts(report: &str) -> Vec<String> {
+    let starts = [
+        "# ok ",
+        "# FAILED",
+        "# warning",
+        "# absent",
+        "# not run",
+        "# self-test",
+    ];
+    let is_verdict = |line: &&str| starts.iter().any(|start| line.starts_with(start));
+    Vec::from_iter(unwrapped(report).lines().filter(is_verdict).map(Into::into))
+}
+
+/// A report says nothing of a host's caches or addresses, nor when a CQ is to overrun.
+#[test]
+fn a_card_like_the_report_repeats_each_fault_of_its_firmware() {
+    let repeatable = [0, 1, 3, 4, 6, 9].map(|index| ten_faults()[index]);
+    let healthy = CardType::PROFILES.map(|card_type| (card_type, Trouble::None, ""));
+    for (card_type, trouble, _) in repeatable.into_iter().chain(healthy) {
+        let first = report(card_type, trouble);
+        let mailed = first.replace('\n', " \r\n");
+        let sim = Simulation::new(2);
+        let again = report_of(&sim.add_card_like(&mailed.parse().unwrap()), Trouble::None);
+        assert_eq!(verdicts(&again), verdicts(&first), "{trouble:?}");
+    }
+}
+
 #[test]
 fn a_refusal_after_the_firmware_has_started_is_not_blamed_on_dma() {
     let blames_dma = |opcode| {

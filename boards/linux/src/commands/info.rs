@@ -50,12 +50,15 @@ impl Job for &Args {
             Err(error) => Err(target::advise(error)),
         };
         wait(START_LIMIT, &|node| node.state() == NodeState::Running)?;
+        let chosen = self.target.card_port;
         wait(self.wait, &|node| {
-            ports(node).all(|(_, port)| port.state == PortState::Active)
+            ports(node, chosen).all(|(_, port)| port.state == PortState::Active)
         })?;
 
+        // A port that the card lacks is named, not passed over.
+        chosen.map(|port| node.port(port)).transpose()?;
         let (card, limits) = (card_facts(&node, name), limit_facts(&node));
-        let ports: Vec<_> = ports(&node)
+        let ports: Vec<_> = ports(&node, chosen)
             .map(|(number, port)| port_facts(number, port))
             .collect();
         node.shutdown()?;
@@ -77,10 +80,14 @@ impl Job for &Args {
     }
 }
 
-fn ports<P: Platform>(node: &Node<P>) -> impl Iterator<Item = (PortNumber, &PortStatus)> {
+fn ports<P: Platform>(
+    node: &Node<P>,
+    chosen: Option<PortNumber>,
+) -> impl Iterator<Item = (PortNumber, &PortStatus)> {
     node.device()
         .capabilities()
         .ports()
+        .filter(move |&number| chosen.is_none_or(|chosen| chosen == number))
         .filter_map(|number| Some((number, node.port(number).ok()?)))
 }
 

@@ -9,7 +9,7 @@ use std::task::Poll;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use bareverbs::{Config, PortNumber, Report};
+use bareverbs::{Config, Report};
 use bareverbs_apps::selftest::{self, Fault, Line, Outcome, Step};
 use bareverbs_apps::task;
 use bareverbs_hal::Platform;
@@ -24,10 +24,6 @@ use crate::worker::Worker;
 pub(crate) struct Args {
     #[command(flatten)]
     target: Target,
-
-    /// The card's port
-    #[arg(long, value_name = "1|2", default_value = "1")]
-    card_port: PortNumber,
 
     /// Where to write the report [default: a new bareverbs-selftest-*.txt in the temporary folder]
     #[arg(long, value_name = "PATH")]
@@ -131,7 +127,13 @@ impl Job for &Args {
         };
         let mut report = Report::new(&mut file);
         report.comment(title);
-        let test = selftest::record(platform, config, self.card_port, &mut print, &mut report);
+        let test = selftest::record(
+            platform,
+            config,
+            self.target.port(),
+            &mut print,
+            &mut report,
+        );
         let outcome = task::run_while(test, || interrupt.check());
         if outcome.is_err() {
             report.comment("the self-test was interrupted");

@@ -47,6 +47,30 @@ fn selftest_prints_json_and_writes_a_report_that_names_the_card() {
 }
 
 #[test]
+fn the_port_and_the_link_can_be_chosen_and_a_report_gives_the_same_card() {
+    let folder = tempfile::tempdir().unwrap();
+    let [first, second] = ["first", "second"].map(|name| folder.path().join(name));
+    let [first, second] = [first.to_str().unwrap(), second.to_str().unwrap()];
+    let on_port_2 = |words: &[&str]| {
+        let arguments = [words, &["-d", "sim", "--card-port", "2"]].concat();
+        let (succeeded, output, errors) = bareverbs(&arguments);
+        assert!(succeeded, "{arguments:?}: {output}{errors}");
+        output
+    };
+    for output in [
+        on_port_2(&["selftest", "--link", "roce2", "--report", first]),
+        on_port_2(&["selftest", "--like", first, "--report", second]),
+    ] {
+        assert!(output.contains("ConnectX-3 Pro"), "{output}");
+        assert!(output.contains("port 2: Ethernet, active"), "{output}");
+    }
+    let facts = on_port_2(&["info", "--link", "roce1", "--json"]);
+    let ports = &serde_json::from_str::<Value>(&facts).unwrap()["ports"];
+    assert_eq!(ports.as_array().unwrap().len(), 1);
+    assert!(ports[0]["port"] == 2 && ports[0]["link_layer"] == "Ethernet");
+}
+
+#[test]
 fn info_gives_the_same_facts_as_text_and_as_json() {
     let facts: Value =
         serde_json::from_str(&bareverbs(&["info", "-d", "sim", "--json"]).1).unwrap();
