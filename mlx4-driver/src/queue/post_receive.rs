@@ -48,10 +48,8 @@ impl<P: Platform> QueueSet<P> {
             && is_ours(element, &self.home)
         {
             let sge = element.to_fill(&self.cq.bus);
-            let rq = &mut queue.qp.rq;
-            let counter = rq.push(wr_id);
-            sink.keep(&mut rq.wq, counter);
-            rq.post_single::<D::Element>(counter, sge, &self.cq.bus);
+            let keep = |wq: &mut _, counter| sink.keep(wq, counter);
+            (queue.qp.rq).post_single::<D::Element>(wr_id, sge, keep, &self.cq.bus);
             return Ok(());
         }
         self.receive_unusual((qp, wr_id, sink))

@@ -99,17 +99,25 @@ impl<T> ReceiveQueue<T> {
 
     /// Takes the next WQE for a request, and gives its counter.
     #[inline]
-    pub(crate) fn push(&mut self, wr_id: u64) -> u32 {
+    fn push(&mut self, wr_id: u64) -> u32 {
         let counter = self.wq.head;
         self.wq.head = counter.wrapping_add(1);
         self.wq.request(counter).wr_id = wr_id;
         counter
     }
 
-    /// Posts what has been [pushed](Self::push) to a queue with [room](Self::has_single_room) for
-    /// just `sge`, which is of an `E`. It is not empty, and so fills the WQE.
+    /// Posts just `sge`, which is of an `E`, to a queue with [room for that](Self::has_single_room). It
+    /// is not empty, and so fills the WQE. `keep` is given the request's counter.
     #[inline]
-    pub(crate) fn post_single<E: Sge>(&mut self, counter: u32, sge: Segment, bus: &impl Bus) {
+    pub(crate) fn post_single<E: Sge>(
+        &mut self,
+        wr_id: u64,
+        sge: Segment,
+        keep: impl FnOnce(&mut Wq<UNIT, T>, u32),
+        bus: &impl Bus,
+    ) {
+        let counter = self.push(wr_id);
+        keep(&mut self.wq, counter);
         let wqe = self.wq.ring().entry(counter, bus);
         match E::RAW {
             true => sge.store_packed(wqe, 0),

@@ -21,7 +21,7 @@ const UNUSED: [(&str, &[&str]); 2] = [
     (
         "selftest",
         &[
-            "3srq18SharedReceiveQueue",
+            "3srq19SharedRing",
             "memory..window",
             "memory..fast",
             "$GT$10reregister",

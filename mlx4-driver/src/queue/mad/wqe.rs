@@ -11,7 +11,7 @@ use crate::queue::operation::Kind;
 use crate::queue::payload::Data;
 use crate::queue::{Path, Request, Verb};
 use crate::verbs::sq::SendWqe;
-use crate::verbs::wqe::{self, AFTER_CTRL, CtrlSeg, Opcode, UNIT};
+use crate::verbs::wqe::{self, AFTER_CTRL, Opcode, UNIT};
 
 /// The upper three bytes of `srcrb_flags` on InfiniBand, as in `mlx4_wqe_mlx_seg`.
 #[bitfield(u32, order = Msb)]
@@ -56,7 +56,7 @@ pub(super) fn request(
     if let Some(ethernet) = &path.ethernet {
         ctrl.set_dmac(ethernet.destination);
         if ethernet.destination == ethernet.source {
-            ctrl.srcrb_flags |= CtrlSeg::FORCE_LOOPBACK;
+            ctrl.srcrb_flags |= wqe::CtrlSeg::FORCE_LOOPBACK;
         }
         // The priority leads the word, as it leads a service level.
         ctrl.qpn_vlan = u32::from(path.level()) << 28;
