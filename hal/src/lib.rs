@@ -42,6 +42,7 @@ pub use dma::{BusAddress, DmaAccess, DmaBlock, DmaKind, Pinned};
 pub use error::Error;
 pub use mmio::Mmio;
 pub use pci_address::{ParsePciAddressError, PciAddress};
+pub use pci_config::find_express;
 pub use platform::Platform;
 pub use shared::Shared;
 #[cfg(feature = "std")]

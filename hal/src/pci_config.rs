@@ -29,6 +29,26 @@ pub(crate) const BAR_64_BIT: u32 = 1 << 2;
 pub(crate) const BAR_PREFETCHABLE: u32 = 1 << 3;
 const BAR_FLAGS: u64 = 0xf;
 
+/// Where a function's PCI Express capability is, given a way to `read` its configuration dwords.
+pub fn find_express<E>(mut read: impl FnMut(u16) -> Result<u32, E>) -> Result<Option<u16>, E> {
+    const FIRST_CAPABILITY: u16 = 0x34;
+    const EXPRESS: u8 = 0x10;
+    /// As many as fit after the header, in case the list is a loop.
+    const MAX_CAPABILITIES: usize = 48;
+    let mut pointer = read(FIRST_CAPABILITY)?;
+    for _ in 0..MAX_CAPABILITIES {
+        let offset @ 0x40.. = (pointer & 0xfc) as u16 else {
+            break;
+        };
+        let capability = read(offset)?;
+        if capability as u8 == EXPRESS {
+            return Ok(Some(offset));
+        }
+        pointer = capability >> 8;
+    }
+    Ok(None)
+}
+
 /// Word access to the configuration space of every function under one host bridge.
 pub(crate) trait ConfigAccess {
     fn read(&self, address: PciAddress, offset: u16) -> u32;

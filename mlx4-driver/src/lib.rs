@@ -25,7 +25,7 @@
 //! |---|---|
 //! | `device` | The public calls: check the arguments, queue operations, return a [`Pending`] |
 //! | `control` | The one task that talks to the firmware: reset, bring-up, queued operations, tear-down |
-//! | `hca` | A card's state: its tables, the operation queue, making and changing its queues, and the flight recorder |
+//! | `hca` | A card's state: its tables, the operation queue, and making and changing its queues |
 //! | `queue`, `event` | The safe layer: sets, requests and who owns a buffer meanwhile; the EQ |
 //! | `verbs` | CQs, QPs and SRQs as the card has them: contexts, transitions, rings, post and poll |
 //! | `memory`, `port` | Buffers, regions and windows; a port's state, and its agent in the firmware |
@@ -70,7 +70,7 @@ pub use device::{CardMemory, Device, State, Usage};
 pub use device::{FIRST_VLAN_INDEX, MAX_GIDS};
 pub use error::{Error, MemoryError, Refused, ResourceKind, Stage};
 pub use event::Event;
-pub use hca::{Pending, Provisional, Record};
+pub use hca::{Activity, Observer, Pending, Provisional};
 pub use hw::{Access, Feature, Opcode, Status};
 pub use id::{
     CqNumber, Gid, Guid, Lid, LinkLayer, LocalKey, MacAddress, Mtu, PKey, ParseIdError, PortNumber,

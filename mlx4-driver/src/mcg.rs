@@ -8,7 +8,6 @@ use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::cmd::{Reply, parse};
 use crate::hw::Opcode;
 use crate::{Error, Gid, Qpn, ResourceKind};
 
@@ -36,7 +35,7 @@ pub(crate) struct MgmEntry {
 #[repr(C)]
 pub(crate) struct SteeringRequest {
     _reserved0: [u8; 0x14],
-    token: U16,
+    pub(crate) token: U16,
     _reserved1: [u8; 4],
     /// The command that it stands for, in 12 bits.
     kind: U16,
@@ -47,33 +46,20 @@ pub(crate) struct SteeringRequest {
 impl SteeringRequest {
     const REMOVE: u32 = 1 << 24;
 
-    pub(crate) fn parse(reply: &Reply) -> Self {
-        parse(reply)
-    }
-
-    pub(crate) fn token(&self) -> u16 {
-        self.token.get()
-    }
-
-    fn count(&self) -> usize {
-        (self.entry.protocol_and_count.get() % Self::REMOVE) as usize
-    }
-
-    pub(crate) fn is_understood(&self) -> bool {
-        self.kind.get() & 0xfff == Opcode::WriteMcg.code() && self.count() <= MEMBERS_PER_GROUP
+    /// None unless the request is understood.
+    pub(crate) fn members(&self) -> Option<impl Iterator<Item = Membership>> {
+        let word = self.entry.protocol_and_count.get();
+        let qpns = self.entry.members.get(..(word % Self::REMOVE) as usize)?;
+        let members = qpns.iter().map(move |qpn| Membership {
+            address: Gid::new(self.entry.address),
+            ethernet: word >> PROTOCOL_SHIFT == 1,
+            qpn: Qpn::new(qpn.get()),
+        });
+        (self.kind.get() & 0xfff == Opcode::WriteMcg.code()).then_some(members)
     }
 
     pub(crate) fn is_removal(&self) -> bool {
         self.entry.protocol_and_count.get() & Self::REMOVE != 0
-    }
-
-    pub(crate) fn member(&self, index: usize) -> Option<Membership> {
-        let qpn = self.entry.members.get(..self.count())?.get(index)?;
-        Some(Membership {
-            address: Gid::new(self.entry.address),
-            ethernet: self.entry.protocol_and_count.get() >> PROTOCOL_SHIFT == 1,
-            qpn: Qpn::new(qpn.get()),
-        })
     }
 }
 

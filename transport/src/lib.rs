@@ -108,7 +108,7 @@ pub use id::ConnectionId;
 pub use net::{Error as IpError, Group, IpAddress, ParseIpAddressError};
 pub use node::{Agreed, Incoming, Listener, Node, POLL_INTERVAL};
 pub use options::Options;
-pub use report::Report;
+pub use report::{Record, Report};
 pub use sa::Error as SaError;
 #[cfg(feature = "smoltcp-014")]
 pub use smoltcp as smoltcp_014;

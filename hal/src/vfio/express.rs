@@ -1,12 +1,7 @@
 //! The PCI Express settings that vfio-pci keeps virtual, so that only the kernel can restore them.
 
-use crate::Error;
+use crate::{Error, find_express};
 
-const FIRST_CAPABILITY: u16 = 0x34;
-const POINTER: u32 = 0xfc;
-/// As many as fit, in case the list is a loop.
-const MAX_CAPABILITIES: usize = 48;
-const EXPRESS: u8 = 0x10;
 const DEVICE_CONTROL: u16 = 0x08;
 
 /// The sizes in Device Control, in bytes.
@@ -25,23 +20,15 @@ impl Sizes {
 
     /// What the host has chosen, through `read` of configuration space.
     pub(super) fn read(mut read: impl FnMut(u16) -> Result<u32, Error>) -> Result<Self, Error> {
-        let mut pointer = read(FIRST_CAPABILITY)?;
-        for _ in 0..MAX_CAPABILITIES {
-            let offset @ 1.. = (pointer & POINTER) as u16 else {
-                break;
-            };
-            let capability = read(offset)?;
-            if capability as u8 == EXPRESS {
-                let control = read(offset + DEVICE_CONTROL)?;
-                let size = |shift: u32| 128 << (control >> shift & 0b111);
-                return Ok(Self {
-                    payload: size(5),
-                    read_request: size(12),
-                });
-            }
-            pointer = capability >> 8;
-        }
-        Ok(Self::AFTER_RESET)
+        let Some(express) = find_express(&mut read)? else {
+            return Ok(Self::AFTER_RESET);
+        };
+        let control = read(express + DEVICE_CONTROL)?;
+        let size = |shift: u32| 128 << (control >> shift & 0b111);
+        Ok(Self {
+            payload: size(5),
+            read_request: size(12),
+        })
     }
 }
 

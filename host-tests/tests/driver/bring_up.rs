@@ -139,6 +139,30 @@ fn bring_up_takes_few_commands() {
 }
 
 #[test]
+fn the_smp_firewall_is_set_up_where_it_is_offered_and_its_refusal_tolerated() {
+    let demux = opcode(Opcode::MadDemux);
+    let start = |card_type, is_refused: bool| {
+        let sim = Simulation::new(7);
+        let card = sim.add_card(card_type);
+        if is_refused {
+            card.inject(bareverbs_sim::Fault::CommandFails {
+                opcode: Some(demux),
+                after: 0,
+                status: bareverbs_sim::Status(2),
+            });
+        }
+        let mut device = Device::start(card.platform(), &Profile::minimal()).unwrap();
+        let mut commands = commands_during(&card, || device.wait_until_running().unwrap());
+        commands.retain(|command| command.opcode == demux);
+        let modifiers = Vec::from_iter(commands.iter().map(|command| command.op_modifier));
+        (modifiers, device.tolerated().is_some())
+    };
+    assert_eq!(start(CardType::ConnectX3Pro, false), (vec![2, 0], false));
+    assert_eq!(start(CardType::ConnectX3Pro, true), (vec![2], true));
+    assert_eq!(start(CardType::ConnectX2, false), (vec![], false));
+}
+
+#[test]
 fn bring_up_does_not_depend_on_what_no_source_settles() {
     let both_ways: [fn(&mut Unknowns, bool); 8] = [
         |unknowns, on| unknowns.reset_frees_ownership = on,

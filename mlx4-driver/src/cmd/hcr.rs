@@ -68,8 +68,9 @@ pub(crate) struct Hcr<P: Platform> {
     /// The junk that the control word showed after the last reset, and whether that has gone.
     after_reset: Control,
     has_answered: bool,
-    /// The last that was started.
+    /// The last that was started, and the status of the last that ended.
     pub(crate) request: Request,
+    pub(crate) status: Status,
     running: Option<Running>,
 }
 
@@ -89,6 +90,7 @@ impl<P: Platform> Hcr<P> {
             after_reset: Control::new(),
             has_answered: false,
             request: Command::new(Opcode::QueryFw, 0).request,
+            status: Status(0),
             running: None,
         }
     }
@@ -234,6 +236,7 @@ impl<P: Platform> Hcr<P> {
         // What the command wrote, or stopped writing, is read only after its status.
         self.mailboxes.bus().order_all();
         let status = Status(control.status());
+        self.status = status;
         if status.code() == 0 {
             return Ok(Outcome::Ended(Ok(())));
         }
@@ -265,11 +268,6 @@ impl<P: Platform> Hcr<P> {
     /// The output parameter of the command that just ended.
     pub(crate) fn out_param(&self) -> u64 {
         u64::from(self.page.read(OUTPUT_HIGH)) << 32 | u64::from(self.page.read(OUTPUT_LOW))
-    }
-
-    /// Copies out the output mailbox of the command that just ended.
-    pub(crate) fn read_reply(&self, into: &mut [u8]) {
-        self.mailboxes.read_bytes(OUTPUT_MAILBOX, into);
     }
 
     pub(crate) fn reply(&self) -> Reply {

@@ -2,7 +2,6 @@
 
 mod hcr;
 
-use bareverbs_hal::{Bus, Coherent};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub(crate) use self::hcr::{Hcr, Outcome};
@@ -29,23 +28,6 @@ pub(crate) fn parse<T: FromBytes + IntoBytes>(reply: &Reply) -> T {
         .as_mut_bytes()
         .copy_from_slice(&reply[..size_of::<T>()]);
     layout.0
-}
-
-/// Whether the word at `offset` in either mailbox of a command may hold a key.
-pub(crate) fn holds_key(opcode: Opcode, mailbox: &Coherent<impl Bus>, offset: usize) -> bool {
-    const PORT_INFO: u32 = 0x15;
-    const PKEY_TABLE: u32 = 0x16;
-    const SM_INFO: u32 = 0x20;
-    match opcode {
-        Opcode::Sw2HwMpt => matches!(offset, 0x08 | 0x20),
-        // The M_Key, the P_Key that it came with, and the keys among its data.
-        Opcode::MadIfc => matches!(
-            (mailbox.load32(0x10) >> 16, offset),
-            (_, 0x18..0x20 | 0x110) | (PORT_INFO, 0x40..0x48) | (PKEY_TABLE | SM_INFO, 0x40..0x80)
-        ),
-        // The Q_Key, in whatever carries a QP context.
-        _ => offset == 0xb0 && matches!(opcode.code(), 0x19..=0x22 | 0x2d | 0x38),
-    }
 }
 
 /// What the command register is told.
@@ -89,11 +71,6 @@ impl<'a> Command<'a> {
     /// 2RST or an HW2SW command, with the modifier that asks for no copy of the context.
     pub(crate) fn take_back(opcode: Opcode, in_modifier: u32) -> Self {
         Self::new(opcode, in_modifier).op_modifier(if opcode == Opcode::ToRstQp { 2 } else { 1 })
-    }
-
-    #[cfg(feature = "roce")]
-    pub(crate) fn opcode(&self) -> Opcode {
-        self.request.opcode
     }
 
     pub(crate) fn op_modifier(mut self, op_modifier: u8) -> Self {

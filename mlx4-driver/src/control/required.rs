@@ -4,7 +4,7 @@ use bareverbs_hal::Platform;
 
 use super::Cx;
 use super::run::{attach, detach};
-use crate::cmd::Command;
+use crate::cmd::{Command, parse};
 use crate::hca::{Hca, Phase};
 use crate::hw::Opcode;
 use crate::mcg::SteeringRequest;
@@ -26,21 +26,19 @@ pub(super) async fn serve<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
     if cx.attempt(fetch).await?.is_err() {
         return Ok(());
     }
-    let request = cx.with(|hca| SteeringRequest::parse(&hca.hcr.reply()));
-    let mut is_done = request.is_understood();
-    let mut index = 0;
-    while is_done && let Some(member) = request.member(index) {
+    let request: SteeringRequest = cx.with(|hca| parse(&hca.hcr.reply()));
+    let mut members = request.members();
+    while let Some(member) = members.as_mut().and_then(Iterator::next) {
         // As in Linux, a card that cannot steer by address needs nothing done.
-        if !member.ethernet || cx.with(|hca| hca.capabilities.has(Feature::AddressSteering)) {
-            let verdict = match request.is_removal() {
-                true => detach(cx, member).await?,
-                false => attach(cx, member).await?,
-            };
-            is_done = verdict.is_ok();
-        }
-        index += 1;
+        let can_steer = cx.with(|hca| hca.capabilities.has(Feature::AddressSteering));
+        let verdict = match request.is_removal() {
+            _ if member.ethernet && !can_steer => Ok(()),
+            true => detach(cx, member).await?,
+            false => attach(cx, member).await?,
+        };
+        members.take_if(|_| verdict.is_err());
     }
-    let answer = u32::from(request.token()) << 16 | if is_done { 0 } else { NOT_DONE };
+    let answer = u32::from(request.token.get()) << 16 | members.map_or(NOT_DONE, |_| 0);
     let acknowledge = Command::new(Opcode::GetOpReq, answer).op_modifier(ACKNOWLEDGE);
     cx.attempt(acknowledge).await.map(drop)
 }

@@ -6,7 +6,7 @@ use bareverbs_hal::{Bus, Platform};
 
 use super::Cx;
 use crate::Error;
-use crate::hca::{Hca, Moment, Phase};
+use crate::hca::{Activity, Hca, Moment, Phase};
 use crate::hw::ALL_ONES;
 
 /// In the reset page.
@@ -46,7 +46,7 @@ pub(super) async fn reset<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
     log!(debug, "resetting the card");
     let by_register = !cx.with(|hca| {
         hca.disable_interrupts();
-        hca.note(Moment::BeforeReset);
+        hca.note(Moment::Of(&Activity::Config { is_restored: false }));
         hca.platform.reset_function()
     })?;
     // Nothing says that the platform's reset frees the semaphore, which RUN_FW needs.
@@ -66,7 +66,7 @@ pub(super) async fn reset<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
     }
     let written = cx.with(|hca| {
         hca.platform.bus().order_all();
-        hca.note(Moment::Reset { by_register });
+        hca.note(Moment::Of(&Activity::Reset { by_register }));
         hca.platform.now().max(hca.now)
     });
     cx.sleep_until(written + QUIET_TIME).await;
@@ -79,7 +79,7 @@ pub(super) async fn reset<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
         cx.pause(cx.now() + RETRY).await;
     }
     cx.with(|hca| {
-        hca.note(Moment::AfterReset);
+        hca.note(Moment::Of(&Activity::Config { is_restored: true }));
         hca.card_has_stopped();
     });
     Ok(())

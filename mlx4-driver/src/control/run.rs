@@ -103,7 +103,7 @@ fn note_success<P: Platform>(hca: &mut Hca<P>, request: &Request) {
         );
     }
     if request.has_outbox {
-        hca.hcr.read_reply(operations.head_outbox());
+        hca.hcr.output().read_bytes(0, operations.head_outbox());
     }
     let kind = match request.opcode {
         Opcode::Sw2HwCq => ResourceKind::CompletionQueue,
@@ -155,7 +155,11 @@ async fn query_qp<P: Platform>(cx: &Cx<P>, qpn: Qpn) -> Result<Verdict, Error> {
             if let Err(error) = cx.attempt(query).await? {
                 return Ok(Err(error));
             }
-            cx.with(|hca| hca.hcr.read_reply(hca.tables.operations.head_outbox()));
+            cx.with(|hca| {
+                hca.hcr
+                    .output()
+                    .read_bytes(0, hca.tables.operations.head_outbox())
+            });
         }
         Err(error) => return Ok(Err(error)),
     }

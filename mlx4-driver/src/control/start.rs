@@ -7,9 +7,10 @@ use bareverbs_hal::{DmaBlock, Instant, Platform};
 use super::Cx;
 use crate::cmd::{Command, Reply};
 use crate::event::event_mask;
-use crate::firmware::{self, Firmware, InitHca};
+use crate::firmware::{self, Firmware, InitHca, usable};
 use crate::hca::{Hca, IcmMemory, Phase, allocate_pages};
-use crate::hw::{DOORBELL_BAR, MAILBOX_BYTES, Opcode, PAGE, Page, Status};
+use crate::hw::Opcode::{self, QueryDevCap};
+use crate::hw::{DOORBELL_BAR, MAILBOX_BYTES, PAGE, Page, Status};
 use crate::icm::{IcmLayout, Mapping, PIECES_PER_COMMAND, REGIONS};
 use crate::port::{self, Port, Query};
 use crate::{Error, Feature, LinkLayer, Model, PortNumber, Stage};
@@ -37,7 +38,7 @@ pub(super) async fn bring_up<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
     start_firmware(cx).await?;
 
     enter(Stage::Capabilities);
-    query_patiently(cx, query(Opcode::QueryDevCap, 0), take_in_capabilities).await?;
+    query_patiently(cx, query(QueryDevCap, 0), take_in_capabilities).await?;
     let count = cx.with(|hca| hca.capabilities.port_count);
     for port in PortNumber::ALL.into_iter().take(count.into()) {
         let chosen = cx.with(|hca| hca.profile.link_layers[port.index()]);
@@ -124,9 +125,12 @@ async fn start_firmware<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
 
 fn take_in_capabilities<P: Platform>(hca: &mut Hca<P>, reply: &Reply) -> Result<(), Error> {
     let limits = firmware::parse_capabilities(reply, &mut hca.capabilities)?;
-    if hca.icm.eq_mtt.is_some() && limits != hca.icm.limits {
-        return Err(bad_capability("change of limits since the last start"));
-    }
+    let is_same = hca.icm.eq_mtt.is_none() || limits == hca.icm.limits;
+    usable(
+        is_same,
+        QueryDevCap,
+        "change of limits since the last start",
+    )?;
     hca.home.set_static_rates(limits.static_rates);
     (hca.eq.number, hca.icm.limits) = (limits.first_eq, limits);
     Ok(())
@@ -203,12 +207,10 @@ async fn map_icm<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
     let span = cx.with(lay_out_icm)?;
     cx.command(Command::new(Opcode::SetIcmSize, 0).in_param(span))
         .await?;
-    let (contexts, auxiliary) = cx.with(|hca| {
+    let (contexts, auxiliary) = cx.with(|hca| -> Result<_, Error> {
         let pages = hca.hcr.out_param();
-        if !(1..=MAX_AUXILIARY_PAGES).contains(&pages) {
-            let (command, field) = (Opcode::SetIcmSize, "page count");
-            return Err(Error::BadReply { command, field });
-        }
+        let is_sane = (1..=MAX_AUXILIARY_PAGES).contains(&pages);
+        usable(is_sane, Opcode::SetIcmSize, "page count")?;
         let block = allocate_pages(&mut *hca.platform, hca.icm.layout.host_bytes())?;
         let contexts = hca.icm.contexts.insert(block).bus();
         let len = pages as usize * PAGE;
@@ -234,9 +236,8 @@ async fn map_icm<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
 fn lay_out_icm<P: Platform>(hca: &mut Hca<P>) -> Result<u64, Error> {
     let (card, limits) = (&mut hca.capabilities, &hca.icm.limits);
     let bar_bytes = hca.platform.bar_size(DOORBELL_BAR)?;
-    if bar_bytes < card.doorbell_area_bytes.into() {
-        return Err(bad_capability("doorbell area"));
-    }
+    let fits = bar_bytes >= card.doorbell_area_bytes.into();
+    usable(fits, QueryDevCap, "doorbell area")?;
     if bar_bytes < 2 * u64::from(card.doorbell_area_bytes) {
         card.features &= !(1 << Feature::BlueFlame as u32);
         card.blue_flame_bytes = 0;
@@ -245,9 +246,8 @@ fn lay_out_icm<P: Platform>(hca: &mut Hca<P>) -> Result<u64, Error> {
     card.max_responder_depth = card.max_responder_depth.min(depth);
 
     let layout = IcmLayout::new(&hca.profile, &limits.tables)?;
-    if layout.span() > limits.max_context_bytes {
-        return Err(bad_capability("context memory size for this profile"));
-    }
+    let fits = layout.span() <= limits.max_context_bytes;
+    usable(fits, QueryDevCap, "context memory size for this profile")?;
     hca.icm.layout = layout;
     if hca.icm.eq_mtt.is_none() {
         hca.tables.place(limits, &layout, card);
@@ -345,12 +345,5 @@ async fn set_up_infiniband_port<P: Platform>(cx: &Cx<P>, port: PortNumber) -> Re
             }) if lanes > 1 => lanes /= 2,
             verdict => return verdict,
         }
-    }
-}
-
-fn bad_capability(field: &'static str) -> Error {
-    Error::BadReply {
-        command: Opcode::QueryDevCap,
-        field,
     }
 }

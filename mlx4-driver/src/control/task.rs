@@ -154,7 +154,7 @@ impl<P: Platform> Cx<P> {
             match self.with(|hca| hca.hcr.poll(hca.now))? {
                 Outcome::Running(later) => self.pause(later).await,
                 Outcome::Ended(verdict) => {
-                    self.with(|hca| hca.note(Moment::Ended(&verdict)));
+                    self.with(|hca| hca.note(Moment::Ended));
                     return Ok(verdict);
                 }
             }

@@ -160,7 +160,7 @@ impl<P: Platform> Device<P> {
         let commands = &commands[usize::from(!has_v2)..];
         let batch = self.hca.batch(commands.len())?;
         for command in commands {
-            let then = match command.opcode() {
+            let then = match command.request.opcode {
                 Opcode::InitPort => Then::PortIs(port, true),
                 _ => Then::Nothing,
             };

@@ -9,8 +9,8 @@ mod mad;
 mod modify_qp;
 mod mpt;
 mod multicast;
+mod observe;
 mod ports;
-mod recorder;
 mod regions;
 mod sets;
 #[cfg(feature = "srq")]

@@ -65,52 +65,37 @@ pub enum Event {
     },
 }
 
-/// What can stand for a number of its kind that were dropped.
-pub(crate) trait Lossy: Copy {
-    const LOST: fn(u32) -> Self;
-}
-
-impl Lossy for Event {
-    const LOST: fn(u32) -> Self = Self::Lost;
-}
-
-/// Entries that wait to be collected. When it is full the oldest give way, and are counted.
-pub(crate) struct Backlog<T = Event> {
-    entries: Table<T>,
+/// Events that wait to be collected. When it is full the oldest give way, and are counted.
+pub(crate) struct Backlog {
+    events: Table<Event>,
     oldest: usize,
     len: usize,
     lost: u32,
 }
 
-impl Backlog<Event> {
+impl Backlog {
     pub(crate) const fn table_bytes(capacity: usize) -> usize {
         Table::<Event>::bytes_for(capacity)
     }
 
-    pub(crate) fn push(&mut self, event: Event) {
-        if !matches!(event, Event::Completion(_)) {
-            log!(debug, "event: {:?}", event);
-        }
-        self.keep(event);
-    }
-}
-
-impl<T: Lossy> Backlog<T> {
     pub(crate) fn new(
         memory: &mut dyn TableMemory,
         capacity: usize,
     ) -> Result<Self, OutOfTableMemory> {
         Ok(Self {
-            entries: Table::from_fn(memory, capacity, |_| T::LOST(0))?,
+            events: Table::from_fn(memory, capacity, |_| Event::Lost(0))?,
             oldest: 0,
             len: 0,
             lost: 0,
         })
     }
 
-    pub(crate) fn keep(&mut self, entry: T) {
-        let capacity = self.entries.len();
-        self.entries[(self.oldest + self.len) % capacity] = entry;
+    pub(crate) fn push(&mut self, event: Event) {
+        if !matches!(event, Event::Completion(_)) {
+            log!(debug, "event: {:?}", event);
+        }
+        let capacity = self.events.len();
+        self.events[(self.oldest + self.len) % capacity] = event;
         if self.len == capacity {
             self.oldest = (self.oldest + 1) % capacity;
             self.lost = self.lost.saturating_add(1);
@@ -119,13 +104,13 @@ impl<T: Lossy> Backlog<T> {
         }
     }
 
-    pub(crate) fn pop(&mut self) -> Option<T> {
+    pub(crate) fn pop(&mut self) -> Option<Event> {
         if self.lost > 0 {
-            return Some(T::LOST(core::mem::take(&mut self.lost)));
+            return Some(Event::Lost(core::mem::take(&mut self.lost)));
         }
         self.len = self.len.checked_sub(1)?;
-        let entry = self.entries[self.oldest];
-        self.oldest = (self.oldest + 1) % self.entries.len();
-        Some(entry)
+        let event = self.events[self.oldest];
+        self.oldest = (self.oldest + 1) % self.events.len();
+        Some(event)
     }
 }

@@ -33,7 +33,7 @@ const MAX_ENTRY_BYTES: u16 = 4096;
 const LOG_RING_ENTRIES: RangeInclusive<u8> = 8..=24;
 const WQE_BYTES: RangeInclusive<u16> = 64..=1024;
 
-fn usable(holds: bool, command: Opcode, field: &'static str) -> Result<(), Error> {
+pub(crate) fn usable(holds: bool, command: Opcode, field: &'static str) -> Result<(), Error> {
     match holds {
         true => Ok(()),
         false => Err(Error::BadReply { command, field }),

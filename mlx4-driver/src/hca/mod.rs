@@ -7,11 +7,11 @@ mod faults;
 mod icm;
 mod keys;
 mod modify_qp;
+mod observer;
 mod operations;
 mod pci;
 mod pending;
 mod qp;
-mod recorder;
 mod registry;
 mod resources;
 mod sizes;
@@ -26,13 +26,12 @@ use bareverbs_hal::{BusAddress, Coherent, DmaBlock, Instant, Platform};
 
 pub(crate) use self::icm::{IcmMemory, allocate_pages};
 pub(crate) use self::modify_qp::commands_to_start;
+pub(crate) use self::observer::Moment;
+pub use self::observer::{Activity, Observer};
 pub(crate) use self::operations::{Operation, OperationQueue, Then};
 use self::pci::Pci;
 pub use self::pending::{Pending, Provisional};
 pub(crate) use self::qp::QpLinks;
-pub(crate) use self::recorder::Moment;
-pub use self::recorder::Record;
-use self::recorder::Recorder;
 use self::tables::Tables;
 use crate::cmd::Hcr;
 use crate::event::EventRing;
@@ -106,7 +105,7 @@ pub(crate) struct Hca<P: Platform> {
     pub(crate) icm: IcmMemory,
     /// The catastrophic-error buffer.
     pub(crate) error_buffer: Option<(Page<P::Bar>, Range<usize>)>,
-    pub(crate) recorder: Option<Recorder<P>>,
+    pub(crate) observer: Option<observer::Observing<P>>,
     pub(crate) tolerated: Option<Error>,
     pub(crate) next_health_check: Instant,
     pub(crate) tables: Tables,
@@ -169,7 +168,7 @@ impl<P: Platform> Hca<P> {
             control_block: Some(block),
             icm: IcmMemory::default(),
             error_buffer: None,
-            recorder: None,
+            observer: None,
             tolerated: None,
             next_health_check: Instant::ZERO,
             tables,

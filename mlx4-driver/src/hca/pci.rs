@@ -1,32 +1,33 @@
 //! The card's configuration space, which a reset wipes.
 
-use bareverbs_hal::Platform;
+use bareverbs_hal::{Platform, find_express};
 
 use crate::hw::{ALL_ONES, Page, REGISTER_BAR};
 use crate::{Capabilities, Error, Model};
 
 const RESET_PAGE: u64 = 0xf_0000;
 const WORD: usize = size_of::<u32>();
-/// A window on the card's internal registers, which must not be touched.
-pub(super) const GATEWAY: core::ops::Range<u16> = 0x58..0x60;
+
+/// Gives zero for the window on the card's internal registers, which must not be touched.
+pub(super) fn read_config(platform: &mut impl Platform, offset: u16) -> Result<u32, Error> {
+    match offset {
+        0x58..0x60 => Ok(0),
+        _ => Ok(platform.read_config(offset)?),
+    }
+}
 
 mod config {
     pub(super) const IDS: u16 = 0x00;
     pub(super) const COMMAND: u16 = 0x04;
     pub(super) const CLASS: u16 = 0x08;
     pub(super) const FIRST_BAR: u16 = 0x10;
-    pub(super) const CAPABILITIES: u16 = 0x34;
     pub(super) const HEADER_BYTES: u16 = 0x40;
     pub(super) const MEMORY_SPACE: u32 = 1 << 1;
     pub(super) const BUS_MASTER: u32 = 1 << 2;
     /// A control register, without the status bits above it that a write would clear.
     pub(super) const CONTROL_HALF: u32 = 0xffff;
-    pub(super) const EXPRESS: u8 = 0x10;
-    /// Device Control and Link Control, within that capability.
+    /// Device Control and Link Control, within the PCI Express capability.
     pub(super) const EXPRESS_CONTROLS: [u16; 2] = [0x08, 0x10];
-    pub(super) const POINTER: u32 = 0xfc;
-    /// As many capabilities as fit, in case the list is a loop.
-    pub(super) const MAX_CAPABILITIES: usize = 48;
 }
 
 pub(crate) struct Pci<P: Platform> {
@@ -69,23 +70,10 @@ impl<P: Platform> Pci<P> {
         for (index, word) in self.header.iter_mut().enumerate() {
             *word = platform.read_config((index * WORD) as u16)?;
         }
-        self.express = None;
-        let mut pointer = platform.read_config(config::CAPABILITIES)?;
-        for _ in 0..config::MAX_CAPABILITIES {
-            let offset = (pointer & config::POINTER) as u16;
-            if offset < config::HEADER_BYTES || GATEWAY.contains(&offset) {
-                break;
-            }
-            let capability = platform.read_config(offset)?;
-            if capability as u8 == config::EXPRESS {
-                let mut controls = config::EXPRESS_CONTROLS.map(|control| (offset + control, 0));
-                for (offset, value) in &mut controls {
-                    *value = platform.read_config(*offset)? as u16;
-                }
-                self.express = Some(controls);
-                break;
-            }
-            pointer = capability >> 8;
+        let express = find_express(|offset| read_config(platform, offset))?;
+        self.express = express.map(|offset| config::EXPRESS_CONTROLS.map(|at| (offset + at, 0)));
+        for (offset, value) in self.express.as_mut_slice().as_flattened_mut() {
+            *value = read_config(platform, *offset)? as u16;
         }
         if self.command() & config::MEMORY_SPACE == 0 {
             self.allow_dma(platform, false)?;

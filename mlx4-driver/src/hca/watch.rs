@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use bareverbs_hal::Platform;
 
-use super::{Hca, Moment, Phase};
+use super::{Activity, Hca, Moment, Phase};
 use crate::event::Report;
 use crate::hw::ALL_ONES;
 use crate::{Error, Event, PortNumber};
@@ -37,7 +37,7 @@ impl<P: Platform> Hca<P> {
             && let Some(report) = self.eq.next()
         {
             count += 1;
-            self.note(Moment::Event);
+            self.note(Moment::Of(&Activity::Event));
             match report {
                 Report::Event(event) => {
                     self.note_queue_event(event);
@@ -67,7 +67,7 @@ impl<P: Platform> Hca<P> {
     /// Fails everything that is under way, before the card is reset.
     pub(crate) fn fail(&mut self, error: Error) {
         log!(warn, "card: {}", error);
-        self.note(Moment::Fault(&error));
+        self.note(Moment::Of(&Activity::Fault(error)));
         let fault = *self.fault.get_or_insert(error);
         if matches!(self.phase, Phase::Running | Phase::Draining) {
             self.tables.backlog.push(Event::Fatal);

@@ -5,15 +5,23 @@ use core::fmt;
 use bareverbs_hal::Platform;
 
 use super::Node;
-use crate::{Error, Report};
+use crate::report::Ring;
+use crate::{Error, Record, Report};
 
 impl<P: Platform> Node<P> {
     /// Keeps the card's last commands and events, for [`write_report`](Self::write_report).
     ///
     /// A command takes about ten of the `records`, and each takes the size of a
-    /// [`Record`](crate::driver::Record) in table memory, beyond the configuration's.
+    /// [`Record`] in table memory, beyond the configuration's. To see bring-up, call it before
+    /// the first poll.
     pub fn start_recorder(&mut self, records: usize) -> Result<(), Error> {
-        Ok(self.device.start_recorder(records)?)
+        let ring = Ring::new(self.device.table_memory(), records)?;
+        Ok(self.device.observe(ring)?)
+    }
+
+    /// Takes the oldest record that the recorder holds, for a [`Report`] of the program's own.
+    pub fn next_record(&mut self) -> Option<Record> {
+        self.device.observer::<Ring>()?.pop()
     }
 
     /// Writes what the recorder holds as a report, and empties it. No payload or key is in that.
@@ -24,7 +32,7 @@ impl<P: Platform> Node<P> {
         report.comment(format_args!(
             "bareverbs {version}: {model}, board {board}, firmware {firmware}"
         ));
-        while let Some(record) = self.device.next_record() {
+        while let Some(record) = self.next_record() {
             report.record(&record);
         }
         report.finish()

@@ -50,13 +50,8 @@ impl ConfigSpace {
     }
 
     fn express(&self) -> Option<u32> {
-        const FIRST: u32 = 0x34;
-        const EXPRESS: u32 = 0x10;
-        let next = |&offset: &u32| Some(self.bits(offset, 8, 8));
-        core::iter::successors(Some(self.bits(FIRST, 0, 8)), next)
-            .take(self.0.len())
-            .take_while(|&offset| offset != 0)
-            .find(|&offset| self.bits(offset, 0, 8) == EXPRESS)
+        let read = |offset| self.0.get(usize::from(offset) / 4).copied().ok_or(());
+        bareverbs_hal::find_express(read).ok()?.map(u32::from)
     }
 }
 

@@ -1,16 +1,18 @@
-//! What the card's flight recorder holds, as text for a bug report. `docs/report.md` has the format.
+//! The flight recorder, and what it holds as text for a bug report. `docs/report.md` has the format.
 
 mod comment;
 mod explain;
+mod record;
 #[cfg(test)]
 mod tests;
 
 use core::fmt::{self, Display, Write};
 
 use bareverbs_hal::Instant;
-use bareverbs_mlx4::Record;
 
 use self::explain::ConfigSpace;
+pub use self::record::Record;
+pub(crate) use self::record::Ring;
 use crate::DeviceError;
 
 /// Past this size a report takes no more records, and counts them as lost.
@@ -68,7 +70,7 @@ impl<'a> Report<'a> {
         comment::wrap(&text, &mut |line| self.write(format_args!("# {line}")));
     }
 
-    /// Adds what [`Device::next_record`](bareverbs_mlx4::Device::next_record) gave.
+    /// Adds what [`Node::next_record`](crate::Node::next_record) gave.
     pub fn record(&mut self, record: &Record) {
         if let Record::Row { offset, words } = *record {
             return self.row(offset, words);

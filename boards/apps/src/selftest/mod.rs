@@ -38,7 +38,7 @@ pub async fn run<P: Platform>(
 }
 
 /// Like [`run`], and adds to `report` those lines, the summary, and all that passes between the
-/// driver and the card. That takes table memory for 512 [`Record`](bareverbs::driver::Record)s more.
+/// driver and the card. That takes table memory for 512 [`Record`](bareverbs::Record)s more.
 pub async fn record<P: Platform>(
     platform: P,
     config: &Config,

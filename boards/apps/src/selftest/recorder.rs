@@ -4,8 +4,8 @@ use core::cell::RefCell;
 use core::fmt::{self, Display};
 use core::time::Duration;
 
-use bareverbs::driver::{LinkLayer, Opcode, Record};
-use bareverbs::{Instant, PortNumber, Report};
+use bareverbs::driver::{LinkLayer, Opcode};
+use bareverbs::{Instant, PortNumber, Record, Report};
 
 /// Room for what one poll can record, a reset's two dumps of configuration space included.
 pub(super) const RECORDS: usize = 512;

@@ -55,7 +55,7 @@ impl<P: Platform> Driver<'_, P> {
             let now = node.now();
             let next = node.poll(now);
             if let Some(recorder) = self.recorder {
-                while let Some(record) = node.device_mut().next_record() {
+                while let Some(record) = node.next_record() {
                     recorder.record(&record);
                 }
             }
