@@ -131,19 +131,16 @@ pub(super) async fn take_back<P: Platform>(cx: &Cx<P>, object: Number) -> Result
 }
 
 async fn modify_qp<P: Platform>(cx: &Cx<P>, qpn: Qpn, modify: &Modify) -> Result<Verdict, Error> {
-    let (to, verdict) = match cx.with(|hca| hca.begin_transition(qpn, modify)) {
-        Ok(Some((opcode, context))) => {
+    let (transition, verdict) = match cx.with(|hca| hca.begin_transition(qpn, modify)) {
+        Ok(Some((transition @ (opcode, _), context))) => {
             let report = REPORT_DRAINED * u32::from(opcode == Opcode::Rts2SqdQp);
             let command = Command::new(opcode, qpn.get() | report).inbox(&context);
-            (
-                QpState::from_code(context.flags.state()),
-                cx.attempt(command),
-            )
+            (transition, cx.attempt(command))
         }
         other => return Ok(other.map(drop)),
     };
     let verdict = verdict.await?;
-    Ok(verdict.map(|()| cx.with(|hca| hca.end_transition(qpn, to, modify))))
+    Ok(verdict.map(|()| cx.with(|hca| hca.end_transition(qpn, transition, modify))))
 }
 
 async fn query_qp<P: Platform>(cx: &Cx<P>, qpn: Qpn) -> Result<Verdict, Error> {

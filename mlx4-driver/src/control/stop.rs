@@ -25,7 +25,7 @@ const LEFTOVERS: [ResourceKind; 4] = [
 
 pub(super) async fn tear_down<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
     cx.with(|hca| {
-        hca.tables.queues.card_failed();
+        hca.tables.queues.close_all();
         hca.stage = Stage::Shutdown;
         hca.enter(Phase::Stopping);
     });

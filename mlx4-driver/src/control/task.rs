@@ -18,7 +18,8 @@ use crate::owned::{Room, TableBox};
 /// Bounds the work of one poll. A command takes two.
 const STEPS_PER_POLL: u32 = 64;
 
-/// What the firmware says to a command that it has run.
+/// What the firmware says to a command that it has run. In a `Result<Verdict, _>` the outer error
+/// means that the card needs a reset, and `??` makes a refusal mean that too.
 pub(super) type Verdict = Result<(), Error>;
 
 /// What a poll lends the task.

@@ -19,7 +19,7 @@ const NOTHING: QpMask = QpMask::empty();
 const PAUSE: Modify = Modify::new(&[ReadyToSend], Paused, NOTHING);
 const RESUME: Modify = Modify::new(&[Paused, SendError], ReadyToSend, NOTHING);
 
-/// Sets `mask`, and leaves the state alone.
+/// Sets `mask`, which lacks `STATE`, so that the state given here does not count.
 fn amendment(mask: QpMask) -> Modify {
     Modify {
         mask,
@@ -40,31 +40,32 @@ impl<P: Platform> Device<P> {
         attributes: &QpAttributes,
         mask: QpMask,
     ) -> Result<Pending<()>, Error> {
-        match attributes.state {
-            Reset if mask == QpMask::STATE => self.reset_qp(qp),
-            QpState::Error if mask == QpMask::STATE => self.flush_qp(qp),
-            _ => (self.hca).modify_qp(
+        let record = self.hca.record(qp)?;
+        let is_reset = record.state == Reset && self.hca.is_settled(record);
+        let (attributes, from) = (*attributes, ANY);
+        match (mask == QpMask::STATE).then_some(attributes.state) {
+            Some(Reset) => self.reset_qp(qp),
+            Some(QpState::Error) if is_reset => Err(Error::QpState(Reset)),
+            Some(QpState::Error) => self.flush_qp(qp),
+            _ => self.hca.modify_qp(
                 qp,
                 &[Modify {
-                    attributes: *attributes,
+                    attributes,
                     mask,
-                    from: ANY,
+                    from,
                 }],
             ),
         }
     }
 
-    /// The transitions of a connected queue pair to RTR and to RTS.
-    fn along(&self, qp: Qp, route: &Route) -> Result<[Modify; 2], Error> {
-        let attributes = self.connected(qp)?.attributes();
-        let mut steps = [
-            Modify::new(&[Init], ReadyToReceive, TO_RTR & attributes),
-            Modify::new(&[ReadyToReceive], ReadyToSend, TO_RTS & attributes),
-        ];
-        steps
-            .iter_mut()
-            .for_each(|step| step.attributes.route = *route);
-        Ok(steps)
+    /// The transitions that give a queue pair its `route`: to RTR, and then to RTS.
+    fn connecting(&self, qp: Qp, route: &Route) -> Result<[Modify; 2], Error> {
+        let its = self.connected(qp)?.attributes();
+        let mut rtr = Modify::new(&[Init], ReadyToReceive, TO_RTR & its | QpMask::PKEY_INDEX);
+        let mut rts = Modify::new(&[ReadyToReceive], ReadyToSend, TO_RTS & its);
+        (rtr.attributes.route, rts.attributes.route) = (*route, *route);
+        rtr.attributes.pkey_index = route.path.pkey_index;
+        Ok([rtr, rts])
     }
 
     fn connected(&self, qp: Qp) -> Result<Service, Error> {
@@ -75,18 +76,20 @@ impl<P: Platform> Device<P> {
     /// Gives a new queue pair its peer: [`ready_to_receive`](Self::ready_to_receive), then
     /// [`ready_to_send`](Self::ready_to_send).
     pub fn connect_qp(&mut self, qp: Qp, route: &Route) -> Result<Pending<()>, Error> {
-        self.hca.modify_qp(qp, &self.along(qp, route)?)
+        self.hca.modify_qp(qp, &self.connecting(qp, route)?)
     }
 
     /// Has a new queue pair take its peer's messages. The first of them raises
     /// [`QpEvent::CommunicationEstablished`](crate::QpEvent::CommunicationEstablished).
     pub fn ready_to_receive(&mut self, qp: Qp, route: &Route) -> Result<Pending<()>, Error> {
-        self.hca.modify_qp(qp, &self.along(qp, route)?[..1])
+        let [to_rtr, _] = self.connecting(qp, route)?;
+        self.hca.modify_qp(qp, &[to_rtr])
     }
 
     /// Lets a queue pair that is ready to receive send too, from when this operation has ended.
     pub fn ready_to_send(&mut self, qp: Qp, route: &Route) -> Result<Pending<()>, Error> {
-        self.hca.modify_qp(qp, &self.along(qp, route)?[1..])
+        let [_, to_rts] = self.connecting(qp, route)?;
+        self.hca.modify_qp(qp, &[to_rts])
     }
 
     /// Changes what the peer of a new, connected or paused queue pair may do.

@@ -53,6 +53,9 @@ impl<P: Platform> QueuePair<P> {
     ) -> Result<Self, Error> {
         device.hca.check_working_cq(send_cq)?;
         device.hca.check_working_cq(recv_cq)?;
+        if options.service.is_raw() {
+            return Err(Error::Invalid("only a queue set can send raw frames"));
+        }
         let mut options = options.clone().supervised(false);
         options.srq = srq.map(SharedReceiveQueue::handle);
         let links = QpLinks {
@@ -65,6 +68,7 @@ impl<P: Platform> QueuePair<P> {
         };
         Ok(Self {
             qp: (device.hca).create_qp(&options, device.hca.plan_qp(&options)?, links)?,
+            srq: options.srq,
             uar: send_cq.uar.without_blue_flame(),
             send_cq: send_cq.signals.clone(),
             bus: send_cq.bus.clone(),
@@ -87,6 +91,21 @@ impl<P: Platform> SharedReceiveQueue<P> {
         let bus = device.platform().bus();
         srq.rq.serve(None, &bus);
         Ok(pending.with(Self { srq, bus }))
+    }
+
+    /// Destroys it, unless a queue pair still draws on it. Its receives are the card's until that has ended.
+    #[doc(alias = "ibv_destroy_srq")]
+    pub fn destroy(mut self, device: &mut Device<P>) -> Result<Pending<()>, crate::Refused<Self>> {
+        let hardware = self
+            .srq
+            .hold
+            .hardware
+            .take()
+            .expect("only a set lets go early");
+        device.hca.destroy(hardware).or_else(|(error, hardware)| {
+            self.srq.hold.hardware = Some(hardware);
+            crate::error::refuse(error, self)
+        })
     }
 
     /// As [`Device::arm_srq`].

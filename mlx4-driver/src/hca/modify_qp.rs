@@ -5,13 +5,13 @@ use core::time::Duration;
 use bareverbs_hal::Platform;
 
 use super::{Hca, Operation, OperationQueue, Pending, Then};
+use crate::hw::QpMask;
 use crate::hw::QpState::{self, Init, ReadyToReceive, ReadyToSend, Reset};
-use crate::hw::{Opcode, QpMask};
 use crate::owned::Number;
 use crate::verbs::WITH_SRQ;
 use crate::verbs::context::QpContext;
 use crate::verbs::handle::Qp;
-use crate::verbs::modify::{Modify, QpAttributes, TO_INIT, TO_RTS};
+use crate::verbs::modify::{Modify, TO_INIT, TO_RTS, Transition};
 use crate::verbs::options::Service;
 use crate::verbs::record::{Drain, QpRecord};
 use crate::verbs::signal::Phase;
@@ -37,7 +37,6 @@ impl<P: Platform> Hca<P> {
     /// Queues one transition or several. The first is checked against the state at once if that is
     /// settled, and each when its turn comes.
     pub(crate) fn modify_qp(&mut self, qp: Qp, steps: &[Modify]) -> Result<Pending<()>, Error> {
-        self.batch(steps.len())?;
         let record = self.record(qp)?;
         if self.is_settled(record) {
             record.transition(&steps[0])?;
@@ -47,7 +46,7 @@ impl<P: Platform> Hca<P> {
             .try_for_each(|step| self.check_attributes(record, step))?;
         let (record, batch) = self.batch_for(qp, steps.len())?;
         for &step in steps {
-            if step.mask.contains(QpMask::STATE) && step.attributes.state == QpState::Error {
+            if step.mask == QpMask::STATE && step.attributes.state == QpState::Error {
                 record.signal.announce(Phase::Closed);
             }
             record.queue(batch, step, Then::Nothing);
@@ -57,35 +56,26 @@ impl<P: Platform> Hca<P> {
 
     fn check_attributes(&self, record: &QpRecord, modify: &Modify) -> Result<(), Error> {
         let (card, mask) = (&self.capabilities, modify.mask);
-        let QpAttributes {
-            port,
-            pkey_index,
-            route,
-            ..
-        } = &modify.attributes;
+        let (new, route) = (&modify.attributes, &modify.attributes.route);
         route.check(card.max_initiator_depth, card.max_responder_depth)?;
-        if mask.intersects(QpMask::PORT | QpMask::PKEY_INDEX) {
-            let port = if mask.contains(QpMask::PORT) {
-                *port
-            } else {
-                record.port
-            };
-            self.port(port)?.check_pkey_index(*pkey_index)?;
+        let port = match () {
+            () if mask.contains(QpMask::AV) => route.path.port,
+            () if mask.contains(QpMask::PORT) => new.port,
+            () => record.port,
+        };
+        let (path, status) = (&route.path, self.port(port)?);
+        if mask.contains(QpMask::PKEY_INDEX) {
+            status.check_pkey_index(new.pkey_index)?;
         }
         if !mask.contains(QpMask::AV) {
             return Ok(());
         }
-        let (path, status) = (&route.path, self.port(route.path.port)?);
         if status.link_layer != path.link_layer() {
-            let (port, needed) = (path.port, path.link_layer());
+            let needed = path.link_layer();
             return Err(Error::WrongLinkLayer { port, needed });
         }
-        Error::check_limit(
-            "bytes of MTU",
-            route.mtu.bytes() as u32,
-            status.max_mtu.bytes() as u32,
-        )?;
-        status.check_pkey_index(path.pkey_index)?;
+        let (mtu, most) = (route.mtu.bytes() as u32, status.max_mtu.bytes() as u32);
+        Error::check_limit("bytes of MTU", mtu, most)?;
         if let Some(global) = &path.global {
             let gids = u32::from(global.source_index) + 1;
             Error::check_limit("GIDs", gids, status.gid_table_len.into())?;
@@ -129,6 +119,8 @@ impl<P: Platform> Hca<P> {
         let (record, batch) = self.batch_for(qp, 1)?;
         record.is_taken_back = true;
         if record.state == Reset && batch.has_ended(record.settles_at) && !for_good {
+            // It may have been given receives.
+            record.signal.announce(Phase::Reset);
             return Ok(Pending::ready(()));
         }
         record.destroyed = for_good;
@@ -156,7 +148,7 @@ impl<P: Platform> Hca<P> {
         &mut self,
         qpn: Qpn,
         modify: &Modify,
-    ) -> Result<Option<(Opcode, QpContext)>, Error> {
+    ) -> Result<Option<(Transition, QpContext)>, Error> {
         let record = self.record_in_turn(qpn)?;
         let (opcode, to) = record.transition(modify)?;
         if record.state == Reset {
@@ -173,23 +165,19 @@ impl<P: Platform> Hca<P> {
         }
         let record = self.record_at(qpn).ok_or(Error::Stale)?;
         let link_layer = self.ports[record.port.index()].status.link_layer;
+        let card = (&self.capabilities, self.home.static_rates());
         Ok(Some((
-            opcode,
-            record.context(
-                to,
-                modify,
-                (&self.capabilities, self.home.static_rates()),
-                link_layer,
-            ),
+            (opcode, to),
+            record.context(to, modify, card, link_layer),
         )))
     }
 
-    /// The card has made a transition `to` a state.
-    pub(crate) fn end_transition(&mut self, qpn: Qpn, to: QpState, modify: &Modify) {
+    /// The card has made a transition.
+    pub(crate) fn end_transition(&mut self, qpn: Qpn, transition: Transition, modify: &Modify) {
         self.tables.set_on_card(Number::qp(qpn), true);
         let mtus = self.tables.queues.mtus;
         if let Some(record) = self.numbered_record(qpn) {
-            record.enter(to, modify);
+            record.enter(transition, modify);
             record.follow_port(mtus);
         }
     }

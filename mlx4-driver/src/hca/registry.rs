@@ -111,8 +111,8 @@ impl Registry {
             })
     }
 
-    /// Stops the owners from ringing the doorbells of a card that is about to be reset.
-    pub(crate) fn card_failed(&mut self) {
+    /// Stops the owners from ringing the doorbells of a card that is about to be reset or shut down.
+    pub(crate) fn close_all(&mut self) {
         for cq in self.cqs.iter().flatten() {
             cq.signals.opened.store(false, Release);
         }

@@ -76,7 +76,7 @@ impl<P: Platform> Hca<P> {
         while self.tables.operations.head().is_some() {
             self.end_operation(Err(fault));
         }
-        self.tables.queues.card_failed();
+        self.tables.queues.close_all();
         self.close_ports();
     }
 

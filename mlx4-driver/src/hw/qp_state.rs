@@ -39,7 +39,7 @@ bitflags::bitflags! {
         const QKEY = 1 << 3;
         /// What the peer may do.
         const ACCESS_FLAGS = 1 << 4;
-        /// The route's path, which has a port and a P_Key index of its own.
+        /// The route's path, with its port but not its P_Key index.
         const AV = 1 << 5;
         /// The route's MTU.
         const PATH_MTU = 1 << 6;

@@ -83,7 +83,7 @@ impl<P: Platform> QueueSet<P> {
         self.listen();
         let (home, signals, uar) = (&self.home, &*self.cq.signals, Some(&mut self.cq.uar));
         let posted = match self.queues.qps.get_mut(qp.0) {
-            Some(queue) => queue.post_any(request, home, uar, &self.cq.bus),
+            Some(queue) => queue.check_and_write(request, home, uar, &self.cq.bus),
             None => refuse(PostError::StaleHandle, request.data),
         };
         signals.end_post();
@@ -150,7 +150,7 @@ impl<P: Platform> Batch<'_, P> {
         let (queue, bus) = (&mut *self.queue, &*self.bus);
         let (home, uar) = (self.home, None::<&mut Uar<P::Bar>>);
         if !queue.is_ready_for(&request, home) {
-            return queue.post_any(request.rebuilt(), home, uar, bus);
+            return queue.check_and_write(request.rebuilt(), home, uar, bus);
         }
         queue.write(request, uar, bus);
         Ok(())
@@ -171,8 +171,8 @@ impl<P: Platform> Drop for Batch<'_, P> {
 }
 
 impl SetQp {
-    /// Whether the request is in order, and can be written with no call: there is room, and its
-    /// payload is neither an empty buffer nor inline data that is empty or has to be split.
+    /// Whether the request is in order, and can be written with no call: the run, which this may
+    /// lengthen, has room, and the payload is neither an empty buffer nor inline data that is empty or has to be split.
     #[inline]
     fn is_ready_for<O: Operation, D: Data>(
         &mut self,
@@ -190,7 +190,7 @@ impl SetQp {
     /// Posts any request, or says why not. Its faults come before a full queue, so that only `Full`
     /// invites a retry.
     #[cold]
-    fn post_any<O: Operation, D: Data>(
+    fn check_and_write<O: Operation, D: Data>(
         &mut self,
         request: Request<O, D>,
         home: &Home,
@@ -224,7 +224,8 @@ impl SetQp {
         let size = operation.finish(wqe, size);
         sq.wq.request(counter).wr_id = request.wr_id;
         data.keep(&mut sq.wq, counter);
-        sq.publish((wqe, counter), ctrl, size, uar, D::INLINE || O::READS);
+        let is_whole = D::INLINE || O::READS;
+        sq.submit((wqe, counter), ctrl, size, uar, is_whole);
     }
 
     #[inline]

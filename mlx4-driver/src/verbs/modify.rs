@@ -94,6 +94,9 @@ impl Service {
     }
 }
 
+/// The command of a transition, and the state that it leads to.
+pub(crate) type Transition = (Opcode, QpState);
+
 /// A transition that waits its turn.
 #[derive(Clone, Copy)]
 pub(crate) struct Modify {
@@ -115,8 +118,8 @@ impl Modify {
 }
 
 impl QpRecord {
-    /// The command for `modify` from the present state, and the state that it leads to.
-    pub(crate) fn transition(&self, modify: &Modify) -> Result<(Opcode, QpState), Error> {
+    /// What `modify` comes to from the present state.
+    pub(crate) fn transition(&self, modify: &Modify) -> Result<Transition, Error> {
         let (from, mask) = (self.state(), modify.mask);
         let to = if mask.contains(QpMask::STATE) {
             modify.attributes.state
@@ -142,17 +145,9 @@ impl QpRecord {
         }
     }
 
-    /// Takes in a transition `to` a state, which the card has made.
-    pub(crate) fn enter(
-        &mut self,
-        to: QpState,
-        Modify {
-            attributes: new,
-            mask,
-            ..
-        }: &Modify,
-    ) {
-        let route = &new.route;
+    /// Takes in a transition that the card has made.
+    pub(crate) fn enter(&mut self, (opcode, to): Transition, modify: &Modify) {
+        let (new, route, mask) = (&modify.attributes, &modify.attributes.route, modify.mask);
         if mask.contains(QpMask::PORT) {
             self.port = new.port;
         }
@@ -175,13 +170,13 @@ impl QpRecord {
         if mask.contains(QpMask::MAX_QP_RD_ATOMIC) {
             (self.signal.lacks_read_depth).store(route.initiator_depth == 0, Release);
         }
-        match (self.state(), to) {
+        match opcode {
             // The card has failed it meanwhile.
             _ if self.state == QpState::Error => return,
-            (_, ReadyToReceive) if self.srq.is_some() || self.service.is_xrc_target() => {
+            Opcode::Init2RtrQp if self.srq.is_some() || self.service.is_xrc_target() => {
                 self.drain = Drain::Needed;
             }
-            (SendError, ReadyToSend) => self.signal.syndrome.store(0, Release),
+            Opcode::SqErr2RtsQp => self.signal.syndrome.store(0, Release),
             _ => {}
         }
         self.state = to;

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::Acquire;
 
 use bareverbs_hal::{Bus, Platform, Shared};
 
-use super::handle::Qp;
+use super::handle::{Qp, Srq};
 use super::hardware::Hold;
 use super::options::Service;
 use super::ring::check_sges;
@@ -42,6 +42,7 @@ impl<T> QpParts<T> {
 #[doc(alias = "ibv_qp")]
 pub struct QueuePair<P: Platform> {
     pub(crate) qp: QpParts<()>,
+    pub(crate) srq: Option<Srq>,
     /// That of its send CQ, without BlueFlame. A doorbell is one store, so any core may ring.
     pub(crate) uar: Uar<P::Bar>,
     pub(crate) send_cq: Shared<CqSignals>,
@@ -84,8 +85,8 @@ impl<P: Platform> QueuePair<P> {
     fn phase(&self) -> Result<Phase, PostError> {
         match self.qp.hold.signal.phase() {
             Phase::Closed if !self.send_cq.opened.load(Acquire) => Err(PostError::CardStopped),
-            Phase::Botched | Phase::Reset | Phase::Gone => Err(PostError::Closed),
-            phase => Ok(phase),
+            phase @ (Phase::Receiving | Phase::Sending | Phase::Closed) => Ok(phase),
+            _ => Err(PostError::Closed),
         }
     }
 
@@ -118,7 +119,7 @@ impl<P: Platform> QueuePair<P> {
         }
         let size = wqe.set_payload(offset, inline, list);
         sq.wq.request(counter).wr_id = wr.id;
-        sq.publish((wqe, counter), ctrl, size, None::<&mut Uar<P::Bar>>, false);
+        sq.submit((wqe, counter), ctrl, size, None::<&mut Uar<P::Bar>>, false);
         Ok(())
     }
 
@@ -139,19 +140,8 @@ impl<P: Platform> QueuePair<P> {
     /// Frees the place of the request that `wc` ends, and of the unsignalled sends before it, and
     /// gives its id. `None` if it ends none of this queue pair's own.
     pub fn complete(&mut self, wc: &Wc) -> Option<u64> {
-        let QpParts {
-            sq,
-            rq,
-            handle,
-            service,
-            hold,
-        } = &mut self.qp;
-        if wc.qpn != handle.number() {
-            return None;
-        }
-        if wc.status.is_err_and(|failure| failure != Failure::Flushed) {
-            (hold.signal).fail(wc.syndrome, !wc.is_receive && !service.is_reliable());
-        }
+        self.recognise(wc)?;
+        let QpParts { sq, rq, .. } = &mut self.qp;
         if wc.is_receive {
             let oldest = (rq.wq.outstanding() != 0).then_some(rq.wq.tail)?;
             rq.complete(1);
@@ -162,10 +152,21 @@ impl<P: Platform> QueuePair<P> {
         Some(sq.wq.request(counter).wr_id)
     }
 
+    /// Takes note of a failure, if `wc` names this queue pair.
+    pub(super) fn recognise(&self, wc: &Wc) -> Option<()> {
+        (wc.qpn == self.handle().number()).then_some(())?;
+        if wc.status.is_err_and(|failure| failure != Failure::Flushed) {
+            let send_only = !wc.is_receive && !self.qp.service.is_reliable();
+            self.qp.hold.signal.fail(wc.syndrome, send_only);
+        }
+        Some(())
+    }
+
     /// If it has been reset, forgets what was outstanding, so that it can enter INIT again. Says
     /// whether it had. Poll its CQs empty first.
     pub fn restart(&mut self) -> bool {
-        let is_reset = self.qp.hold.signal.phase() == Phase::Reset;
+        let is_reset =
+            self.qp.hold.signal.phase() == Phase::Reset && self.send_cq.opened.load(Acquire);
         if is_reset {
             self.qp.restart(&self.bus);
         }

@@ -40,7 +40,8 @@ pub(crate) struct QpRecord {
     pub(crate) mtt: MttBase,
     pub(crate) db_rec_addr: U64,
     pub(crate) mac_index: u8,
-    // What the last transition that succeeded, or an event of the card's, has left.
+    // What the last transition that succeeded, or an event of the card's, has left. `state()` adds
+    // what only the owner has seen.
     pub(crate) state: QpState,
     pub(crate) port: PortNumber,
     pub(crate) qkey: QKey,

@@ -127,7 +127,6 @@ impl QueueSignal {
     /// From the owner: the rings are as new, and the card may be given them.
     pub(crate) fn renew(&self) {
         self.syndrome.store(0, Relaxed);
-        self.fault.0.store(0, Relaxed);
         self.delivered.store(false, Relaxed);
         self.loan.renew();
         self.phase.store(Phase::Receiving as u8, Release);

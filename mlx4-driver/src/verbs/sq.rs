@@ -130,7 +130,7 @@ impl<T> SendQueue<T> {
     }
 
     /// Takes the next WQE of a run that [has room](Self::has_room), and gives it with its counter.
-    /// The caller stores the segments that follow `ctrl`, and [publishes](Self::publish) it.
+    /// The caller stores the segments that follow `ctrl`, and [submits](Self::submit) it.
     #[inline]
     pub(crate) fn begin<'a, B: Bus>(
         &mut self,
@@ -146,15 +146,15 @@ impl<T> SendQueue<T> {
     }
 
     /// Gives the card a WQE of `size` units. With a `uar` it then tells the card, by BlueFlame if the
-    /// WQE is small and `needs_no_fetch` of a payload; without, a batch will.
+    /// WQE is small and `is_whole`, with no payload for the card to fetch; without, a batch will.
     #[inline]
-    pub(crate) fn publish<B: Bus>(
+    pub(crate) fn submit<B: Bus>(
         &mut self,
         (wqe, counter): (SendWqe<'_, B>, u32),
         mut ctrl: CtrlSeg,
         size: usize,
         uar: Option<&mut Uar<impl Bar>>,
-        needs_no_fetch: bool,
+        is_whole: bool,
     ) {
         // Its later chunks must be stamped again before the card prefetches them, which takes a new run.
         if size > CHUNK / UNIT {
@@ -167,7 +167,7 @@ impl<T> SendQueue<T> {
             return wqe.publish(&ctrl);
         };
         let is_small = size > size_of::<CtrlSeg>() / UNIT && size <= self.max_blue_flame as usize;
-        if needs_no_fetch && is_small {
+        if is_whole && is_small {
             // A copy has to say which queue it is for, and where in that queue.
             ctrl.owner_opcode |= u32::from(counter as u16) << CtrlSeg::NUMBER_SHIFT;
             ctrl.qpn_vlan = merge(ctrl.qpn_vlan, self.doorbell_qpn);
@@ -181,7 +181,7 @@ impl<T> SendQueue<T> {
         }
     }
 
-    /// Whether the run has a WQE left.
+    /// Whether the run has a WQE left. A change of state ends the run, so this covers the state too.
     #[inline]
     pub(crate) fn has_room(&mut self) -> bool {
         self.wq.head != self.run_end || self.grow_run()

@@ -4,6 +4,7 @@ use core::fmt;
 
 use bareverbs_hal::{Bus, Platform, Table};
 
+use super::QueuePair;
 use super::handle::Srq;
 use super::hardware::Hold;
 #[cfg(feature = "srq")]
@@ -17,7 +18,7 @@ use super::wqe::UNIT;
 use crate::Mtu;
 use crate::error::PostError;
 
-/// Receives that any [`QueuePair`](super::QueuePair) may draw on. Each completes on the receive CQ
+/// Receives that any [`QueuePair`] may draw on. Each completes on the receive CQ
 /// of the queue pair that took it, or with XRC on this queue's own.
 #[doc(alias = "ibv_srq")]
 pub struct SharedReceiveQueue<P: Platform> {
@@ -36,7 +37,7 @@ impl<P: Platform> SharedReceiveQueue<P> {
     ///
     /// # Safety
     ///
-    /// As for [`QueuePair::post_receive`](super::QueuePair::post_receive).
+    /// As for [`QueuePair::post_receive`].
     #[doc(alias = "ibv_post_srq_recv")]
     pub unsafe fn post(&mut self, id: u64, list: &[Segment]) -> Result<(), PostError> {
         self.srq.check(list.len())?;
@@ -44,8 +45,13 @@ impl<P: Platform> SharedReceiveQueue<P> {
         Ok(())
     }
 
-    /// Frees the place of the receive that `wc` ends, and gives its id. `None` if it ends none.
-    pub fn complete(&mut self, wc: &Wc) -> Option<u64> {
+    /// Frees the place of the receive that `wc` ends, and gives its id. `None` if it ends none of this
+    /// queue's. `qp` is the queue pair that it names, which an XRC queue need not be told.
+    pub fn complete(&mut self, wc: &Wc, qp: Option<&QueuePair<P>>) -> Option<u64> {
+        if wc.xrc_srq != Some(self.handle().number()) {
+            qp.filter(|qp| qp.srq == Some(self.handle()))?
+                .recognise(wc)?;
+        }
         let rq = &mut self.srq.rq;
         (wc.is_receive && rq.is_posted(wc.wqe_index)).then(|| {
             rq.free(wc.wqe_index, &self.bus);

@@ -203,7 +203,7 @@ impl QpRecord {
         context.optpar = (context.optpar)
             .with_primary_addr_path(has(QpMask::AV) || context.optpar.primary_addr_path())
             .with_sched_queue(has(QpMask::AV))
-            .with_pkey_index(has(QpMask::AV | QpMask::PKEY_INDEX))
+            .with_pkey_index(has(QpMask::PKEY_INDEX))
             .with_qkey(has(QpMask::QKEY))
             .with_rnr_timeout(has(QpMask::MIN_RNR_TIMER))
             .with_rra_max(has(QpMask::MAX_DEST_RD_ATOMIC))
@@ -235,7 +235,6 @@ fn mac_source(index: u8) -> u8 {
 fn describe(context: &mut QpContext, path: &Path, rates: u16) {
     let out = &mut context.pri_path;
     schedule(out, path.port, path.level());
-    out.fl_pkey_index.set_pkey_index(path.pkey_index);
     out.grh_mylmc = path.source().into();
     out.rlid = path.lid.get().into();
     out.link.set_static_rate(path.rate_code(rates));

@@ -5,8 +5,8 @@ use bareverbs_hal::{Bar, Bus};
 use super::sq::SendWqe;
 use super::wqe::{CHUNK, CtrlSeg, UNIT};
 use crate::Qpn;
+use crate::hw::PAGE;
 
-pub(crate) const PAGE: usize = 4096;
 const SEND_DOORBELL: usize = 0x14;
 const CQ_DOORBELL: usize = 0x20;
 

@@ -146,7 +146,7 @@ impl<P: Platform> Node<P> {
         private_data: &[u8],
     ) -> Result<(), Error> {
         let id = connection.into();
-        let slot = self.unused(id)?;
+        let slot = self.idle_slot(id)?;
         let (terms, earlier) = (slot.terms, slot.cm_id);
         if terms.is_xrc_target {
             return Err(DeviceError::Invalid("an XRC target only accepts").into());
@@ -177,6 +177,7 @@ impl<P: Platform> Node<P> {
         let cm_id = self.cm.open(&service, &terms.offer, private_data)?;
         self.slots.bind(id.index(), cm_id);
         self.slots.get_mut(id)?.host = Some(to.host());
+        // The next poll finds the path in `resolve`, and `progress` takes the REP from there.
         self.resolver.add(id.index());
         Ok(())
     }
@@ -295,7 +296,7 @@ impl<P: Platform> Node<P> {
     }
 
     /// A slot that can connect or accept. A datagram endpoint can do so again and again.
-    pub(super) fn unused(&self, id: ConnectionId) -> Result<&Slot, Error> {
+    pub(super) fn idle_slot(&self, id: ConnectionId) -> Result<&Slot, Error> {
         let slot = self.slots.get(id)?;
         match slot.ending {
             Some(reason) => Err(reason.into()),

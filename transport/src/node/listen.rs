@@ -163,7 +163,7 @@ impl<P: Platform> Node<P> {
         private_data: &[u8],
     ) -> Result<(), Error> {
         let id = connection.into();
-        let slot = self.unused(id)?;
+        let slot = self.idle_slot(id)?;
         let (terms, is_datagram) = (slot.terms, slot.is_datagram());
         if terms.is_xrc_target != (request.transport == Transport::Xrc) {
             return Err(CmError::WrongTransport.into());

@@ -185,6 +185,7 @@ impl<P: Platform> Node<P> {
                 .start(self.now, cm_id, &path, source)
                 .map_err(|_| match host {
                     Host::Ip(ip) => Closed::NoRoute(ip),
+                    // It needs no source address, so the attempt has been given up meanwhile.
                     Host::Gid(_) => Closed::Here,
                 })
         });

@@ -17,6 +17,7 @@ use crate::{Closed, CmError, ConnectionId, ConnectionState, Error, Event, Transp
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum QpPhase {
     Created,
+    /// The card has been asked to take it to RTS.
     Ready,
     /// The card has been asked to flush it.
     Flushing,

@@ -133,21 +133,27 @@ fn one_shared_queue_serves_queue_pairs_on_different_completion_queues() {
     for (id, which) in [(0, 1), (1, 0)] {
         b.post(theirs[which], Request::send(&[which as u8 + 1]));
         let wc = a.wc(&mut cqs[which]);
+        let named = [
+            None,
+            Some(&qps[1 - which]),
+            Some(&qps[which]),
+            Some(&qps[which]),
+        ];
         assert_eq!(
-            (wc.qpn, srq.complete(&wc)),
-            (qps[which].handle().number(), Some(id))
+            named.map(|qp| srq.complete(&wc, qp)),
+            [None, None, Some(id), None]
         );
-        assert_eq!(
-            (sinks[id as usize][0], srq.complete(&wc)),
-            (which as u8 + 1, None)
-        );
+        assert_eq!(sinks[id as usize][0], which as u8 + 1);
     }
     assert!(a.events().contains(&Event::SrqLimit(srq.handle().number())));
+    let srq = srq.destroy(&mut a.device).unwrap_err().value;
     // The card must be asked in the other order.
-    drop((srq, cqs));
+    drop(cqs);
     a.idle();
-    drop((qps, sinks, pd));
+    drop(qps);
     a.idle();
+    a.run(|device, _| Ok(srq.destroy(device)?));
+    drop((sinks, pd));
     assert_eq!(a.device.usage(ResourceKind::SharedReceiveQueue).used, 0);
     a.finish();
 }
@@ -475,4 +481,83 @@ fn queues_of_a_failed_card_refuse_posts_and_ring_no_doorbell() {
         Err((0, PostError::CardStopped))
     );
     assert_eq!(receive(&mut qp, 0, &sink), Err(PostError::CardStopped));
+}
+
+#[test]
+fn receives_from_before_a_reset_never_reach_the_card() {
+    let sim = Simulation::new(13);
+    let ([mut a, mut b], _) = linked(&sim, CardType::ConnectX3);
+    let (mut cq, sinks) = (a.cq(8), [a.empty(8), a.empty(8)]);
+    let mut qp = a.raw(&QpOptions::reliable(), &cq, &cq);
+    receive(&mut qp, 0, &sinks[0]).unwrap();
+    let failed = a.modify(&qp, QpAttributes::new(QpState::Error), QpMask::STATE);
+    assert_eq!(failed, Err(Error::QpState(QpState::Reset)));
+    a.run(|device, _| device.reset_qp(qp.handle()));
+    assert!(qp.restart());
+    let theirs = a.connect_raw(&qp, &mut b);
+    receive(&mut qp, 1, &sinks[1]).unwrap();
+    b.post(theirs, Request::send(b"x"));
+    let wc = a.wc(&mut cq);
+    assert_eq!((qp.complete(&wc), sinks[0][0]), (Some(1), 0));
+}
+
+#[test]
+fn a_queue_pair_cannot_start_again_on_a_completion_queue_that_has_overrun() {
+    let sim = Simulation::new(14);
+    let ([mut a, mut b], _) = linked(&sim, CardType::ConnectX3);
+    let (sends, receives, sink) = (a.cq(8), a.cq(8), a.empty(8));
+    let mut qp = a.raw(&QpOptions::reliable(), &sends, &receives);
+    let theirs = a.connect_raw(&qp, &mut b);
+    receive(&mut qp, 0, &sink).unwrap();
+    a.card.inject(Fault::CqOverrun { qp: None, after: 0 });
+    b.post(theirs, Request::send(b"x"));
+    a.idle();
+    assert!(qp.restart());
+    assert_eq!(
+        a.modify(&qp, QpAttributes::new(QpState::Init), TO_INIT),
+        Err(Error::Stale)
+    );
+    let (qp, event) = (qp.handle(), QpEvent::Failed(Failure::CqOverrun));
+    assert!(a.events().contains(&Event::Qp { qp, event }));
+}
+
+#[test]
+fn a_transition_that_is_refused_in_its_turn_closes_nothing() {
+    let sim = Simulation::new(15);
+    let ([mut a, mut b], _) = linked(&sim, CardType::ConnectX3);
+    let (qa, qb) = (a.qp(&QpOptions::reliable()), b.qp(&QpOptions::reliable()));
+    b.run(|device, _| device.connect_qp(qb, &a.route_to(qa)));
+    drop(a.device.connect_qp(qa, &b.route_to(qb)).unwrap());
+    let (error, mask) = (
+        QpAttributes::new(QpState::Error),
+        QpMask::STATE | QpMask::QKEY,
+    );
+    let refused = a.attempt(|device, _| device.modify_qp(qa, &error, mask));
+    assert_eq!(refused, Err(Error::UnexpectedAttributes(QpMask::QKEY)));
+    b.receive(qb, 0, 8);
+    a.post(qa, Request::send(b"open"));
+    assert_eq!(b.bytes(0), b"open");
+}
+
+#[test]
+fn a_send_that_fails_while_another_transition_runs_is_not_forgotten() {
+    let sim = Simulation::new(16);
+    let ([mut a, mut b], _) = linked(&sim, CardType::ConnectX3);
+    let (qa, qb) = connect(&mut a, &mut b, &QpOptions::unreliable());
+    let granting = a.device.set_qp_access(qa, ALL_RIGHTS).unwrap();
+    a.device.poll(sim.now());
+    sim.run_for(Duration::from_millis(5));
+    let nowhere = Segment::new(0, 8, bareverbs_mlx4::LocalKey::new(0x1234));
+    // SAFETY: the key opens nothing.
+    unsafe { a.set.post_raw(qa, Request::send(nowhere)) }.unwrap();
+    assert_eq!(a.next().status(), Err(Failure::LocalProtection));
+    a.device.wait(granting).unwrap();
+    assert_eq!(
+        refusal(a.set.post(qa, Request::send(()))),
+        PostError::Closed
+    );
+    a.run(|device, _| device.resume_qp(qa));
+    b.receive(qb, 0, 8);
+    a.post(qa, Request::send(b"mended"));
+    assert_eq!(b.bytes(0), b"mended");
 }
