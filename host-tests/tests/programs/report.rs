@@ -237,6 +237,18 @@ fn the_guesses_are_answered_as_the_card_behaves() {
 }
 
 #[test]
+fn a_port_that_is_slow_to_sense_is_timed() {
+    let slow = |model: &mut Model| {
+        model.port_modes[0] = bareverbs_sim::PortMode::AutoSensing;
+        model.unknowns.sensing_time = Duration::from_secs(2);
+    };
+    let text = report(CardType::ConnectX3, Trouble::Model(slow));
+    let (_, rest) = text.split_once("guess sensing_time ").unwrap();
+    let micros: u32 = rest.split_once("us").unwrap().0.parse().unwrap();
+    assert!((2_000_000..2_060_000).contains(&micros), "{micros}");
+}
+
+#[test]
 fn a_nodes_ring_keeps_the_last_commands_and_none_of_its_keys() {
     const QKEY: u32 = 0x5ec2_e7ed;
     const MKEY: [u8; 8] = *b"\x5e\xc2\xe7\x01\x5e\xc2\xe7\x02";

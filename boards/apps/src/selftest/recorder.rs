@@ -28,6 +28,9 @@ pub(super) struct Recording<'a, 'w> {
     command: Option<(Opcode, u32, Instant)>,
     /// The longest of the ordinary commands, and of the two that boot the firmware.
     longest: [Option<Duration>; 2],
+    booted: Option<Instant>,
+    /// Whether SENSE_PORT has found nothing on the port.
+    has_sensed_nothing: bool,
     opened: Option<Instant>,
     /// Whether the next row is that of a port's change of state.
     is_port_event: bool,
@@ -41,6 +44,8 @@ impl<'a, 'w> Recording<'a, 'w> {
             port,
             command: None,
             longest: [None; 2],
+            booted: None,
+            has_sensed_nothing: false,
             opened: None,
             is_port_event: false,
             has_port_event: false,
@@ -68,12 +73,25 @@ impl<'a, 'w> Recording<'a, 'w> {
                 },
                 _,
             ) => self.command = Some((opcode, in_modifier, time)),
-            (Record::Done { time, .. }, Some((opcode, in_modifier, start))) => {
+            (
+                Record::Done {
+                    time, out_param, ..
+                },
+                Some((opcode, in_modifier, start)),
+            ) => {
                 let boots = matches!(opcode, Opcode::RunFw | Opcode::InitHca);
                 let longest = &mut self.longest[usize::from(boots)];
                 *longest = Some(time.since(start)).max(*longest);
-                if (opcode, in_modifier) == (Opcode::InitPort, port) {
-                    self.opened = Some(start);
+                match (opcode, out_param, self.booted) {
+                    (Opcode::RunFw, ..) => self.booted = Some(time),
+                    _ if in_modifier != port => {}
+                    (Opcode::InitPort, ..) => self.opened = Some(start),
+                    (Opcode::SensePort, Some(0), _) => self.has_sensed_nothing = true,
+                    (Opcode::SensePort, Some(_), Some(booted)) if self.has_sensed_nothing => {
+                        self.report
+                            .guess("sensing_time", Micros(time.since(booted)));
+                    }
+                    _ => {}
                 }
             }
             (Record::Event { kind, .. }, _) => self.is_port_event = kind == PORT_STATE_EVENT,
@@ -88,8 +106,8 @@ impl<'a, 'w> Recording<'a, 'w> {
 impl Recorder for RefCell<Recording<'_, '_>> {
     fn record(&self, record: &Record) {
         let mut recording = self.borrow_mut();
-        recording.measure(record);
         recording.report.record(record);
+        recording.measure(record);
     }
 
     fn failed_cqe(&self, time: Instant, cqe: [u8; 32]) {

@@ -17,7 +17,7 @@ const UNUSED: [(&str, &[&str]); 2] = [
         "acquisition",
         &["resolve_paths", "on_answer", "select_path", "4core3fmt"],
     ),
-    // Shared receive queues, windows, and regions: fast ones, and a method of `Device` for others.
+    // Shared receive queues, windows, fast regions, `Device::reregister`, and the flight recorder.
     (
         "selftest",
         &[
@@ -25,6 +25,7 @@ const UNUSED: [(&str, &[&str]); 2] = [
             "memory..window",
             "memory..fast",
             "$GT$10reregister",
+            "report..record..Ring",
         ],
     ),
 ];
