@@ -1,4 +1,4 @@
-//! The driver's lock-free lists under every interleaving and memory order that loom can make.
+//! The driver's lock-free lists under loom's interleavings and memory orders.
 //!
 //! Their own source files are built here, over loom's atomics.
 
@@ -32,35 +32,69 @@ impl Dropped {
     }
 }
 
-/// Two threads each state a fact, with no ordering of its own, and add its index, while the owner takes.
+/// Each further preemption takes many times as long. `LOOM_MAX_PREEMPTIONS` asks for more.
+fn model(test: impl Fn() + Send + Sync + 'static) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound.get_or_insert(2);
+    model.check(test);
+}
+
+/// Runs `write` on two threads, and `read` on a third meanwhile. It is spawned last because loom
+/// seldom moves an earlier thread's first load behind the others' writes.
+fn race<S: 'static, T: 'static>(shared: &Arc<S>, write: fn(&S, usize), read: fn(&S) -> T) -> T {
+    let writers = [0, 1].map(|which| {
+        let shared = shared.clone();
+        thread::spawn(move || write(&shared, which))
+    });
+    let shared = shared.clone();
+    let outcome = thread::spawn(move || read(&shared)).join().unwrap();
+    for writer in writers {
+        writer.join().unwrap();
+    }
+    outcome
+}
+
+/// Two facts, with no ordering of their own, and the index under which each is announced.
+struct News {
+    list: worklist::Worklist,
+    facts: [AtomicBool; 2],
+    indices: [u32; 2],
+}
+
+impl News {
+    fn announce(&self, fact: usize) {
+        self.facts[fact].store(true, Relaxed);
+        self.list.add(self.indices[fact]);
+    }
+
+    /// The facts that the next index shows.
+    fn take(&self) -> Option<[bool; 2]> {
+        let index = self.list.take()?;
+        Some([0, 1].map(|fact| self.indices[fact] == index && self.facts[fact].load(Relaxed)))
+    }
+}
+
 fn every_fact_is_seen(indices: [u32; 2], already_listed: Option<u32>) {
-    loom::model(move || {
-        let list = Arc::new(worklist::Worklist::new(&mut Heap, 2).unwrap());
-        let facts = Arc::new([(); 2].map(|()| AtomicBool::new(false)));
-        already_listed.inspect(|&index| list.add(index));
-        let adders = [0, 1].map(|fact| {
-            let (list, facts) = (list.clone(), facts.clone());
-            thread::spawn(move || {
-                facts[fact].store(true, Relaxed);
-                list.add(indices[fact]);
-            })
+    model(move || {
+        let news = Arc::new(News {
+            list: worklist::Worklist::new(&mut Heap, 2).unwrap(),
+            facts: Default::default(),
+            indices,
         });
-        let mut seen = [false; 2];
-        let mut look = |index: u32| {
-            for fact in (0..2).filter(|&fact| indices[fact] == index) {
-                seen[fact] |= facts[fact].load(Relaxed);
-            }
+        already_listed.inspect(|&index| news.list.add(index));
+        let early = race(&news, News::announce, News::take);
+        let late = [
+            news.take(),
+            (indices[0] != indices[1]).then(|| news.take()).flatten(),
+        ];
+        assert!(news.list.is_empty());
+        let is_seen = |fact: usize| {
+            late.iter()
+                .chain([&early])
+                .flatten()
+                .any(|shown| shown[fact])
         };
-        list.take().map(&mut look);
-        adders.into_iter().for_each(|adder| adder.join().unwrap());
-        let rest = Vec::from_iter(std::iter::from_fn(|| list.take()).take(3));
-        assert!(
-            rest.len() < 2 || rest == [0, 1] || rest == [1, 0],
-            "{rest:?}"
-        );
-        rest.into_iter().for_each(look);
-        assert_eq!(seen, [true; 2]);
-        assert!(list.is_empty());
+        assert!(is_seen(0) && is_seen(1));
     });
 }
 
@@ -81,28 +115,21 @@ fn an_index_that_is_added_as_it_is_taken_still_brings_its_fact() {
 
 #[test]
 fn each_dropped_resource_is_taken_once_and_after_its_last_use() {
-    loom::model(|| {
-        let headers = Arc::new([(); 2].map(|()| Header::default()));
-        let list = Arc::new(list::DroppedList::default());
-        let droppers = [0, 1].map(|which| {
-            let (list, headers) = (list.clone(), headers.clone());
-            thread::spawn(move || {
-                headers[which].is_used.store(true, Relaxed);
-                list.push(Dropped(NonNull::from(&headers[which])));
-            })
-        });
-        let mut taken = Vec::new();
-        let mut sweep = || {
-            let mut dropped = list.take();
-            while let Some(resource) = dropped.pop() {
-                assert!(resource.header().is_used.load(Relaxed) && taken.len() < 2);
-                taken.push(resource.0);
-            }
-        };
-        sweep();
-        (droppers.into_iter()).for_each(|dropper| dropper.join().unwrap());
-        sweep();
+    type Shared = (list::DroppedList, [Header; 2]);
+    fn last_use((list, headers): &Shared, which: usize) {
+        headers[which].is_used.store(true, Relaxed);
+        list.push(Dropped(NonNull::from(&headers[which])));
+    }
+    fn sweep((list, _): &Shared) -> Vec<NonNull<Header>> {
+        let mut dropped = list.take();
+        let taken = std::iter::from_fn(|| dropped.pop()).take(3);
+        let taken = taken.inspect(|resource| assert!(resource.header().is_used.load(Relaxed)));
+        taken.map(|resource| resource.0).collect()
+    }
+    model(|| {
+        let shared = Arc::new(Shared::default());
+        let mut taken = [race(&shared, last_use, sweep), sweep(&shared)].concat();
         taken.sort();
-        assert_eq!(taken, headers.each_ref().map(NonNull::from));
+        assert_eq!(taken, shared.1.each_ref().map(NonNull::from));
     });
 }
