@@ -7,7 +7,6 @@ mod diagnose;
 mod ethernet;
 mod mad;
 mod modify_qp;
-mod mpt;
 mod multicast;
 mod observe;
 mod ports;

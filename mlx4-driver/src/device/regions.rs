@@ -41,7 +41,7 @@ impl<P: Platform> Device<P> {
         buffer: Buffer,
         access: Access,
     ) -> Result<Pending<Exposed<P>>, Refused<Buffer>> {
-        let (pending, region) = match self.cover(&buffer, pd, access, None) {
+        let (pending, region) = match self.hca.cover(&buffer, pd, access, None) {
             Ok(parts) => parts,
             Err(error) => return refuse(error, buffer),
         };
@@ -68,7 +68,8 @@ impl<P: Platform> Device<P> {
         access: Access,
     ) -> Result<Pending<()>, Error> {
         let (pending, region) =
-            self.cover(&exposed.buffer, pd, access, Some(&mut exposed.region))?;
+            self.hca
+                .cover(&exposed.buffer, pd, access, Some(&mut exposed.region))?;
         exposed.region.let_go_of_memory();
         exposed.region = region;
         exposed.access = access;
@@ -101,7 +102,7 @@ impl<P: Platform> Device<P> {
 
     /// Lets the peers of `pd` read `bytes`, which the region keeps alive.
     pub fn publish(&mut self, pd: &Pd, bytes: &ReadOnly) -> Result<Pending<Region>, Error> {
-        let (pending, region) = self.cover(&bytes.0, pd, Access::REMOTE_READ, None)?;
+        let (pending, region) = self.hca.cover(&bytes.0, pd, Access::REMOTE_READ, None)?;
         // SAFETY: `bytes` keeps the memory mapped.
         unsafe { self.hca.platform.bus().sync_for_device(bytes.0.memory()) };
         Ok(pending.with(region))
@@ -126,17 +127,20 @@ impl<P: Platform> Device<P> {
         // as it is, and the CPU's first store then goes to a copy that the card never sees.
         // SAFETY: the caller keeps it mapped, and the region's entry grants only `access`.
         let mut backing = unsafe {
-            match self.pin(memory, DmaAccess::ReadWrite) {
+            match self.hca.pin(memory, DmaAccess::ReadWrite) {
                 Err(error) if forbids_writing(error) && !access.writes() => {
-                    self.pin(memory, DmaAccess::Read)
+                    self.hca.pin(memory, DmaAccess::Read)
                 }
                 pinned => pinned,
             }
         }?;
-        match self.enter_storage(&mut backing, memory, pd, access, None) {
+        match self
+            .hca
+            .enter_storage(&mut backing, memory, pd, access, None)
+        {
             Ok((pending, extent)) => Ok(pending.with(Region { backing, extent })),
             Err(error) => {
-                self.release_now(backing);
+                self.hca.release_now(backing);
                 Err(error)
             }
         }
@@ -163,7 +167,7 @@ impl<P: Platform> Device<P> {
             len,
             shift: 0,
         };
-        let pending = self.enter(
+        let pending = self.hca.enter_mpt(
             &mut backing,
             pd,
             (Shape::Region(extent, access), None),
@@ -183,7 +187,7 @@ impl<P: Platform> Device<P> {
         pages: &PageList<'_>,
         access: Access,
     ) -> Result<Pending<Region>, Error> {
-        let (pending, region) = self.enter_pages(pd, pages, access, None)?;
+        let (pending, region) = self.hca.enter_pages(pd, pages, access, None)?;
         Ok(pending.with(region))
     }
 
@@ -201,7 +205,7 @@ impl<P: Platform> Device<P> {
         pages: &PageList<'_>,
         access: Access,
     ) -> Result<Pending<()>, Error> {
-        let (pending, successor) = self.enter_pages(pd, pages, access, Some(region))?;
+        let (pending, successor) = self.hca.enter_pages(pd, pages, access, Some(region))?;
         *region = successor;
         Ok(pending)
     }

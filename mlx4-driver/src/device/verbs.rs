@@ -95,6 +95,7 @@ impl<P: Platform> SharedReceiveQueue<P> {
 
     /// Destroys it, unless a queue pair still draws on it. Its receives are the card's until that has ended.
     #[doc(alias = "ibv_destroy_srq")]
+    #[expect(clippy::result_large_err, reason = "a refusal hands the queue back")]
     pub fn destroy(mut self, device: &mut Device<P>) -> Result<Pending<()>, crate::Refused<Self>> {
         let hardware = self
             .srq

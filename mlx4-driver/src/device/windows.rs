@@ -33,7 +33,7 @@ impl<P: Platform> Device<P> {
         MemoryError::check_rights(Access::BIND, memory.access)?;
         let parent = standing_entry(&memory.region.backing)?;
         let mut backing = self.hca.own(Registration::default())?;
-        let pending = self.enter(
+        let pending = self.hca.enter_mpt(
             &mut backing,
             &parent.pd,
             (Shape::Window { type_2 }, Some(parent)),
@@ -110,7 +110,9 @@ impl<P: Platform> Device<P> {
             page_list: Some(block),
             ..Registration::default()
         })?;
-        let pending = self.enter(&mut backing, pd, (Shape::Fast { entries }, parent), None)?;
+        let pending =
+            self.hca
+                .enter_mpt(&mut backing, pd, (Shape::Fast { entries }, parent), None)?;
         unshared(&mut list_in_use)?.storage = Storage::Within(backing.clone());
         let region = FastRegion {
             list_in_use,

@@ -2,11 +2,13 @@
 //!
 //! Nothing here waits. The device's calls queue operations, and the control task carries them out.
 
+mod buffers;
 mod cq;
 mod faults;
 mod icm;
 mod keys;
 mod modify_qp;
+mod mpt;
 mod observer;
 mod operations;
 mod pci;
