@@ -17,6 +17,15 @@ enum { REMOTE = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_RE
 static struct ibv_pd *pd;
 static struct ibv_cq *cq;
 static struct ibv_xrcd *domain;
+static struct ibv_ah_attr peer = { .dlid = PEER_LID, .sl = SERVICE_LEVEL, .port_num = PORT };
+static bool ethernet;
+
+static void job_done(const char *job)
+{
+	char name[64];
+	snprintf(name, sizeof name, "%s%s", ethernet ? "eth-" : "", job);
+	done(name);
+}
 
 static int remote_rights(enum ibv_qp_type type)
 {
@@ -32,7 +41,7 @@ static void move(struct ibv_qp *qp, enum ibv_qp_state state, int fields)
 		.sq_psn = qp->qp_type == IBV_QPT_UD ? 0 : SEND_PSN,
 		.max_rd_atomic = READS, .max_dest_rd_atomic = READS, .min_rnr_timer = RNR_TIMER,
 		.timeout = ACK_TIMEOUT, .retry_cnt = RETRIES, .rnr_retry = RNR_RETRIES,
-		.ah_attr = { .dlid = PEER_LID, .sl = SERVICE_LEVEL, .port_num = PORT },
+		.ah_attr = peer,
 	};
 	must(errno = ibv_modify_qp(qp, &attributes, IBV_QP_STATE | fields));
 }
@@ -49,8 +58,8 @@ static struct ibv_qp *ready_queue_pair(enum ibv_qp_type type, struct ibv_srq *sr
 	};
 	struct ibv_qp *qp = need(ibv_create_qp_ex(pd->context, &shape));
 	int path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
-	/* Our driver learns the P_Key with the path, and repeats the rights, as the verbs allow. */
-	path |= IBV_QP_PKEY_INDEX | (type == IBV_QPT_XRC_SEND ? 0 : IBV_QP_ACCESS_FLAGS);
+	/* Our driver learns the P_Key with the path, as the verbs allow. */
+	path |= IBV_QP_PKEY_INDEX;
 	int responder = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
 	int requester = IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
 	move(qp, IBV_QPS_INIT,
@@ -66,7 +75,7 @@ static void queue_pair(const char *job, enum ibv_qp_type type, struct ibv_srq *s
 	struct ibv_qp *qp = ready_queue_pair(type, srq);
 	move(qp, IBV_QPS_ERR, 0);
 	must(ibv_destroy_qp(qp));
-	done(job);
+	job_done(job);
 }
 
 static void memory(void)
@@ -83,8 +92,8 @@ static void memory(void)
 	done("read-only-region");
 	need(ibv_reg_mr(pd, bytes, REGION_BYTES, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND));
 	done("bindable-region");
-	need(ibv_alloc_mw(pd, IBV_MW_TYPE_1));
-	done("window-1");
+	if (ibv_alloc_mw(pd, IBV_MW_TYPE_1))
+		done("window-1");
 	if (ibv_alloc_mw(pd, IBV_MW_TYPE_2))
 		done("window-2");
 }
@@ -106,18 +115,29 @@ static void shared_receive_queues(void)
 	done("xrc-srq");
 }
 
-int main(void)
+static void transports(void)
 {
-	struct ibv_context *context = need(ibv_open_device(need(need(ibv_get_device_list(NULL))[0])));
+	queue_pair("rc", IBV_QPT_RC, NULL);
+	queue_pair("uc", IBV_QPT_UC, NULL);
+	struct ibv_qp *datagram = ready_queue_pair(IBV_QPT_UD, NULL);
+	job_done("ud");
+	union ibv_gid group = { .raw = { 0xff, 0x12, [15] = 1 } };
+	must(errno = ibv_attach_mcast(datagram, &group, MULTICAST_LID));
+	job_done("multicast-attach");
+	must(errno = ibv_detach_mcast(datagram, &group, MULTICAST_LID));
+	job_done("multicast-detach");
+}
+
+static void on_infiniband(void)
+{
 	struct ibv_xrcd_init_attr own = {
 		IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, .fd = -1, .oflags = O_CREAT
 	};
-	pd = need(ibv_alloc_pd(context));
-	domain = need(ibv_open_xrcd(context, &own));
+	domain = need(ibv_open_xrcd(pd->context, &own));
 	done("bring-up");
 	memory();
 
-	cq = need(ibv_create_cq(context, 16 * DEPTH - 1, NULL, NULL, 0));
+	cq = need(ibv_create_cq(pd->context, 16 * DEPTH - 1, NULL, NULL, 0));
 	done("cq");
 	struct ibv_modify_cq_attr moderation = { IBV_CQ_ATTR_MODERATE, { 16, 10 } };
 	must(errno = ibv_modify_cq(cq, &moderation));
@@ -125,16 +145,67 @@ int main(void)
 	must(errno = ibv_resize_cq(cq, 32 * DEPTH - 1));
 	done("cq-resize");
 
-	queue_pair("rc", IBV_QPT_RC, NULL);
-	queue_pair("uc", IBV_QPT_UC, NULL);
-	struct ibv_qp *datagram = ready_queue_pair(IBV_QPT_UD, NULL);
-	done("ud");
-	union ibv_gid group = { .raw = { 0xff, 0x12, [15] = 1 } };
-	must(errno = ibv_attach_mcast(datagram, &group, MULTICAST_LID));
-	done("multicast-attach");
-	must(errno = ibv_detach_mcast(datagram, &group, MULTICAST_LID));
-	done("multicast-detach");
+	transports();
 	shared_receive_queues();
 	queue_pair("xrc-initiator", IBV_QPT_XRC_SEND, NULL);
 	queue_pair("xrc-target", IBV_QPT_XRC_RECV, NULL);
+}
+
+/* Waits for the GID of 10.0.NETWORK.1, and gives its index in the newest version of RoCE. */
+static int await_gid(uint8_t network)
+{
+	const union ibv_gid gid = { .raw = { [10] = 0xff, 0xff, 10, 0, network, 1 } };
+	struct ibv_gid_entry table[16];
+	bool has_v2 = false;
+	for (;; usleep(20000)) {
+		ssize_t count = ibv_query_gid_table(pd->context, table, 16, 0);
+		for (ssize_t i = 0; i < count; i++) {
+			bool is_v2 = table[i].gid_type == IBV_GID_TYPE_ROCE_V2;
+			has_v2 |= is_v2;
+			if (is_v2 == has_v2 && !memcmp(&table[i].gid, &gid, sizeof gid))
+				return table[i].gid_index;
+		}
+	}
+}
+
+/* Our queue pair for ARP is of this kind. */
+static void raw_queue_pair(void)
+{
+	struct ibv_qp_init_attr shape = {
+		.qp_type = IBV_QPT_RAW_PACKET, .send_cq = cq, .recv_cq = cq, .cap = { DEPTH, DEPTH, 1, 2, 0 },
+	};
+	struct ibv_qp *qp = need(ibv_create_qp(pd, &shape));
+	move(qp, IBV_QPS_INIT, IBV_QP_PORT);
+	move(qp, IBV_QPS_RTR, 0);
+	move(qp, IBV_QPS_RTS, 0);
+}
+
+static void on_ethernet(void)
+{
+	peer.is_global = 1;
+	peer.grh = (struct ibv_global_route){
+		.dgid.raw = { [10] = 0xff, 0xff, 10, 0, 0, 2 }, .sgid_index = await_gid(0), .hop_limit = 64,
+	};
+	cq = need(ibv_create_cq(pd->context, 16 * DEPTH - 1, NULL, NULL, 0));
+	raw_queue_pair();
+	job_done("bring-up");
+	transports();
+	job_done("op-required");
+	must(system("ip link add link eth0 name tagged up type vlan id 7 && "
+		    "ip address add 10.0.7.1/24 dev tagged"));
+	await_gid(7);
+	job_done("vlan");
+}
+
+int main(void)
+{
+	struct ibv_context *context = need(ibv_open_device(need(need(ibv_get_device_list(NULL))[0])));
+	struct ibv_port_attr port;
+	must(errno = ibv_query_port(context, PORT, &port));
+	ethernet = port.link_layer == IBV_LINK_LAYER_ETHERNET;
+	pd = need(ibv_alloc_pd(context));
+	if (ethernet)
+		on_ethernet();
+	else
+		on_infiniband();
 }

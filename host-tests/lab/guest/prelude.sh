@@ -11,8 +11,12 @@ until_true() { until "$@"; do sleep 0.2; done; }
 post() { echo "${2-}" > "/lab/$1.new" && mv "/lab/$1.new" "/lab/$1.posted"; }
 await() { until_true test -e "/lab/$1.posted" && cat "/lab/$1.posted"; }
 
-# The PCI addresses of this guest's cards.
+# step_done NAME: ends a step of the lab's Job::each_step.
+step_done() { echo "done: $1"; until_true rm /lab/go 2> /dev/null; }
+
+# The PCI addresses of this guest's cards, and of the one behind a root port.
 cards() { lspci -D -n -d 15b3: | cut -d ' ' -f 1; }
+card_behind() { basename "/sys/bus/pci/devices/$1"/0000:*:00.0; }
 
 # load_mlx4 [OPTION...]: Linux's driver and the user-space interfaces. Options go to mlx4_core.
 load_mlx4() {
@@ -22,20 +26,22 @@ load_mlx4() {
 }
 unload_mlx4() { rmmod mlx4_ib mlx4_core; }
 
+# bind_card ADDRESS DRIVER, unbind_card ADDRESS: hands one card to a loaded driver, and takes it back.
+bind_card() {
+    echo "$2" > "/sys/bus/pci/devices/$1/driver_override"
+    echo "$1" > "/sys/bus/pci/drivers/$2/bind"
+}
+unbind_card() {
+    echo > "/sys/bus/pci/devices/$1/driver_override"
+    echo "$1" > "/sys/bus/pci/devices/$1/driver/unbind"
+}
+
 # Hands every card to vfio-pci.
 bind_vfio() {
     modprobe -a vfio_iommu_type1 vfio-pci
-    for card in $(cards); do
-        echo vfio-pci > "/sys/bus/pci/devices/$card/driver_override"
-        echo "$card" > /sys/bus/pci/drivers_probe
-    done
+    for card in $(cards); do bind_card "$card" vfio-pci; done
 }
-unbind_vfio() {
-    for card in $(cards); do
-        echo > "/sys/bus/pci/devices/$card/driver_override"
-        echo "$card" > /sys/bus/pci/drivers/vfio-pci/unbind
-    done
-}
+unbind_vfio() { for card in $(cards); do unbind_card "$card"; done; }
 
 # start_opensm [OPTION...]: sweeps every second, so that a peer that starts late is found soon.
 start_opensm() { opensm --daemon --sweep 1 --timeout 2000 --log_file "/lab/opensm-$guest.log" "$@"; }

@@ -75,8 +75,13 @@ fn main() -> Result<()> {
 
 fn open_card(config: &Config) -> Result<Vfio> {
     let mut functions = Host::default().functions()?.into_iter();
-    let card = functions.find(|it| Model::from_pci_id(it.vendor, it.device).is_some());
-    let address = card.context("this guest has no card")?.address;
+    let card = functions.find(|it| {
+        Model::from_pci_id(it.vendor, it.device).is_some()
+            && it.driver.as_deref() == Some("vfio-pci")
+    });
+    let address = card
+        .context("no card of this guest is bound to vfio-pci")?
+        .address;
     Ok(Vfio::open(address, config.dma_bytes() + BUFFER_BYTES)?)
 }
 

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::ffi::OsString;
 use std::fs;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -10,7 +11,9 @@ use anyhow::{Context, Result, bail};
 
 use crate::lab::Watched;
 use crate::process::{Process, quote, read_log};
-use crate::{Arch, Job, Lab, MachineBuilder, Outcome, Sim, Slot, kernel_log, machine, provision};
+use crate::{
+    Arch, Job, Lab, MachineBuilder, Outcome, Sim, Slot, kernel_log, machine, opensm_log, provision,
+};
 
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
 const SCRIPTS: [(&str, &str); 2] = [
@@ -52,6 +55,8 @@ struct System {
     jobs: Cell<u32>,
     powered: Cell<bool>,
     expected_warnings: RefCell<Vec<String>>,
+    /// Where `start_opensm` has it log.
+    opensm_log: PathBuf,
 }
 
 impl Lab {
@@ -119,6 +124,7 @@ impl GuestBuilder {
             .args([files.initramfs()])
             .launch(&files.kernel())?;
         let system = Rc::new(System {
+            opensm_log: self.lab.share().join(format!("opensm-{}.log", qemu.name)),
             qemu,
             jobs: Cell::new(0),
             powered: Cell::new(true),
@@ -158,9 +164,18 @@ impl Guest {
         Ok(job)
     }
 
-    /// From now on, a kernel warning that contains `text` does not fail the scenario.
+    /// From now on, a kernel warning or an error of opensm's that contains `text` does not fail the scenario.
     pub fn expect_warning(&self, text: &str) {
         self.system.expected_warnings.borrow_mut().push(text.into());
+    }
+
+    /// From now on a port may go away under this guest's opensm. One that does so in mid-sweep
+    /// leaves packets unanswered, and the sweep ends in errors.
+    pub fn expect_ports_to_leave(&self) {
+        for code in ["5410", "5411", "3113", "3120", "1A06"] {
+            self.expect_warning(&format!("ERR {code}"));
+        }
+        self.expect_warning("Errors during initialization");
     }
 
     /// Stops the machine dead, with no word to its peers.
@@ -188,6 +203,9 @@ impl Watched for System {
         let expected = self.expected_warnings.borrow();
         if let Some(warning) = kernel_log::first_warning(&console, &expected) {
             bail!("the kernel of guest {name} warns: {warning}\n{}", ending());
+        }
+        if let Some(error) = opensm_log::first_error(&read_log(&self.opensm_log), &expected) {
+            bail!("opensm in guest {name} logs: {error}");
         }
         if !self.powered.get() {
             return Ok(());

@@ -103,7 +103,10 @@ impl Job {
 
     /// Follows a program to its end, and takes a `note` after each of its steps. The program prints
     /// `done: STEP`, and goes on once it can remove the file `go`.
-    pub fn each_step<T>(&self, mut note: impl FnMut() -> Result<T>) -> Result<Vec<(String, T)>> {
+    pub fn each_step<T>(
+        &self,
+        mut note: impl FnMut(&str) -> Result<T>,
+    ) -> Result<Vec<(String, T)>> {
         let mut steps = Vec::new();
         self.wait("end", || {
             let output = self.output();
@@ -111,7 +114,7 @@ impl Job {
             // Anywhere in a line, since opensm leaves its last one unfinished.
             let mut done = lines.filter_map(|it| it.split_once("done: ")?.1.strip_suffix('\n'));
             if let Some(step) = done.nth(steps.len()) {
-                steps.push((step.to_owned(), note()?));
+                steps.push((step.to_owned(), note(step)?));
                 fs::write(self.guest.lab.share().join("go"), "")?;
             }
             Ok(self.status())

@@ -2,7 +2,7 @@
 //!
 //! A scenario is a function in `src/scenarios` that takes a [`Lab`], starts a [`Sim`] and some
 //! [`Guest`]s or [`Machine`]s, and runs commands in them. Every wait has a deadline. A kernel
-//! warning, a simulator violation or a process that dies fails the scenario without its asking.
+//! warning, an error of opensm's, a simulator violation or a process that dies fails the scenario without its asking.
 
 mod build;
 mod capture;
@@ -14,6 +14,7 @@ mod job;
 mod kernel_log;
 mod lab;
 mod machine;
+mod opensm_log;
 mod process;
 mod provision;
 mod runner;

@@ -6,7 +6,8 @@ use std::process::Command;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::ValueEnum;
 
 use crate::lab::Watched;
 use crate::process::{Process, read_log};
@@ -15,7 +16,7 @@ use crate::{Capture, Lab};
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 
 /// A type of card.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Card {
     /// ConnectX-2.
     Cx2,
@@ -23,20 +24,40 @@ pub enum Card {
     Cx3,
     /// ConnectX-3 Pro.
     Cx3pro,
+    /// ConnectX-2 with firmware 2.6.900.
+    #[value(name = "cx2-2.6")]
+    Cx2Firmware2_6,
+    /// ConnectX-2 with firmware 2.8.000.
+    #[value(name = "cx2-2.8")]
+    Cx2Firmware2_8,
+    /// ConnectX-3 with firmware 2.11.500.
+    #[value(name = "cx3-2.11")]
+    Cx3Firmware2_11,
 }
 
 impl Card {
-    /// Every type.
+    /// One of each generation.
     pub const ALL: [Self; 3] = [Self::Cx2, Self::Cx3, Self::Cx3pro];
 
-    /// The types with these names, or every type if there is no name.
-    pub fn named(names: &[String]) -> Result<Vec<Self>> {
+    /// Every firmware, oldest first.
+    pub const PROFILES: [Self; 6] = [
+        Self::Cx2Firmware2_6,
+        Self::Cx2Firmware2_8,
+        Self::Cx2,
+        Self::Cx3Firmware2_11,
+        Self::Cx3,
+        Self::Cx3pro,
+    ];
+
+    /// The types with these names, or `otherwise` if there is no name.
+    pub fn named(names: &[String], otherwise: &[Self]) -> Result<Vec<Self>> {
         if names.is_empty() {
-            return Ok(Self::ALL.into());
+            return Ok(otherwise.into());
         }
+        let all = Self::PROFILES.map(|it| it.to_string());
         let parse = |name: &String| {
-            let card = Self::ALL.into_iter().find(|it| it.to_string() == *name);
-            card.with_context(|| format!("`{name}` is not cx2, cx3 or cx3pro"))
+            Self::from_str(name, false)
+                .map_err(|_| anyhow!("`{name}` is none of the cards {all:?}"))
         };
         names.iter().map(parse).collect()
     }
@@ -44,7 +65,7 @@ impl Card {
 
 impl fmt::Display for Card {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&format!("{self:?}").to_lowercase())
+        formatter.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
     }
 }
 
@@ -68,7 +89,8 @@ impl Slot {
 #[must_use]
 pub struct SimBuilder {
     lab: Lab,
-    card: Card,
+    /// One for all, or one for each.
+    types: Vec<Card>,
     cards: usize,
     capture: bool,
     fail_fast: bool,
@@ -93,10 +115,15 @@ pub struct Counters(BTreeMap<String, u64>);
 impl Lab {
     /// Two cabled cards of one type.
     pub fn sim(&self, card: Card) -> SimBuilder {
+        self.sim_of(&[card]).cards(2)
+    }
+
+    /// One card of each of these types.
+    pub fn sim_of(&self, types: &[Card]) -> SimBuilder {
         SimBuilder {
             lab: self.clone(),
-            card,
-            cards: 2,
+            types: types.into(),
+            cards: types.len(),
             capture: true,
             fail_fast: true,
             options: Vec::new(),
@@ -134,7 +161,8 @@ impl SimBuilder {
         let lab = self.lab;
         let mut command = Command::new(lab.install_bareverbs()?);
         let name = lab.unique_name("sim");
-        command.args(["sim", "--control", "--card", &self.card.to_string()]);
+        command.args(["sim", "--control"]);
+        command.args(self.types.iter().map(|card| format!("--card={card}")));
         command.args(["--trace-commands", &format!("{name}.commands")]);
         if self.capture {
             command.args(["--pcap", &format!("{name}.pcap")]);
@@ -197,6 +225,15 @@ impl Sim {
     /// The firmware commands that the cards have run so far, a JSON object a line.
     pub fn command_trace(&self) -> String {
         read_log(&self.server.process.stderr.with_extension("commands"))
+    }
+
+    /// The whole lines of [`Self::command_trace`] that are of card `index`.
+    pub fn commands_of(&self, index: usize) -> String {
+        let (trace, card) = (self.command_trace(), format!(r#""card":{index},"#));
+        let lines = trace.split_inclusive('\n');
+        lines
+            .filter(|it| it.ends_with('\n') && it.contains(&card))
+            .collect()
     }
 
     /// Sends one request of `bareverbs sim --control`, and returns the answer.

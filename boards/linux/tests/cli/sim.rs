@@ -152,3 +152,30 @@ fn a_fabric_that_cannot_be_built_is_refused_with_the_cause() {
         assert!(errors(&output).contains(cause), "{}", errors(&output));
     }
 }
+
+/// A report that is kept goes on failing as its card did, whatever becomes of the recorder.
+#[test]
+fn a_kept_report_repeats_its_failure_and_is_served() {
+    let dir = tempfile::tempdir().unwrap();
+    let report = include_str!("reports/refused-init-hca.txt");
+    std::fs::write(dir.path().join("mailed"), report.replace('\n', " \r\n")).unwrap();
+    let mut selftest = Command::new(env!("CARGO_BIN_EXE_bareverbs"));
+    selftest.current_dir(dir.path());
+    selftest.args("selftest --device sim --like mailed --report again".split(' '));
+    let output = selftest.output().unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    let failure = printed.lines().find(|line| line.starts_with("FAILED"));
+    let says = |words| failure.is_some_and(|line| line.contains(words));
+    assert!(
+        ["INIT_HCA", "0x03", "2.9.1200"].into_iter().all(says),
+        "{printed}"
+    );
+
+    let sim = start(dir.path(), "--socket a --like mailed");
+    let mut ids = [0; 4];
+    attach(&dir.path().join("a"))
+        .region_read(CONFIG_REGION, 0, &mut ids)
+        .unwrap();
+    assert_eq!(u32::from_le_bytes(ids), 0x673c_15b3);
+    assert!(sim.wait_with_output().unwrap().status.success());
+}

@@ -17,6 +17,7 @@ mod platform;
 mod profiles;
 mod queue_rules;
 mod reliable;
+mod report;
 mod rig;
 mod roce;
 mod sensing;

@@ -68,6 +68,7 @@ impl<'a> Bench<'a> {
             .args(["--ports", &ports.to_string()])
             .start()?;
         let linux = lab.guest("linux").card(sim.card(0)).boot()?;
+        linux.expect_ports_to_leave();
         // Left to itself, opensm takes whichever port links first.
         linux.run("load_mlx4; start_opensm --guid 0x$(port gids/0 | cut -c21- | tr -d :)")?;
         Ok(Self { lab, sim, linux })

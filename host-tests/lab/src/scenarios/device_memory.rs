@@ -43,6 +43,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     expect_text(&refused.output, "ibv_reg_mr: Bad address")?;
 
     lab.step("we register it, and Linux reads and writes it");
+    linux.expect_ports_to_leave();
     ours.run("unload_mlx4; bind_vfio")?;
     sim.expect_payload([LEN as u64; 2], || {
         let listener = ours.spawn(format!("device_memory $(cards) {BAR}"))?;

@@ -11,6 +11,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     let sim = lab.sim(Card::Cx3).start()?;
     let guests = lab.guests(&sim, ["ours", "linux"])?;
     let pair = Pair::new(lab, &sim, &guests, 2, "load_mlx4")?;
+    pair.linux.expect_ports_to_leave();
     with_our_manager(&pair)?;
     rping_before_opensm(&pair)?;
     with_opensm(&pair)?;

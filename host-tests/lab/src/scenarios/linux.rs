@@ -18,18 +18,7 @@ pub(super) fn start_subnet(guests: &[Guest; 2]) -> Result<()> {
     guests[0].run("start_opensm")?;
     in_both(guests, |index| {
         format!("wait_active; ipoib_up {}/24", IP[index])
-    })?;
-    expect_clean_sweeps(&guests[0])
-}
-
-/// Fails if a sweep of the opensm in `guest` has ended in errors.
-pub(super) fn expect_clean_sweeps(guest: &Guest) -> Result<()> {
-    let log = guest.run("cat opensm-$guest.log")?;
-    ensure!(
-        !log.contains("Errors during initialization"),
-        "opensm logs:\n{log}"
-    );
-    Ok(())
+    })
 }
 
 /// Starts a server, and returns when `ready`, a shell command, has.

@@ -57,7 +57,7 @@ const TOOLS: [Tool; 10] = [
 
 /// Arguments, if any, choose the card types.
 pub(super) fn run(lab: &Lab) -> Result<()> {
-    for card in Card::named(lab.arguments())? {
+    for card in Card::named(lab.arguments(), &Card::ALL)? {
         let sim = lab.sim(card).start()?;
         let guests = lab.guests(&sim, ["server", "client"])?;
         lab.step(format!("{card}: load, unload and load the driver"));
@@ -85,8 +85,9 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
 
 fn check_limits(card: Card, devinfo: &str) -> Result<()> {
     let of_this_type: &[_] = match card {
-        Card::Cx2 => &[("vendor_part_id", "26428"), ("max_mr", "524272")],
-        Card::Cx3 => &[("vendor_part_id", "4099"), ("max_mr", "524032")],
+        Card::Cx2Firmware2_8 => &[("vendor_part_id", "26438"), ("max_mr", "524272")],
+        Card::Cx2 | Card::Cx2Firmware2_6 => &[("vendor_part_id", "26428"), ("max_mr", "524272")],
+        Card::Cx3 | Card::Cx3Firmware2_11 => &[("vendor_part_id", "4099"), ("max_mr", "524032")],
         Card::Cx3pro => &[("vendor_part_id", "4103"), ("max_mr", "524032")],
     };
     for (name, real) in LIMITS.iter().chain(of_this_type) {

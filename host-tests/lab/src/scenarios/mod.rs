@@ -22,6 +22,8 @@ mod ours;
 mod perftest;
 mod private_data;
 mod pyverbs;
+mod rack;
+mod real_cards;
 mod roce;
 mod same_commands;
 mod script;
@@ -45,7 +47,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("channel", "the message channel against its Linux half in C", channel::run),
     Scenario::new("roce", "RoCE v1 and v2 against Linux's mlx4 drivers, and against Soft-RoCE", roce::run).with_arguments(),
     Scenario::new("switch", "opensm and Linux across the simulated InfiniBand switch", switch::run),
-    Scenario::new("same-commands", "our firmware commands beside Linux's, field by field", same_commands::run).with_arguments(),
+    Scenario::new("real-cards", "each published firmware under Linux and under us: [CARD|two-ports|payload]...", real_cards::run).with_arguments(),
     Scenario::new("interop", "our stack against Linux's programs, as client and as server", interop::run).with_arguments(),
     Scenario::new("fabric", "other people's fabrics: [managers|partitions|lossless|router]...", fabric::run).with_arguments(),
     Scenario::new("idle", "keep-alive against a Linux peer that idles and then dies: [mlx4|soft]...", idle::run).with_arguments(),
@@ -59,6 +61,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("bench", "instructions and bus traffic beside rdma-core's, for the same work", bench::run),
     Scenario::new("footprint", "the code, RAM, stack and DMA memory of a ping image", footprint::run),
 
+    Scenario::new("same-commands", "the part of real-cards that sets our firmware commands beside Linux's: [CARD]...", real_cards::same_commands).with_arguments().when(When::Named),
     Scenario::new("demo-speed", "the demo's speed and memory on a file of 1 GiB", demo::speed).when(When::Named),
     Scenario::new("fuzz", "hostile input under libFuzzer: [TARGET] [--seconds N]", fuzz::run).with_arguments().when(When::Named),
     Scenario::new("script", "your own shell scripts, in one or two guests", script::run).with_arguments().when(When::Named),

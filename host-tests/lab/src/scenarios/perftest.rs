@@ -31,6 +31,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     let binding = ours.spawn("bind_vfio")?;
     linux.run("load_mlx4")?;
     binding.finish()?;
+    linux.expect_ports_to_leave();
     let [our_ip, linux_ip] = IP;
     let reach = format!("wait_active; ipoib_up {linux_ip}/24; until_true ping -c 1 -W 1 {our_ip}");
 

@@ -22,11 +22,15 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
 pub(super) fn beside_mlx4_en(lab: &Lab, card: Card, link: &str) -> Result<(Sim, [Guest; 2])> {
     let sim = lab.sim(card).args([link]).start()?;
     let guests = lab.guests(&sim, ["ours", "linux"])?;
-    // mlx4_en reports these at the level of a warning on any card.
-    for text in ["TX rings", "RX rings", "Initializing port"] {
-        guests[1].expect_warning(text);
-    }
+    expect_mlx4_en(&guests[1]);
     Ok((sim, guests))
+}
+
+/// mlx4_en reports these at the level of a warning on any card.
+pub(super) fn expect_mlx4_en(guest: &Guest) {
+    for text in ["TX rings", "RX rings", "Initializing port"] {
+        guest.expect_warning(text);
+    }
 }
 
 /// Our guest on a RoCE v2 card, cabled to the virtio NIC of one for Linux.

@@ -54,7 +54,7 @@ fn callgrind(profile: &str) -> String {
 
 fn record(sim: &Sim, guest: &Guest, script: &str) -> Result<Jobs> {
     let mut before = sim.counters()?;
-    let jobs = guest.spawn(script)?.limit(WORK_LIMIT).each_step(|| {
+    let jobs = guest.spawn(script)?.limit(WORK_LIMIT).each_step(|_| {
         let now = sim.counters()?;
         Ok(now.clone().since(&std::mem::replace(&mut before, now)))
     })?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use crate::scenarios::linux::{IP, expect_clean_sweeps};
+use crate::scenarios::linux::IP;
 use crate::{Capture, Card, Guest, Job, Lab};
 
 const END_PORTS: usize = 100;
@@ -89,7 +89,6 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     lab.step("opensm starts");
     linux.run(format!("{START_OPENSM}; ipoib_up {}/24", IP[1]))?;
     nodes.reach(&linux, RPING)?;
-    expect_clean_sweeps(&linux)?;
     let found = linux.run("ibnetdiscover --list")?;
     let count = |kind| found.lines().filter(|line| line.starts_with(kind)).count();
     ensure!(
@@ -98,6 +97,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     );
 
     lab.step("our nodes start again while it runs");
+    linux.expect_ports_to_leave();
     let nodes = nodes.restart(&ours)?;
     nodes.wait_for(["listening"; 2])?;
 

@@ -33,6 +33,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     let sim = lab.sim(Card::Cx3).args(options).start()?;
     let guests = lab.guests(&sim, ["ours", "linux"])?;
     let pair = Pair::new(lab, &sim, &guests, 2, SET_UP)?;
+    pair.linux.expect_ports_to_leave();
 
     let mut captures = Vec::new();
     for (tenant, ours) in TENANTS {

@@ -42,7 +42,9 @@ const COMMANDS: &[(u64, &str, Input)] = &[
     (0x2c, "MODIFY_CQ", Ctx(layouts::CQ)), (0x2d, "INIT2INIT_QP", Ctx(layouts::QP)),
     (0x2f, "SYNC_TPT", Immediate), (0x30, "DIAG_RPRT", Immediate), (0x31, "NOP", Immediate),
     (0x34, "MOD_STAT_CFG", Mailbox(&[])), (0x35, "SW2HW_SRQ", Ctx(layouts::SRQ)),
-    (0x36, "HW2SW_SRQ", ForObject), (0x3a, "CONFIG_DEV", Mailbox(&[])), (0x40, "ARM_SRQ", ForObject),
+    (0x36, "HW2SW_SRQ", ForObject), (0x3a, "CONFIG_DEV", Mailbox(&[])), (0x3b, "ACCESS_REG", Mailbox(&[])),
+    (0x40, "ARM_SRQ", ForObject), (0x47, "SET_VLAN_FLTR", Mailbox(&[])), (0x48, "SET_MCAST_FLTR", Immediate),
+    (0x49, "DUMP_ETH_STATS", Immediate), (0x59, "GET_OP_REQ", Immediate), (0x61, "UPDATE_QP", Ctx(&[])),
     (0x43, "QUERY_PORT", Immediate), (0x4d, "SENSE_PORT", Immediate), (0x54, "QUERY_IF_STAT", ForObject),
     (0x56, "QUERY_FUNC", Immediate), (0x5a, "SET_NODE", Chosen), (0x203, "MAD_DEMUX", Mailbox(&[])),
     (0xff6, "RUN_FW", Immediate), (0xff9, "UNMAP_ICM", Chosen), (0xffa, "MAP_ICM", Chosen),
@@ -52,6 +54,9 @@ const COMMANDS: &[(u64, &str, Input)] = &[
 
 /// The service type of QP0 and QP1, and where a transition's mailbox holds it.
 const SPECIAL_SERVICE: (usize, u8) = (9, 7);
+/// A raw Ethernet QP has that service type too, but this MTU code.
+const ETHERNET_MTU: u8 = 7;
+const MTU_CODE: usize = 16;
 const MAD_ATTRIBUTE: usize = 16;
 
 #[derive(Clone, Debug)]
@@ -63,7 +68,8 @@ pub(super) struct Command {
 }
 
 impl Command {
-    pub(super) fn parse(line: &str) -> Result<Self> {
+    /// `special_base` follows `CONF_SPECIAL_QP`.
+    pub(super) fn parse(line: &str, special_base: &mut u64) -> Result<Self> {
         let unreadable = || format!("unreadable line in the command trace: {line}");
         let json: Value = serde_json::from_str(line).with_context(unreadable)?;
         let number = |key: &str| json[key].as_u64().with_context(unreadable);
@@ -71,15 +77,23 @@ impl Command {
         let mailbox = mailbox.with_context(unreadable)?;
         let (opcode, object) = (number("opcode")?, number("input_modifier")?);
         let known = COMMANDS.iter().find(|command| command.0 == opcode);
-        let &(_, name, input) =
+        let &(_, name, mut input) =
             known.with_context(|| format!("no layout for opcode {opcode:#x}"))?;
 
         let mut command = Self {
             kind: name.to_owned(),
             values: BTreeMap::new(),
         };
-        if let modifier @ 1.. = number("modifier")? {
-            command.kind += &format!(".{modifier}");
+        match (name, number("modifier")?) {
+            ("SW2HW_CQ", modifier) => command.note("sw_cq_init", modifier.into()),
+            ("CONF_SPECIAL_QP", 0) => *special_base = object,
+            (_, 0) => {}
+            (_, modifier) => command.kind += &format!(".{modifier}"),
+        }
+        if command.kind == "SET_PORT.1" {
+            let table = (object >> 8) as u8;
+            command.kind += &format!("/{table:02x}");
+            input = Mailbox(layouts::ethernet_port(table));
         }
         match input {
             Immediate | ForObject => command.note("input", number("input")?.into()),
@@ -97,7 +111,15 @@ impl Command {
             command.note("input_modifier", object.into());
         }
         if name.ends_with("_QP") && mailbox.get(SPECIAL_SERVICE.0) == Some(&SPECIAL_SERVICE.1) {
-            command.kind += &format!("/QP{}", object >> 1 & 1);
+            let is_raw = mailbox
+                .get(MTU_CODE)
+                .is_some_and(|byte| byte >> 5 == ETHERNET_MTU);
+            command.kind += match object.wrapping_sub(*special_base) {
+                0 | 1 => "/QP0",
+                2 | 3 => "/QP1",
+                _ if is_raw => "/raw",
+                _ => "/v2-GSI",
+            };
         }
         Ok(command)
     }
@@ -112,7 +134,8 @@ impl Command {
     fn note_mailbox(&mut self, fields: &[Field], mut mailbox: Vec<u8>) {
         for field in fields {
             let value = (field.first_bit..field.first_bit + field.bits).fold(0, |value, bit| {
-                value << 1 | u128::from(take_bit(&mut mailbox, bit))
+                // A chosen field may be longer than the value.
+                value << u8::from(!field.chosen) | u128::from(take_bit(&mut mailbox, bit))
             });
             if field.chosen && value != 0 {
                 self.values.insert(field.name.to_owned(), "set".to_owned());
@@ -141,7 +164,7 @@ mod tests {
     fn a_mailbox_yields_its_fields_and_its_unnamed_bytes() {
         let line = r#"{"opcode":13,"modifier":0,"input_modifier":256,"input":4096,
             "mailbox":"f0020d010000000000000100"}"#;
-        let command = Command::parse(line).unwrap();
+        let command = Command::parse(line, &mut 0).unwrap();
         let values: Vec<_> = command
             .values
             .iter()

@@ -59,7 +59,7 @@ pub(super) const INIT_HCA: &[Field] = &[
     bytes("uc_steering", 0xd8, 1), chosen(bytes("log_mc_table_sz", 0xdb, 1)),
     table("dmpt_base", 0xf0), bytes("mw_enabled", 0xf8, 1), chosen(bytes("log_mpt_sz", 0xfb, 1)),
     table("mtt_base", 0x100), bytes("cmpt_base", 0x108, 8),
-    bytes("log_uar_sz", 0x12a, 1), bytes("uar_page_sz", 0x12b, 1), bytes("driver_version", 0x140, 16),
+    bytes("log_uar_sz", 0x12a, 1), bytes("uar_page_sz", 0x12b, 1), chosen(bytes("driver_version", 0x140, 64)),
 ];
 
 #[rustfmt::skip]
@@ -67,6 +67,28 @@ pub(super) const SET_PORT: &[Field] = &[
     bits("change_mtu_cap", 0, 22, 22), bits("change_vl_cap", 0, 21, 21), bits("mtu_cap", 0, 15, 12),
     bits("vl_cap", 0, 7, 4), bits("reset_qkey_violations", 0, 0, 0), bytes("cap_mask", 4, 4),
 ];
+
+/// The form of `SET_PORT` that an Ethernet port takes for `table`.
+#[rustfmt::skip]
+pub(super) const fn ethernet_port(table: u8) -> &'static [Field] {
+    match table {
+        0 => const { &[
+            bytes("flags2", 2, 1), bytes("flags", 3, 1), bytes("mtu", 6, 2), bytes("pptx", 8, 1),
+            bytes("pfctx", 9, 1), bytes("pprx", 12, 1), bytes("pfcrx", 13, 1),
+        ] },
+        1 => const { &[
+            chosen(bytes("base_qpn", 0, 4)), bytes("n_mac", 5, 1), bytes("n_vlan", 6, 1), bytes("n_prio", 7, 1),
+            bytes("mac_miss", 11, 1), bytes("intra_no_vlan", 12, 1), bytes("no_vlan", 13, 1),
+            bytes("intra_vlan_miss", 14, 1), bytes("vlan_miss", 15, 1), bytes("no_vlan_prio", 19, 1),
+            bytes("promisc", 20, 1), chosen(bytes("promisc_qpn", 21, 3)),
+            bytes("mcast", 24, 1), chosen(bytes("mcast_qpn", 25, 3)),
+        ] },
+        // The first address is the link-local one. Each driver orders the others in its own way.
+        0x5 => const { &[bytes("gid", 0, 16), chosen(bytes("later_gids", 16, 127 * 16))] },
+        0xd => const { &[chosen(bytes("later_gids", 4 * 32, 124 * 32))] },
+        _ => &[],
+    }
+}
 
 #[rustfmt::skip]
 pub(super) const MPT: &[Field] = &[
@@ -115,7 +137,7 @@ const PATH: usize = QPC + 24;
 
 #[rustfmt::skip]
 pub(super) const QP: &[Field] = &[
-    bytes("optpar", 0, 4),
+    bits("optpar_counter_index", 0, 20, 20), bytes("optpar", 0, 4),
     bits("state", QPC, 31, 28), bits("st", QPC, 23, 16), bits("pm_state", QPC, 12, 11),
     chosen(bytes("pd", QPC + 4, 4)), bits("mtu", QPC + 8, 31, 29), bits("msgmax", QPC + 8, 28, 24),
     chosen(bits("log_rq_size", QPC + 8, 22, 19)), bits("log_rq_stride", QPC + 8, 18, 16),
@@ -125,7 +147,7 @@ pub(super) const QP: &[Field] = &[
     chosen(bits("local_qpn", QPC + 16, 22, 0)), bytes("remote_qpn", QPC + 20, 4),
     bytes("fl", PATH, 1), bytes("vlan_control", PATH + 1, 1), bytes("disable_pkey_check", PATH + 2, 1),
     bytes("pkey_index", PATH + 3, 1), bytes("counter_index", PATH + 4, 1), bytes("grh_mylmc", PATH + 5, 1),
-    bytes("rlid", PATH + 6, 2), bytes("ackto", PATH + 8, 1), bytes("mgid_index", PATH + 9, 1),
+    bytes("rlid", PATH + 6, 2), bytes("ackto", PATH + 8, 1), chosen(bytes("mgid_index", PATH + 9, 1)),
     bytes("static_rate", PATH + 10, 1), bytes("hop_limit", PATH + 11, 1), bytes("tclass_flowlabel", PATH + 12, 4),
     bytes("rgid", PATH + 16, 16), bytes("sched_queue", PATH + 32, 1), bytes("vlan_index", PATH + 33, 1),
     bytes("feup", PATH + 34, 1), bytes("dmac", PATH + 38, 6),
