@@ -126,7 +126,7 @@ rules! {
     StrongOrdering,
     /// A path or address vector suits its port, and names filled entries of the port's tables.
     UnusableAddress,
-    /// A path, address vector or MLX control segment has a static rate that the card offers.
+    /// A connected QP's path has a static rate that the card offers.
     StaticRate,
     /// Headers that software builds agree with their control segment, their QP and their length.
     SoftwareHeaders,

@@ -159,7 +159,7 @@ impl Chip {
         let extent = |table: Table, base, (entries, reserved)| Extent {
             table,
             base,
-            entry_bytes: table.base_entry_bytes().into(),
+            entry_bytes: table.base_entry_bytes(profile).into(),
             entries,
             reserved,
         };

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::firmware::{PAGE_BYTES, Stage};
 use super::loans::Purpose;
 use super::{Chip, Command, Outcome};
-use crate::profile::auxiliary_pages_for_span;
+use crate::profile::{Profile, auxiliary_pages_for_span};
 use crate::{Rule, Status};
 
 /// Linux maps all its EQ contexts after budgeting for a few, and so runs up to a chunk past the
@@ -66,16 +66,23 @@ pub(crate) struct Setup {
 }
 
 impl Table {
-    /// The entry size that firmware reports. `INIT_HCA` scales the read and multicast tables'.
-    pub(super) fn base_entry_bytes(self) -> u16 {
-        match self {
-            Self::Qp => 256,
-            Self::Cq | Self::Srq | Self::Eq => 128,
-            Self::ReadResponder => 32,
-            Self::Mtt => 8,
-            Self::Auxiliary => 1,
-            _ => 64,
-        }
+    /// The entry size that firmware reports. `INIT_HCA` scales the read table's, and chooses the
+    /// multicast table's.
+    pub(super) fn base_entry_bytes(self, profile: &Profile) -> u16 {
+        let index = match self {
+            Self::ReadResponder => 0,
+            Self::Qp => 1,
+            Self::Auxiliary => 2,
+            Self::AlternatePath => 3,
+            Self::Eq => 4,
+            Self::Cq => 5,
+            Self::Srq => 6,
+            // The engine knows these entries' layouts.
+            Self::Mtt => return 8,
+            Self::Mpt => return 64,
+            _ => 7,
+        };
+        profile.capabilities.entry_bytes[index].get().max(1)
     }
 }
 

@@ -224,16 +224,6 @@ fn check_uar(chip: &mut Chip, uar: u32) -> Result<(), Status> {
     )
 }
 
-fn check_static_rate(chip: &mut Chip, code: u8, qp: u32) {
-    if !chip.profile.takes_static_rate(code) {
-        let offered = chip.profile.capabilities.static_rates.get();
-        let message = format_args!(
-            "QP {qp:#x} is given static rate {code}, whose bit is not in the card's {offered:#06x}"
-        );
-        chip.violate(Rule::StaticRate, message);
-    }
-}
-
 /// Where the card reads a doorbell record: it drops the low bits of the address.
 fn doorbell_record(chip: &mut Chip, address: u64, alignment: u64) -> u64 {
     if !address.is_multiple_of(alignment) {

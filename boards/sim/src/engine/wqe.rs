@@ -64,7 +64,7 @@ words! {
         __: u16 = 14,
         management_lane: bool = 1,
         keeps_source_lid: bool = 1,
-        static_rate: u8 = 4,
+        __: u8 = 4,
         service_level: u8 = 4,
         __: u8 = 3,
         keeps_icrc: bool = 1,

@@ -177,14 +177,6 @@ breaches! {
     StaticRate: fn a_path_at_a_rate_that_the_card_lacks() {
         started(Ok(0), |_, context| context.with8(0x2a, 12))
     }
-    StaticRate: fn a_datagram_at_such_a_rate() {
-        let (mut a, ..) = End::connected(UD);
-        for rate in [9, 10] {
-            assert_eq!(a.card().violations(), []);
-            a.run(SEND, &[datagram(2, QP, QUEUE_KEY).with8(10, rate).0, inline(b"x")]).unwrap();
-        }
-        a.rig
-    }
     SoftwareHeaders: fn qp0_without_the_vl15_flag() { lost_mad(0, 0, 2, |headers| headers) }
     SoftwareHeaders: fn a_control_segment_with_another_lid() { lost_mad(1, 0, 3, |headers| headers) }
     SoftwareHeaders: fn a_length_that_leaves_out_the_icrc() {

@@ -159,3 +159,12 @@ fn a_long_ipoib_packet_leaves_as_datagrams_with_their_own_headers() {
     );
     assert_eq!(packets[1].0[40..140], pattern(1000)[900..]);
 }
+
+#[test]
+fn a_datagram_may_name_a_rate_that_the_card_lacks_as_rdma_cores_do() {
+    let (mut a, mut b, _) = End::connected(UD);
+    b.receive_at(0, 100);
+    let address = datagram(2, QP, QUEUE_KEY).with8(10, 17);
+    assert_eq!(a.run(SEND, &[address.0, inline(b"x")]), Ok(()));
+    assert_eq!(b.outcomes(), [Ok(())]);
+}

@@ -17,7 +17,7 @@ use crate::engine::receive_queue::{RECORD_ALIGNMENT, ReceiveRing};
 use crate::engine::send_queue::{Format, SendQueue};
 use crate::engine::watch::Watched;
 use crate::engine::wqe::{CHUNK_BYTES, SEGMENT_BYTES};
-use crate::engine::{Cx, check_pd, check_static_rate, check_uar, doorbell_record, require};
+use crate::engine::{Cx, check_pd, check_uar, doorbell_record, require};
 use crate::profile::Feature;
 use crate::wire::{Route, Service};
 use crate::{LinkLayer, Opcode, Rule, Status};
@@ -83,6 +83,17 @@ impl Qps {
                     .refuse(Status::BAD_QP_STATE, Rule::ContextState, message))
             }
         }
+    }
+}
+
+/// Only a QP's path is checked: rdma-core and iPXE put any rate in a datagram's address.
+fn check_static_rate(chip: &mut Chip, code: u8, qp: u32) {
+    if !chip.profile.takes_static_rate(code) {
+        let offered = chip.profile.capabilities.static_rates.get();
+        let message = format_args!(
+            "QP {qp:#x} is given static rate {code}, whose bit is not in the card's {offered:#06x}"
+        );
+        chip.violate(Rule::StaticRate, message);
     }
 }
 

@@ -2,11 +2,11 @@
 
 use super::Qp;
 use crate::Rule;
+use crate::engine::Cx;
 use crate::engine::address::Datagram;
 use crate::engine::cqe::{Arrival, Cqe, Syndrome};
 use crate::engine::offload::{cut_into_segments, fill_checksums};
 use crate::engine::wqe::{Extra, Segmentation, Wqe};
-use crate::engine::{Cx, check_static_rate};
 use crate::wire::{Frame, GRH_BYTES, Operation, Packet, Position, Route};
 
 /// A Q_Key with this bit set stands for the QP's own.
@@ -66,7 +66,6 @@ impl Qp {
         if wrong_port || address.owner.pd() != self.context.pd.value() {
             return Err(Syndrome::LocalQpOperation);
         }
-        check_static_rate(cx.chip, address.hops.static_rate(), self.number);
         // Checksum offload is for IPoIB, whose header is an EtherType and two spare bytes.
         if let Some(([high, low, _, _], packet)) = payload.split_first_chunk_mut() {
             fill_checksums(u16::from_be_bytes([*high, *low]), packet, wqe.control.flags);

@@ -8,7 +8,7 @@ use crate::chip::{Chip, Command, Outcome};
 use crate::engine::cqe::Syndrome;
 use crate::engine::link::partitions_match;
 use crate::engine::wqe::{MlxControl, Wqe};
-use crate::engine::{Cx, check_static_rate, require};
+use crate::engine::{Cx, require};
 use crate::wire::{Frame, Lrh, MANAGEMENT_LANE, Packet, Route, Service, seal};
 use crate::{LinkLayer, Rule};
 
@@ -123,9 +123,7 @@ impl Qp {
             }
             LinkLayer::Ethernet => self.finish_roce(&mut frame),
             LinkLayer::InfiniBand => {
-                let control: MlxControl = zerocopy::transmute!(wqe.control);
-                check_static_rate(cx.chip, control.flags.static_rate(), self.number);
-                self.finish_infiniband(cx.chip, &mut frame, control)
+                self.finish_infiniband(cx.chip, &mut frame, zerocopy::transmute!(wqe.control))
             }
         };
         match finished {
