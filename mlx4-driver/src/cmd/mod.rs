@@ -21,12 +21,15 @@ pub(crate) fn parse<T: FromBytes + IntoBytes>(reply: &Reply) -> T {
     #[repr(align(8))]
     struct Aligned<T>(T);
 
+    /// Inlined, the copy is optimised away, and the alignment with it.
+    #[inline(never)]
+    fn copy(reply: &Reply, into: &mut [u8]) {
+        into.copy_from_slice(&reply[..into.len()]);
+    }
+
     const { assert!(size_of::<T>() <= REPLY_BYTES) };
     let mut layout = Aligned(T::new_zeroed());
-    layout
-        .0
-        .as_mut_bytes()
-        .copy_from_slice(&reply[..size_of::<T>()]);
+    copy(reply, layout.0.as_mut_bytes());
     layout.0
 }
 

@@ -44,21 +44,23 @@ pub(super) async fn tear_down<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
             searched = position + 1;
         }
     }
-    cx.command(Command::new(Opcode::ConfSpecialQp, 0)).await?;
-
     let (eqn, events) = cx.with(|hca| (hca.eq.number, event_mask(&hca.capabilities)));
-    cx.command(Command::new(Opcode::MapEq, UNMAP_EVENTS | eqn).in_param(events))
-        .await?;
-    cx.command(Command::take_back(Opcode::Hw2SwEq, eqn)).await?;
-    cx.command(Command::new(Opcode::CloseHca, 0)).await?;
-
+    for command in &[
+        Command::new(Opcode::ConfSpecialQp, 0),
+        Command::new(Opcode::MapEq, UNMAP_EVENTS | eqn).in_param(events),
+        Command::take_back(Opcode::Hw2SwEq, eqn),
+        Command::new(Opcode::CloseHca, 0),
+    ] {
+        cx.command(*command).await?;
+    }
     for region in (0..REGIONS).rev() {
         let (address, len) = cx.with(|hca| hca.icm.layout.region(region));
         cx.command(Command::new(Opcode::UnmapIcm, (len / PAGE) as u32).in_param(address))
             .await?;
     }
-    cx.command(Command::new(Opcode::UnmapIcmAux, 0)).await?;
-    cx.command(Command::new(Opcode::UnmapFa, 0)).await?;
+    for &opcode in &[Opcode::UnmapIcmAux, Opcode::UnmapFa] {
+        cx.command(Command::new(opcode, 0)).await?;
+    }
     cx.with(|hca| {
         hca.disable_interrupts();
         hca.card_has_stopped();

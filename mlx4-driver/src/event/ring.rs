@@ -159,7 +159,7 @@ impl Entry {
 }
 
 #[derive(FromZeros, IntoBytes, Immutable)]
-#[repr(C)]
+#[repr(C, align(8))]
 pub(crate) struct EqContext {
     state: U32,
     _reserved0: [u8; 8],

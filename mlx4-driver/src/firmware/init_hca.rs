@@ -75,6 +75,8 @@ impl InitHca {
     const WINDOWS: u8 = 1 << 7;
 
     /// Completion and event entries keep their default size of 32 bytes.
+    // Inlined, it is built a byte at a time on CPUs that need aligned stores.
+    #[inline(never)]
     pub(crate) fn new(card: &Capabilities, limits: &Limits, layout: &IcmLayout) -> Self {
         let base = |table| layout.address(table);
         let log = |table| layout.log_entries(table);

@@ -144,6 +144,7 @@ impl<P: Platform> Hca<P> {
     }
 
     /// The command and the context of a transition. A QP in RESET has nothing to flush, and needs none.
+    #[inline(never)] // Smaller than inside the control task.
     pub(crate) fn begin_transition(
         &mut self,
         qpn: Qpn,

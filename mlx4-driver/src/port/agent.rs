@@ -55,6 +55,7 @@ fn check_status(reply: &Reply) -> Result<(), Error> {
 pub(crate) struct Query(Mad<[u8; 4]>);
 
 impl Query {
+    #[inline(never)] // Smaller than inside the control task.
     pub(super) fn new(class: u8, attribute: u16, modifier: u32, data: [u8; 4]) -> Self {
         let mut query = Self(Mad::new_zeroed());
         let header = &mut query.0.header;

@@ -118,6 +118,7 @@ impl Default for Port {
 impl Port {
     /// Takes in QUERY_PORT's reply at bring-up, and settles what the port will speak: what has been
     /// `chosen`, or else what its firmware suggests.
+    #[inline(never)] // Smaller than inside the control task.
     pub(crate) fn describe(
         port: PortNumber,
         reply: &Reply,
