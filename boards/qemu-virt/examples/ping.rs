@@ -22,7 +22,7 @@ const CONFIG: Config = Config::for_connections(1).listeners(1).profile(
         .command_slots(13),
 );
 
-static TABLES: StaticCell<[u8; 40 << 10]> = StaticCell::new();
+static TABLES: StaticCell<[u8; 42 << 10]> = StaticCell::new();
 
 entry!(main);
 

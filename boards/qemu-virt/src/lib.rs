@@ -23,7 +23,7 @@ use static_cell::StaticCell;
 
 const RAM_BYTES: usize = 32 << 20;
 /// The firmware area and auxiliary pages of a ConnectX-3, and a mebibyte for all else.
-const DMA_BYTES: usize = 14_802_944 + (1 << 20);
+const DMA_BYTES: usize = 14_798_848 + (1 << 20);
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
 static DMA_ARENA: StaticCell<[u8; DMA_BYTES]> = StaticCell::new();
