@@ -47,7 +47,7 @@ fn complain(error: impl Display) {
 
 fn run() -> Result<Status, ()> {
     let mut stick = Stick::open();
-    let options = Options::read(stick.as_mut().ok()).map_err(complain)?;
+    let options = Options::read(stick.as_mut().ok())?;
     let Options { address, port, .. } = options;
     let found = bareverbs_uefi::find(|vendor, device| Model::from_pci_id(vendor, device).is_some());
     let (place, handle) = found

@@ -1,6 +1,6 @@
 //! The image's options: the words of `bareverbs.txt` on its stick, then those of its command line.
 
-use core::fmt::{self, Write};
+use core::fmt;
 use core::net::Ipv4Addr;
 
 use bareverbs::driver::LinkLayer;
@@ -10,23 +10,16 @@ use heapless::String;
 use uefi::boot;
 use uefi::proto::loaded_image::LoadedImage;
 
+use crate::complain;
+
 const FILE: &str = "bareverbs.txt";
 const MOST_BYTES: usize = 256;
-
-pub(crate) type Complaint = String<{ 2 * MOST_BYTES }>;
 
 pub(crate) struct Options {
     pub(crate) address: IpAddress,
     pub(crate) port: PortNumber,
     pub(crate) scope: ManagerScope,
     link: Option<(LinkLayer, Option<RoceVersion>)>,
-}
-
-fn complaint(text: fmt::Arguments<'_>) -> Complaint {
-    let mut complaint = String::new();
-    // What does not fit is left out.
-    complaint.write_fmt(text).ok();
-    complaint
 }
 
 fn command_line() -> String<MOST_BYTES> {
@@ -40,7 +33,8 @@ fn command_line() -> String<MOST_BYTES> {
 }
 
 impl Options {
-    pub(crate) fn read(stick: Option<&mut Stick>) -> Result<Self, Complaint> {
+    /// Prints what is wrong with them, if anything is.
+    pub(crate) fn read(stick: Option<&mut Stick>) -> Result<Self, ()> {
         let mut options = Self {
             address: IpAddress::new(Ipv4Addr::new(10, 0, 0, 2).into(), 24),
             port: PortNumber::One,
@@ -53,7 +47,7 @@ impl Options {
             let text = text
                 .filter(|text| text.len() <= MOST_BYTES)
                 .ok_or_else(|| {
-                    complaint(format_args!(
+                    complain(format_args!(
                         "{FILE} is not UTF-8 text of up to {MOST_BYTES} bytes"
                     ))
                 })?;
@@ -64,10 +58,10 @@ impl Options {
     }
 
     /// Words that are neither options nor an address are the image's name, or the firmware's.
-    fn take(&mut self, text: &str) -> Result<(), Complaint> {
+    fn take(&mut self, text: &str) -> Result<(), ()> {
         let mut words = text.split_whitespace();
         while let Some(word) = words.next() {
-            let refuse = |why: &dyn fmt::Display| complaint(format_args!("{word}: {why}"));
+            let refuse = |why: &dyn fmt::Display| complain(format_args!("{word}: {why}"));
             match word {
                 "--subnet-manager" => self.scope = ManagerScope::Fabric,
                 "--card-port" => {
@@ -75,17 +69,17 @@ impl Options {
                     self.port = port.ok_or_else(|| refuse(&"give 1 or 2"))?;
                 }
                 "--link" => {
-                    self.link = Some(match words.next() {
-                        Some("ib") => (LinkLayer::InfiniBand, None),
-                        Some("roce1") => (LinkLayer::Ethernet, Some(RoceVersion::V1)),
-                        Some("roce2") => (LinkLayer::Ethernet, Some(RoceVersion::V2)),
-                        _ => return Err(refuse(&"give ib, roce1 or roce2")),
-                    });
+                    let link = match words.next() {
+                        Some("ib") => Some((LinkLayer::InfiniBand, None)),
+                        Some("roce1") => Some((LinkLayer::Ethernet, Some(RoceVersion::V1))),
+                        Some("roce2") => Some((LinkLayer::Ethernet, Some(RoceVersion::V2))),
+                        _ => None,
+                    };
+                    self.link = Some(link.ok_or_else(|| refuse(&"give ib, roce1 or roce2"))?);
                 }
                 _ if word.starts_with('-') => {
-                    return Err(refuse(
-                        &"the options are --card-port, --link and --subnet-manager",
-                    ));
+                    refuse(&"the options are --card-port, --link and --subnet-manager");
+                    return Err(());
                 }
                 _ if word.contains('/') && !word.ends_with(".efi") => {
                     self.address = word.parse().map_err(|error| refuse(&error))?;
