@@ -124,6 +124,13 @@ impl<P: Platform + 'static> World<P> {
                 }
             }
             Silence::Stall => {
+                // It posts no more receives, which a peer that is still closing may be waiting for.
+                for end in &self.stations[victim].program.ends {
+                    let peer = scene.ledger.peer(end.number);
+                    if peer.is_some_and(|peer| scene.ledger.is_closing(peer)) {
+                        scene.ledger.deafen(end.number);
+                    }
+                }
                 self.stations[victim].wakes = scene.journal.now + VIGIL;
                 (links.iter()).for_each(|_| scene.journal.tally.note(Feature::SilentPeer));
             }
