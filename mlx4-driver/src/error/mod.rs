@@ -41,7 +41,9 @@ pub enum Error {
     #[error("the card's flash semaphore is held: is a firmware update running?")]
     FlashBusy,
     /// The card answers every read with all ones.
-    #[error("the card has vanished: it reads as all ones")]
+    #[error(
+        "the card has vanished: it reads as all ones, so it has left the bus or a reset has wiped its BARs"
+    )]
     Vanished,
     /// The card has been reset, and not by this driver.
     #[error("the card has reset itself, or the host has reset it")]

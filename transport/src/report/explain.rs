@@ -70,7 +70,7 @@ impl fmt::Display for ConfigSpace {
             "{vendor:04x}:{device:04x}, memory decoding {decoding}, bus mastering {master}"
         )?;
         if self.bits(4, 1, 1) == 0 {
-            f.write_str("\nso its registers read as all ones; a reset leaves it that way")?;
+            f.write_str("\nthat is how a reset leaves it: its registers read as all ones until it is restored")?;
         }
         let Some(express) = self.express() else {
             return Ok(());

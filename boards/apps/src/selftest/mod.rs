@@ -47,13 +47,20 @@ pub async fn record<P: Platform>(
     report: &mut Report<'_>,
 ) -> (Summary, Option<P>) {
     let recording = RefCell::new(Recording::new(report, port));
+    let mut first_failure = None;
     let mut print = |line: &Line<'_>| {
+        if let Line::Step(step, outcome @ Outcome::Failed { .. }) = *line {
+            first_failure.get_or_insert(Line::Step(step, outcome));
+        }
         recording.comment(line);
         print(line);
     };
     let steps = Steps::new(&mut print);
     let (summary, platform) = test(platform, config, port, steps, Some(&recording)).await;
     recording.into_inner().finish();
+    if let Some(line) = first_failure {
+        report.comment(format_args!("first: {line}"));
+    }
     report.comment(summary);
     (summary, platform)
 }
@@ -67,6 +74,11 @@ async fn test<P: Platform>(
 ) -> (Summary, Option<P>) {
     let checked = platform::check(&mut platform);
     steps.is_high = checked.is_ok_and(|address| address.0 > u32::MAX.into());
+    if let Some((recorder, address)) = recorder.zip(checked.ok()) {
+        recorder.comment(&format_args!(
+            "the platform has DMA memory at bus address {address}"
+        ));
+    }
     if !steps.record(Step::Platform, checked.map(drop)) {
         return (steps.finish("the platform is unfit"), Some(platform));
     }

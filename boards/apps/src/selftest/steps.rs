@@ -120,6 +120,12 @@ impl Fault {
                 | DeviceError::ResetFailed => {
                     "register writes may not reach the card whole: each must be one 32-bit access, in order"
                 }
+                // It only writes, so the CPU's caches cannot have made it fail.
+                Command {
+                    command: QueryFw, ..
+                } if is_high => {
+                    "the card's DMA may miss the CPU: bus addresses must be right, bits above 4 GiB included"
+                }
                 // Once the firmware runs, it has read and written host memory.
                 NoDma
                 | BadReply {
