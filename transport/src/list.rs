@@ -75,7 +75,7 @@ impl<T> List<T> {
                 continue;
             }
             if kept != index {
-                self.items.swap(kept, index);
+                self.items[kept] = self.items[index].take();
             }
             kept += 1;
         }

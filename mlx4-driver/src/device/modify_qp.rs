@@ -1,6 +1,8 @@
 //! Moving a queue pair from state to state, and asking about it. None of it needs the queue pair's
 //! owner, which may be on another core.
 
+use core::ops::RangeInclusive;
+
 use bareverbs_hal::Platform;
 
 use crate::cmd::{Reply, parse};
@@ -58,14 +60,24 @@ impl<P: Platform> Device<P> {
         }
     }
 
-    /// The transitions that give a queue pair its `route`: to RTR, and then to RTS.
-    fn connecting(&self, qp: Qp, route: &Route) -> Result<[Modify; 2], Error> {
+    /// Gives a queue pair its `route`, by the transitions that lead to one of `states`.
+    fn follow_route(
+        &mut self,
+        qp: Qp,
+        route: &Route,
+        states: RangeInclusive<QpState>,
+    ) -> Result<Pending<()>, Error> {
         let its = self.connected(qp)?.attributes();
-        let mut rtr = Modify::new(&[Init], ReadyToReceive, TO_RTR & its | QpMask::PKEY_INDEX);
-        let mut rts = Modify::new(&[ReadyToReceive], ReadyToSend, TO_RTS & its);
-        (rtr.attributes.route, rts.attributes.route) = (*route, *route);
-        rtr.attributes.pkey_index = route.path.pkey_index;
-        Ok([rtr, rts])
+        let mut steps = [
+            Modify::new(&[Init], ReadyToReceive, TO_RTR & its | QpMask::PKEY_INDEX),
+            Modify::new(&[ReadyToReceive], ReadyToSend, TO_RTS & its),
+        ];
+        for step in &mut steps {
+            (step.attributes.route, step.attributes.pkey_index) = (*route, route.path.pkey_index);
+        }
+        let index = |state: &QpState| usize::from(*state == ReadyToSend);
+        self.hca
+            .modify_qp(qp, &steps[index(states.start())..=index(states.end())])
     }
 
     fn connected(&self, qp: Qp) -> Result<Service, Error> {
@@ -76,20 +88,18 @@ impl<P: Platform> Device<P> {
     /// Gives a new queue pair its peer: [`ready_to_receive`](Self::ready_to_receive), then
     /// [`ready_to_send`](Self::ready_to_send).
     pub fn connect_qp(&mut self, qp: Qp, route: &Route) -> Result<Pending<()>, Error> {
-        self.hca.modify_qp(qp, &self.connecting(qp, route)?)
+        self.follow_route(qp, route, ReadyToReceive..=ReadyToSend)
     }
 
     /// Has a new queue pair take its peer's messages. The first of them raises
     /// [`QpEvent::CommunicationEstablished`](crate::QpEvent::CommunicationEstablished).
     pub fn ready_to_receive(&mut self, qp: Qp, route: &Route) -> Result<Pending<()>, Error> {
-        let [to_rtr, _] = self.connecting(qp, route)?;
-        self.hca.modify_qp(qp, &[to_rtr])
+        self.follow_route(qp, route, ReadyToReceive..=ReadyToReceive)
     }
 
     /// Lets a queue pair that is ready to receive send too, from when this operation has ended.
     pub fn ready_to_send(&mut self, qp: Qp, route: &Route) -> Result<Pending<()>, Error> {
-        let [_, to_rts] = self.connecting(qp, route)?;
-        self.hca.modify_qp(qp, &[to_rts])
+        self.follow_route(qp, route, ReadyToSend..=ReadyToSend)
     }
 
     /// Changes what the peer of a new, connected or paused queue pair may do.

@@ -61,14 +61,8 @@ impl<P: Platform> Hca<P> {
         plan: QpPlan,
         links: QpLinks<'_, P>,
     ) -> Result<QpParts<T>, Error> {
-        let QpLinks {
-            pd,
-            send_cq,
-            recv_cq,
-            srq,
-            place,
-            overflow,
-        } = links;
+        let (pd, send_cq, recv_cq) = (links.pd, links.send_cq, links.recv_cq);
+        let (srq, place) = (links.srq, links.place);
         self.check_domains(pd, &options.domain)?;
         if srq.as_ref().is_some_and(|srq| *srq.home() != self.home) {
             return Err(Error::WrongDevice);
@@ -91,22 +85,17 @@ impl<P: Platform> Hca<P> {
         let follower = place.map(|place| (send_cq.signals.clone(), place.index));
         let signal = QueueSignal::new(tables, follower)?;
         let number = self.allocate_qpn(options)?;
+        let [sends_to, receives_to] = [send_cq, recv_cq].map(|cq| Some(cq.hardware.clone()));
         let hardware = self.own(WqHardware {
             number: Number::qp(number),
             ring: memory,
             pd: pd.clone(),
             domain: options.domain.clone(),
-            _uses: [
-                Some(send_cq.hardware.clone()),
-                Some(recv_cq.hardware.clone()),
-                srq,
-            ],
+            _uses: [sends_to, receives_to, srq],
         })?;
 
-        let (handle, service) = (
-            Qp(Handle::new(place, number.get(), options.tag)),
-            options.service,
-        );
+        let handle = Qp(Handle::new(place, number.get(), options.tag));
+        let service = options.service;
         let record = Shared::new(&mut *self.platform, || QpRecord {
             qp: handle,
             signal: signal.clone(),
@@ -146,7 +135,7 @@ impl<P: Platform> Hca<P> {
                 service.verbs(&self.capabilities),
                 old_indices,
             ),
-            rq: ReceiveQueue::new(receives, doorbell_record, overflow),
+            rq: ReceiveQueue::new(receives, doorbell_record, links.overflow),
             handle,
             service,
             hold: Hold { signal, hardware },

@@ -23,11 +23,7 @@ impl SetOptions {
 
     /// Room for `count` queue pairs like `options`.
     pub fn for_qps(count: u32, options: &QpOptions) -> Self {
-        Self {
-            qps: count,
-            srqs: 0,
-            requests: count.saturating_mul(options.requests()),
-        }
+        (Self::new().qps(count)).requests(count.saturating_mul(options.requests()))
     }
 
     /// Sets the number of queue pairs.

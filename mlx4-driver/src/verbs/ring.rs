@@ -311,10 +311,11 @@ impl<const MIN: usize, T> Wq<MIN, T> {
 
     /// Moves a request to the WQE `to`, which is the same or has none.
     pub(crate) fn relocate(&mut self, from: u32, to: u32) {
-        let [from, to] = [from, to].map(|counter| self.ring.index(counter) as usize);
-        let each = self.max_sge() - 1;
-        self.requests.swap(from, to);
-        (0..each).for_each(|extra| self.extras.swap(from * each + extra, to * each + extra));
+        let (wr_id, first) = (self.request(from).wr_id, self.request(from).first.take());
+        *self.request(to) = WorkRequest { wr_id, first };
+        for extra in 0..self.max_sge() - 1 {
+            self.extras_mut(to)[extra] = self.extras_mut(from)[extra].take();
+        }
     }
 }
 

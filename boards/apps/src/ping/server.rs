@@ -153,8 +153,13 @@ impl<P: Platform, const CLIENTS: usize> Server<P, CLIENTS> {
             error,
             Error::Stack(bareverbs::Error::Closed(Closed::ByPeer))
         );
+        // `swap_remove` would link a kilobyte of `memmove`.
+        let (pings, last) = (self.sessions[index].pings, self.sessions.pop());
+        if let Some((place, last)) = self.sessions.get_mut(index).zip(last) {
+            *place = last;
+        }
         Event::Finished {
-            pings: self.sessions.swap_remove(index).pings,
+            pings,
             error: (!has_left).then_some(error),
         }
     }

@@ -249,8 +249,8 @@ impl<P: Platform> Node<P> {
         if let Some(mut wanted) = self.wanted_links(port) {
             for index in 0..MAX_LINKS {
                 let old = self.network.ports[port.index()].links[index].partition;
-                match wanted.iter().position(|&new| Some(new) == old) {
-                    Some(kept) => drop(wanted.remove(kept)),
+                match old.filter(|old| wanted.contains(old)) {
+                    Some(kept) => wanted.retain(|&new| new != kept),
                     None => self.network.free_link(port, index),
                 }
             }
