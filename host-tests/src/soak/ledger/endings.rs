@@ -144,6 +144,10 @@ impl Ledger {
             "end {end} ended with no fault: {reason}"
         );
         self.accounts[end].life.closed = Some(reason);
+        // It may be gone before the world has seen the overrun strike.
+        if reason == Closed::Failed(Failure::CqOverrun) {
+            self.expect_overrun(end);
+        }
         self.died(end, now);
     }
 
