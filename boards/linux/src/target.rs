@@ -64,19 +64,23 @@ pub(crate) struct Target {
     #[arg(long, short, value_name = "ADDRESS|sim")]
     device: Option<Device>,
 
-    /// The type of the simulated card: cx2, cx3, cx3pro, cx2-2.6, cx2-2.8 or cx3-2.11 [default: cx3]
+    /// The type of the simulated card: cx2, cx3, cx3pro, cx2-2.6, cx2-2.8 or cx3-2.11 [default: cx3, or cx3pro with --link roce2]
     #[arg(long, value_name = "TYPE")]
     card: Option<CardType>,
 
     /// Simulate the card of a self-test's report, with its capabilities and refusals
     #[arg(long, value_name = "REPORT", conflicts_with = "card")]
-    like: Option<PathBuf>,
+    pub(crate) like: Option<PathBuf>,
+
+    /// Let the simulated port sense its link, which is then the one that --link names
+    #[arg(long, conflicts_with = "like")]
+    auto_sense: bool,
 
     /// Reset and use a card that an earlier program left claimed
     #[arg(long)]
     take_over: bool,
 
-    /// The card's port [default: 1, but `info` shows both]
+    /// The card's port [default: 1, or the one that --like's report tested; `info` shows each that the card has]
     #[arg(long, value_name = "1|2")]
     pub(crate) card_port: Option<PortNumber>,
 
@@ -88,30 +92,47 @@ pub(crate) struct Target {
 /// Work for a card on any platform.
 pub(crate) trait Job {
     /// `name` tells a reader which card this is.
-    fn run<P: Platform>(self, platform: P, config: &Config, name: &str) -> Result<()>;
+    fn run<P: Platform>(
+        self,
+        platform: P,
+        config: &Config,
+        port: PortNumber,
+        name: &str,
+    ) -> Result<()>;
 }
 
 impl Target {
-    pub(crate) fn port(&self) -> PortNumber {
-        self.card_port.unwrap_or(PortNumber::One)
-    }
-
     pub(crate) fn run(&self, job: impl Job) -> Result<()> {
+        let is_simulated = matches!(self.device, Some(Device::Simulated));
+        for (option, is_given) in [
+            ("--card", self.card.is_some()),
+            ("--like", self.like.is_some()),
+            ("--auto-sense", self.auto_sense),
+        ] {
+            ensure!(
+                is_simulated || !is_given,
+                "{option} goes only with --device sim"
+            );
+        }
+        let like = self.like.as_deref().map(read_report).transpose()?;
+        let reported = like
+            .as_ref()
+            .and_then(Report::port)
+            .and_then(PortNumber::new);
+        let port = self.card_port.or(reported).unwrap_or(PortNumber::One);
         let mut config = config().take_over(self.take_over);
-        if let Some(link) = self.link {
-            config = link.configure(config, Profile::for_connections(CONNECTIONS), self.port());
+        if let Some(link) = self.link.filter(|_| !self.auto_sense) {
+            config = link.configure(config, Profile::for_connections(CONNECTIONS), port);
         }
         let address = match self.device {
-            Some(Device::Simulated) => return self.simulate(&config, job),
+            Some(Device::Simulated) => return self.simulate(like, &config, port, job),
             Some(Device::Pci(address)) => Some(address),
             None => None,
         };
-        ensure!(self.card.is_none(), "--card goes only with --device sim");
-        ensure!(self.like.is_none(), "--like goes only with --device sim");
         std::cfg_select! {
             target_os = "linux" => {
                 let address = crate::card::choose(address)?;
-                job.run(crate::card::open(Some(address), 0)?, &config, &address.to_string())
+                job.run(crate::card::open(Some(address), 0)?, &config, port, &address.to_string())
             }
             _ => {
                 let card = address.map_or("a real card".into(), |address| address.to_string());
@@ -120,20 +141,31 @@ impl Target {
         }
     }
 
-    fn simulate(&self, config: &Config, job: impl Job) -> Result<()> {
+    fn simulate(
+        &self,
+        like: Option<Report>,
+        config: &Config,
+        port: PortNumber,
+        job: impl Job,
+    ) -> Result<()> {
         let simulation = Simulation::new(0);
-        let machine = if let Some(path) = &self.like {
-            simulation.add_card_like(&read_report(path)?)
+        let machine = if let Some(report) = like {
+            simulation.add_card_like(&report)
         } else {
-            let (link, port) = (self.link.unwrap_or(Link::Ib), self.port());
+            let link = self.link.unwrap_or(Link::Ib);
             let layer = link.simulated_layer();
             let mut model = simulation.next_model(link.simulated_card(self.card)?);
             model.dual_port = port == PortNumber::Two;
-            let machine = simulation.add_card_with(model.with_link(layer), Host::default());
+            let model = if self.auto_sense {
+                model.with_auto_sensing()
+            } else {
+                model.with_link(layer)
+            };
+            let machine = simulation.add_card_with(model, Host::default());
             simulation.connect(machine.port(port.get()), simulation.add_tap(layer));
             machine
         };
-        let outcome = job.run(machine.platform(), config, "a simulated card");
+        let outcome = job.run(machine.platform(), config, port, "a simulated card");
         let violations: Vec<_> = simulation
             .take_violations()
             .iter()

@@ -1,37 +1,98 @@
-use bareverbs::driver::queue::{Path, QpOptions, Route, SetOptions};
-use bareverbs::{Access, Mtu, PortNumber, Request};
+use bareverbs::driver::Lid;
+use bareverbs::driver::queue::{
+    Path, Qp, QpOptions, QpState, QueueSet, Route, Segment, SetOptions,
+};
+use bareverbs::driver::verbs::{
+    CompletionQueue, Gather, QpAttributes, QpMask, QueuePair, SendWr, WrOpcode,
+};
+use bareverbs::{Access, Exposed, Mtu, Node, Pd, PortNumber, Request};
 use bareverbs_manual::block;
-use bareverbs_sim::Simulation;
+use bareverbs_sim::{SimPlatform, Simulation};
 
 use crate::rig::*;
+
+const PORT: PortNumber = PortNumber::One;
+
+/// A queue pair of the peer's, and five bytes that can be written through it.
+struct Target {
+    _set: QueueSet<SimPlatform>,
+    qp: Qp,
+    memory: Exposed<SimPlatform>,
+}
+
+impl Target {
+    fn new(peer: &mut Node<SimPlatform>, pd: &Pd) -> anyhow::Result<Self> {
+        let (memory, peer) = (peer.buffer(5)?, peer.device_mut());
+        let terms = QpOptions::reliable().access(Access::REMOTE_WRITE);
+        let pending = peer.create_queue_set(&SetOptions::for_qps(1, &terms))?;
+        let mut _set = peer.wait(pending)?;
+        let pending = peer.create_qp(&mut _set, pd, &terms)?;
+        let qp = peer.wait(pending)?;
+        let pending = peer.expose(pd, memory, Access::REMOTE_WRITE)?;
+        let memory = peer.wait(pending)?;
+        Ok(Self { _set, qp, memory })
+    }
+
+    /// A write is repeated until this has made the peer ready for it.
+    fn connect(&self, peer: &mut Node<SimPlatform>, lid: Lid, qp: Qp) -> Outcome {
+        let back = Route::new(Path::infiniband(PORT, lid), qp.number(), Mtu::Bytes2048);
+        let pending = peer.device_mut().connect_qp(self.qp, &back)?;
+        Ok(peer.wait(pending)?)
+    }
+
+    fn written(&self) -> [u8; 5] {
+        let mut bytes = [0; 5];
+        self.memory.read(0, &mut bytes).unwrap();
+        bytes
+    }
+}
 
 #[test]
 fn a_queue_pair_is_made_connected_and_written_through() -> Outcome {
     let sim = Simulation::new(1);
     let [(mut node, _near), (mut peer, far)] = connected(&sim)?;
-    let port = PortNumber::One;
-    let (our_lid, peer_lid) = (node.port(port)?.lid, peer.port(port)?.lid);
-
-    let (memory, peer) = (peer.buffer(5)?, peer.device_mut());
-    let terms = QpOptions::reliable().access(Access::REMOTE_WRITE);
-    let pending = peer.create_queue_set(&SetOptions::for_qps(1, &terms))?;
-    let mut peer_set = peer.wait(pending)?;
-    let pending = peer.create_qp(&mut peer_set, far.pd(), &terms)?;
-    let peer_qp = peer.wait(pending)?;
-    let pending = peer.expose(far.pd(), memory, Access::REMOTE_WRITE)?;
-    let exposed = peer.wait(pending)?;
-
+    let (port, our_lid, peer_lid) = (PORT, node.port(PORT)?.lid, peer.port(PORT)?.lid);
+    let target = Target::new(&mut peer, far.pd())?;
     let (buffer, device) = (filled(&mut node, b"hello")?, node.device_mut());
-    let (pd, peer_qpn, remote) = (device.create_pd()?, peer_qp.number(), exposed.remote());
+    let (pd, peer_qpn, remote) = (
+        device.create_pd()?,
+        target.qp.number(),
+        target.memory.remote(),
+    );
     block!("docs/verbs.md", "device.connect_qp");
 
-    // The write is repeated until the peer is ready for it.
-    let back = Route::new(Path::infiniband(port, our_lid), qp.number(), Mtu::Bytes2048);
-    let pending = peer.connect_qp(peer_qp, &back)?;
-    peer.wait(pending)?;
+    target.connect(&mut peer, our_lid, qp)?;
     let done = sim.run_until(TIMEOUT, |_| set.poll()).unwrap();
-    let mut written = [0; 5];
-    exposed.read(0, &mut written)?;
-    assert_eq!((done.id(), done.status(), &written), (2, Ok(()), b"hello"));
+    assert_eq!(
+        (done.id(), done.status(), &target.written()),
+        (2, Ok(()), b"hello")
+    );
+    Ok(())
+}
+
+#[test]
+fn so_is_one_without_a_set() -> Outcome {
+    let sim = Simulation::new(2);
+    let [(mut node, _near), (mut peer, far)] = connected(&sim)?;
+    let (port, our_lid, peer_lid) = (PORT, node.port(PORT)?.lid, peer.port(PORT)?.lid);
+    let target = Target::new(&mut peer, far.pd())?;
+    let (buffer, device) = (filled(&mut node, b"hello")?, node.device_mut());
+    let (pd, peer_qpn, remote) = (
+        device.create_pd()?,
+        target.qp.number(),
+        target.memory.remote(),
+    );
+    let [mut sends, receives] = [(); 2].map(|()| {
+        let pending = CompletionQueue::create(device, 8).unwrap();
+        device.wait(pending).unwrap()
+    });
+    block!("docs/verbs.md", "QueuePair::create");
+
+    target.connect(&mut peer, our_lid, qp.handle())?;
+    let wc = sim.run_until(TIMEOUT, |_| sends.poll()).unwrap();
+    assert_eq!(
+        (qp.complete(&wc), wc.status, &target.written()),
+        (Some(2), Ok(()), b"hello")
+    );
     Ok(())
 }

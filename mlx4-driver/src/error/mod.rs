@@ -169,10 +169,10 @@ pub enum Error {
     #[error("a queue pair in state {0} cannot do that")]
     QpState(QpState),
     /// The mask lacks attributes that the transition needs.
-    #[error("this transition of the queue pair needs {0}")]
+    #[error("this transition of the queue pair needs {0:?}")]
     MissingAttributes(QpMask),
     /// The mask has attributes that the transition, or this kind of queue pair, does not take.
-    #[error("this transition of the queue pair cannot set {0}")]
+    #[error("this transition of the queue pair cannot set {0:?}")]
     UnexpectedAttributes(QpMask),
     /// The port's own management agent refused a query.
     #[error("the port refused a query of attribute {attribute:#06x} with status {status:#06x}")]

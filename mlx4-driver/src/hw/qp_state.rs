@@ -23,7 +23,7 @@ impl QpState {
 
 /// Which attributes a [`modify_qp`](crate::Device::modify_qp) sets, joined with `|`.
 #[doc(alias = "ibv_qp_attr_mask")]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[cfg_attr(feature = "defmt", derive(defmt::Format))]
 pub struct QpMask(u16);
 
@@ -64,7 +64,7 @@ bitflags::bitflags! {
     }
 }
 
-impl core::fmt::Display for QpMask {
+impl core::fmt::Debug for QpMask {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
         bitflags::parser::to_writer(self, f)
     }

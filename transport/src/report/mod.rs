@@ -159,6 +159,11 @@ impl<'a> Report<'a> {
         }
     }
 
+    /// Adds which port a self-test is about to test.
+    pub fn port(&mut self, port: bareverbs_mlx4::PortNumber) {
+        self.line(format_args!("port {port}"));
+    }
+
     /// Adds what the card does where the simulator has the guess `name`.
     pub fn guess(&mut self, name: &'static str, value: impl Display) {
         self.end_dump();

@@ -46,6 +46,7 @@ pub async fn record<P: Platform>(
     print: &mut dyn FnMut(&Line<'_>),
     report: &mut Report<'_>,
 ) -> (Summary, Option<P>) {
+    report.port(port);
     let recording = RefCell::new(Recording::new(report, port));
     let mut first_failure = None;
     let mut print = |line: &Line<'_>| {

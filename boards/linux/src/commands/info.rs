@@ -38,7 +38,13 @@ pub(crate) fn run(args: Args) -> Result<()> {
 type Facts = Vec<(&'static str, &'static str, Value)>;
 
 impl Job for &Args {
-    fn run<P: Platform>(self, platform: P, config: &Config, name: &str) -> Result<()> {
+    fn run<P: Platform>(
+        self,
+        platform: P,
+        config: &Config,
+        _: PortNumber,
+        name: &str,
+    ) -> Result<()> {
         let interrupt = Interrupt::catch()?;
         let mut node = Node::start(platform, config)?;
         let mut wait = |limit, settled: &dyn Fn(&Node<P>) -> bool| match node.wait_for(

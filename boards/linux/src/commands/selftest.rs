@@ -9,7 +9,7 @@ use std::task::Poll;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use bareverbs::{Config, Report};
+use bareverbs::{Config, PortNumber, Report};
 use bareverbs_apps::selftest::{self, Fault, Line, Outcome, Step};
 use bareverbs_apps::task;
 use bareverbs_hal::Platform;
@@ -35,6 +35,12 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
+    let [from, to] =
+        [&args.target.like, &args.report].map(|path| fs::canonicalize(path.as_ref()?).ok());
+    ensure!(
+        from.is_none() || from != to,
+        "--report would overwrite the report that --like reads"
+    );
     args.target.run(&args)
 }
 
@@ -92,7 +98,13 @@ impl ReportFile {
 }
 
 impl Job for &Args {
-    fn run<P: Platform>(self, platform: P, config: &Config, name: &str) -> Result<()> {
+    fn run<P: Platform>(
+        self,
+        platform: P,
+        config: &Config,
+        port: PortNumber,
+        name: &str,
+    ) -> Result<()> {
         let interrupt = Interrupt::catch()?;
         let mut file = ReportFile::create(self)?;
         let echo = |text: &dyn fmt::Display| {
@@ -127,13 +139,7 @@ impl Job for &Args {
         };
         let mut report = Report::new(&mut file);
         report.comment(title);
-        let test = selftest::record(
-            platform,
-            config,
-            self.target.port(),
-            &mut print,
-            &mut report,
-        );
+        let test = selftest::record(platform, config, port, &mut print, &mut report);
         let outcome = task::run_while(test, || interrupt.check());
         if outcome.is_err() {
             report.comment("the self-test was interrupted");

@@ -64,6 +64,23 @@ fn the_port_and_the_link_can_be_chosen_and_a_report_gives_the_same_card() {
         assert!(output.contains("ConnectX-3 Pro"), "{output}");
         assert!(output.contains("port 2: Ethernet, active"), "{output}");
     }
+    let (_, output, _) = bareverbs(&["selftest", "-d", "sim", "--like", first, "--report", second]);
+    assert!(output.contains("port 2: Ethernet, active"), "{output}");
+    let before = fs::read(first).unwrap();
+    let (succeeded, _, errors) =
+        bareverbs(&["selftest", "-d", "sim", "--like", first, "--report", first]);
+    assert!(!succeeded && errors.contains("would overwrite"), "{errors}");
+    assert_eq!(fs::read(first).unwrap(), before);
+    let sensed = on_port_2(&[
+        "selftest",
+        "--auto-sense",
+        "--link",
+        "roce1",
+        "--report",
+        second,
+    ]);
+    assert!(sensed.contains("port 2: Ethernet, active"), "{sensed}");
+    assert!(fs::read_to_string(second).unwrap().contains("SENSE_PORT"));
     let facts = on_port_2(&["info", "--link", "roce1", "--json"]);
     let ports = &serde_json::from_str::<Value>(&facts).unwrap()["ports"];
     assert_eq!(ports.as_array().unwrap().len(), 1);

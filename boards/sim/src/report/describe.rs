@@ -19,7 +19,7 @@ pub(super) fn identity(records: &[Record]) -> Result<(CardType, Profile), Report
     let Some(config) = records.iter().find(|it| matches!(it.entry, Entry::Config)) else {
         return Err(ReportError {
             line: records.first().map_or(1, |record| record.line),
-            problem: "no `config` line follows, so the report does not say which card it is".into(),
+            problem: "no `config` line follows, so the report lacks the bring-up that a card is built from".into(),
         });
     };
     let words: [U32; 64] = config.read();

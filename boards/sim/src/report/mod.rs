@@ -18,6 +18,7 @@ use crate::{LinkLayer, Model, Opcode, Status, Unknowns};
 pub struct Report {
     model: Model,
     cables: [Option<LinkLayer>; 2],
+    port: Option<u8>,
 }
 
 impl Report {
@@ -29,6 +30,11 @@ impl Report {
             node_guid: Model::new(self.model.card_type, serial).node_guid,
             ..self.model.clone()
         }
+    }
+
+    /// The port that was tested, if it is the report of a self-test.
+    pub fn port(&self) -> Option<u8> {
+        self.port
     }
 
     /// What the cable in port 1 or 2 carried, if the card sensed one or had a link.
@@ -115,7 +121,15 @@ impl FromStr for Report {
         }
         mishaps::note(&mut model, &mut profile, &records, &exchanges);
         model.reported = Some(Box::new(profile));
-        Ok(Self { model, cables })
+        let port = records.iter().find_map(|record| match record.entry {
+            Entry::Port(port) => Some(port),
+            _ => None,
+        });
+        Ok(Self {
+            model,
+            cables,
+            port,
+        })
     }
 }
 

@@ -22,6 +22,7 @@ pub struct ReportError {
 
 #[derive(Debug)]
 pub(super) enum Entry {
+    Port(u8),
     Config,
     Command {
         opcode: Opcode,
@@ -60,7 +61,7 @@ impl Entry {
             Self::Done { .. } => area == "out",
             Self::Fault(_) => area == "err",
             Self::Other(own) => *own == Some(area),
-            Self::Guess { .. } | Self::Lost => false,
+            Self::Port(_) | Self::Guess { .. } | Self::Lost => false,
         }
     }
 }
@@ -84,7 +85,7 @@ impl Record {
             return Err(format!("a row cannot be at offset {offset} here"));
         }
         if row.len() != 4 || row.iter().any(|word| word.len() != 8) {
-            return Err("a row has four words of eight digits; was this one cut?".into());
+            return Err("a row has four words of eight digits".into());
         }
         self.dump.resize(start, 0);
         for &word in row {
@@ -111,6 +112,11 @@ fn entry(kind: &str, words: SplitWhitespace) -> Result<Entry, String> {
     let field = |name: &str| find(name).ok_or_else(|| format!("`{kind}` has no `{name}=`"));
     let word = |index| (words.clone().nth(index)).ok_or_else(|| format!("`{kind}` lacks a word"));
     Ok(match kind {
+        "port" => match word(0)? {
+            "1" => Entry::Port(1),
+            "2" => Entry::Port(2),
+            other => return Err(format!("a card has no port {}", quoted(other))),
+        },
         "config" => Entry::Config,
         "cmd" => Entry::Command {
             opcode: Opcode(hex(field("op")?)?),
@@ -153,17 +159,23 @@ pub(super) fn parse(text: &str) -> Result<Vec<Record>, ReportError> {
     let at = |line| move |problem: String| ReportError { line, problem };
     let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
     let mut lines = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
-    let (number, heading) = lines.next().unwrap_or((1, ""));
+    // A mail has a greeting before the report, and a signature after it.
+    let is_heading = |(_, line): &(usize, &str)| line.split_whitespace().take(2).eq(HEADING);
+    let first = lines.clone().next().unwrap_or((1, ""));
+    let (number, heading) = lines.find(is_heading).unwrap_or(first);
     check_heading(heading).map_err(at(number))?;
 
     let mut records = Vec::<Record>::new();
-    for (before, (number, line)) in (1usize..).zip(&mut lines) {
+    let mut before = 1;
+    while let Some((number, line)) = lines.next() {
         let mut words = line.split_whitespace();
         let outcome = match words.next().unwrap_or_default() {
             "end" if words.next() == Some(&before.to_string()) => {
-                return match lines.next() {
+                return match lines.find(is_heading) {
                     None => Ok(records),
-                    Some((number, _)) => Err(at(number)("this follows the report's `end`".into())),
+                    Some((number, _)) => Err(at(number)(
+                        "this follows the report's `end`, and starts another".into(),
+                    )),
                 };
             }
             "end" => Err(format!(
@@ -185,9 +197,17 @@ pub(super) fn parse(text: &str) -> Result<Vec<Record>, ReportError> {
                 })
             }),
         };
-        outcome.map_err(at(number))?;
+        let is_cut = lines.clone().next().is_none() && !line.starts_with("end");
+        let hint = if is_cut {
+            "; the report stops here, so it was cut"
+        } else {
+            ""
+        };
+        outcome.map_err(|problem| at(number)(problem + hint))?;
+        before += 1;
     }
-    Err(at(text.lines().count())(
-        "the report stops here with no `end`: it was cut, or its machine hung".into(),
-    ))
+    Err(at(text.lines().count())(format!(
+        "the report stops here with no `end`: it was cut, or its machine hung. \
+         If it hung, add the line `end {before}`"
+    )))
 }

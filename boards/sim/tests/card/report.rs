@@ -150,6 +150,7 @@ fn a_mailed_or_pasted_report_reads_the_same() {
         plain.replace('\n', "\r\n"),
         plain.replace('\n', " \t\n\n  "),
         plain.replace(' ', "\u{a0}"),
+        format!("Hi,\nthis is what I got:\n\n{plain}\n-- \nAn owner"),
         format!("\u{feff}{}", plain.trim_end()),
     ] {
         assert_eq!(text.parse::<Report>(), Ok(plain.parse().unwrap()));
@@ -175,6 +176,7 @@ fn a_cut_or_foreign_text_is_refused_by_its_line() {
             whole.replace("reset 0.2 register", ""),
             "line 9: this should read `end 6`",
         ),
+        (text("port 3"), "line 7: a card has no port"),
         (whole.repeat(2), "line 10: this follows"),
         (
             whole.replace("reset", "> reset"),
@@ -206,4 +208,17 @@ fn a_cut_or_foreign_text_is_refused_by_its_line() {
         let error = text.parse::<Report>().unwrap_err().to_string();
         assert!(error.starts_with(start), "{error}");
     }
+}
+
+#[test]
+fn the_report_of_a_hung_machine_reads_once_it_has_the_end_that_the_error_gives() {
+    let whole = text("cmd 1.0 NOP op=031 mod=0 in=0");
+    let (hung, end) = whole.trim_end().rsplit_once('\n').unwrap();
+    let error = hung.parse::<Report>().unwrap_err().to_string();
+    assert!(error.ends_with(&format!("add the line `{end}`")), "{error}");
+    let error = hung[..hung.find(" mod=").unwrap()]
+        .parse::<Report>()
+        .unwrap_err()
+        .to_string();
+    assert!(error.ends_with("so it was cut"), "{error}");
 }
