@@ -29,7 +29,7 @@ unload_mlx4() { rmmod mlx4_ib mlx4_core; }
 # bind_card ADDRESS DRIVER, unbind_card ADDRESS: hands one card to a loaded driver, and takes it back.
 bind_card() {
     echo "$2" > "/sys/bus/pci/devices/$1/driver_override"
-    echo "$1" > "/sys/bus/pci/drivers/$2/bind"
+    test -e "/sys/bus/pci/drivers/$2/$1" || echo "$1" > "/sys/bus/pci/drivers/$2/bind"
 }
 unbind_card() {
     echo > "/sys/bus/pci/devices/$1/driver_override"
