@@ -170,9 +170,10 @@ impl Guest {
     }
 
     /// From now on a port may go away under this guest's opensm. One that does so in mid-sweep
-    /// leaves packets unanswered, and the sweep ends in errors.
+    /// leaves packets unanswered, and the sweep ends in errors. An opensm that is stopped before
+    /// they time out evicts them (5401).
     pub fn expect_ports_to_leave(&self) {
-        for code in ["5410", "5411", "3113", "3120", "1A06"] {
+        for code in ["5401", "5410", "5411", "3113", "3120", "1A06"] {
             self.expect_warning(&format!("ERR {code}"));
         }
         self.expect_warning("Errors during initialization");
