@@ -40,6 +40,21 @@ pub(crate) fn read_report(path: &Path) -> Result<Report> {
     report.with_context(|| format!("cannot build a card from {}", shown(path)))
 }
 
+/// A broken rule of a simulated card fails even a run that went well.
+pub(crate) fn ensure_no_violations(simulation: &Simulation) -> Result<()> {
+    let violations: Vec<_> = simulation
+        .take_violations()
+        .iter()
+        .map(ToString::to_string)
+        .collect();
+    ensure!(
+        violations.is_empty(),
+        "the driver broke the card's rules:\n{}",
+        violations.join("\n")
+    );
+    Ok(())
+}
+
 #[derive(Clone, Copy)]
 enum Device {
     Pci(PciAddress),
@@ -166,16 +181,7 @@ impl Target {
             machine
         };
         let outcome = job.run(machine.platform(), config, port, "a simulated card");
-        let violations: Vec<_> = simulation
-            .take_violations()
-            .iter()
-            .map(ToString::to_string)
-            .collect();
-        ensure!(
-            violations.is_empty(),
-            "the driver broke the card's rules:\n{}",
-            violations.join("\n")
-        );
+        ensure_no_violations(&simulation)?;
         outcome
     }
 }

@@ -9,6 +9,7 @@ use bareverbs_sim::{Cable, Direction, Faults, Host, SimPlatform, Simulation};
 
 use super::Args;
 use crate::interrupt::{Interrupt, Interrupted};
+use crate::target::ensure_no_violations;
 
 type SimNode = Node<SimPlatform>;
 
@@ -118,23 +119,14 @@ impl Bench {
         (forward.frames + back.frames, forward.lost + back.lost)
     }
 
-    /// Ends the simulation. A broken rule of the hardware fails even a run that went well.
+    /// Ends the simulation.
     pub(super) fn finish(self, outcome: Result<()>) -> Result<()> {
         let (sent, lost) = self.packets();
         let Self {
             a, b, simulation, ..
         } = self;
         drop((a, b));
-        let violations: Vec<_> = simulation
-            .take_violations()
-            .iter()
-            .map(ToString::to_string)
-            .collect();
-        ensure!(
-            violations.is_empty(),
-            "the driver broke the hardware's rules:\n{}",
-            violations.join("\n")
-        );
+        ensure_no_violations(&simulation)?;
         match outcome {
             Err(error) if lost > 0 && !error.is::<Interrupted>() => {
                 bail!("{error:#} (with this --loss the cable lost {lost} of {sent} packets)")
