@@ -38,6 +38,7 @@
 //! | `srq` | Shared receive queues, and XRC | Yes |
 //! | `subnet-manager` | A small subnet manager | Yes |
 //! | `vfio` | `hal::vfio`, the platform for a Linux process | |
+//! | `verbs-cm` | `verbs_cm`, which connects queue pairs that the program owns | |
 //! | `smoltcp-014` | An Ethernet port as a device of smoltcp 0.14 | |
 //! | `log` | Logs, through `log` | |
 //! | `defmt` | Logs, through `defmt`, and `defmt::Format` for identifiers and errors | |
@@ -106,6 +107,8 @@ pub use event::{ConnectionState, Event, NodeState};
 pub use id::ConnectionId;
 #[cfg(feature = "ip")]
 pub use net::{Error as IpError, Group, IpAddress, ParseIpAddressError};
+#[cfg(feature = "verbs-cm")]
+pub use node::verbs_cm;
 pub use node::{Agreed, Incoming, Listener, Node, POLL_INTERVAL};
 pub use options::Options;
 pub use report::{Record, Report};

@@ -11,7 +11,7 @@ use crate::Transport;
 use crate::cm::Offer;
 
 /// The key of Linux's UDP port space.
-const DATAGRAM_KEY: QKey = QKey::new(0x0123_4567);
+pub(crate) const DATAGRAM_KEY: QKey = QKey::new(0x0123_4567);
 
 /// Any shorter, and a busy fabric would pass for a dead peer.
 const SHORTEST_KEEP_ALIVE: Duration = Duration::from_millis(100);

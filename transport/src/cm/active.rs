@@ -254,6 +254,8 @@ impl Cm {
         let slot = &mut self.slots[index];
         (slot.remote_id, slot.remote_guid) = (rep.ids.local.get(), guid);
         slot.keep(Stage::Opening, &rep.private_data);
+        #[cfg(feature = "verbs-cm")]
+        slot.note_reply(rep);
         let agreement = &mut slot.agreement;
         agreement.remote_qpn = qpn;
         agreement.remote_qkey = QKey::new(rep.qkey.get());

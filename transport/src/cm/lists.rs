@@ -27,6 +27,8 @@ const LANES: usize = Lane::RemoteQpn as usize + 1;
 pub(super) enum List {
     Transmit,
     Changed,
+    #[cfg(feature = "verbs-cm")]
+    ChangedForProgram,
     Vacant,
     /// Released, and disconnecting or in timewait, oldest first.
     Reclaimable,
@@ -42,7 +44,7 @@ pub(super) enum List {
     ByRemoteQpn(u32),
 }
 
-const SINGLE_LISTS: usize = 4;
+const SINGLE_LISTS: usize = 4 + cfg!(feature = "verbs-cm") as usize;
 const TIMER_LISTS: usize = MAX_EXPONENT as usize + 1;
 const INDEXES: usize = 3;
 
@@ -103,6 +105,8 @@ impl Lists {
             List::Changed => (1, Lane::Changed),
             List::Vacant => (2, Lane::Queue),
             List::Reclaimable => (3, Lane::Queue),
+            #[cfg(feature = "verbs-cm")]
+            List::ChangedForProgram => (4, Lane::Changed),
             List::Timer(exponent) => (SINGLE_LISTS + usize::from(exponent), Lane::Timer),
             List::ByLocalId(hash) => (bucket(0, hash), Lane::LocalId),
             List::ByRemoteId(hash) => (bucket(1, hash), Lane::RemoteId),

@@ -34,6 +34,8 @@ mod table;
 mod tests;
 mod timers;
 mod types;
+#[cfg(feature = "verbs-cm")]
+mod verbs;
 
 use bareverbs_hal::{Instant, OutOfTableMemory, Table, TableMemory};
 use bareverbs_mlx4::{Guid, Mtu};
@@ -49,6 +51,8 @@ use slot::Slot;
 pub use reject::RejectReason;
 pub use service::{PortSpace, ServiceId};
 pub(crate) use service::{Service, source_of};
+#[cfg(feature = "verbs-cm")]
+pub(crate) use service::{make_header, read_address};
 pub(crate) use types::{Agreement, ConnectionId, Ending, ListenerId, Offer, Request, State};
 pub use types::{CmMessage, Error, Stage, Transport};
 
@@ -233,7 +237,7 @@ impl Cm {
         let slot = &mut self.slots[index];
         slot.set_state(state);
         if slot.held && !self.lists.is_linked(Lane::Changed, index) {
-            self.lists.push(List::Changed, index);
+            self.lists.push(slot.changes(), index);
         }
     }
 

@@ -301,6 +301,8 @@ impl Cm {
         if let Some(req) = incoming.req {
             take_path(&mut slot.agreement.path, req);
             take_terms(slot, req);
+            #[cfg(feature = "verbs-cm")]
+            slot.note_request(req);
         }
         self.index_by_peer(index);
         self.arm(now, index, SERVICE_TIMEOUT);

@@ -161,7 +161,7 @@ fn covers(bound: Gid, address: Gid) -> bool {
 }
 
 /// One of the header's two addresses, in its mapped form.
-fn read_address(header: &IpHeader, bytes: &[u8; 16]) -> Option<Gid> {
+pub(crate) fn read_address(header: &IpHeader, bytes: &[u8; 16]) -> Option<Gid> {
     match (header.version, header.ip.version()) {
         (0, IPV4) => Some(mapped(Gid::read(bytes))),
         (0, IPV6) => Some(Gid::read(bytes)),
@@ -176,7 +176,7 @@ pub(crate) fn source_of(header: &IpHeader) -> Option<SocketAddr> {
 }
 
 /// None if the addresses are of different versions.
-pub(super) fn make_header(source: SocketAddr, destination: IpAddr) -> Option<IpHeader> {
+pub(crate) fn make_header(source: SocketAddr, destination: IpAddr) -> Option<IpHeader> {
     let bytes = |address| match address {
         IpAddr::V4(address) => address.to_ipv6_compatible().octets(),
         IpAddr::V6(address) => address.octets(),

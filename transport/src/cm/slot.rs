@@ -3,6 +3,7 @@
 use bareverbs_hal::Instant;
 use bareverbs_mlx4::Guid;
 
+use super::lists::List;
 use super::{Agreement, CmMessage, Offer, RejectReason, Service, Stage, State, Transport};
 use crate::wire::cm::{Ids, Rej, RejCause, SidrRep, attribute};
 use crate::wire::{Layout, Mad, class, method};
@@ -16,6 +17,11 @@ pub(super) struct Slot {
     /// Whether the program has a `ConnectionId` for it.
     pub(super) held: bool,
     pub(super) passive: bool,
+    /// Its queue pair is the program's, and not the node's.
+    #[cfg(feature = "verbs-cm")]
+    pub(super) is_programs: bool,
+    #[cfg(feature = "verbs-cm")]
+    pub(super) peer_offer: super::verbs::PeerOffer,
     pub(super) service: Service,
     /// How many bytes of the peer's first private data are an IP header.
     pub(super) header_bytes: usize,
@@ -42,6 +48,15 @@ pub(super) struct Slot {
 impl Slot {
     pub(super) fn is_lookup(&self) -> bool {
         self.offer.transport == Transport::Ud
+    }
+
+    /// Where its holder hears of changes.
+    pub(super) fn changes(&self) -> List {
+        #[cfg(feature = "verbs-cm")]
+        if self.is_programs {
+            return List::ChangedForProgram;
+        }
+        List::Changed
     }
 
     pub(super) fn set_state(&mut self, state: State) {

@@ -49,6 +49,8 @@ pub struct IpAddress {
     pub(crate) vlan: Option<u16>,
     pub(crate) partition: Option<PKey>,
     pub(crate) roce: Option<RoceVersion>,
+    #[cfg(feature = "verbs-cm")]
+    is_unique: bool,
 }
 
 impl IpAddress {
@@ -62,6 +64,8 @@ impl IpAddress {
             vlan: None,
             partition: None,
             roce: None,
+            #[cfg(feature = "verbs-cm")]
+            is_unique: false,
         }
     }
 
@@ -103,6 +107,23 @@ impl IpAddress {
             roce: Some(version),
             ..self
         }
+    }
+
+    /// Vouches that no other host has it, so that the port uses it without asking first.
+    #[cfg(feature = "verbs-cm")]
+    pub const fn unique(self) -> Self {
+        Self {
+            is_unique: true,
+            ..self
+        }
+    }
+
+    pub(super) fn needs_probes(&self) -> bool {
+        #[cfg(feature = "verbs-cm")]
+        if self.is_unique {
+            return false;
+        }
+        true
     }
 
     /// The address alone.
@@ -173,7 +194,7 @@ impl IpAddress {
     }
 
     /// How well it suits as the source for `destination`; None if that cannot be reached from it.
-    pub(super) fn rank_for(&self, destination: IpAddr) -> Option<u8> {
+    pub(crate) fn rank_for(&self, destination: IpAddr) -> Option<u8> {
         if self.is_on_link(destination) {
             return Some(self.prefix_length + 1);
         }

@@ -115,7 +115,7 @@ impl Claim {
             self.gateway_misses = GATEWAY_DOUBLINGS.min(self.gateway_misses + 1);
             return Some(Message::Ask { source, target });
         }
-        if self.probes < PROBES {
+        if self.probes < PROBES && own.needs_probes() {
             (self.probes, self.due) = (self.probes + 1, now + PROBE_INTERVAL);
             return Some(Message::Probe(source));
         }

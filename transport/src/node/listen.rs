@@ -120,7 +120,7 @@ impl<P: Platform> Node<P> {
             .and_then(|id| self.incoming(id)))
     }
 
-    fn listening(&self, listener: Listener) -> Result<cm::ListenerId, Error> {
+    pub(super) fn listening(&self, listener: Listener) -> Result<cm::ListenerId, Error> {
         match listener.node == self.serial && self.cm.is_listening(listener.id) {
             true => Ok(listener.id),
             false => Err(Error::StaleHandle),

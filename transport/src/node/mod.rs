@@ -10,6 +10,7 @@
 //! | Ports and partitions | `port`, `pkeys`, `partitions` |
 //! | Paths | `resolve`, `addressing` |
 //! | IPoIB and RoCE | `network` |
+//! | All this for queue pairs that the program owns | `verbs_cm` |
 
 mod addressing;
 mod blocking;
@@ -33,6 +34,8 @@ mod recorder;
 mod resolve;
 mod rtu;
 mod slots;
+#[cfg(feature = "verbs-cm")]
+pub mod verbs_cm;
 mod watch;
 mod worklist;
 

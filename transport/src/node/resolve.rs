@@ -84,7 +84,7 @@ impl<P: Platform> Node<P> {
     ///
     /// It is asked again after each [`Resolver::retry_all`] until it is ready, and must become ready
     /// in bounded time.
-    fn resolve(
+    pub(super) fn resolve(
         &mut self,
         port: PortNumber,
         host: Host,

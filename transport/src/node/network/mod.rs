@@ -15,6 +15,8 @@ mod multicast;
 #[cfg(feature = "roce")]
 mod roce;
 mod setup;
+#[cfg(feature = "verbs-cm")]
+mod verbs_cm;
 
 use core::time::Duration;
 

@@ -12,11 +12,30 @@ use crate::{Closed, ConnectionId, DeviceError, Error, Group, IpError};
 /// An Ethernet port also listens for the queries about a group, and for those about all groups.
 const FILTERS_PER_GROUP: usize = 2;
 
-/// An endpoint's membership of a group.
+/// For whom a port is in a group.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Owner {
+    Endpoint(ConnectionId),
+    /// The program's own queue pairs, which know the group by this name.
+    #[cfg(feature = "verbs-cm")]
+    Program(Group, crate::PortSpace),
+}
+
+impl Owner {
+    fn endpoint(self) -> Option<ConnectionId> {
+        match self {
+            Self::Endpoint(endpoint) => Some(endpoint),
+            #[cfg(feature = "verbs-cm")]
+            Self::Program(..) => None,
+        }
+    }
+}
+
+/// A membership of a group.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(all(feature = "ipoib", feature = "roce")), allow(dead_code))]
 pub(super) struct Member {
-    endpoint: ConnectionId,
+    owner: Owner,
     group: Group,
     port: PortNumber,
     partition: PKey,
@@ -36,11 +55,17 @@ impl Member {
             && [self.gid, super::ipoib::broadcast_group(self.partition)].contains(&gid)
     }
 
+    #[cfg(feature = "verbs-cm")]
+    pub(super) fn is(&self, owner: Owner, port: PortNumber) -> bool {
+        (self.owner, self.port) == (owner, port)
+    }
+
     pub(super) fn take_event(&mut self) -> Option<crate::Event> {
         let has_changed = core::mem::take(&mut self.has_changed);
+        let endpoint = self.owner.endpoint()?;
         Some(match self.outcome.filter(|_| has_changed)? {
-            Ok(_) => crate::Event::GroupRejoined(self.endpoint, self.group),
-            Err(why) => crate::Event::GroupLost(self.endpoint, self.group, why),
+            Ok(_) => crate::Event::GroupRejoined(endpoint, self.group),
+            Err(why) => crate::Event::GroupLost(endpoint, self.group, why),
         })
     }
 
@@ -67,18 +92,20 @@ impl<P: Platform> Node<P> {
         endpoint: impl Into<ConnectionId>,
         group: impl Into<Group>,
     ) -> Result<Pending<Destination>, Error> {
-        let member = self.member(endpoint.into(), group.into())?;
-        let is_it = |old: &Member| (old.endpoint, old.gid) == (member.endpoint, member.gid);
+        let endpoint = endpoint.into();
+        let member = self.member(endpoint, group.into())?;
+        let is_it = |old: &Member| (old.owner, old.gid) == (member.owner, member.gid);
         // Recorded first, so that a join that is given up half-way is left with the endpoint.
         if !self.network.members.iter().any(is_it) {
             self.add_member(member)?;
+            self.slots.get_mut(endpoint)?.terms.policy.partition = Some(member.partition);
         }
         let joined = self.group_path(&member).and_then(|mut path| {
-            let slot = self.slots.get(member.endpoint)?;
+            let slot = self.slots.get(endpoint)?;
             slot.terms.policy.mark(&mut path.av);
             let card_path = self.full_card_path(&path)?;
             let destination = Destination::new(slot.pd()?, &card_path, Qpn::MULTICAST, member.qkey);
-            let qpn = member.endpoint.qp().number();
+            let qpn = endpoint.qp().number();
             let attached = self.device.attach_multicast(qpn, member.gid)?;
             for own in self.network.members.iter_mut().filter(|old| is_it(old)) {
                 own.outcome = Some(Ok(path.av.remote_lid));
@@ -102,8 +129,9 @@ impl<P: Platform> Node<P> {
         if !self.slots.get(endpoint)?.is_datagram() {
             return Err(Error::NotDatagram);
         }
-        let is_it =
-            |old: &Member| old.endpoint == endpoint && [old.group, old.gid.into()].contains(&group);
+        let is_it = |old: &Member| {
+            old.owner == Owner::Endpoint(endpoint) && [old.group, old.gid.into()].contains(&group)
+        };
         let Some(gid) = self
             .network
             .members
@@ -120,10 +148,15 @@ impl<P: Platform> Node<P> {
 
     /// Leaves the groups of an endpoint whose queue pair is gone.
     pub(in crate::node) fn leave_groups(&mut self, index: usize) {
-        self.forget_members(&|member| member.endpoint.index() == index);
+        self.forget_members(&|member| {
+            member
+                .owner
+                .endpoint()
+                .is_some_and(|id| id.index() == index)
+        });
     }
 
-    fn add_member(&mut self, member: Member) -> Result<(), Error> {
+    pub(super) fn add_member(&mut self, member: Member) -> Result<(), Error> {
         let is_ethernet = self.port(member.port)?.link_layer == LinkLayer::Ethernet;
         let (most, needed_by_ip) = (
             self.network.filters.capacity(),
@@ -139,19 +172,18 @@ impl<P: Platform> Node<P> {
             return Err(IpError::TooManyMemberships(most).into());
         }
         self.network.members.push(member);
-        self.slots.get_mut(member.endpoint)?.terms.policy.partition = Some(member.partition);
         self.subscribe(&member, true);
         Ok(())
     }
 
-    fn forget_members(&mut self, is_leaving: &dyn Fn(&Member) -> bool) {
+    pub(super) fn forget_members(&mut self, is_leaving: &dyn Fn(&Member) -> bool) {
         loop {
             let Some(&gone) = self.network.members.iter().find(|old| is_leaving(old)) else {
                 return;
             };
             self.network
                 .members
-                .retain(|old| (old.endpoint, old.gid) != (gone.endpoint, gone.gid));
+                .retain(|old| !(is_leaving(old) && old.gid == gone.gid));
             self.subscribe(&gone, false);
         }
     }
@@ -199,6 +231,18 @@ impl<P: Platform> Node<P> {
         }
         self.ensure_open(endpoint)?;
         let (port, partition) = (slot.terms.port, slot.terms.policy.entry.1);
+        let (owner, qkey) = (Owner::Endpoint(endpoint), slot.terms.offer.qkey);
+        self.member_of(owner, port, partition, qkey, group)
+    }
+
+    pub(super) fn member_of(
+        &self,
+        owner: Owner,
+        port: PortNumber,
+        partition: PKey,
+        qkey: QKey,
+        group: Group,
+    ) -> Result<Member, Error> {
         let gid = match (group, self.port(port)?.link_layer) {
             (Group::Gid(gid), _) if gid.is_multicast() => gid,
             #[cfg(feature = "ipoib")]
@@ -243,13 +287,13 @@ impl<P: Platform> Node<P> {
             _ => None,
         };
         Ok(Member {
-            endpoint,
+            owner,
             group,
             port,
             partition,
             vlan,
             gid,
-            qkey: slot.terms.offer.qkey,
+            qkey,
             outcome: None,
             has_changed: false,
         })
@@ -267,7 +311,7 @@ impl<P: Platform> Node<P> {
         Ok(source.ok_or(Closed::NoRoute(group.to_ip()))?)
     }
 
-    fn group_path(&mut self, member: &Member) -> Result<Path, Error> {
+    pub(super) fn group_path(&mut self, member: &Member) -> Result<Path, Error> {
         let port = member.port;
         match self.port(port)?.link_layer {
             #[cfg(feature = "ipoib")]

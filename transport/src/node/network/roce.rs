@@ -21,7 +21,7 @@ use crate::net::{HOP_LIMIT, LinkAddress, MAX_ADDRESSES};
 use crate::path::{AddressVector, Ethernet, Path};
 use crate::{Closed, DeviceError, IpAddress, RoceVersion};
 
-const VERSIONS: [RoceVersion; 2] = [RoceVersion::V1, RoceVersion::V2];
+pub(super) const VERSIONS: [RoceVersion; 2] = [RoceVersion::V1, RoceVersion::V2];
 const LINK_LOCAL_PREFIX: u8 = 64;
 /// The link header with a VLAN tag, and the checksum.
 const FRAME_OVERHEAD: usize = 22;
