@@ -1,0 +1,115 @@
+//! What the library needs of firmware: a card. There are no threads, so whatever waits polls it.
+
+use alloc::boxed::Box;
+use core::ffi::c_int;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use core::sync::atomic::{AtomicI32, AtomicUsize};
+use core::time::Duration;
+
+use bareverbs::hal::CoherentBus;
+use bareverbs::{Config, IpAddress, Platform};
+
+use crate::abi::{EBUSY, ENODEV, EOPNOTSUPP};
+use crate::card::Card;
+use crate::device::Device;
+use crate::error::{Error, Result, ensure};
+use crate::lock::SpinLock;
+pub(crate) use crate::lock::{Held as MutexGuard, SpinLock as Mutex};
+
+pub(crate) type PthreadMutex = [u8; 0];
+pub(crate) type PthreadCond = [u8; 0];
+
+static DEVICE: SpinLock<Option<&'static Device>> = SpinLock::new(None);
+
+/// The `errno` of the freestanding header.
+#[unsafe(export_name = "bareverbs_errno")]
+static ERRNO: AtomicI32 = AtomicI32::new(0);
+
+/// Starts the card behind C's calls, with these IP `addresses`, and waits until it runs.
+pub fn start(
+    platform: impl Platform<Bus = CoherentBus>,
+    config: &Config,
+    addresses: &[IpAddress],
+) -> Result<()> {
+    ensure(device().is_err(), EBUSY, "the library has a card already")?;
+    // SAFETY: that is its own bus.
+    let mut core = Device::start(unsafe { Card::new(platform) }, config)?;
+    (addresses.iter()).try_for_each(|&address| core.node.add_address(address))?;
+    *DEVICE.lock() = Some(Box::leak(Box::new(Device::new(core, Host))));
+    Ok(())
+}
+
+pub(crate) fn device() -> Result<&'static Device> {
+    (*DEVICE.lock()).ok_or(Error::new(ENODEV, "the firmware has started no card"))
+}
+
+/// The program has found nothing to do, so the node can have a turn.
+pub(crate) fn idle() {
+    if let Ok(device) = device() {
+        device.core.lock().progress();
+    }
+}
+
+pub(crate) struct Host;
+
+impl Host {
+    pub(crate) fn wake(&self) {}
+}
+
+pub(crate) struct Semaphore(AtomicUsize);
+
+impl Semaphore {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self(AtomicUsize::new(0)))
+    }
+
+    pub(crate) fn fd(&self) -> c_int {
+        -1
+    }
+
+    pub(crate) fn give(&self) {
+        self.0.fetch_add(1, AcqRel);
+    }
+
+    pub(crate) fn take(&self) -> Result<()> {
+        while self.0.load(Acquire) == 0 {
+            idle();
+        }
+        self.try_take();
+        Ok(())
+    }
+
+    pub(crate) fn try_take(&self) {
+        _ = self
+            .0
+            .try_update(AcqRel, Acquire, |count| count.checked_sub(1));
+    }
+}
+
+pub(crate) struct Uncancellable;
+
+impl Uncancellable {
+    pub(crate) fn begin() -> Self {
+        Self
+    }
+}
+
+/// A panic goes to the firmware's handler, which does not return.
+#[inline]
+pub(crate) fn contain<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    body()
+}
+
+pub(crate) fn set_errno(errno: c_int) {
+    ERRNO.store(errno, Relaxed);
+}
+
+pub(crate) fn pause(_: Duration) {}
+
+pub(crate) fn relax(_tries: u32) {
+    core::hint::spin_loop();
+}
+
+pub(crate) fn file_identity(_fd: c_int) -> Result<(u64, u64)> {
+    Err(Error::new(EOPNOTSUPP, "firmware has no files"))
+}
