@@ -146,6 +146,15 @@ pub enum Error {
     /// MSI-X is not available.
     #[error("the platform offers no MSI-X interrupts: poll instead")]
     NoInterrupts,
+    /// The platform cannot make a notifier.
+    #[error("the platform makes no notifiers: poll, or supply one")]
+    NoNotifier,
+    /// The kernel would not make a notifier's descriptor.
+    #[error("no file descriptor for a notifier (errno {errno}): see `ulimit -n`")]
+    NoDescriptor {
+        /// The kernel's reason.
+        errno: i32,
+    },
 }
 
 impl Error {

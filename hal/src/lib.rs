@@ -25,6 +25,7 @@ mod coherent;
 mod dma;
 mod error;
 mod mmio;
+mod notifier;
 mod pci_address;
 mod pci_config;
 mod platform;
@@ -41,6 +42,9 @@ pub use coherent::Coherent;
 pub use dma::{BusAddress, DmaAccess, DmaBlock, DmaKind, Pinned};
 pub use error::Error;
 pub use mmio::Mmio;
+#[cfg(all(feature = "std", target_os = "linux"))]
+pub use notifier::EventFd;
+pub use notifier::{Flag, Notifier, Notify};
 pub use pci_address::{ParsePciAddressError, PciAddress};
 pub use pci_config::find_express;
 pub use platform::Platform;

@@ -4,8 +4,8 @@ use core::alloc::Layout;
 use core::ptr::NonNull;
 
 use crate::{
-    Bar, BarIndex, BarUse, Bus, BusAddress, DmaAccess, DmaBlock, DmaKind, Error, Instant, Pinned,
-    TableMemory,
+    Bar, BarIndex, BarUse, Bus, BusAddress, DmaAccess, DmaBlock, DmaKind, Error, Instant, Notifier,
+    Pinned, TableMemory,
 };
 
 /// One PCI function and the machine around it.
@@ -31,6 +31,10 @@ pub unsafe trait Platform: TableMemory + Send + 'static {
     type Bar: Bar;
     /// Ordering and cache rules; zero-sized on most platforms.
     type Bus: Bus;
+
+    /// Whether it implements [`notifier`](Self::notifier) and [`enable_msix`](Self::enable_msix).
+    /// Polling alone is enough, and an image for a platform without them holds no code for sleeping.
+    const INTERRUPTS: bool = false;
 
     /// Reads the configuration dword at `offset`, a multiple of 4.
     ///
@@ -121,6 +125,22 @@ pub unsafe trait Platform: TableMemory + Send + 'static {
 
     /// Fills `bytes` with values that a peer cannot predict and that differ between boots.
     fn fill_entropy(&mut self, bytes: &mut [u8]) -> Result<(), Error>;
+
+    /// The notifier that MSI-X `vector` raises: the same at each call, and good with MSI-X off.
+    fn notifier(&mut self, vector: u16) -> Result<Notifier, Error> {
+        let _ = vector;
+        Err(Error::NoNotifier)
+    }
+
+    /// Turns MSI-X on for the first `vectors`, or as many as it can, and says how many: at least one.
+    /// The driver calls it after each reset of the card.
+    fn enable_msix(&mut self, vectors: u16) -> Result<u16, Error> {
+        let _ = vectors;
+        Err(Error::NoInterrupts)
+    }
+
+    /// Turns MSI-X off, if it is on.
+    fn disable_msix(&mut self) {}
 
     /// Turns on MSI-X vector 0. Polling alone is enough, so a platform need not offer it.
     fn enable_interrupts(&mut self) -> Result<(), Error> {

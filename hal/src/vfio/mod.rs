@@ -6,6 +6,7 @@ mod host;
 mod iommu;
 mod iova;
 mod mapping;
+mod msix;
 mod open_error;
 mod pool;
 mod preflight;
@@ -16,14 +17,13 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{thread, time, vec};
+use std::{thread, time};
 
 use vfio_bindings::bindings::vfio::{VFIO_BASE, VFIO_PCI_CONFIG_REGION_INDEX, VFIO_TYPE};
 use vfio_ioctls::{VfioContainer, VfioDevice};
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use vmm_sys_util::ioctl::ioctl;
 
 use self::bar::MappedBar;
@@ -32,13 +32,14 @@ use self::express::Sizes;
 pub use self::host::{Function, Host};
 use self::iommu::Iommu;
 use self::mapping::Mapping;
+use self::msix::Vectors;
 pub use self::open_error::OpenError;
 use self::pool::Pool;
 pub use self::preflight::Obstacle;
 use crate::pci_config::{BARS, BUS_MASTER, COMMAND, COMMAND_BITS, DECODE_MEMORY};
 use crate::{
-    BarIndex, BarUse, CoherentBus, DmaAccess, DmaBlock, DmaKind, Error, Heap, Instant, PciAddress,
-    Pinned, Platform, TableBlock, TableMemory,
+    BarIndex, BarUse, CoherentBus, DmaAccess, DmaBlock, DmaKind, Error, Heap, Instant, Notifier,
+    PciAddress, Pinned, Platform, TableBlock, TableMemory,
 };
 
 /// vfio-ioctls has a `reset`, but it hides failure.
@@ -56,7 +57,7 @@ pub struct Vfio {
     pool: Pool,
     iommu: Iommu,
     bars: [Option<Arc<MappedBar>>; BARS],
-    interrupt: Option<EventFd>,
+    vectors: Vectors,
     /// The host's choice, which configuration space shows whatever the card has.
     sizes: Sizes,
     /// Whether the card has been seen to have reset itself, and so to have lost them.
@@ -88,11 +89,12 @@ impl Vfio {
         };
         // SAFETY: `device` keeps the descriptor open.
         let descriptor = unsafe { BorrowedFd::borrow_raw(device.as_raw_fd()) };
+        let epoch = time::Instant::now();
         let mut vfio = Self {
             pool: Pool::default(),
             iommu: Iommu::new(container).map_err(kernel("learn the IOMMU's address ranges"))?,
             bars: Default::default(),
-            interrupt: None,
+            vectors: Vectors::new(epoch),
             sizes: Sizes::AFTER_RESET,
             has_lost_sizes: false,
             file: descriptor
@@ -100,7 +102,7 @@ impl Vfio {
                 .map_err(kernel("duplicate the device's descriptor"))?
                 .into(),
             device: Arc::new(device),
-            epoch: time::Instant::now(),
+            epoch,
         };
         let command = vfio.read_config(COMMAND)? & COMMAND_BITS;
         // A card that a killed program left running still has addresses that we are about to map.
@@ -153,6 +155,8 @@ unsafe impl TableMemory for Vfio {
 unsafe impl Platform for Vfio {
     type Bar = VfioBar;
     type Bus = CoherentBus;
+
+    const INTERRUPTS: bool = true;
 
     fn read_config(&mut self, offset: u16) -> Result<u32, Error> {
         let mut word = [0; 4];
@@ -271,37 +275,27 @@ unsafe impl Platform for Vfio {
         Ok(())
     }
 
+    fn notifier(&mut self, vector: u16) -> Result<Notifier, Error> {
+        self.vectors.notifier(vector)
+    }
+
+    fn enable_msix(&mut self, vectors: u16) -> Result<u16, Error> {
+        self.vectors.enable(&self.file, vectors)
+    }
+
+    fn disable_msix(&mut self) {
+        Vectors::disable(&self.file);
+    }
+
     fn enable_interrupts(&mut self) -> Result<(), Error> {
-        let event = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC).map_err(|_| Error::NoInterrupts)?;
-        self.device
-            .enable_msix(vec![&event])
-            .map_err(|_| Error::NoInterrupts)?;
-        self.interrupt = Some(event);
-        Ok(())
+        self.enable_msix(1).map(drop)
     }
 
     fn disable_interrupts(&mut self) {
-        if self.interrupt.take().is_some() {
-            // Closing the device turns MSI-X off in any case.
-            self.device.disable_msix().ok();
-        }
+        self.disable_msix();
     }
 
     fn wait_for_interrupt(&mut self, until: Instant) -> Result<bool, Error> {
-        let event = self.interrupt.as_ref().ok_or(Error::NoInterrupts)?;
-        let left = until.since(self.now());
-        let timeout = libc::timespec {
-            tv_sec: left.as_secs().min(i32::MAX as u64) as _,
-            tv_nsec: left.subsec_nanos() as _,
-        };
-        let mut watched = libc::pollfd {
-            fd: event.as_raw_fd(),
-            events: libc::POLLIN,
-            revents: 0,
-        };
-        // SAFETY: one descriptor and a timeout, which outlive the call. A signal ends the wait
-        // early, so that the program can act on it.
-        unsafe { libc::ppoll(&mut watched, 1, &timeout, ptr::null()) };
-        Ok(event.read().is_ok())
+        Ok(self.notifier(0)?.wait(until))
     }
 }
