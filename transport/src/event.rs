@@ -1,6 +1,6 @@
 //! Where things stand, and the events that say that they have moved.
 
-use crate::{Closed, ConnectionId, DeviceError};
+use crate::{Closed, ConnectionId, DeviceError, Listener};
 
 /// Something that happened, from [`Node::next_event`](crate::Node::next_event).
 ///
@@ -12,6 +12,10 @@ use crate::{Closed, ConnectionId, DeviceError};
 #[non_exhaustive]
 #[doc(alias = "rdma_cm_event")]
 pub enum Event {
+    /// A peer asks for a connection, which [`next_request`](crate::Node::next_request) gives. After
+    /// that call the event comes again if another waits.
+    #[doc(alias = "RDMA_CM_EVENT_CONNECT_REQUEST")]
+    Request(Listener),
     /// The connection can carry data.
     #[doc(alias = "RDMA_CM_EVENT_ESTABLISHED")]
     Connected(ConnectionId),

@@ -90,10 +90,15 @@ mod wire;
 pub use bareverbs_hal as hal;
 pub use bareverbs_hal::{Instant, Platform};
 pub use bareverbs_mlx4 as driver;
-pub use bareverbs_mlx4::queue::{Completion, Failure, PostError, QueueSet, Request};
+pub use bareverbs_mlx4::queue::{
+    Completion, Destination, Failure, GRH_LEN, PostError, QueueSet, Request, Sender, SetOptions,
+    Wake,
+};
+#[cfg(feature = "srq")]
+pub use bareverbs_mlx4::queue::{Srq, SrqOptions, XrcDomain};
 pub use bareverbs_mlx4::{
     Access, Buffer, Error as DeviceError, Exposed, Gid, MemoryError, Mtu, PKey, Pd, Pending,
-    PortNumber, PortState, PortStatus, Profile, ReadOnly, Refused, RemoteSlice, RoceVersion,
+    PortNumber, PortState, PortStatus, Profile, QKey, ReadOnly, Refused, RemoteSlice, RoceVersion,
 };
 pub use {embedded_io, embedded_io_async};
 
@@ -104,12 +109,12 @@ pub use config::Config;
 pub use connection::Connection;
 pub use error::{ChannelError, Closed, Error, Silence};
 pub use event::{ConnectionState, Event, NodeState};
-pub use id::ConnectionId;
+pub use id::{ConnectionId, Listener};
 #[cfg(feature = "ip")]
 pub use net::{Error as IpError, Group, IpAddress, ParseIpAddressError};
 #[cfg(feature = "verbs-cm")]
 pub use node::verbs_cm;
-pub use node::{Agreed, Incoming, Listener, Node, POLL_INTERVAL};
+pub use node::{Agreed, Incoming, Node, POLL_INTERVAL};
 pub use options::Options;
 pub use report::{Record, Report};
 pub use sa::Error as SaError;

@@ -78,7 +78,7 @@ fn covers(len: u64, needed: u32) -> Result<(), PostError> {
 }
 
 /// A [`RemoteSlice`] taken apart, which the compiler then keeps in registers, or not at all.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Remote {
     raddr: u64,
     len: u64,
@@ -104,7 +104,7 @@ impl Remote {
 }
 
 /// A send on a connection.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Message(pub(super) ());
 
 impl Safe for Message {}
@@ -112,7 +112,7 @@ impl Safe for Message {}
 impl Kind for Message {}
 
 /// A send to a [`Destination`].
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Datagram(pub(super) Destination);
 
 impl Safe for Datagram {}
@@ -141,7 +141,7 @@ impl Kind for Datagram {
 
 /// A raw Ethernet frame.
 #[cfg(feature = "roce")]
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Frame(pub(super) ());
 
 #[cfg(feature = "roce")]
@@ -159,7 +159,7 @@ impl Kind for Frame {
 }
 
 /// An RDMA write.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Write(pub(super) Remote);
 
 impl Safe for Write {}
@@ -183,7 +183,7 @@ impl Kind for Write {
 }
 
 /// An RDMA read.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Read(pub(super) Remote);
 
 impl Safe for Read {}
@@ -211,7 +211,7 @@ impl Kind for Read {
 }
 
 /// A compare-and-swap or a fetch-and-add.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Atomic(pub(super) WrOpcode, pub(super) RemoteSlice);
 
 impl Safe for Atomic {}

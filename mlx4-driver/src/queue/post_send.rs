@@ -40,6 +40,32 @@ impl<P: Platform> QueueSet<P> {
         self.post_send(qp, request)
     }
 
+    /// Like [`post`](Self::post), but a refusal hands the whole request back, for another try.
+    #[inline]
+    pub fn try_post<O: Operation + Safe + Copy, D: Payload + Safe>(
+        &mut self,
+        qp: Qp,
+        request: Request<O, D>,
+    ) -> Posted<Request<O, D>> {
+        let (operation, wr_id, ctrl, verbs) = (
+            request.operation,
+            request.wr_id,
+            request.ctrl,
+            request.verbs,
+        );
+        self.post_send(qp, request)
+            .or_else(|Refused { error, value }| {
+                let request = Request {
+                    operation,
+                    data: value,
+                    wr_id,
+                    ctrl,
+                    verbs,
+                };
+                refuse(error, request)
+            })
+    }
+
     /// Like [`post`](Self::post), for any request.
     ///
     /// # Safety

@@ -27,6 +27,8 @@ pub(super) struct Listener {
     backlog: usize,
     shares: [Share; SHARES],
     last_served: usize,
+    /// The program has been told that a request waits, and has yet to ask for it.
+    is_announced: bool,
 }
 
 impl Listener {
@@ -108,6 +110,23 @@ impl Cm {
     /// The transport of the request that [`Cm::take_request`] has to give, if it has one.
     pub(crate) fn waiting_transport(&self, id: ListenerId) -> Option<Transport> {
         Some(self.slots[self.next_waiting(id)?].offer.transport)
+    }
+
+    pub(crate) fn listener_limit(&self) -> usize {
+        self.listeners.len()
+    }
+
+    /// The listener at `index`, if there is one and it has not been announced.
+    pub(crate) fn unannounced(&self, index: usize) -> Option<ListenerId> {
+        let listener = &self.listeners[index];
+        (listener.service.is_some() && !listener.is_announced).then_some(ListenerId {
+            index: index as u32,
+            generation: listener.generation,
+        })
+    }
+
+    pub(crate) fn set_announced(&mut self, id: ListenerId, is_announced: bool) {
+        self.listeners[id.index()].is_announced = is_announced;
     }
 
     /// Whether a request that found no room may find some when it is repeated.

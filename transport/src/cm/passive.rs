@@ -87,6 +87,16 @@ impl Cm {
         })
     }
 
+    /// The peer's address, if the service is by IP.
+    pub(crate) fn peer_ip(&self, id: ConnectionId) -> Option<core::net::SocketAddr> {
+        let slot = &self.slots[self.index(id).ok()?];
+        match slot.service {
+            _ if slot.passive => super::source_of(self.request(id).ok()?.ip_header?),
+            super::Service::Ip { address, .. } => Some(address),
+            _ => None,
+        }
+    }
+
     /// Settles the terms and prepares the reply. Nothing is sent until [`Cm::reply`].
     pub(crate) fn accept(
         &mut self,

@@ -6,8 +6,8 @@ use core::time::Duration;
 use bareverbs_hal::Platform;
 use bareverbs_mlx4::{Pending, PortNumber, PortState};
 
-use super::{Incoming, Listener, Node};
-use crate::{Closed, ConnectionId, ConnectionState, DeviceError, Error, NodeState};
+use super::{Incoming, Node};
+use crate::{Closed, ConnectionId, ConnectionState, DeviceError, Error, Listener, NodeState};
 
 /// What is waited for may be on a queue that raises no interrupt.
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);

@@ -10,14 +10,10 @@ use super::Node;
 use super::connect::OPENING_COMMANDS;
 use crate::options::doublings;
 use crate::wire::cm::IpHeader;
-use crate::{Address, CmError, CmMessage, ConnectionId, Error, RejectReason, Stage, Transport, cm};
-
-/// Names an address that a [`Node`] listens on, until [`Node::stop_listening`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Listener {
-    node: u32,
-    id: cm::ListenerId,
-}
+use crate::{
+    Address, CmError, CmMessage, ConnectionId, Error, Event, Listener, RejectReason, Stage,
+    Transport, cm,
+};
 
 /// A peer's request for a connection, or its look-up of a datagram service.
 ///
@@ -106,18 +102,39 @@ impl<P: Platform> Node<P> {
     #[doc(alias = "rdma_get_request")]
     pub fn next_request(&mut self, listener: Listener) -> Result<Option<Incoming>, Error> {
         let listener = self.listening(listener)?;
-        let Some(transport) = self.cm.waiting_transport(listener) else {
-            return Ok(None);
-        };
-        let is_busy =
-            self.reserve_commands(OPENING_COMMANDS).is_err() && self.device.has_commands();
-        if transport != Transport::Ud && (is_busy || !self.slots.has_place()) {
+        self.cm.set_announced(listener, false);
+        if !self.can_take_request(listener) {
             return Ok(None);
         }
         Ok(self
             .cm
             .take_request(listener)
             .and_then(|id| self.incoming(id)))
+    }
+
+    /// Tells of a listener that has a request to give, once between two calls of `next_request`.
+    pub(super) fn next_request_event(&mut self) -> Option<Event> {
+        let id = (0..self.cm.listener_limit()).find_map(|index| {
+            let id = self.cm.unannounced(index)?;
+            self.can_take_request(id).then_some(id)
+        })?;
+        self.cm.set_announced(id, true);
+        let node = self.serial;
+        Some(Event::Request(Listener { node, id }))
+    }
+
+    fn can_take_request(&mut self, listener: cm::ListenerId) -> bool {
+        let Some(transport) = self.cm.waiting_transport(listener) else {
+            return false;
+        };
+        let is_busy =
+            self.reserve_commands(OPENING_COMMANDS).is_err() && self.device.has_commands();
+        transport == Transport::Ud || (!is_busy && self.slots.has_place())
+    }
+
+    #[allow(dead_code)]
+    pub(crate) fn listener_limit(&self) -> usize {
+        self.cm.listener_limit()
     }
 
     pub(super) fn listening(&self, listener: Listener) -> Result<cm::ListenerId, Error> {

@@ -2,7 +2,7 @@
 //!
 //! | Job | Files |
 //! |---|---|
-//! | The program's calls | `connect`, `listen`, `close`, `blocking` |
+//! | The program's calls | `connect`, `listen`, `peer`, `close`, `blocking` |
 //! | Starting and stopping | `lifecycle`, `footprint`, `card`, `recorder` |
 //! | Each connection's record, and its next step | `slots`, `progress`, `commands`, `handshake` |
 //! | Keep-alive, lingering, and a lost RTU | `watch`, `rtu` |
@@ -27,6 +27,7 @@ mod mad;
 #[cfg(feature = "ip")]
 mod network;
 mod partitions;
+mod peer;
 mod pkeys;
 mod port;
 mod progress;
@@ -56,7 +57,7 @@ use commands::QpCommands;
 pub use connect::Agreed;
 pub(crate) use handshake::Handshake;
 use lifecycle::{Phase, Recovery};
-pub use listen::{Incoming, Listener};
+pub use listen::Incoming;
 use mad::MadLayer;
 use port::Port;
 use resolve::Resolver;
@@ -224,6 +225,7 @@ impl<P: Platform> Node<P> {
             .pop()
             .map(Event::Device)
             .or_else(|| self.slots.next_event())
+            .or_else(|| self.next_request_event())
     }
 
     /// A port's state and addresses. This reads no register.
