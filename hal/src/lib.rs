@@ -24,6 +24,7 @@ mod bus;
 mod coherent;
 mod dma;
 mod error;
+mod list_id;
 mod mmio;
 mod notifier;
 mod pci_address;
@@ -41,6 +42,7 @@ pub use bus::{Bus, CoherentBus};
 pub use coherent::Coherent;
 pub use dma::{BusAddress, DmaAccess, DmaBlock, DmaKind, Pinned};
 pub use error::Error;
+pub use list_id::ListId;
 pub use mmio::Mmio;
 #[cfg(all(feature = "std", target_os = "linux"))]
 pub use notifier::EventFd;
@@ -48,7 +50,7 @@ pub use notifier::{Flag, Notifier, Notify};
 pub use pci_address::{ParsePciAddressError, PciAddress};
 pub use pci_config::find_express;
 pub use platform::Platform;
-pub use shared::Shared;
+pub use shared::{Shared, Vacant};
 #[cfg(feature = "std")]
 pub use table::Heap;
 pub use table::{OutOfTableMemory, Table, TableBlock, TableMemory, TableOwner};

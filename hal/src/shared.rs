@@ -30,6 +30,31 @@ unsafe impl<T: Send + Sync> Send for Shared<T> {}
 // SAFETY: as above.
 unsafe impl<T: Send + Sync> Sync for Shared<T> {}
 
+/// Room for a [`Shared`].
+#[doc(hidden)]
+pub struct Vacant<T>(NonNull<Counted<T>>);
+
+impl<T> Vacant<T> {
+    /// Moves `value` in.
+    #[inline]
+    pub fn fill(self, value: T) -> Shared<T> {
+        let (counted, count) = (ManuallyDrop::new(self).0, AtomicUsize::new(1));
+        // SAFETY: the block has room for one `Counted<T>`.
+        unsafe { counted.write(Counted { value, count }) };
+        Shared {
+            counted,
+            owns: PhantomData,
+        }
+    }
+}
+
+impl<T> Drop for Vacant<T> {
+    fn drop(&mut self) {
+        // SAFETY: `reserve` allocated it, and nothing was put in.
+        unsafe { table::release(self.0.cast(), size_of::<Counted<T>>(), 1) }
+    }
+}
+
 impl<T> Shared<T> {
     /// The table memory that one value takes, for profiles.
     pub const BYTES: usize = Table::<Counted<T>>::bytes_for(1);
@@ -39,17 +64,12 @@ impl<T> Shared<T> {
         memory: &mut dyn TableMemory,
         value: impl FnOnce() -> T,
     ) -> Result<Self, OutOfTableMemory> {
-        let counted = table::allocate(memory, 1)?;
-        let whole = Counted {
-            value: value(),
-            count: AtomicUsize::new(1),
-        };
-        // SAFETY: the block has room for one `Counted<T>`.
-        unsafe { counted.write(whole) };
-        Ok(Self {
-            counted,
-            owns: PhantomData,
-        })
+        Ok(Self::reserve(memory)?.fill(value()))
+    }
+
+    /// Allocates room for a value that cannot be made while `memory` is borrowed.
+    pub fn reserve(memory: &mut dyn TableMemory) -> Result<Vacant<T>, OutOfTableMemory> {
+        table::allocate(memory, 1).map(Vacant)
     }
 
     /// Whether no other clone exists. If so, all that the others did is visible.

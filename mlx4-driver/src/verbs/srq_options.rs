@@ -28,6 +28,12 @@ impl SrqOptions {
         }
     }
 
+    /// How many receives it takes.
+    #[must_use]
+    pub const fn depth(&self) -> u32 {
+        self.depth
+    }
+
     /// Sets the longest scatter list: at least 1.
     pub const fn segments(mut self, segments: u32) -> Self {
         self.segments = if segments == 0 { 1 } else { segments };
