@@ -13,7 +13,9 @@ use crate::output_of;
 const PACKAGES: &str = "linux-image-amd64 tiny-initramfs busybox-static kmod procps pciutils \
     iproute2 iputils-ping iputils-arping ethtool strace rdma-core ibverbs-providers ibverbs-utils \
     rdmacm-utils perftest opensm infiniband-diags python3-pyverbs nvme-cli valgrind libc6-dev \
-    libibverbs-dev librdmacm-dev";
+    libibverbs-dev librdmacm-dev fio libfabric-bin ucx-utils qperf tgt targetcli-fb \
+    open-iscsi shim-signed grub-efi-amd64-signed dracut-core dracut-network jq dosfstools mtools \
+    fdisk";
 /// Left out only to install faster.
 const UNUSED: [&str; 6] = [
     "/usr/share/man/*",
