@@ -29,6 +29,8 @@ counters! {
     register_reads,
     /// Writes to either BAR, doorbells and BlueFlame included.
     register_writes,
+    /// Reads and writes of host memory, whether or not they were allowed.
+    dma_accesses,
     /// Send doorbells.
     doorbells,
     /// CQ arming doorbells.

@@ -23,4 +23,11 @@ pub trait HostMemory: Any + Send {
 
     /// Whether all `len` bytes at `address` can be read and written, without touching them.
     fn is_mapped(&self, address: u64, len: u64) -> bool;
+
+    /// Whether the last fault at `address` came of memory that is still mapped for the card, but
+    /// which its owner no longer has.
+    fn was_taken_away(&self, address: u64) -> bool {
+        let _ = address;
+        false
+    }
 }

@@ -31,6 +31,7 @@
 //! | Break a card or its host, and count what it did | [`SimCard`], [`Fault`] |
 //! | Break a cable, or read and forge its packets | [`Cable`], [`Faults`], [`wire`] |
 //! | Choose another card or machine | [`Model`], [`Host`] |
+//! | Run cards in real time, in one process or in many | `Simulation::real_time`, `Member` |
 //! | Repeat what a real card did | [`Report`] |
 
 mod card;
@@ -41,6 +42,8 @@ mod fabric;
 mod host;
 mod layout;
 mod link;
+#[cfg(target_os = "linux")]
+mod member;
 mod model;
 mod opcode;
 mod profile;
@@ -55,6 +58,8 @@ pub use chip::{FlowControl, TracedCommand};
 pub use counters::Counters;
 pub use fabric::{Direction, Faults, Plug, Traffic};
 pub use link::{LinkLayer, PortState};
+#[cfg(target_os = "linux")]
+pub use member::{Member, MemberOptions, Peer, PortClaim};
 pub use model::{Model, PortMode, Unknowns};
 pub use opcode::{Opcode, Status};
 pub use profile::CardType;

@@ -35,6 +35,8 @@ rules! {
     BusMasterOff,
     /// Memory that firmware or an EQ holds is freed only after it is taken back, or after a reset.
     FreedInUse,
+    /// Registered memory stays mapped for as long as a request or a peer uses it.
+    RegisteredMemoryFreed,
     /// A BAR is used only with memory decoding on, and after a reset only once it is restored.
     DecodingOff,
     /// BARs are sized with memory decoding off.

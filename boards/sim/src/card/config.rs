@@ -25,6 +25,8 @@ const GATEWAY: std::ops::Range<usize> = 0x58..0x60;
 const EXPRESS: usize = 0x60;
 pub(crate) const DEVICE_CONTROL: usize = EXPRESS + 8;
 const MSIX: usize = 0x9c;
+pub(crate) const MSIX_CONTROL: u16 = MSIX as u16 + 2;
+pub(crate) const MSIX_ENABLE: u16 = 1 << 15;
 
 const MEMORY_DECODING: u32 = 1 << 1;
 const BUS_MASTER: u32 = 1 << 2;
@@ -171,6 +173,10 @@ impl ConfigSpace {
 }
 
 impl Card {
+    pub(crate) fn has_msix_on(&self) -> bool {
+        (self.config.word(MSIX) >> u16::BITS) as u16 & MSIX_ENABLE != 0
+    }
+
     /// Reads configuration space.
     pub fn config_read(&mut self, offset: u16, into: &mut [u8]) {
         if self.is_silent() {

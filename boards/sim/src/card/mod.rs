@@ -77,6 +77,12 @@ impl Card {
             .min()
     }
 
+    /// When the next timer of a QP or CQ runs out.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn next_timer(&self) -> Option<Duration> {
+        self.engine.next_timer()
+    }
+
     /// Takes the next MSI-X vector that has fired.
     pub fn take_interrupt(&mut self) -> Option<u16> {
         self.chip.take_interrupt()

@@ -147,6 +147,10 @@ impl EventQueues {
 }
 
 impl Chip {
+    pub(crate) fn has_interrupt(&self) -> bool {
+        !self.eqs.fired.is_empty()
+    }
+
     pub(crate) fn take_interrupt(&mut self) -> Option<u16> {
         self.eqs.fired.pop_first()
     }

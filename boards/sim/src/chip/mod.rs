@@ -74,6 +74,10 @@ pub(crate) struct Chip {
     pub(crate) ports: Vec<Port>,
     /// Injected CQ overruns that have yet to strike, by QP.
     pub(crate) overruns: Countdowns<u32, ()>,
+    /// The link's flow control has no credit, so the QPs get no turn.
+    pub(crate) cable_is_full: bool,
+    /// A card in another process has had no CPU to answer with, so ACK timers start again.
+    pub(crate) peer_is_late: bool,
 }
 
 impl Chip {
@@ -103,6 +107,8 @@ impl Chip {
                 .map(|number| Port::new(&model, number))
                 .collect(),
             overruns: Countdowns::default(),
+            cable_is_full: false,
+            peer_is_late: false,
             model,
         }
     }
@@ -126,6 +132,7 @@ impl Chip {
         into: &mut [u8],
         purpose: impl Display,
     ) -> Result<(), DmaFault> {
+        self.counters.dma_accesses += 1;
         let addresses = address..address.saturating_add(into.len() as u64);
         if self
             .stores
@@ -149,6 +156,7 @@ impl Chip {
         data: &[u8],
         purpose: impl Display,
     ) -> Result<(), DmaFault> {
+        self.counters.dma_accesses += 1;
         let result = if self.bus_master {
             self.host.write(address, data)
         } else {
@@ -173,7 +181,12 @@ impl Chip {
 
     #[cold]
     fn dma_failed(&mut self, access: &str, fault: DmaFault, purpose: &dyn Display) {
-        if self.bus_master {
+        if self.bus_master && self.host.was_taken_away(fault.address) {
+            let message = format_args!(
+                "cannot {access} {purpose}: the program has unmapped or protected that memory while it is registered"
+            );
+            self.violate(Rule::RegisteredMemoryFreed, message);
+        } else if self.bus_master {
             self.violate(
                 Rule::DmaUnmapped,
                 format_args!("cannot {access} {purpose}: {fault}"),

@@ -199,11 +199,14 @@ impl Chip {
             .is_some_and(|port| port.is_open() || idle_signals && !port.open)
     }
 
-    pub(crate) fn set_far_end(&mut self, port: u8, signal: Option<LinkLayer>) {
-        if let Some(port) = self.port_mut(port).filter(|port| port.far_end != signal) {
-            port.far_end = signal;
-            self.advance_links();
-        }
+    /// Says whether the signal has changed.
+    pub(crate) fn set_far_end(&mut self, port: u8, signal: Option<LinkLayer>) -> bool {
+        let Some(port) = self.port_mut(port).filter(|port| port.far_end != signal) else {
+            return false;
+        };
+        port.far_end = signal;
+        self.advance_links();
+        true
     }
 
     /// Brings each link's state into line with its port, its cable and the time.

@@ -74,17 +74,14 @@ impl Agenda {
         qps
     }
 
-    pub(super) fn next_deadline(&self) -> Option<Duration> {
-        let turn = (!self.ready.is_empty()).then_some(self.busy_until);
+    pub(super) fn next_timer(&self) -> Option<Duration> {
+        self.timers.first().map(|(deadline, _)| *deadline)
+    }
+
+    pub(super) fn next_deadline(&self, may_send: bool) -> Option<Duration> {
+        let turn = (may_send && !self.ready.is_empty()).then_some(self.busy_until);
         let sweep = (!self.failed.is_empty())
             .then(|| self.last_sweep + self.sweep_gap.max(SHORTEST_SWEEP_GAP));
-        [
-            turn,
-            sweep,
-            self.timers.first().map(|(deadline, _)| *deadline),
-        ]
-        .into_iter()
-        .flatten()
-        .min()
+        [turn, sweep, self.next_timer()].into_iter().flatten().min()
     }
 }

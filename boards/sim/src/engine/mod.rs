@@ -176,7 +176,7 @@ impl Engine {
                 .into_iter()
                 .for_each(|qp| qp.flush_receives(cx));
         }
-        if now < cx.agenda.busy_until {
+        if now < cx.agenda.busy_until || cx.chip.cable_is_full {
             return;
         }
         let mut sent = 0;
@@ -188,9 +188,14 @@ impl Engine {
         cx.agenda.busy_until = now + Duration::from_nanos(sent as u64 / BYTES_PER_NANOSECOND);
     }
 
+    #[cfg(target_os = "linux")]
+    pub(crate) fn next_timer(&self) -> Option<Duration> {
+        self.agenda.next_timer()
+    }
+
     pub(crate) fn next_deadline(&self, chip: &Chip) -> Option<Duration> {
         if self.outbox.looped.is_empty() {
-            self.agenda.next_deadline()
+            self.agenda.next_deadline(!chip.cable_is_full)
         } else {
             Some(chip.now)
         }

@@ -158,12 +158,6 @@ impl Wiring {
         self.ends
     }
 
-    pub(super) fn direction_from(&self, plug: Plug) -> Option<Direction> {
-        Direction::BOTH
-            .into_iter()
-            .find(|&direction| self.ends[direction as usize] == plug)
-    }
-
     pub(super) fn set_faults(&mut self, direction: Direction, faults: Faults) {
         self.lanes[direction as usize].faults = faults;
     }

@@ -8,8 +8,8 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
-use pcap_file::{DataLink, PcapError, TsResolution};
+use pcap_file::pcap::PcapHeader;
+use pcap_file::{DataLink, Endianness, PcapError, TsResolution};
 use zerocopy::{Immutable, IntoBytes, big_endian, little_endian};
 
 use super::Direction;
@@ -35,9 +35,10 @@ struct ErfHeader {
     wire_length: big_endian::U16,
 }
 
-pub(super) struct Capture {
-    /// Unbuffered, so that the file is whole however the program ends.
-    writer: PcapWriter<File>,
+pub(crate) struct Capture {
+    /// Each record is one write, so that the file is whole however the program ends, and whoever
+    /// else adds to it.
+    file: File,
     failure: Option<io::Error>,
 }
 
@@ -48,22 +49,70 @@ fn io_error(error: PcapError) -> io::Error {
     }
 }
 
+/// Not by the C library, where a thread that holds the cards could be cancelled.
+fn write_all(file: &File, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        bytes = &bytes[rustix::io::retry_on_intr(|| rustix::io::write(file, bytes))?..];
+    }
+    Ok(())
+}
+
 impl Capture {
     pub(super) fn create(path: &Path) -> io::Result<Self> {
+        let capture = Self::in_file(File::create(path)?);
+        capture.write_header().map(|()| capture)
+    }
+
+    fn in_file(file: File) -> Self {
+        Self {
+            file,
+            failure: None,
+        }
+    }
+
+    /// Opens a capture that processes share, each holding a shared lock. If nobody does yet, an
+    /// old one is emptied unless it is to be `kept`.
+    #[cfg(target_os = "linux")]
+    fn open_shared(path: &Path, kept: bool) -> io::Result<Self> {
+        let capture = Self::in_file(File::options().append(true).create(true).open(path)?);
+        let file = &capture.file;
+        if file.try_lock().is_ok() {
+            if !kept && file.metadata()?.is_file() {
+                file.set_len(0)?;
+            }
+            if file.metadata()?.len() == 0 {
+                capture.write_header()?;
+            }
+        }
+        file.lock_shared().map(|()| capture)
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(crate) fn begin_sharing(path: &Path) -> io::Result<File> {
+        Self::open_shared(path, false).map(|capture| capture.file)
+    }
+
+    /// Adds to a shared capture, and says which file that is.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn share(path: &Path) -> io::Result<(Self, [u64; 2])> {
+        use std::os::unix::fs::MetadataExt;
+        let capture = Self::open_shared(path, true)?;
+        let file = capture.file.metadata()?;
+        Ok((capture, [file.dev(), file.ino()]))
+    }
+
+    fn write_header(&self) -> io::Result<()> {
         let header = PcapHeader {
             datalink: DataLink::ERF,
             snaplen: SNAPSHOT_LENGTH,
             ts_resolution: TsResolution::NanoSecond,
+            endianness: Endianness::Little,
             ..PcapHeader::default()
         };
-        let writer = PcapWriter::with_header(File::create(path)?, header).map_err(io_error)?;
-        Ok(Self {
-            writer,
-            failure: None,
-        })
+        header.write_to(&mut &self.file).map(drop).map_err(io_error)
     }
 
-    pub(super) fn record(&mut self, at: Duration, direction: Direction, frame: &Frame) {
+    pub(crate) fn record(&mut self, at: Duration, direction: Direction, frame: &Frame) {
         if self.failure.is_some() {
             return;
         }
@@ -86,9 +135,18 @@ impl Capture {
             lost: 0.into(),
             wire_length: (wire_length as u16).into(),
         };
-        let record = [header.as_bytes(), padding, bytes, checksum].concat();
-        let packet = PcapPacket::new(at, record.len() as u32, &record);
-        self.failure = self.writer.write_packet(&packet).err().map(io_error);
+        let length = u32::from(header.record_length.get());
+        let prefix = [at.as_secs() as u32, at.subsec_nanos(), length, length];
+        let prefix = prefix.map(little_endian::U32::new);
+        let record = [
+            prefix.as_bytes(),
+            header.as_bytes(),
+            padding,
+            bytes,
+            checksum,
+        ]
+        .concat();
+        self.failure = write_all(&self.file, &record).err();
     }
 
     pub(super) fn finish(self) -> io::Result<()> {

@@ -1,17 +1,21 @@
 //! Cards, switches and the cables between them, on one clock.
 
+mod agenda;
 mod cable;
 mod capture;
 mod node;
+mod stepping;
 mod switch;
 
 use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use agenda::Agenda;
+pub(crate) use agenda::Deadlines;
 use cable::Wiring;
 pub use cable::{Direction, Faults, Traffic};
-use capture::Capture;
+pub(crate) use capture::Capture;
 use node::Node;
 use switch::ethernet::EthernetSwitch;
 use switch::infiniband::InfiniBandSwitch;
@@ -38,7 +42,7 @@ impl NodeId {
 /// A port that a cable can be plugged into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Plug {
-    node: NodeId,
+    pub(crate) node: NodeId,
     port: u8,
 }
 
@@ -53,6 +57,9 @@ pub struct Fabric {
     rng: Rng,
     nodes: Vec<Node>,
     cables: Vec<Wiring>,
+    /// By node and port: the cable there, and which way the port sends on it.
+    sockets: Vec<Vec<Option<(usize, Direction)>>>,
+    agenda: Agenda,
     capture: Option<Capture>,
     /// The cables that a capture is limited to.
     captured: Option<Vec<CableId>>,
@@ -62,9 +69,6 @@ impl Fabric {
     /// The most ports that a switch can have.
     pub const MOST_SWITCH_PORTS: u8 = 63;
 
-    /// How many overdue deadlines one call of [`Self::advance`] serves one by one.
-    const CATCH_UP_STEPS: usize = 16;
-
     /// An empty fabric whose faults follow from `seed`.
     pub fn new(seed: u64) -> Self {
         Self {
@@ -72,14 +76,26 @@ impl Fabric {
             rng: Rng::new(seed),
             nodes: Vec::new(),
             cables: Vec::new(),
+            sockets: Vec::new(),
+            agenda: Agenda::default(),
             capture: None,
             captured: None,
         }
     }
 
     fn add(&mut self, node: Node) -> NodeId {
+        self.agenda.touch(self.nodes.len());
         self.nodes.push(node);
+        self.sockets.push(Vec::new());
         NodeId(self.nodes.len() - 1)
+    }
+
+    /// A node at the present time, for the caller to change.
+    fn touch(&mut self, id: NodeId) -> &mut Node {
+        self.agenda.touch(id.0);
+        let node = &mut self.nodes[id.0];
+        node.set_time(self.now);
+        node
     }
 
     /// Adds a card.
@@ -107,7 +123,7 @@ impl Fabric {
 
     /// Makes an end port show a master subnet manager of this priority, or none.
     pub fn set_manager(&mut self, end_port: Plug, priority: Option<u8>) {
-        match &mut self.nodes[end_port.node.0] {
+        match self.touch(end_port.node) {
             Node::EndPort(end) => end.set_manager(priority),
             _ => panic!("{end_port:?} is not an end port"),
         }
@@ -122,8 +138,11 @@ impl Fabric {
         modifier: u32,
         new: Option<[u8; 64]>,
     ) -> Result<[u8; 64], u16> {
-        let answer = self.nodes[plug.node.0].attribute(plug.port, attribute, modifier, new);
-        self.update_carriers();
+        let answer = self
+            .touch(plug.node)
+            .attribute(plug.port, attribute, modifier, new);
+        self.agenda.stirred.insert(plug.node.0);
+        self.settle();
         answer.map_err(|refusal| refusal as u16)
     }
 
@@ -146,14 +165,24 @@ impl Fabric {
 
     /// The card that `id` names.
     pub fn card_mut(&mut self, id: NodeId) -> &mut Card {
-        match &mut self.nodes[id.0] {
+        match self.touch(id) {
             Node::Card(card) => card,
             _ => panic!("{id:?} is not a card"),
         }
     }
 
+    /// Takes the next MSI-X vector that a card has fired. With MSI-X off, all are lost.
+    pub(crate) fn take_interrupt(&mut self, card: NodeId) -> Option<u16> {
+        let card = self.nodes[card.0].card_mut()?;
+        let is_on = card.has_msix_on();
+        std::iter::from_fn(|| card.take_interrupt()).find(|_| is_on)
+    }
+
     /// Every card, in the order they were added.
     pub fn cards_mut(&mut self) -> impl Iterator<Item = &mut Card> {
+        for index in 0..self.nodes.len() {
+            self.touch(NodeId(index));
+        }
         self.nodes.iter_mut().filter_map(|node| match node {
             Node::Card(card) => Some(&mut **card),
             _ => None,
@@ -177,16 +206,20 @@ impl Fabric {
                 plug.port
             );
         }
+        let cable = self.cables.len();
+        for (plug, direction) in [first, second].into_iter().zip(Direction::BOTH) {
+            let (sockets, port) = (&mut self.sockets[plug.node.0], usize::from(plug.port));
+            sockets.resize(sockets.len().max(port + 1), None);
+            sockets[port] = Some((cable, direction));
+        }
         self.cables
             .push(Wiring::new([first, second], self.rng.next_u64()));
-        CableId(self.cables.len() - 1)
+        self.update_carrier(cable);
+        CableId(cable)
     }
 
     fn cable_at(&self, plug: Plug) -> Option<(usize, Direction)> {
-        self.cables
-            .iter()
-            .enumerate()
-            .find_map(|(index, cable)| Some((index, cable.direction_from(plug)?)))
+        *self.sockets[plug.node.0].get(usize::from(plug.port))?
     }
 
     /// Makes a cable misbehave in one direction from now on.
@@ -197,7 +230,8 @@ impl Fabric {
     /// Pulls a cable out, losing what is on it, or plugs it back in.
     pub fn set_plugged(&mut self, cable: CableId, plugged: bool) {
         self.cables[cable.0].set_plugged(plugged);
-        self.update_carriers();
+        (self.agenda.arrivals).set(cable.0, self.cables[cable.0].next_arrival());
+        self.update_carrier(cable.0);
     }
 
     /// What has been put on a cable in one direction.
@@ -220,6 +254,7 @@ impl Fabric {
             capture.record(self.now, direction, &frame);
         }
         self.cables[cable.0].send(self.now, direction, frame);
+        (self.agenda.arrivals).set(cable.0, self.cables[cable.0].next_arrival());
     }
 
     /// Sends a frame from a tap.
@@ -255,74 +290,5 @@ impl Fabric {
     /// Ends the capture, and reports the error that cut it short, if any.
     pub fn finish_capture(&mut self) -> io::Result<()> {
         self.capture.take().map_or(Ok(()), Capture::finish)
-    }
-
-    /// The fabric's clock.
-    pub fn now(&self) -> Duration {
-        self.now
-    }
-
-    /// When [`Self::advance`] next has work, if ever.
-    pub fn next_deadline(&mut self) -> Option<Duration> {
-        self.update_carriers();
-        let arrivals = self.cables.iter().filter_map(Wiring::next_arrival).min();
-        let due = self
-            .nodes
-            .iter()
-            .filter_map(Node::next_deadline)
-            .chain(arrivals)
-            .min();
-        due.map(|due| due.max(self.now))
-    }
-
-    /// Moves the clock to `now`, doing a bounded amount of the work that is due.
-    pub fn advance(&mut self, now: Duration) {
-        // A late caller must not make a timer fire before the packet that would have stopped it.
-        for _ in 0..Self::CATCH_UP_STEPS {
-            match self.next_deadline() {
-                Some(due) if due < now => self.step(due),
-                _ => break,
-            }
-        }
-        self.step(now);
-    }
-
-    /// Jumps to `now` and gives each cable and node one turn.
-    pub(crate) fn step(&mut self, now: Duration) {
-        self.now = self.now.max(now);
-        for cable in &mut self.cables {
-            while let Some((to, frame)) = cable.take_arrived(self.now) {
-                self.nodes[to.node.0].receive(self.now, to.port, frame);
-            }
-        }
-        for index in 0..self.nodes.len() {
-            if let Some(card) = self.nodes[index].card_mut() {
-                card.advance(self.now);
-            }
-            while let Some((port, frame)) = self.nodes[index].take_sent() {
-                self.send(NodeId(index).port(port), frame);
-            }
-        }
-        self.update_carriers();
-    }
-
-    fn update_carriers(&mut self) {
-        for cable in &self.cables {
-            let [first, second] = cable.ends();
-            let layer = |plug: Plug| self.nodes[plug.node.0].layer(plug.port);
-            let joined = cable.is_plugged() && layer(first) == layer(second);
-            for (near, far) in [(first, second), (second, first)] {
-                let node = &self.nodes[far.node.0];
-                let signals = cable.is_plugged() && node.is_open(far.port);
-                let (signal, up) = (
-                    node.layer(far.port).filter(|_| signals),
-                    node.is_up(far.port),
-                );
-                self.nodes[near.node.0].set_far_end(near.port, signal, up);
-                if self.nodes[far.node.0].take_restart(far.port) && joined {
-                    self.nodes[near.node.0].restart_link(near.port);
-                }
-            }
-        }
     }
 }

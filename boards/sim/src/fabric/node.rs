@@ -66,12 +66,28 @@ impl Node {
     }
 
     /// Tells `port` what is at the far end: a signal of some kind, and perhaps a port that has
-    /// trained.
-    pub(super) fn set_far_end(&mut self, port: u8, signal: Option<LinkLayer>, up: bool) {
+    /// trained. Says whether that is news.
+    pub(super) fn set_far_end(&mut self, port: u8, signal: Option<LinkLayer>, up: bool) -> bool {
         if let Self::InfiniBandSwitch(switch) = self {
-            switch.set_carrier(port, signal == Some(LinkLayer::InfiniBand) && up);
-        } else if let Some(card) = self.card_mut() {
-            card.chip.set_far_end(port, signal);
+            switch.set_carrier(port, signal == Some(LinkLayer::InfiniBand) && up)
+        } else {
+            self.card_mut()
+                .is_some_and(|card| card.chip.set_far_end(port, signal))
+        }
+    }
+
+    /// Whether its ports may be sending something else than they were. A switch's are always on.
+    pub(super) fn may_have_signalled(&self) -> bool {
+        match self {
+            Self::InfiniBandSwitch(switch) => switch.has_restarted(),
+            _ => self.card().is_some(),
+        }
+    }
+
+    /// Moves on the clock of a node that had nothing to do meanwhile.
+    pub(super) fn set_time(&mut self, now: Duration) {
+        if let Some(card) = self.card_mut() {
+            card.chip.now = card.chip.now.max(now);
         }
     }
 

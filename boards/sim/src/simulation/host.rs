@@ -34,6 +34,8 @@ pub struct Host {
     pub(super) interrupts: bool,
     pub(super) dma_budget: usize,
     pub(super) watches_stores: bool,
+    /// Whether pinned memory may be gone by the time that the card reaches for it.
+    pub(super) doubts_pins: bool,
     pub(super) breach: Option<Breach>,
 }
 
@@ -48,6 +50,7 @@ impl Default for Host {
             interrupts: true,
             dma_budget: usize::MAX,
             watches_stores: true,
+            doubts_pins: false,
             breach: None,
         }
     }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 
+use super::interrupts::Vectors;
 use super::memory::{Memory, MemoryUse};
 use super::platform::{SimPlatform, TableLedger};
 use super::world::Shared;
@@ -26,6 +27,7 @@ pub(super) struct Machine {
     pub(super) node: NodeId,
     pub(super) entropy: Rng,
     pub(super) tables: &'static TableLedger,
+    pub(super) vectors: Vectors,
     boots: u64,
     allocations: u64,
     refused_allocation: Option<u64>,
@@ -38,6 +40,7 @@ impl Machine {
             node,
             entropy: Rng::new(seed),
             tables,
+            vectors: Vectors::default(),
             boots: 0,
             allocations: 0,
             refused_allocation: None,
@@ -68,7 +71,12 @@ impl SimCard {
     fn with_machine<T>(&self, action: impl FnOnce(&mut Card, &mut Machine) -> T) -> T {
         let world = &mut *self.shared.lock();
         let machine = &mut world.machines[self.index];
-        action(world.fabric.card_mut(machine.node), machine)
+        let card = world.fabric.card_mut(machine.node);
+        let outcome = action(card, machine);
+        if card.chip.has_interrupt() {
+            world.deliver_interrupts(self.index);
+        }
+        outcome
     }
 
     /// Runs `action` on the card itself. `action` must not use the simulation.
@@ -85,6 +93,7 @@ impl SimCard {
             }
             card.config_write(DEVICE_CONTROL as u16, &PCIE_SETTINGS.to_le_bytes());
             card.config_write(CONFIG_COMMAND, &MEMORY_AND_BUS_MASTER.to_le_bytes());
+            machine.vectors = Vectors::default();
             machine.boots
         });
         SimPlatform {
@@ -264,7 +273,11 @@ impl Boot {
         &self.0.0.host
     }
 
-    pub(super) fn shared(&self) -> &Shared {
+    pub(super) fn machine(&self) -> usize {
+        self.0.0.index
+    }
+
+    pub(super) fn shared(&self) -> &Arc<Shared> {
         &self.0.0.shared
     }
 }

@@ -4,6 +4,7 @@ use std::alloc::Layout;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::atomic::{Ordering, fence};
 
 use bareverbs_hal::{BusAddress, DmaAccess, DmaBlock, DmaKind, Error, Pinned};
 
@@ -44,6 +45,8 @@ struct Mapping {
     len: usize,
     writable: bool,
     cached: bool,
+    /// The program may have unmapped it.
+    doubted: bool,
 }
 
 impl Mapping {
@@ -74,6 +77,8 @@ pub(super) struct Memory {
     abandoned: Vec<Range<usize>>,
     /// Bus addresses are handed out in a circle, so that a stale one stays unmapped for long.
     next_address: u64,
+    /// Where the card last found pinned memory gone.
+    taken_away: Option<u64>,
     pub(super) used: MemoryUse,
     pub(super) peak_dma_bytes: usize,
 }
@@ -88,6 +93,7 @@ impl Memory {
             coherent: BTreeMap::new(),
             abandoned: Vec::new(),
             next_address: host.bus_addresses.start,
+            taken_away: None,
             used: MemoryUse::default(),
             peak_dma_bytes: 0,
             host,
@@ -152,6 +158,7 @@ impl Memory {
                 len,
                 writable: true,
                 cached,
+                doubted: false,
             },
             layout.align() as u64,
             0,
@@ -211,6 +218,7 @@ impl Memory {
                 len,
                 writable: access == DmaAccess::ReadWrite,
                 cached: self.caches_payload,
+                doubted: self.host.doubts_pins,
             };
             let Some(bus) = self.map(mapping, page as u64, (cpu % page) as u64) else {
                 self.mappings.retain(|bus, _| !runs.contains(bus));
@@ -348,13 +356,13 @@ impl Memory {
         }
     }
 
-    /// The CPU address of `len` bytes on the bus, and whether they lie behind the cache.
+    /// The CPU address of `len` bytes on the bus, and the run that holds them.
     fn translate(
         &self,
         mut address: u64,
         len: usize,
         write: bool,
-    ) -> Result<(usize, bool), DmaFault> {
+    ) -> Result<(usize, &Mapping), DmaFault> {
         if self.host.has(Breach::TruncatedAddresses) {
             address = u64::from(address as u32);
         }
@@ -371,33 +379,57 @@ impl Memory {
                 address: address.max(end),
             })
         } else {
-            Ok((run.cpu + (address - start) as usize, run.cached))
+            Ok((run.cpu + (address - start) as usize, run))
         }
+    }
+
+    fn fault_unless(&mut self, copied: bool, address: u64) -> Result<(), DmaFault> {
+        self.taken_away = (!copied).then_some(address);
+        copied.then_some(()).ok_or(DmaFault { address })
     }
 }
 
 impl HostMemory for Memory {
     fn read(&mut self, address: u64, into: &mut [u8]) -> Result<(), DmaFault> {
         match self.translate(address, into.len(), false)? {
-            (cpu, true) => self.cache.read_ram(cpu, into),
+            (cpu, run) if run.cached => self.cache.read_ram(cpu, into),
+            (cpu, run) if run.doubted => {
+                // SAFETY: `into` is the simulator's own.
+                let copied = unsafe {
+                    pages::try_copy(cpu, into.as_mut_ptr().expose_provenance(), into.len())
+                };
+                return self.fault_unless(copied, address);
+            }
             // SAFETY: the range lies in a loan, which stays mapped until it is taken back.
-            (cpu, false) => unsafe { pages::read(cpu, into) },
+            (cpu, _) => unsafe { pages::read(cpu, into) },
         }
+        // Another thread may have posted what this read announces.
+        fence(Ordering::Acquire);
         Ok(())
     }
 
     fn write(&mut self, address: u64, data: &[u8]) -> Result<(), DmaFault> {
         // Another thread may be polling the owner bit that this write carries.
-        std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
+        fence(Ordering::Release);
         match self.translate(address, data.len(), true)? {
-            (cpu, true) => self.cache.write_ram(cpu, data),
+            (cpu, run) if run.cached => self.cache.write_ram(cpu, data),
+            (cpu, run) if run.doubted => {
+                // SAFETY: the loan is for writing.
+                let copied =
+                    unsafe { pages::try_copy(data.as_ptr().expose_provenance(), cpu, data.len()) };
+                return self.fault_unless(copied, address);
+            }
             // SAFETY: as for `read`, and the loan is for writing.
-            (cpu, false) => unsafe { pages::write(cpu, data) },
+            (cpu, _) => unsafe { pages::write(cpu, data) },
         }
         Ok(())
     }
 
     fn is_mapped(&self, address: u64, len: u64) -> bool {
         usize::try_from(len).is_ok_and(|len| self.translate(address, len, true).is_ok())
+    }
+
+    fn was_taken_away(&self, address: u64) -> bool {
+        self.taken_away == Some(address)
     }
 }

@@ -1,13 +1,17 @@
-//! Simulated cards inside the test's own process, on virtual time.
+//! Simulated cards inside the test's own process, on virtual time or on the wall clock.
 
 mod access;
 mod cable;
 mod cache;
+mod clock;
 mod host;
+mod interrupts;
 mod machine;
 mod memory;
 mod pages;
 mod platform;
+mod real_time;
+mod turns;
 mod world;
 
 use std::fmt;
@@ -25,6 +29,9 @@ pub use machine::SimCard;
 use memory::Memory;
 pub use memory::MemoryUse;
 pub use platform::SimPlatform;
+pub(crate) use real_time::Outside;
+use real_time::{Pacer, Worker};
+use turns::Cause;
 use world::{IDLE_STEP, Shared};
 
 use crate::{Card, CardType, LinkLayer, Model, NodeId, Plug, Report, Violation};
@@ -53,14 +60,44 @@ impl Switch {
 pub struct Simulation {
     shared: Arc<Shared>,
     seed: u64,
+    worker: Option<Worker>,
 }
 
 impl Simulation {
     /// An empty simulation, in which every random choice follows from `seed`.
     pub fn new(seed: u64) -> Self {
         Self {
-            shared: Arc::new(Shared::new(seed)),
+            shared: Arc::new(Shared::new(seed, None)),
             seed,
+            worker: None,
+        }
+    }
+
+    /// An empty simulation whose cards work by themselves, on the wall clock, until it is dropped.
+    /// Their interrupts come on file descriptors, so any thread or event loop can wait for them.
+    ///
+    /// A run does not repeat, and the order of stores is not checked. Links come up at once.
+    ///
+    /// # Panics
+    /// If the process is out of threads or file descriptors.
+    pub fn real_time(seed: u64) -> Self {
+        Self::try_real_time(seed).expect("a thread and an eventfd for the simulated cards")
+    }
+
+    pub(crate) fn try_real_time(seed: u64) -> io::Result<Self> {
+        let shared = Arc::new(Shared::new(seed, Some(Pacer::new()?)));
+        Ok(Self {
+            worker: Some(Worker::start(&shared)?),
+            shared,
+            seed,
+        })
+    }
+
+    /// Puts `outside` behind the taps of a real-time simulation.
+    pub(crate) fn attach(&self, outside: impl Outside + 'static) {
+        if let Some(pacer) = &mut self.shared.lock().pacer {
+            pacer.outside = Some(Box::new(outside));
+            pacer.wake();
         }
     }
 
@@ -75,13 +112,18 @@ impl Simulation {
     }
 
     /// Adds any card in any host.
-    pub fn add_card_with(&self, model: Model, host: Host) -> SimCard {
+    pub fn add_card_with(&self, mut model: Model, mut host: Host) -> SimCard {
+        if self.worker.is_some() {
+            (host.watches_stores, host.doubts_pins) = (false, true);
+            model.unknowns.ethernet_link_time = model.unknowns.link_training_time;
+        }
         let world = &mut *self.shared.lock();
         let mut card = Card::new(model, world.rng.next_u64(), Memory::new(host.clone()));
         if host.watches_stores {
             card.watch_stores();
         }
         let node = world.fabric.add_card(card);
+        world.machine_at.insert(node, world.machines.len());
         world
             .machines
             .push(Machine::new(node, world.rng.next_u64()));
@@ -198,7 +240,7 @@ impl Simulation {
 
     /// The virtual time, which every platform of this simulation reads too.
     pub fn now(&self) -> Instant {
-        self.shared.lock().now()
+        self.shared.now()
     }
 
     /// Jumps to the next thing that a card or cable has to do, or to `until` if that is sooner.
@@ -206,7 +248,7 @@ impl Simulation {
     /// Call it after polling every program, with the earliest time that one asked for. The clock
     /// moves 1 µs if `until` has passed, and 1 ms if it is [`Instant::NEVER`] and all is idle.
     pub fn step(&self, until: Instant) {
-        self.shared.pause(until);
+        self.shared.pause(until, Cause::Step);
     }
 
     /// Lets the cards and cables run for `duration`.
@@ -291,6 +333,7 @@ impl fmt::Debug for Simulation {
 
 impl Drop for Simulation {
     fn drop(&mut self) {
+        self.worker = None;
         let mut report = String::new();
         for (index, card) in self.shared.lock().fabric.cards_mut().enumerate() {
             report.extend(

@@ -1,6 +1,8 @@
 //! This process's own pages.
 
+use std::io::{PipeReader, PipeWriter, Read};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 
 use bareverbs_hal::{DmaAccess, Error};
@@ -86,4 +88,68 @@ pub(super) unsafe fn write(address: usize, data: &[u8]) {
             data.len(),
         )
     }
+}
+
+/// Has the kernel copy `len` bytes, and says whether it could: where the CPU would raise a signal,
+/// it only fails.
+///
+/// # Safety
+///
+/// Whatever is mapped at `to` may be overwritten.
+pub(super) unsafe fn try_copy(from: usize, to: usize, len: usize) -> bool {
+    let [from, to] = [from, to].map(|address| libc::iovec {
+        iov_base: ptr::with_exposed_provenance_mut(address),
+        iov_len: len,
+    });
+    // SAFETY: the caller's promise; the kernel checks both ranges.
+    #[cfg(target_os = "linux")]
+    match unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) } {
+        // A sandbox forbids the call.
+        -1 if std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT) => {}
+        copied => return copied == len as isize,
+    }
+    // SAFETY: the caller's promise.
+    unsafe { copy_through_pipe(from, to) }
+}
+
+/// # Safety
+///
+/// As for [`try_copy`].
+unsafe fn copy_through_pipe(from: libc::iovec, to: libc::iovec) -> bool {
+    /// What an empty pipe always takes.
+    const PIECE: usize = 4096;
+    thread_local!(static PIPE: Option<(PipeReader, PipeWriter)> = std::io::pipe().ok());
+    let copy = |(reader, writer): &(PipeReader, PipeWriter)| {
+        (0..from.iov_len).step_by(PIECE).all(|offset| {
+            let len = PIECE.min(from.iov_len - offset);
+            let [from, to] = [from, to].map(|range| range.iov_base.wrapping_byte_add(offset));
+            // SAFETY: the kernel checks the range, and only reads it.
+            let written = unsafe { libc::write(writer.as_raw_fd(), from, len) }.max(0) as usize;
+            // SAFETY: the caller's promise; the kernel checks the range.
+            let read = unsafe { libc::read(reader.as_raw_fd(), to, written) }.max(0) as usize;
+            _ = (&*reader).read_exact(&mut [0; PIECE][..written - read]);
+            read == len
+        })
+    };
+    PIPE.try_with(|pipe| pipe.as_ref().is_some_and(copy)) == Ok(true)
+}
+
+#[test]
+fn a_pipe_copies_what_is_mapped_and_survives_what_is_not() {
+    let copy = |from: *const u8, to: *mut u8, iov_len| {
+        let [from, to] = [from.cast_mut(), to].map(|at| libc::iovec {
+            iov_base: at.cast(),
+            iov_len,
+        });
+        // SAFETY: the target is the test's own, or is not mapped.
+        unsafe { copy_through_pipe(from, to) }
+    };
+    let (source, mut target) = (
+        Vec::from_iter((0..10_000).map(|it| it as u8)),
+        vec![0; 10_000],
+    );
+    assert!(!copy(ptr::dangling(), target.as_mut_ptr(), 100));
+    assert!(!copy(source[7..].as_ptr(), ptr::dangling_mut(), 100));
+    assert!(copy(source.as_ptr(), target.as_mut_ptr(), source.len()));
+    assert_eq!(source, target);
 }

@@ -6,18 +6,19 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bareverbs_hal::{
-    BarIndex, BarUse, BusAddress, DmaAccess, DmaBlock, DmaKind, Error, Instant, Pinned, Platform,
-    TableBlock, TableMemory, TableOwner,
+    BarIndex, BarUse, BusAddress, DmaAccess, DmaBlock, DmaKind, Error, Instant, Notifier, Pinned,
+    Platform, TableBlock, TableMemory, TableOwner,
 };
 
 use super::access::{SimBar, SimBus};
+use super::interrupts::{self, Line};
 use super::machine::{Boot, memory};
+use super::turns::Cause;
 use crate::Rule;
-use crate::card::config::CONFIG_BYTES;
+use crate::card::config::{CONFIG_BYTES, MSIX_CONTROL, MSIX_ENABLE};
 
 const WINDOW_ALIGNMENT: u64 = 4096;
-const MSIX_CONTROL: u16 = 0x9e;
-const MSIX_ENABLE: u16 = 1 << 15;
+const MOST_VECTORS: u16 = 64;
 
 /// Counts the table memory of one boot. The HAL needs it to live for ever.
 #[derive(Default)]
@@ -63,15 +64,14 @@ impl<const COHERENT: bool> SimPlatform<COHERENT> {
         });
     }
 
-    fn set_msix(&self, control: u16) {
-        self.boot
-            .with(|card, _| card.config_write(MSIX_CONTROL, &control.to_le_bytes()));
-    }
-
-    fn take_interrupts(&self) -> bool {
-        self.boot
-            .with(|card, _| std::iter::from_fn(|| card.take_interrupt()).count() > 0)
-            == Some(true)
+    fn route(&self, vectors: u16) {
+        let control = if vectors == 0 { 0 } else { MSIX_ENABLE };
+        self.boot.with(|card, machine| {
+            // A host's own bookkeeping tells it that there is nothing to turn off.
+            if std::mem::replace(&mut machine.vectors.routed, vectors) != 0 || vectors != 0 {
+                card.config_write(MSIX_CONTROL, &control.to_le_bytes());
+            }
+        });
     }
 }
 
@@ -113,6 +113,8 @@ unsafe impl<const COHERENT: bool> TableMemory for SimPlatform<COHERENT> {
 unsafe impl<const COHERENT: bool> Platform for SimPlatform<COHERENT> {
     type Bar = SimBar;
     type Bus = SimBus<COHERENT>;
+
+    const INTERRUPTS: bool = true;
 
     fn read_config(&mut self, offset: u16) -> Result<u32, Error> {
         check_config(offset)?;
@@ -197,11 +199,13 @@ unsafe impl<const COHERENT: bool> Platform for SimPlatform<COHERENT> {
     }
 
     fn now(&self) -> Instant {
-        self.boot.shared().lock().now()
+        self.boot.shared().now()
     }
 
     fn pause(&mut self, until: Instant) {
-        self.boot.shared().pause(until);
+        self.boot
+            .shared()
+            .pause(until, Cause::Card(self.boot.machine()));
     }
 
     fn fill_entropy(&mut self, bytes: &mut [u8]) -> Result<(), Error> {
@@ -211,28 +215,50 @@ unsafe impl<const COHERENT: bool> Platform for SimPlatform<COHERENT> {
         filled.ok_or(Error::NoEntropy)
     }
 
-    fn enable_interrupts(&mut self) -> Result<(), Error> {
-        if !self.boot.host().interrupts {
-            return Err(Error::NoInterrupts);
+    fn notifier(&mut self, vector: u16) -> Result<Notifier, Error> {
+        let shared = self.boot.shared();
+        let new = || Line::new(shared, self.boot.machine());
+        let line = self.boot.with(|_, machine| {
+            machine
+                .vectors
+                .lines
+                .entry(vector)
+                .or_insert_with(new)
+                .clone()
+        });
+        Ok(interrupts::notifier(shared, line.unwrap_or_else(new)))
+    }
+
+    fn enable_msix(&mut self, vectors: u16) -> Result<u16, Error> {
+        let offered = self.boot.with(|card, _| card.chip.profile.pci.msix_vectors);
+        let offered = offered.filter(|_| self.boot.host().interrupts);
+        let routed = vectors
+            .min(offered.ok_or(Error::NoInterrupts)?)
+            .clamp(1, MOST_VECTORS);
+        for vector in 0..routed {
+            self.notifier(vector)?;
         }
-        self.set_msix(MSIX_ENABLE);
-        Ok(())
+        self.route(routed);
+        Ok(routed)
+    }
+
+    fn disable_msix(&mut self) {
+        self.route(0);
+    }
+
+    fn enable_interrupts(&mut self) -> Result<(), Error> {
+        self.enable_msix(1).map(drop)
     }
 
     fn disable_interrupts(&mut self) {
-        self.set_msix(0);
+        self.disable_msix();
     }
 
     fn wait_for_interrupt(&mut self, until: Instant) -> Result<bool, Error> {
         if !self.boot.host().interrupts {
             return Err(Error::NoInterrupts);
         }
-        while !self.take_interrupts() {
-            if self.now() >= until {
-                return Ok(false);
-            }
-            self.pause(until);
-        }
-        Ok(true)
+        let notifier = self.notifier(0)?;
+        Ok(notifier.clear() || self.now() < until && notifier.wait(until))
     }
 }

@@ -1,41 +1,76 @@
 //! The state behind every handle of a simulation, its clock, and the taking of turns.
 
-use std::any::Any;
+use std::collections::HashMap;
+use std::ops::{Deref, DerefMut};
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Thread};
 use std::time::Duration;
 
 use bareverbs_hal::Instant;
 
+use super::clock::WallClock;
 use super::machine::Machine;
-use crate::Fabric;
+use super::real_time::Pacer;
+use super::turns::{Cause, Rota, Turns};
 use crate::rng::Rng;
+use crate::{Fabric, NodeId};
 
 /// How far a step goes for a program that asks to be called again at once.
 const BUSY_STEP: Duration = Duration::from_micros(1);
 /// How far a step goes when nobody has a deadline.
 pub(super) const IDLE_STEP: Duration = Duration::from_millis(1);
+/// The longest pause in real time, unless the cards do something.
+const NAP: Duration = Duration::from_micros(500);
+/// What drivers allow a card to come back from a reset, and a little more.
+const RESET_WAIT: Duration = Duration::from_millis(1100);
 
 pub(super) struct World {
     pub(super) fabric: Fabric,
     pub(super) machines: Vec<Machine>,
     pub(super) rng: Rng,
-    turns: Option<Turns>,
-}
-
-/// Blocking programs, of which one runs at a time.
-struct Turns {
-    /// When each program next wants to run; none once it has ended.
-    deadlines: Vec<Option<Instant>>,
-    running: usize,
-    /// The first panic, after which the other programs are unwound.
-    panic: Option<Box<dyn Any + Send>>,
+    /// Only in real time.
+    pub(super) pacer: Option<Pacer>,
+    pub(super) machine_at: HashMap<NodeId, usize>,
+    rota: Arc<Rota>,
+    /// The resets so far, and what may still be skipped of the wait after the last.
+    resets: (u64, Duration),
 }
 
 impl World {
     pub(super) fn now(&self) -> Instant {
         Instant::ZERO + self.fabric.now()
+    }
+
+    /// Passes on what has happened to the cards: to notifiers, and to programs that have paused.
+    pub(super) fn deliver(&mut self) {
+        while let Some(node) = self.fabric.take_stirred() {
+            if let Some(&index) = self.machine_at.get(&node) {
+                self.rota.with(|turns| turns.wake(Cause::Card(index)));
+                self.deliver_interrupts(index);
+            }
+        }
+    }
+
+    pub(super) fn deliver_interrupts(&mut self, index: usize) {
+        let machine = &mut self.machines[index];
+        while let Some(vector) = self.fabric.take_interrupt(machine.node) {
+            machine.vectors.raise(vector);
+        }
+    }
+
+    /// How much of `wait` can be skipped: that after a reset, while no card runs that could tell.
+    fn skippable(&mut self, wait: Duration) -> Duration {
+        let resets = self.fabric.cards_mut().map(|it| it.counters().resets).sum();
+        if resets != self.resets.0 {
+            self.resets = (resets, RESET_WAIT);
+        }
+        if self.fabric.cards_mut().any(|it| it.holds_host_memory()) {
+            self.resets.1 = Duration::ZERO;
+        }
+        let skipped = wait.min(self.resets.1);
+        self.resets.1 -= skipped;
+        skipped
     }
 
     pub(super) fn step(&mut self, until: Instant) {
@@ -50,115 +85,177 @@ impl World {
         });
         let next = self.fabric.next_deadline().into_iter().chain(wanted).min();
         self.fabric.step(next.unwrap_or(now + IDLE_STEP));
+        self.deliver();
     }
 
-    /// Ends the running program's turn. Time moves once every program has had one.
-    fn pass_turn(&mut self, deadline: Option<Instant>) {
-        let Some(turns) = &mut self.turns else { return };
-        let ended = turns.running;
-        turns.deadlines[ended] = deadline;
-        let count = turns.deadlines.len();
-        let mut others = (1..=count).map(|distance| (ended + distance) % count);
-        let Some(next) = others.find(|&program| turns.deadlines[program].is_some()) else {
-            return;
-        };
-        turns.running = next;
-        if let Some(&until) = turns
-            .deadlines
-            .iter()
-            .flatten()
-            .min()
-            .filter(|_| next <= ended)
-        {
+    /// Gives the turn to the next program, and moves the clock until there is one.
+    fn pass_turn(&mut self) -> Option<Thread> {
+        loop {
+            let until = match self.rota.with(Turns::pass)? {
+                Ok(next) => return next,
+                Err(until) => until,
+            };
+            // Only a thread outside the simulation could end such a wait.
+            if until == Instant::NEVER && self.fabric.next_deadline().is_none() {
+                self.rota.with(Turns::wake_all);
+            }
             self.step(until);
+            self.rota.with(|turns| turns.stepped(self.now()));
         }
     }
 }
 
 pub(super) struct Shared {
     world: Mutex<World>,
-    turn_passed: Condvar,
+    pub(super) rota: Arc<Rota>,
+    /// Only in real time.
+    pub(super) clock: Option<WallClock>,
+    /// In real time, the cards' thread has had a turn.
+    pub(super) worked: Condvar,
+}
+
+/// The world at the present time. In real time, what an access makes due is done when this ends.
+pub(super) struct Locked<'a> {
+    world: MutexGuard<'a, World>,
+    clock: Option<&'a WallClock>,
+}
+
+impl Deref for Locked<'_> {
+    type Target = World;
+
+    fn deref(&self) -> &World {
+        &self.world
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut World {
+        &mut self.world
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        let world = &mut *self.world;
+        if let (Some(pacer), Some(clock)) = (&mut world.pacer, self.clock) {
+            pacer.follow_up(&mut world.fabric, clock);
+            world.deliver();
+        }
+    }
 }
 
 impl Shared {
-    pub(super) fn new(seed: u64) -> Self {
+    pub(super) fn new(seed: u64, pacer: Option<Pacer>) -> Self {
+        let clock = pacer.as_ref().map(|_| WallClock::start());
         let mut rng = Rng::new(seed);
         let world = World {
             fabric: Fabric::new(rng.next_u64()),
             machines: Vec::new(),
             rng,
-            turns: None,
+            pacer,
+            machine_at: HashMap::new(),
+            rota: Arc::default(),
+            resets: (0, Duration::ZERO),
         };
         Self {
+            rota: world.rota.clone(),
             world: Mutex::new(world),
-            turn_passed: Condvar::new(),
+            clock,
+            worked: Condvar::new(),
         }
     }
 
     /// A test that has panicked still drops its devices, so poison is ignored.
-    pub(super) fn lock(&self) -> MutexGuard<'_, World> {
+    pub(super) fn lock_as_it_is(&self) -> MutexGuard<'_, World> {
         self.world.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn pause(&self, until: Instant) {
-        let mut world = self.lock();
-        let Some(program) = world.turns.as_ref().map(|turns| turns.running) else {
-            return world.step(until);
-        };
-        world.pass_turn(Some(until));
-        self.turn_passed.notify_all();
-        self.await_turn(world, program);
+    pub(super) fn lock(&self) -> Locked<'_> {
+        let (mut guard, clock) = (self.lock_as_it_is(), self.clock.as_ref());
+        let world = &mut *guard;
+        if let (Some(pacer), Some(clock)) = (&mut world.pacer, clock) {
+            pacer.catch_up(&mut world.fabric, clock);
+        }
+        Locked {
+            world: guard,
+            clock,
+        }
     }
 
-    fn await_turn(&self, world: MutexGuard<'_, World>, program: usize) {
-        let waiting = |world: &mut World| {
-            world
-                .turns
-                .as_ref()
-                .is_some_and(|turns| turns.running != program)
-        };
-        let world = self
-            .turn_passed
-            .wait_while(world, waiting)
-            .unwrap_or_else(PoisonError::into_inner);
-        let failed = world
-            .turns
-            .as_ref()
-            .is_some_and(|turns| turns.panic.is_some());
-        drop(world);
-        if failed && !thread::panicking() {
+    pub(super) fn now(&self) -> Instant {
+        match &self.clock {
+            Some(clock) => Instant::ZERO + clock.now(),
+            None => self.lock_as_it_is().now(),
+        }
+    }
+
+    /// In real time, skips what it may of a wait until `until`, and gives the rest.
+    pub(super) fn shorten(&self, until: Instant) -> Duration {
+        let wait = until.since(self.now());
+        if let Some(clock) = self.clock.as_ref().filter(|_| until != Instant::NEVER) {
+            clock.skip(self.lock_as_it_is().skippable(wait));
+        }
+        until.since(self.now())
+    }
+
+    /// Lets the cards and the other programs run until `until` at the latest.
+    pub(super) fn pause(&self, until: Instant, cause: Cause) {
+        if self.clock.is_some() {
+            let nap = self.shorten(until).min(NAP);
+            return drop(self.worked.wait_timeout(self.lock_as_it_is(), nap));
+        }
+        let paused = self.rota.with(|turns| {
+            turns
+                .running()
+                .inspect(|&program| turns.pause(program, until, cause))
+        });
+        match paused.flatten() {
+            Some(program) => {
+                self.pass_turn();
+                self.await_turn(program);
+            }
+            None => self.lock_as_it_is().step(until),
+        }
+    }
+
+    fn pass_turn(&self) {
+        let next = self.lock_as_it_is().pass_turn();
+        if let Some(next) = next.filter(|next| next.id() != thread::current().id()) {
+            next.unpark();
+        }
+    }
+
+    fn await_turn(&self, program: usize) {
+        if self.rota.await_turn(program) && !thread::panicking() {
             panic::resume_unwind(Box::new("another program panicked"));
         }
     }
 
-    /// Runs `programs` in turns until all have ended, and passes on the first panic.
+    /// Runs `programs` until all have ended, in turns unless time is real, and passes on the first
+    /// panic.
     pub(super) fn run<'a>(&self, programs: Vec<Box<dyn FnOnce() + Send + 'a>>) {
-        let turns = Turns {
-            deadlines: vec![Some(Instant::ZERO); programs.len()],
-            running: 0,
-            panic: None,
-        };
-        let mut world = self.lock();
-        assert!(world.turns.is_none(), "programs are already running");
-        world.turns = Some(turns);
-        drop(world);
+        let mut rota = self.rota.lock();
+        assert!(rota.is_none(), "programs are already running");
+        *rota = Some(Turns::new(programs.len()));
+        drop(rota);
+        let take_turns = self.clock.is_none();
         thread::scope(|scope| {
             for (index, program) in programs.into_iter().enumerate() {
                 scope.spawn(move || {
                     let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-                        self.await_turn(self.lock(), index);
+                        if take_turns {
+                            self.await_turn(index);
+                        }
                         program();
                     }));
-                    let mut world = self.lock();
-                    if let (Some(turns), Err(panic)) = (&mut world.turns, outcome) {
-                        turns.panic.get_or_insert(panic);
+                    self.rota.with(|turns| turns.end(index, outcome.err()));
+                    if take_turns {
+                        self.pass_turn();
                     }
-                    world.pass_turn(None);
-                    self.turn_passed.notify_all();
                 });
             }
         });
-        let turns = self.lock().turns.take();
+        let turns = self.rota.lock().take();
         if let Some(panic) = turns.and_then(|turns| turns.panic) {
             panic::resume_unwind(panic);
         }

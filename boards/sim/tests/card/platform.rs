@@ -12,7 +12,11 @@ use bareverbs_sim::{Breach, CardType, Host, Opcode, Rule, SimCard, Simulation};
 
 use crate::rig::{GO, HCR, TOGGLE};
 
-pub(crate) const BROKEN: &[Rule] = &[Rule::PlatformMisuse, Rule::CachedStoreLost];
+pub(crate) const BROKEN: &[Rule] = &[
+    Rule::PlatformMisuse,
+    Rule::CachedStoreLost,
+    Rule::RegisteredMemoryFreed,
+];
 
 const PAGE: Layout = Layout::new::<Page>();
 
@@ -322,4 +326,20 @@ fn a_reboot_ends_a_reset_that_is_under_way() {
 #[should_panic = "2 is not a fraction from 0 to 1"]
 fn a_percentage_is_refused_as_a_loss() {
     _ = bareverbs_sim::Faults::none().loss(2.0);
+}
+
+#[test]
+fn in_real_time_pinned_memory_that_has_gone_is_a_violation_and_no_crash() {
+    let sim = Simulation::real_time(1);
+    let mut platform = sim.add_card(CardType::ConnectX3).platform();
+    let mut page = Box::new(Page([0; 4096]));
+    let address = page.0.as_mut_ptr().cast();
+    // SAFETY: the page is the test's own, and is made accessible again before it is freed.
+    unsafe {
+        let pinned = platform.pin(NonNull::from(&mut page.0[..]), DmaAccess::ReadWrite);
+        assert_eq!(libc::mprotect(address, 4096, libc::PROT_NONE), 0);
+        query_firmware(&sim, &mut platform, pinned.unwrap().bus().0);
+        libc::mprotect(address, 4096, libc::PROT_READ | libc::PROT_WRITE);
+    }
+    assert_eq!(broken_rules(&sim), [Rule::RegisteredMemoryFreed]);
 }

@@ -16,6 +16,7 @@ const WINDOW: u32 = 128;
 /// Acknowledgements are asked for at least this often, so that the window stays open.
 const LOG_LONGEST_ACK_INTERVAL: u8 = 5;
 const ACK_TIMEOUT_UNIT: Duration = Duration::from_nanos(4096);
+const WAIT_FOR_LATE_PEER: Duration = Duration::from_millis(20);
 
 pub(super) struct Request {
     pub(super) wqe: Wqe,
@@ -139,6 +140,8 @@ impl Qp {
         self.requester.deadline = None;
         if std::mem::take(&mut self.requester.backing_off) {
             self.schedule(cx);
+        } else if cx.chip.peer_is_late {
+            self.set_timer(cx, Some(WAIT_FOR_LATE_PEER));
         } else {
             self.retry(cx);
         }

@@ -51,9 +51,10 @@ impl InfiniBandSwitch {
         self.states.len() as u8 - 1
     }
 
-    pub(in crate::fabric) fn set_carrier(&mut self, port: u8, present: bool) {
+    pub(in crate::fabric) fn set_carrier(&mut self, port: u8, present: bool) -> bool {
         let state = &mut self.states[usize::from(port)];
-        if present == (*state == PortState::Down) {
+        let changes = present == (*state == PortState::Down);
+        if changes {
             *state = if present {
                 PortState::Init
             } else {
@@ -61,6 +62,11 @@ impl InfiniBandSwitch {
             };
             self.report_link_change();
         }
+        changes
+    }
+
+    pub(in crate::fabric) fn has_restarted(&self) -> bool {
+        self.restarted != 0
     }
 
     pub(in crate::fabric) fn take_restart(&mut self, port: u8) -> bool {
