@@ -122,7 +122,6 @@ pub(crate) unsafe fn release(items: NonNull<u8>, item_bytes: usize, count: usize
 }
 
 /// An owned slice of fixed length, freed on drop.
-#[doc(hidden)]
 pub struct Table<T> {
     items: NonNull<[T]>,
     owns: PhantomData<T>,

@@ -9,7 +9,7 @@ use crate::memory::entry::Shape;
 use crate::memory::fast::{LIST_ALIGNMENT, MAX_PAGES};
 use crate::memory::grant::Grants;
 use crate::memory::paging::Paging;
-use crate::memory::registration::{Entry, Registration, Storage, standing_entry, unshared};
+use crate::memory::registration::{Entry, Kept, Registration, Storage, standing_entry, unshared};
 use crate::{
     Access, Device, Error, Exposed, FastRegion, Feature, MemoryError, Pd, Pending, Window,
     WindowKind,
@@ -71,6 +71,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// Makes a fast region for [lists](crate::queue::QueueSet::fast_register_pages) of up to `max_pages` pages.
+    /// Two are enough for [part of a buffer](crate::queue::Batch::fast_register).
     #[doc(alias = "ib_alloc_mr")]
     pub fn create_fast_region_for_pages(
         &mut self,
@@ -92,7 +93,10 @@ impl<P: Platform> Device<P> {
         memory: Option<(Paging, Table<BusAddress>)>,
     ) -> Result<Pending<FastRegion<P>>, Error> {
         self.capabilities().require(Feature::FastRegistration)?;
-        let mut backing = self.hca.own(Registration::default())?;
+        let mut backing = self.hca.own(Registration {
+            storage: Storage::Kept(Kept::default()),
+            ..Registration::default()
+        })?;
         // As in Linux, a power of two that is aligned to its size.
         let entries = pages.next_power_of_two();
         self.ensure_running()?;

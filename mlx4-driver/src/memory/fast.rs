@@ -6,10 +6,10 @@ use bareverbs_hal::{BusAddress, Coherent, Platform, Table};
 
 use super::grant::Grants;
 use super::paging::Paging;
-use super::registration::Registration;
+use super::registration::{Registration, Storage};
 use crate::icm::MttRange;
 use crate::owned::Owned;
-use crate::{Error, MemoryError, RemoteKey};
+use crate::{Buffer, Error, MemoryError, RemoteKey};
 
 /// The card reads a list from within one 4 KiB page, and Linux stops an entry short of that.
 pub(crate) const MAX_PAGES: u32 = 511;
@@ -40,6 +40,23 @@ impl<P: Platform> FastRegion<P> {
     /// How many more times it can be registered.
     pub fn grants_left(&self) -> u32 {
         self.grants.left()
+    }
+
+    /// Has the first key follow the 255th, as Linux does, so that the region is never used up.
+    ///
+    /// A key that a peer has kept then opens a later registration, so this is for a region whose
+    /// keys all go to the same peer.
+    pub fn cycle_keys(&mut self) {
+        self.grants.cycles = true;
+    }
+
+    /// Keeps the memory of `buffer`, in place of any other, until the card has given the region up.
+    /// Both can then be dropped while the region is [valid over it](crate::queue::Batch::fast_register).
+    pub fn keep_alive(&mut self, buffer: &Buffer) {
+        if let Storage::Kept(kept) = &self.grants.backing.storage {
+            // SAFETY: the entry has one fast region, and its other handles only keep it alive.
+            unsafe { kept.set(buffer.backing.clone()) }
+        }
     }
 
     /// The most pages that one registration can list: what was really allocated.

@@ -7,11 +7,17 @@ use crate::{Access, Error, MemoryError, RemoteKey};
 pub(crate) struct Grants {
     pub(crate) backing: Owned<Registration>,
     made: u8,
+    /// Whether the first key follows the last.
+    pub(crate) cycles: bool,
 }
 
 impl Grants {
     pub(crate) fn new(backing: Owned<Registration>) -> Self {
-        Self { backing, made: 0 }
+        Self {
+            backing,
+            made: 0,
+            cycles: false,
+        }
     }
 
     /// A work request may change only the low byte of a key.
@@ -30,7 +36,10 @@ impl Grants {
     }
 
     pub(crate) fn left(&self) -> u32 {
-        (u8::MAX - self.made).into()
+        match self.cycles {
+            true => u32::MAX,
+            false => (u8::MAX - self.made).into(),
+        }
     }
 
     /// The key for a grant of `access`, which counts once it has been [posted](Self::posted).
@@ -38,11 +47,17 @@ impl Grants {
         if access.contains(Access::BIND) {
             return Err(Error::Invalid("only a region can have the right to bind"));
         }
-        let grant = self.made.checked_add(1).ok_or(MemoryError::KeysUsedUp)?;
-        Ok(self.key_of(grant))
+        if self.left() == 0 {
+            return Err(MemoryError::KeysUsedUp.into());
+        }
+        Ok(self.key_of(self.next_grant()))
+    }
+
+    fn next_grant(&self) -> u8 {
+        self.made.checked_add(1).unwrap_or(1)
     }
 
     pub(crate) fn posted(&mut self) {
-        self.made += 1;
+        self.made = self.next_grant();
     }
 }

@@ -1,5 +1,7 @@
 //! The record behind every memory handle, and the order in which its parts are let go.
 
+use core::cell::UnsafeCell;
+
 use bareverbs_hal::{DmaBlock, Pinned, Platform};
 
 use super::Pd;
@@ -18,6 +20,25 @@ pub(crate) enum Storage {
     Pinned(Pinned, Option<Owner>),
     /// Bytes of another registration.
     Within(Owned<Registration>),
+    /// Bytes that a fast region may be valid over.
+    Kept(Kept),
+}
+
+/// A registration that can be replaced while its holder is shared.
+#[derive(Default)]
+pub(crate) struct Kept(UnsafeCell<Option<Owned<Registration>>>);
+
+// SAFETY: it is never read, and `set` is its only writer.
+unsafe impl Sync for Kept {}
+
+impl Kept {
+    /// # Safety
+    ///
+    /// No other thread calls this meanwhile.
+    pub(crate) unsafe fn set(&self, registration: Owned<Registration>) {
+        // SAFETY: the caller's promise.
+        unsafe { *self.0.get() = Some(registration) }
+    }
 }
 
 impl Storage {
@@ -30,7 +51,9 @@ impl Storage {
             }
             Self::Pinned(pinned, _) => platform.bus_run(pinned, cpu - pinned.memory().addr().get()),
             Self::Within(parent) => return parent.storage.run(platform, cpu),
-            Self::Unowned => unreachable!("only handles with CPU memory ask for runs"),
+            Self::Unowned | Self::Kept(_) => {
+                unreachable!("only handles with CPU memory ask for runs")
+            }
         };
         Run {
             bus: bus.0,
@@ -73,7 +96,7 @@ impl Resource for Registration {
         let memory = match (self.storage, self.page_list) {
             (Storage::Allocated(block), _) | (_, Some(block)) => DmaMemory::Allocated(block),
             (Storage::Pinned(pinned, owner), _) => DmaMemory::Pinned(pinned, owner),
-            (Storage::Unowned | Storage::Within(_), _) => DmaMemory::None,
+            (Storage::Unowned | Storage::Within(_) | Storage::Kept(_), _) => DmaMemory::None,
         };
         (self.translation, memory)
     }

@@ -139,13 +139,13 @@ impl<P: Platform> QueueSet<P> {
 /// Requests for one queue pair that share a doorbell, which rings when this is dropped.
 #[must_use = "an empty batch does nothing"]
 pub struct Batch<'a, P: Platform> {
-    queue: &'a mut SetQp,
+    pub(super) queue: &'a mut SetQp,
     start: u32,
     home: &'a Home,
     signals: &'a CqSignals,
     // These two are borrowed exclusively because they are `Send`, but not `Sync`.
     uar: &'a mut Uar<P::Bar>,
-    bus: &'a mut P::Bus,
+    pub(super) bus: &'a mut P::Bus,
 }
 
 impl<P: Platform> Batch<'_, P> {

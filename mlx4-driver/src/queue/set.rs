@@ -16,7 +16,7 @@ use crate::verbs::signal::{Phase, QueueSignal};
 use crate::verbs::srq::SrqParts;
 use crate::verbs::worklist::Worklist;
 use crate::verbs::{CompletionQueue, WITH_SRQ};
-use crate::{Buffer, CqNumber, Error, Mtu, Pd};
+use crate::{Buffer, CqNumber, Error, Mtu};
 
 /// A queue pair with its buffers, and what its set has heard of it.
 pub(crate) struct SetQp {
@@ -204,11 +204,6 @@ impl<P: Platform> QueueSet<P> {
         if is_abandoned {
             self.abandoned.add(index);
         }
-    }
-
-    /// The protection domain of `qp`, unless the handle is stale.
-    pub(crate) fn pd_of(&self, qp: Qp) -> Option<&Pd> {
-        Some(&self.queues.qps.get(qp.0)?.qp.hold.hardware.as_ref()?.pd)
     }
 
     /// Refuses a queue of `requests` that could overflow the completion queue.
