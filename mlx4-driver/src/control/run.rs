@@ -108,11 +108,13 @@ fn note_success<P: Platform>(hca: &mut Hca<P>, request: &Request) {
     let kind = match request.opcode {
         Opcode::Sw2HwCq => ResourceKind::CompletionQueue,
         Opcode::Sw2HwSrq => ResourceKind::SharedReceiveQueue,
-        Opcode::Sw2HwMpt => ResourceKind::MemoryKey,
+        Opcode::Sw2HwMpt | Opcode::Hw2SwMpt => ResourceKind::MemoryKey,
         _ => return,
     };
-    hca.tables
-        .set_on_card(Number(kind, request.in_modifier), true);
+    hca.tables.set_on_card(
+        Number(kind, request.in_modifier),
+        request.opcode != Opcode::Hw2SwMpt,
+    );
 }
 
 /// Takes an object from the card, if that holds it. A card that refuses may go on using its memory,

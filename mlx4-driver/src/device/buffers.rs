@@ -64,7 +64,7 @@ impl<P: Platform> Device<P> {
         M: AsMut<[u8]> + Send + 'static,
     {
         let enter = |hca: &mut Hca<P>, backing: &mut Owned<Registration>, memory| {
-            hca.enter_storage(backing, memory, pd, Access::LOCAL_WRITE, None)
+            hca.enter_storage(backing, (memory, None), pd, Access::LOCAL_WRITE, None)
         };
         self.hca
             .adopt_with(memory, writable, DmaAccess::ReadWrite, enter)

@@ -17,6 +17,7 @@ mod srq;
 mod supervise;
 mod usage;
 mod verbs;
+mod verbs_keys;
 mod windows;
 
 use core::task::Poll;

@@ -123,6 +123,20 @@ impl<P: Platform> Device<P> {
         memory: NonNull<[u8]>,
         access: Access,
     ) -> Result<Pending<Region>, Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.pin_and_enter(pd, (memory, None), access, None) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`register_memory`](Self::register_memory).
+    pub(super) unsafe fn pin_and_enter(
+        &mut self,
+        pd: &Pd,
+        place @ (memory, _): (NonNull<[u8]>, Option<u64>),
+        access: Access,
+        predecessor: Option<&mut Region>,
+    ) -> Result<Pending<Region>, Error> {
         // Writable if it can be: older Linux kernels pin a private page that has not been written
         // as it is, and the CPU's first store then goes to a copy that the card never sees.
         // SAFETY: the caller keeps it mapped, and the region's entry grants only `access`.
@@ -136,7 +150,7 @@ impl<P: Platform> Device<P> {
         }?;
         match self
             .hca
-            .enter_storage(&mut backing, memory, pd, access, None)
+            .enter_storage(&mut backing, place, pd, access, predecessor)
         {
             Ok((pending, extent)) => Ok(pending.with(Region { backing, extent })),
             Err(error) => {

@@ -66,10 +66,13 @@ impl<P: Platform> QueuePair<P> {
             place: None,
             overflow: None,
         };
+        let mut qp = (device.hca).create_qp(&options, device.hca.plan_qp(&options)?, links)?;
+        qp.sq.max_blue_flame = send_cq.uar.max_blue_flame();
         Ok(Self {
-            qp: (device.hca).create_qp(&options, device.hca.plan_qp(&options)?, links)?,
+            qp,
             srq: options.srq,
-            uar: send_cq.uar.without_blue_flame(),
+            uar: send_cq.uar.clone(),
+            owes_doorbell: false,
             send_cq: send_cq.signals.clone(),
             bus: send_cq.bus.clone(),
         })

@@ -32,7 +32,13 @@ impl<P: Platform> Hca<P> {
             storage,
             ..Registration::default()
         })?;
-        match self.enter_storage(&mut backing, buffer.memory(), pd, access, predecessor) {
+        match self.enter_storage(
+            &mut backing,
+            (buffer.memory(), None),
+            pd,
+            access,
+            predecessor,
+        ) {
             Ok((pending, extent)) => Ok((pending, Region { backing, extent })),
             Err(error) => {
                 self.release_now(backing);
@@ -41,12 +47,12 @@ impl<P: Platform> Hca<P> {
         }
     }
 
-    /// Gives `backing` an entry for `memory`, which lies in its storage. The I/O address is the
+    /// Gives `backing` an entry for `memory`, which lies in its storage. Unless given, the I/O address is the
     /// bus address of the first byte, which allows the largest pages and gives away no pointer.
     pub(crate) fn enter_storage(
         &mut self,
         backing: &mut Owned<Registration>,
-        memory: NonNull<[u8]>,
+        (memory, io_address): (NonNull<[u8]>, Option<u64>),
         pd: &Pd,
         access: Access,
         predecessor: Option<&mut Region>,
@@ -59,7 +65,10 @@ impl<P: Platform> Hca<P> {
                 .storage
                 .run(platform, memory.addr().get() + offset as usize)
         };
-        let (start, len) = (runs(&self.platform, 0).bus, memory.len() as u64);
+        let (start, len) = (
+            io_address.unwrap_or(runs(&self.platform, 0).bus),
+            memory.len() as u64,
+        );
         last_byte(start, len)?;
         let paging = Paging::largest(start, len, &|offset| runs(&self.platform, offset));
         let translation = self.translate(paging, runs)?;

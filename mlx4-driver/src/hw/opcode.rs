@@ -97,6 +97,8 @@ impl Status {
     pub const EXCEEDS_LIMIT: Self = Self(0x08);
     /// A queue pair is not in the state that the command starts from.
     pub const BAD_QP_STATE: Self = Self(0x10);
+    /// Windows are bound to a region.
+    pub const WINDOWS_BOUND: Self = Self(0x21);
     /// A management datagram was discarded and gets no reply.
     pub const BAD_PACKET: Self = Self(0x30);
     /// A new size is too small for what is outstanding.

@@ -10,8 +10,8 @@ use super::hardware::RingMemory;
 use super::signal::CqSignals;
 use super::uar::Uar;
 use super::wc::Wc;
-use crate::CqNumber;
 use crate::owned::Owned;
+use crate::{Capabilities, CqNumber};
 
 /// What an armed completion queue waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,16 +50,32 @@ impl<P: Platform> CompletionQueue<P> {
         self.number
     }
 
+    /// How many entries it has room for.
+    #[must_use]
+    pub fn capacity(&self) -> u32 {
+        self.signals.room.load(Acquire)
+    }
+
+    /// The most entries that `card` allows.
+    #[must_use]
+    pub fn limit(card: &Capabilities) -> u32 {
+        CqRing::requests_for(card.max_cq_entries.min(CqRing::MOST_ENTRIES))
+    }
+
     /// The next entry, if the card has written one. Hand it to the `complete` of the queue that it
     /// names, which gives the request's id and frees its place.
     #[doc(alias = "ibv_poll_cq")]
+    #[inline]
     pub fn poll(&mut self) -> Option<Wc> {
-        if self.ring.peek(&self.bus)?.opcode() == opcode::RESIZE {
+        loop {
+            let cqe = self.ring.peek(&self.bus)?;
+            if cqe.opcode() != opcode::RESIZE {
+                let wc = Wc::new(&cqe);
+                self.ring.consume(1, &self.bus);
+                return Some(wc);
+            }
             self.switch_rings();
         }
-        let wc = Wc::new(&self.ring.peek(&self.bus)?);
-        self.ring.consume(1, &self.bus);
-        Some(wc)
     }
 
     /// Asks for one [`Event::Completion`](crate::Event::Completion), at once if an entry is waiting.

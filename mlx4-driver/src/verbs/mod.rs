@@ -57,6 +57,7 @@ use core::sync::atomic;
 
 pub use self::cq::CompletionQueue;
 pub use self::modify::QpAttributes;
+pub use self::options::QpSizes;
 pub use self::qp::QueuePair;
 pub use self::srq::SharedReceiveQueue;
 pub use self::wc::Wc;

@@ -60,7 +60,7 @@ const LIVE: QpMask = mask!(QKEY | ACCESS_FLAGS | MIN_RNR_TIMER);
 
 /// The command of a transition, the attributes that it needs, and those that it allows besides.
 fn rule(from: QpState, to: QpState) -> Option<(Opcode, QpMask, QpMask)> {
-    const DRAINED: QpMask = mask!(AV | TIMEOUT)
+    const DRAINED: QpMask = mask!(PORT | AV | TIMEOUT)
         .union(TO_INIT)
         .union(RESPONDER)
         .union(REQUESTER);

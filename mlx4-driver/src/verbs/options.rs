@@ -73,7 +73,7 @@ impl Service {
     }
 
     /// The most that comes before the payload in a send entry that may have a list or inline data.
-    fn header(self) -> usize {
+    pub(super) fn header(self) -> usize {
         match self {
             _ if self.is_connected() => AFTER_RADDR,
             // The ICRC takes a unit after the payload.
@@ -317,27 +317,29 @@ impl QpOptions {
             ));
         }
         let ((send_depth, receive_depth), segments) = (self.depths(), self.segments.max(1));
+        let most = self.limits(card);
+        Error::check_limit("segments in a list", segments, most.segments)?;
+        Error::check_limit("inline bytes", self.inline, most.inline)?;
+        Error::check_limit("sends in a queue", send_depth, most.send_depth)?;
+        Error::check_limit("receives in a queue", receive_depth, most.receive_depth)?;
+        Ok(self.layout())
+    }
+
+    /// The most that `card` allows a queue pair of this kind.
+    #[must_use]
+    pub fn limits(&self, card: &Capabilities) -> QpSizes {
         let header = self.service.header();
         let longest = usize::from(card.max_send_entry_bytes).clamp(header + UNIT, wqe::LONGEST);
-        let most_segments = card
-            .max_send_segments
-            .min(
-                card.max_receive_segments
-                    .saturating_sub(self.overflow_segments()),
-            )
-            .min(((longest - header) / UNIT) as u8);
-        Error::check_limit("segments in a list", segments, most_segments.into())?;
-        Error::check_limit(
-            "inline bytes",
-            self.inline,
-            wqe::inline_room(header, longest) as u32,
-        )?;
+        let receive_segments = (card.max_receive_segments).saturating_sub(self.overflow_segments());
+        let segments = card.max_send_segments.min(receive_segments);
         let entries = card.max_queue_entries.min(DEEPEST);
-        let most_sends = entries
-            .saturating_sub(SendQueue::headroom(self.send_stride()) + u32::from(self.has_probes()));
-        Error::check_limit("sends in a queue", send_depth, most_sends)?;
-        Error::check_limit("receives in a queue", receive_depth, entries)?;
-        Ok(self.layout())
+        let spare = SendQueue::headroom(self.send_stride()) + u32::from(self.has_probes());
+        QpSizes {
+            send_depth: entries.saturating_sub(spare),
+            receive_depth: entries,
+            segments: segments.min(((longest - header) / UNIT) as u8).into(),
+            inline: wqe::inline_room(header, longest) as u32,
+        }
     }
 
     /// The segments that the driver adds to each receive.
@@ -347,7 +349,7 @@ impl QpOptions {
 
     fn send_stride(&self) -> u32 {
         let header = self.service.header();
-        let mut stride = (header + self.segments.max(1) as usize * UNIT)
+        let mut stride = (header + usize::from(self.segments.max(1) as u8) * UNIT)
             .next_power_of_two()
             .max(CHUNK);
         while stride < wqe::LONGEST && wqe::inline_room(header, stride) < self.inline as usize {
@@ -373,6 +375,21 @@ impl QpOptions {
             segments,
         }
     }
+}
+
+/// What a queue pair has room for.
+#[doc(alias = "ibv_qp_cap")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QpSizes {
+    /// Outstanding sends.
+    pub send_depth: u32,
+    /// Outstanding receives of its own.
+    pub receive_depth: u32,
+    /// Segments in a list.
+    pub segments: u32,
+    /// Inline bytes in any request.
+    pub inline: u32,
 }
 
 /// The rings of a queue pair. They share one block, the one with the longer entries first.

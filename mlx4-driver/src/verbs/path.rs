@@ -315,6 +315,14 @@ impl Destination {
         }
     }
 
+    /// Another queue pair at the end of the same path.
+    #[inline]
+    #[must_use]
+    pub fn peer(mut self, qpn: Qpn, qkey: QKey) -> Self {
+        (self.segment.dqpn, self.segment.qkey) = (qpn.get().into(), qkey.get().into());
+        self
+    }
+
     /// Has datagrams longer than the path's `mtu` refused, as are those longer than the port's.
     #[must_use]
     pub fn mtu(self, mtu: Mtu) -> Self {

@@ -1,13 +1,13 @@
 //! A queue pair.
 
-use core::fmt;
 use core::sync::atomic::Ordering::Acquire;
+use core::{fmt, mem};
 
 use bareverbs_hal::{Bus, Platform, Shared};
 
 use super::handle::{Qp, Srq};
 use super::hardware::Hold;
-use super::options::Service;
+use super::options::{QpSizes, Service};
 use super::ring::check_sges;
 use super::rq::ReceiveQueue;
 use super::sge::Segment;
@@ -15,7 +15,7 @@ use super::signal::{CqSignals, Phase};
 use super::sq::SendQueue;
 use super::uar::Uar;
 use super::wc::Wc;
-use super::wqe::DatagramSeg;
+use super::wqe::{self, DatagramSeg};
 use super::wr::{Gather, SendWr, WrOpcode};
 use crate::error::{Failure, PostError, Refused};
 
@@ -43,8 +43,9 @@ impl<T> QpParts<T> {
 pub struct QueuePair<P: Platform> {
     pub(crate) qp: QpParts<()>,
     pub(crate) srq: Option<Srq>,
-    /// That of its send CQ, without BlueFlame. A doorbell is one store, so any core may ring.
+    /// That of its send CQ. A doorbell is one store, so any core may ring.
     pub(crate) uar: Uar<P::Bar>,
+    pub(crate) owes_doorbell: bool,
     pub(crate) send_cq: Shared<CqSignals>,
     pub(crate) bus: P::Bus,
 }
@@ -54,6 +55,18 @@ impl<P: Platform> QueuePair<P> {
     #[must_use]
     pub fn handle(&self) -> Qp {
         self.qp.handle
+    }
+
+    /// What it has room for.
+    #[must_use]
+    pub fn sizes(&self) -> QpSizes {
+        let (sq, header) = (&self.qp.sq.wq, self.qp.service.header());
+        QpSizes {
+            send_depth: sq.depth,
+            receive_depth: self.qp.rq.wq.depth,
+            segments: sq.max_sge() as u32,
+            inline: wqe::inline_room(header, sq.ring().stride()) as u32,
+        }
     }
 
     /// Posts `requests` with one doorbell. A refusal has the index of the first that was not posted.
@@ -69,16 +82,24 @@ impl<P: Platform> QueuePair<P> {
         &mut self,
         requests: &[SendWr<'_>],
     ) -> Result<(), Refused<usize, PostError>> {
-        let start = self.qp.sq.wq.head;
-        let outcome = requests
-            .iter()
-            .enumerate()
-            .try_for_each(|(value, wr)| self.write(wr).map_err(|error| Refused { error, value }));
-        if self.qp.sq.wq.head != start {
-            // SAFETY: the caller vouches for each WQE.
-            unsafe { self.uar.ring_send(self.qp.sq.doorbell_qpn, &self.bus) }
+        let is_alone = requests.len() == 1;
+        let outcome = requests.iter().enumerate().try_for_each(|(value, wr)| {
+            // SAFETY: the caller's promise.
+            unsafe { self.post_one(wr, is_alone) }.map_err(|error| Refused { error, value })
+        });
+        if !is_alone {
+            self.ring_doorbell();
         }
         outcome
+    }
+
+    /// Tells the card of every request so far.
+    #[inline]
+    pub fn ring_doorbell(&mut self) {
+        if mem::take(&mut self.owes_doorbell) {
+            // SAFETY: whoever posted each WQE has vouched for it.
+            unsafe { self.uar.ring_send(self.qp.sq.doorbell_qpn, &self.bus) }
+        }
     }
 
     /// Its phase, if it takes posts.
@@ -90,8 +111,16 @@ impl<P: Platform> QueuePair<P> {
         }
     }
 
-    fn write(&mut self, wr: &SendWr<'_>) -> Result<(), PostError> {
-        let (phase, sq, bus) = (self.phase()?, &mut self.qp.sq, &self.bus);
+    /// Posts one request of a list. Unless it `is_last`, the card need not start on it until one is, or
+    /// until [`ring_doorbell`](Self::ring_doorbell). A short one on its own goes by BlueFlame.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post_send`](Self::post_send).
+    #[inline(always)] // A caller that knows the opcode then pays for no other.
+    pub unsafe fn post_one(&mut self, wr: &SendWr<'_>, is_last: bool) -> Result<(), PostError> {
+        let is_ready = self.qp.hold.signal.is(Phase::Sending) || self.phase()? != Phase::Receiving;
+        let (sq, bus) = (&mut self.qp.sq, &self.bus);
         let ((ctrl, verbs), (header, longest)) = (wr.ctrl(), wr.opcode.span());
         let offset = header + wr.to.map_or(0, |_| size_of::<DatagramSeg>());
         let (inline, list): (&[u8], &[Segment]) = match (wr.payload, wr.opcode) {
@@ -107,7 +136,7 @@ impl<P: Platform> QueuePair<P> {
             }
         };
         sq.check(verbs, (offset, longest), (inline.len(), list.len()))?;
-        if phase == Phase::Receiving {
+        if !is_ready {
             return Err(PostError::NotReady);
         } else if !sq.has_room() && !sq.start_run(false, bus) {
             return Err(PostError::Full);
@@ -119,7 +148,19 @@ impl<P: Platform> QueuePair<P> {
         }
         let size = wqe.set_payload(offset, inline, list);
         sq.wq.request(counter).wr_id = wr.id;
-        sq.submit((wqe, counter), ctrl, size, None::<&mut Uar<P::Bar>>, false);
+        let is_whole = !inline.is_empty() || matches!(wr.opcode, WrOpcode::Read(_));
+        if is_whole && is_last && !self.owes_doorbell && size <= sq.max_blue_flame as usize {
+            self.uar.in_turn(&self.send_cq.blue_flame, |uar| {
+                self.owes_doorbell = uar.is_none();
+                sq.submit((wqe, counter), ctrl, size, uar, true);
+            });
+        } else {
+            sq.submit((wqe, counter), ctrl, size, None::<&mut Uar<P::Bar>>, false);
+            self.owes_doorbell = true;
+        }
+        if is_last {
+            self.ring_doorbell();
+        }
         Ok(())
     }
 
@@ -129,7 +170,24 @@ impl<P: Platform> QueuePair<P> {
     ///
     /// As for [`post_send`](Self::post_send); the card may write each segment.
     #[doc(alias = "ibv_post_recv")]
+    #[inline]
     pub unsafe fn post_receive(&mut self, id: u64, list: &[Segment]) -> Result<(), PostError> {
+        let QpParts { rq, hold, .. } = &mut self.qp;
+        match list {
+            &[sge]
+                if sge.len() != 0
+                    && rq.has_single_room()
+                    && hold.signal.is_before(Phase::Draining) =>
+            {
+                rq.post_single::<Segment>(id, sge, |_, _| (), &self.bus);
+                Ok(())
+            }
+            _ => self.post_list(id, list),
+        }
+    }
+
+    #[inline(never)]
+    fn post_list(&mut self, id: u64, list: &[Segment]) -> Result<(), PostError> {
         check_sges(list.len(), self.qp.rq.wq.max_sge())?;
         self.phase()?;
         self.qp.rq.check_room()?;
@@ -139,6 +197,7 @@ impl<P: Platform> QueuePair<P> {
 
     /// Frees the place of the request that `wc` ends, and of the unsignalled sends before it, and
     /// gives its id. `None` if it ends none of this queue pair's own.
+    #[inline]
     pub fn complete(&mut self, wc: &Wc) -> Option<u64> {
         self.recognise(wc)?;
         let QpParts { sq, rq, .. } = &mut self.qp;
@@ -153,6 +212,7 @@ impl<P: Platform> QueuePair<P> {
     }
 
     /// Takes note of a failure, if `wc` names this queue pair.
+    #[inline]
     pub(super) fn recognise(&self, wc: &Wc) -> Option<()> {
         (wc.qpn == self.handle().number()).then_some(())?;
         if wc.status.is_err_and(|failure| failure != Failure::Flushed) {

@@ -10,8 +10,11 @@ use super::wqe::{CHUNK, DataSeg};
 use crate::LocalKey;
 
 /// Memory named as the card names it, for the raw posts: an SGE.
+///
+/// On a little-endian CPU it has the layout of an `ibv_sge`.
 #[doc(alias("ibv_sge", "sge"))]
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
 pub struct Segment {
     pub(crate) addr: u64,
     /// The length in the lower half, so that a post moves both as one.

@@ -10,6 +10,7 @@ use bareverbs_hal::{OutOfTableMemory, Shared, TableMemory};
 
 use super::handle::Qp;
 use super::probe::Loan;
+use super::uar::BlueFlameTurn;
 use super::worklist::Worklist;
 use crate::error::Failure;
 use crate::owned::{Number, Owned};
@@ -101,6 +102,17 @@ impl QueueSignal {
         phases[usize::from(self.phase.load(Acquire))]
     }
 
+    /// Whether it has not yet come to `phase`.
+    #[inline]
+    pub(crate) fn is_before(&self, phase: Phase) -> bool {
+        self.phase.load(Acquire) < phase as u8
+    }
+
+    #[inline]
+    pub(crate) fn is(&self, phase: Phase) -> bool {
+        self.phase.load(Acquire) == phase as u8
+    }
+
     pub(crate) fn announce(&self, phase: Phase) {
         self.phase.fetch_max(phase as u8, Release);
         self.notify();
@@ -154,6 +166,7 @@ pub(crate) struct CqSignals {
     pub(crate) armed_early: AtomicBool,
     pub(crate) fault: FirstFault,
     pub(crate) uar: Owned<Number>,
+    pub(crate) blue_flame: BlueFlameTurn,
     /// The serial of the queue pair that the poller is posting to, or zero. Every post writes it.
     posting: Padded,
 }
@@ -177,6 +190,7 @@ impl CqSignals {
             armed_early: AtomicBool::new(false),
             fault: FirstFault::default(),
             uar,
+            blue_flame: BlueFlameTurn::default(),
             posting: Padded([0; _], AtomicU32::new(0), [0; _]),
         })
     }

@@ -55,19 +55,21 @@ impl SrqOptions {
         }
     }
 
+    /// The most receives, and the most segments in each, that `card` allows.
+    #[must_use]
+    pub fn limits(card: &Capabilities) -> (u32, u32) {
+        // One entry stays spare, and each has a link and an overflow segment.
+        (
+            card.max_srq_entries.min(DEEPEST).saturating_sub(1),
+            card.max_receive_segments.saturating_sub(2).into(),
+        )
+    }
+
     pub(crate) fn plan(&self, card: &Capabilities) -> Result<Shape, Error> {
         card.require(Feature::SharedReceiveQueue)?;
-        // One entry stays spare, and each has a link and an overflow segment.
-        Error::check_limit(
-            "receives in a shared queue",
-            self.depth,
-            card.max_srq_entries.min(DEEPEST).saturating_sub(1),
-        )?;
-        Error::check_limit(
-            "segments in a list",
-            self.segments,
-            card.max_receive_segments.saturating_sub(2).into(),
-        )?;
+        let (depth, segments) = Self::limits(card);
+        Error::check_limit("receives in a shared queue", self.depth, depth)?;
+        Error::check_limit("segments in a list", self.segments, segments)?;
         Ok(SharedRing::shape(self.depth, self.segments))
     }
 }

@@ -105,6 +105,11 @@ impl QpRecord {
             (QpState::Init, QpState::ReadyToReceive) if !self.service.is_connected() => {
                 self.set_port(&mut context, link_layer);
             }
+            (QpState::Paused, QpState::Paused) if modify.mask.contains(QpMask::PORT) => {
+                let level = self.peer.map_or(0, |(path, _)| path.level());
+                schedule(&mut context.pri_path, modify.attributes.port, level);
+                context.optpar.set_sched_queue(true);
+            }
             (QpState::ReadyToReceive, QpState::ReadyToSend)
                 if cfg!(feature = "roce") && card.has(Feature::RoceV2) =>
             {
@@ -202,7 +207,7 @@ impl QpRecord {
         }
         context.optpar = (context.optpar)
             .with_primary_addr_path(has(QpMask::AV) || context.optpar.primary_addr_path())
-            .with_sched_queue(has(QpMask::AV))
+            .with_sched_queue(has(QpMask::AV) || context.optpar.sched_queue())
             .with_pkey_index(has(QpMask::PKEY_INDEX))
             .with_qkey(has(QpMask::QKEY))
             .with_rnr_timeout(has(QpMask::MIN_RNR_TIMER))

@@ -1,5 +1,8 @@
 //! A user access region: a page of doorbells, and a BlueFlame register.
 
+use core::sync::atomic::AtomicU8;
+use core::sync::atomic::Ordering::{Acquire, Release};
+
 use bareverbs_hal::{Bar, Bus};
 
 use super::sq::SendWqe;
@@ -15,6 +18,16 @@ pub(crate) const fn doorbell_qpn(qpn: Qpn) -> u32 {
     (qpn.get() << CtrlSeg::NUMBER_SHIFT).to_be()
 }
 
+/// Lets the [`QueuePair`](super::QueuePair)s of a CQ, on any cores, take turns at its BlueFlame register.
+#[derive(Default)]
+pub(crate) struct BlueFlameTurn(AtomicU8);
+
+impl BlueFlameTurn {
+    const TAKEN: u8 = 2;
+    const SECOND_HALF: u8 = 1;
+}
+
+#[derive(Clone)]
 pub(crate) struct Uar<B> {
     page: B,
     /// Without BlueFlame, the doorbell page again; nothing is then short enough to be copied.
@@ -28,7 +41,7 @@ impl<B: Bar> Uar<B> {
     /// # Safety
     ///
     /// Each window is a [`PAGE`]. A register of `usize` bytes, a power of two, starts the second,
-    /// and nothing else uses it. Only one core arms through the first, unless that is one store.
+    /// and only clones use it, [in turn](Self::in_turn). Only one core arms through the first, unless that is one store.
     pub(crate) unsafe fn new(page: B, blue_flame: Option<(B, usize)>) -> Self {
         let (blue_flame, size) = blue_flame.unwrap_or_else(|| (page.clone(), 0));
         Self {
@@ -39,14 +52,15 @@ impl<B: Bar> Uar<B> {
         }
     }
 
-    /// The same page for the send doorbells of another core.
-    pub(crate) fn without_blue_flame(&self) -> Self {
-        Self {
-            page: self.page.clone(),
-            blue_flame: self.page.clone(),
-            half: 0,
-            half_size: 0,
+    /// Lends a clone to `post`, unless another core has the register: a doorbell does as well.
+    pub(crate) fn in_turn(&mut self, turn: &BlueFlameTurn, post: impl FnOnce(Option<&mut Self>)) {
+        let before = turn.0.fetch_or(BlueFlameTurn::TAKEN, Acquire);
+        if before & BlueFlameTurn::TAKEN != 0 {
+            return post(None);
         }
+        self.half = self.half_size * usize::from(before == BlueFlameTurn::SECOND_HALF);
+        post(Some(self));
+        turn.0.store(u8::from(self.half != 0), Release);
     }
 
     /// The largest WQE worth copying to the card, in units. Through an uncached window each word

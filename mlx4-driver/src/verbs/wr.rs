@@ -73,6 +73,7 @@ pub struct SendWr<'a> {
 
 impl<'a> SendWr<'a> {
     /// A signalled request.
+    #[inline]
     #[must_use]
     pub fn new(id: u64, opcode: WrOpcode, payload: Gather<'a>) -> Self {
         Self {
@@ -88,6 +89,7 @@ impl<'a> SendWr<'a> {
     }
 
     /// Its control segment, and what it asks of a queue pair.
+    #[inline]
     pub(crate) fn ctrl(&self) -> (CtrlSeg, Verbs) {
         use WrOpcode::*;
         let (opcode, imm, verb) = match self.opcode {
@@ -122,6 +124,7 @@ impl<'a> SendWr<'a> {
 }
 
 impl WrOpcode {
+    #[inline]
     pub(super) fn is_local(&self) -> bool {
         matches!(
             self,
@@ -130,6 +133,7 @@ impl WrOpcode {
     }
 
     /// Where its payload starts on a connection, and the longest that its WQE may be.
+    #[inline]
     pub(crate) fn span(&self) -> (usize, usize) {
         const ATOMIC: usize = AFTER_RADDR + size_of::<AtomicSeg>();
         let alone = |bytes| (AFTER_CTRL + bytes, AFTER_CTRL + bytes);
@@ -145,6 +149,7 @@ impl WrOpcode {
     }
 
     /// Stores the segments between the control segment and the payload.
+    #[inline]
     pub(crate) fn write(&self, wqe: SendWqe<'_, impl Bus>) {
         let raddr = |remote: RemoteSlice| {
             wqe.store_segment(AFTER_CTRL, &RaddrSeg::new(remote.address, remote.key.get()));
