@@ -6,7 +6,7 @@ use core::ptr::NonNull;
 
 use bareverbs::hal::{
     Bar, BarIndex, BarUse, BusAddress, CoherentBus, DmaAccess, DmaBlock, DmaKind, Error, Instant,
-    Pinned, Platform, TableBlock, TableMemory,
+    Notifier, Pinned, Platform, TableBlock, TableMemory,
 };
 
 /// Declares the trait `$erased` with methods of `$original`, for everything that has those, and
@@ -86,6 +86,9 @@ erase! {
     fn now(self: &Self) -> Instant;
     fn pause(self: &mut Self, until: Instant);
     fn fill_entropy(self: &mut Self, bytes: &mut [u8]) -> Result<(), Error>;
+    fn notifier(self: &mut Self, vector: u16) -> Result<Notifier, Error>;
+    fn enable_msix(self: &mut Self, vectors: u16) -> Result<u16, Error>;
+    fn disable_msix(self: &mut Self);
 }
 
 /// A window on the registers of a [`Card`].
@@ -124,6 +127,8 @@ unsafe impl TableMemory for Card {
 unsafe impl Platform for Card {
     type Bar = Window;
     type Bus = CoherentBus;
+
+    const INTERRUPTS: bool = cfg!(target_os = "linux");
 
     fn map_bar(
         &mut self,

@@ -3,6 +3,7 @@
 use core::ffi::c_int;
 use core::fmt;
 
+use bareverbs::driver::Status;
 use bareverbs::{DeviceError, MemoryError, PostError, Refused, hal};
 
 use crate::abi::{EBUSY, EFAULT, EINVAL, EIO, ENOMEM, EOPNOTSUPP, ETIMEDOUT};
@@ -31,6 +32,12 @@ impl Error {
 
     pub(crate) const fn invalid(why: &'static str) -> Self {
         Self::new(EINVAL, why)
+    }
+
+    /// Whether it is the firmware's refusal with `wanted`.
+    pub(crate) fn is_status(&self, wanted: Status) -> bool {
+        use bareverbs::Error::Device;
+        matches!(self.cause, Cause::Stack(Device(DeviceError::Command { status, .. })) if status == wanted)
     }
 
     /// The same cause, where the original gives another number for it.

@@ -4,6 +4,7 @@ mod logging;
 mod open;
 mod process;
 mod semaphore;
+mod sysfs;
 
 use core::ffi::c_int;
 use core::mem::MaybeUninit;

@@ -13,6 +13,7 @@ use bareverbs::driver::LinkLayer;
 use bareverbs::{Config, IpAddress, ManagerScope, PortNumber, RoceVersion};
 use bareverbs_hal::PciAddress;
 use bareverbs_hal::vfio::Vfio;
+use bareverbs_sim::{Member, MemberOptions};
 
 use crate::card::Card;
 use crate::device::{Core, Device, PROFILE};
@@ -73,10 +74,16 @@ pub(super) fn from_environment() -> Result<(Core, Option<Arc<Member>>)> {
     }
 }
 
-pub(crate) struct Member;
-
 fn simulated() -> Result<(Core, Arc<Member>)> {
-    Err("there is no simulated fabric yet".into())
+    let member = Member::join(&MemberOptions::from_env()?)?;
+    let addresses = [
+        IpAddress::new(member.ipv4().into(), Member::IPV4_PREFIX).unique(),
+        IpAddress::new(member.ipv6().into(), Member::IPV6_PREFIX).unique(),
+    ];
+    // SAFETY: a member's card reads the process's memory as it is.
+    let card = unsafe { Card::new(member.platform()) };
+    let core = start(card, &config(PortNumber::One)?, PortNumber::One, &addresses)?;
+    Ok((core, Arc::new(member)))
 }
 
 fn real(address: PciAddress) -> Result<Core> {

@@ -10,7 +10,8 @@ use core::time::Duration;
 use std::sync::{Once, OnceLock};
 use std::thread;
 
-use super::open::Member;
+use bareverbs::hal::Notifier;
+use bareverbs_sim::Member;
 
 use super::{Mutex, logging, open};
 use crate::abi::{EAGAIN, ENODEV};
@@ -23,11 +24,15 @@ use crate::error::{Error, Result};
 pub(crate) struct Host {
     /// Its place on a simulated fabric, unless the card is real.
     pub(crate) member: Option<Arc<Member>>,
+    /// What its thread sleeps on, if the card has interrupts.
+    notifier: Option<Notifier>,
 }
 
 impl Host {
     /// Has the node polled soon.
-    pub(crate) fn wake(&self) {}
+    pub(crate) fn wake(&self) {
+        self.notifier.iter().for_each(Notifier::notify);
+    }
 }
 
 #[derive(Default)]
@@ -77,7 +82,8 @@ fn start() -> Result<&'static Device> {
         log::error!("{error}");
         Error::new(ENODEV, "the card cannot be started")
     })?;
-    let device = &*Box::leak(Box::new(Device::new(core, Host { member })));
+    let notifier = None;
+    let device = &*Box::leak(Box::new(Device::new(core, Host { member, notifier })));
     let spawned = thread::Builder::new()
         .name("bareverbs".into())
         .spawn(|| serve(device));
@@ -104,9 +110,17 @@ fn serve(device: &Device) {
         let turn = guarded(|| {
             let mut core = device.core.lock();
             let next = core.progress();
-            let left = next.since(core.node.now());
+            let (until, now) = (
+                next.min(core.node.now() + Duration::from_millis(1)),
+                core.node.now(),
+            );
             drop(core);
-            thread::sleep(left.min(Duration::from_millis(1)));
+            match &device.host.notifier {
+                Some(notifier) if until > now => _ = notifier.wait(until),
+                // The lock is not fair, so whoever waits for it is given a chance.
+                _ if until <= now => thread::yield_now(),
+                _ => thread::sleep(until.since(now)),
+            }
             Ok(())
         });
         if turn.is_err() {
@@ -139,7 +153,7 @@ extern "C" fn at_exit() {
         };
         cm::shutdown(&mut core);
         match &device.host.member {
-            Some(_) => {}
+            Some(member) => member.flush(),
             None => core.node.shutdown()?,
         }
         Ok(())

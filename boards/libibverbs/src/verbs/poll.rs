@@ -1,0 +1,228 @@
+//! Polling: from the card's entries to C's completions.
+
+use alloc::collections::{BTreeMap, VecDeque};
+use alloc::sync::Arc;
+use core::ffi::c_int;
+use core::ptr::NonNull;
+
+use bareverbs::Failure;
+use bareverbs::driver::Qpn;
+use bareverbs::driver::queue::CompletionOpcode;
+use bareverbs::driver::verbs::{CompletionQueue, Wc};
+
+use super::object::Object;
+use super::{Cq, Queues, SharedQueue};
+use crate::abi::*;
+use crate::card::Card;
+use crate::{call, sys};
+
+/// A CQ, and the queues that complete on it.
+pub(super) struct Poller {
+    pub(super) ring: CompletionQueue<Card>,
+    /// What was taken from the ring before the program asked for it.
+    backlog: VecDeque<ibv_wc>,
+    qps: BTreeMap<u32, Arc<Queues>>,
+    /// The entry of `qps` that was last looked up.
+    latest: Option<(Qpn, NonNull<Queues>)>,
+    pub(super) xrc_srqs: BTreeMap<u32, Arc<SharedQueue>>,
+}
+
+impl Poller {
+    pub(super) fn new(ring: CompletionQueue<Card>) -> Self {
+        Self {
+            ring,
+            backlog: VecDeque::new(),
+            qps: BTreeMap::new(),
+            latest: None,
+            xrc_srqs: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn add(&mut self, qpn: u32, queues: &Arc<Queues>) {
+        self.qps.insert(qpn, queues.clone());
+    }
+
+    pub(super) fn remove(&mut self, qpn: u32) {
+        self.latest = None;
+        self.qps.remove(&qpn);
+    }
+
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    /// Moves every entry to the backlog, and says how long that is.
+    pub(super) fn empty_ring(&mut self) -> usize {
+        let mut wc = ibv_wc::default();
+        // SAFETY: there is room for one.
+        while unsafe { self.take(&mut wc, 1) } == 1 {
+            self.backlog.push_back(wc);
+        }
+        self.backlog.len()
+    }
+
+    /// Drops the completions of a queue that the card has let go of. Their places are freed.
+    pub(super) fn purge(&mut self, is_its: impl Fn(&ibv_wc) -> bool) {
+        self.empty_ring();
+        self.backlog.retain(|wc| !is_its(wc));
+    }
+
+    /// Takes up to `room` completions from the ring, and says how many.
+    ///
+    /// # Safety
+    ///
+    /// `list` is writable for so many.
+    #[inline(always)]
+    unsafe fn take(&mut self, list: *mut ibv_wc, room: usize) -> usize {
+        let mut count = 0;
+        while count < room
+            && let Some(wc) = self.ring.poll()
+        {
+            // One that fits no request is passed over, as the driver's own polls do.
+            if let Some((id, is_ethernet)) = self.complete(&wc) {
+                // SAFETY: the caller's promise.
+                unsafe { describe(list.add(count), id, &wc, is_ethernet) };
+                count += 1;
+            }
+        }
+        count
+    }
+
+    /// Frees the place of the request that `wc` ends, and gives its id and its kind of link.
+    #[inline(always)]
+    fn complete(&mut self, wc: &Wc) -> Option<(u64, bool)> {
+        if let Some(number) = wc.xrc_srq {
+            return Some((
+                self.xrc_srqs
+                    .get(&number.get())?
+                    .lock()
+                    .as_mut()?
+                    .complete(wc, None)?,
+                false,
+            ));
+        }
+        let queues = match self.latest {
+            Some((qpn, queues)) if qpn == wc.qpn => queues,
+            _ => self.look_up(wc.qpn)?,
+        };
+        // SAFETY: `qps` holds it.
+        let mut work = unsafe { queues.as_ref() }.work.lock();
+        let id = match &work.srq {
+            Some(srq) if wc.is_receive => srq.lock().as_mut()?.complete(wc, Some(&work.qp)),
+            _ => work.qp.complete(wc),
+        };
+        Some((id?, work.is_ethernet))
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, qpn: Qpn) -> Option<NonNull<Queues>> {
+        let queues = NonNull::from(&**self.qps.get(&qpn.get())?);
+        self.latest = Some((qpn, queues));
+        Some(queues)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`take`](Self::take).
+    #[cold]
+    unsafe fn take_backlog(&mut self, list: *mut ibv_wc, room: usize) -> usize {
+        let count = room.min(self.empty_ring());
+        for (index, wc) in self.backlog.drain(..count).enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { list.add(index).write(wc) };
+        }
+        count
+    }
+}
+
+/// # Safety
+///
+/// `place` is writable.
+#[inline(always)]
+unsafe fn describe(place: *mut ibv_wc, wr_id: u64, wc: &Wc, is_ethernet: bool) {
+    let mut out = ibv_wc {
+        wr_id,
+        qp_num: wc.qpn.get(),
+        byte_len: wc.len,
+        ..Default::default()
+    };
+    match wc.opcode {
+        Some(opcode) => out.opcode = opcode_code(opcode),
+        None => (out.status, out.vendor_err) = (status_code(wc.status), wc.vendor_syndrome.into()),
+    }
+    if wc.is_receive {
+        let sender = &wc.sender;
+        (out.wc_flags, out.imm_data) = match (wc.immediate, wc.invalidated) {
+            (Some(data), _) => (IBV_WC_WITH_IMM, data.to_be()),
+            (_, Some(key)) => (IBV_WC_WITH_INV, key.get()),
+            _ => (0, 0),
+        };
+        out.wc_flags |= IBV_WC_GRH * u32::from(sender.is_global());
+        (out.src_qp, out.dlid_path_bits) = (sender.qpn().get(), sender.path_bits());
+        match is_ethernet {
+            true => out.sl = sender.priority(),
+            false => (out.slid, out.sl) = (sender.lid().get(), sender.service_level()),
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe { place.write(out) };
+}
+
+#[inline(always)]
+fn opcode_code(opcode: CompletionOpcode) -> u32 {
+    use CompletionOpcode::*;
+    match opcode {
+        Receive => IBV_WC_RECV,
+        ReceiveWrite => IBV_WC_RECV_RDMA_WITH_IMM,
+        Write => IBV_WC_RDMA_WRITE,
+        Read => IBV_WC_RDMA_READ,
+        CompareSwap => IBV_WC_COMP_SWAP,
+        FetchAdd => IBV_WC_FETCH_ADD,
+        Bind => IBV_WC_BIND_MW,
+        Invalidate => IBV_WC_LOCAL_INV,
+        _ => IBV_WC_SEND,
+    }
+}
+
+#[cold]
+fn status_code(status: Result<(), Failure>) -> u32 {
+    use Failure::*;
+    match status {
+        Ok(()) => IBV_WC_SUCCESS,
+        Err(LocalLength) => IBV_WC_LOC_LEN_ERR,
+        Err(LocalOperation) => IBV_WC_LOC_QP_OP_ERR,
+        Err(LocalProtection) => IBV_WC_LOC_PROT_ERR,
+        Err(Flushed) => IBV_WC_WR_FLUSH_ERR,
+        Err(Bind) => IBV_WC_MW_BIND_ERR,
+        Err(BadResponse) => IBV_WC_BAD_RESP_ERR,
+        Err(LocalAccess) => IBV_WC_LOC_ACCESS_ERR,
+        Err(RemoteInvalidRequest) => IBV_WC_REM_INV_REQ_ERR,
+        Err(RemoteAccess) => IBV_WC_REM_ACCESS_ERR,
+        Err(RemoteOperation) => IBV_WC_REM_OP_ERR,
+        Err(RetriesExceeded) => IBV_WC_RETRY_EXC_ERR,
+        Err(ReceiverNotReady) => IBV_WC_RNR_RETRY_EXC_ERR,
+        Err(RemoteAborted) => IBV_WC_REM_ABORT_ERR,
+        Err(_) => IBV_WC_GENERAL_ERR,
+    }
+}
+
+pub unsafe extern "C" fn ibv_poll_cq(cq: *mut ibv_cq, room: c_int, list: *mut ibv_wc) -> c_int {
+    // SAFETY: the program's promise.
+    let polled = sys::contain(|| unsafe {
+        let (mut poller, room) = (
+            Object::<Cq>::at(cq.cast()).poller.lock(),
+            room.max(0) as usize,
+        );
+        Ok(match poller.has_backlog() {
+            true => poller.take_backlog(list, room),
+            false => poller.take(list, room),
+        })
+    });
+    if let Ok(0) = polled {
+        sys::idle();
+    }
+    polled.map_or_else(
+        |error| -call::fail("ibv_poll_cq", error),
+        |count| count as c_int,
+    )
+}
