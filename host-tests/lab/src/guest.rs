@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
@@ -25,7 +25,7 @@ const KERNEL_OPTIONS: &str = "console=ttyS0 console_msg_format=syslog quiet pani
     intel_iommu=on iommu.strict=1 mitigations=off nokaslr norandmaps init_on_alloc=0 audit=0 \
     tsc=reliable no_timer_check nosoftlockup rcupdate.rcu_cpu_stall_suppress=1 cryptomgr.notests";
 /// Warnings that say only that the host is busy.
-const SLOW_HOST_WARNINGS: [&str; 4] = [
+pub(crate) const SLOW_HOST_WARNINGS: [&str; 4] = [
     "hrtimer: interrupt took",
     "hogged CPU for",
     "sched: DL replenish lagged",
@@ -67,7 +67,7 @@ impl Lab {
         GuestBuilder {
             lab: self.clone(),
             machine: self.machine(name, Arch::X86).memory_mib(512).args(iommu),
-            kernel_options: KERNEL_OPTIONS.to_owned(),
+            kernel_options: format!("{KERNEL_OPTIONS} tsc_early_khz={}", tsc_khz()),
         }
     }
 
@@ -76,6 +76,22 @@ impl Lab {
         let boot = |index: usize| self.guest(names[index]).card(sim.card(index)).boot();
         Ok([boot(0)?, boot(1)?])
     }
+}
+
+/// The rate of the host's time-stamp counter, which a guest reads too. A guest that measures it on a
+/// busy host can be out by a factor of 30, and then so is each of its timeouts.
+fn tsc_khz() -> u128 {
+    let ticks = || -> u64 {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 CPU has the counter.
+        return unsafe { std::arch::x86_64::_rdtsc() };
+        // Zero has the guest measure after all.
+        #[cfg(not(target_arch = "x86_64"))]
+        0
+    };
+    let (start, first) = (Instant::now(), ticks());
+    std::thread::sleep(Duration::from_millis(100));
+    u128::from(ticks().wrapping_sub(first)) * 1_000_000 / start.elapsed().as_nanos()
 }
 
 impl GuestBuilder {
