@@ -44,7 +44,9 @@ pub struct Profile {
     #[cfg(feature = "roce")]
     pub(crate) pfc: u8,
     pub(crate) take_over: bool,
-    pub(crate) interrupts: bool,
+    /// Unless set, they are used if the platform has them.
+    pub(crate) interrupts: Option<bool>,
+    pub(crate) interrupt_vectors: u32,
     pub(crate) uncached_blue_flame: bool,
 }
 
@@ -85,7 +87,8 @@ impl Profile {
             #[cfg(feature = "roce")]
             pfc: 0,
             take_over: false,
-            interrupts: false,
+            interrupts: None,
+            interrupt_vectors: 0,
             uncached_blue_flame: false,
         }
     }
@@ -137,12 +140,20 @@ impl Profile {
         /// Starts the card even if its ownership word is taken, as it is after a driver was
         /// killed. Whoever still uses the card loses it.
         take_over: bool,
-        /// Has events raise an MSI-X interrupt, so that [`Device::sleep`](crate::Device::sleep)
-        /// needs no polling.
-        interrupts: bool,
+        /// Queue sets with [an interrupt of their own](crate::queue::SetOptions::own_interrupt); none
+        /// unless set, and at most 63. The platform may have fewer.
+        interrupt_vectors: u32,
         /// Uses BlueFlame even where the platform does not combine writes, as under VFIO. No other
         /// driver is known to do that to a card.
         uncached_blue_flame: bool,
+    }
+
+    /// Whether events raise an MSI-X interrupt, so that [`Device::sleep`](crate::Device::sleep)
+    /// needs no polling. Unless set they do wherever the platform offers that; with `true` the card
+    /// does not start elsewhere.
+    pub const fn interrupts(mut self, value: bool) -> Self {
+        self.interrupts = Some(value);
+        self
     }
 
     /// The largest payload of a frame on Ethernet ports; 1,500 unless set.

@@ -3,7 +3,7 @@
 use core::fmt;
 use core::time::Duration;
 
-use bareverbs_hal::Platform;
+use bareverbs_hal::{Notifier, Platform};
 use bareverbs_mlx4::queue::operation::Operation;
 use bareverbs_mlx4::queue::{Completion, Failure, Payload, Posted, QueueSet, Request, Safe, Sink};
 use bareverbs_mlx4::{Pd, RemoteSlice};
@@ -96,6 +96,22 @@ impl<P: Platform> Connection<P> {
     #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&mut self) -> Option<Completion> {
         self.queues.poll()
+    }
+
+    /// Sleeps until there is something to [`poll`](Self::poll), or `timeout` has passed. It may end
+    /// sooner, and needs no node at hand.
+    pub fn sleep(&mut self, timeout: Duration) -> Result<(), Error> {
+        Ok(self.queues.sleep(timeout)?)
+    }
+
+    /// As [`QueueSet::notifier`].
+    pub fn notifier(&mut self) -> Result<&Notifier, Error> {
+        Ok(self.queues.notifier()?)
+    }
+
+    /// As [`QueueSet::arm_notifier`].
+    pub fn arm_notifier(&mut self) -> Result<bool, Error> {
+        Ok(self.queues.arm_notifier()?)
     }
 
     /// Polls `node` until a request succeeds.

@@ -88,7 +88,7 @@ mod subnet;
 mod wire;
 
 pub use bareverbs_hal as hal;
-pub use bareverbs_hal::{Instant, Platform};
+pub use bareverbs_hal::{Instant, Notifier, Platform};
 pub use bareverbs_mlx4 as driver;
 pub use bareverbs_mlx4::queue::{
     Completion, Destination, Failure, GRH_LEN, PostError, QueueSet, Request, Sender, SetOptions,

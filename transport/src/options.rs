@@ -122,6 +122,7 @@ pub struct Options {
     pub(crate) receive_depth: u32,
     inline: u32,
     segments: u32,
+    pub(crate) own_interrupt: bool,
 }
 
 macro_rules! setters {
@@ -196,6 +197,7 @@ impl Options {
             receive_depth: 64,
             inline: 0,
             segments: 1,
+            own_interrupt: false,
         };
         options.initiator_depth(16).responder_depth(16)
     }
@@ -204,6 +206,9 @@ impl Options {
         /// The port to connect from; the first unless set. A connection that accepts uses the port
         /// that the request came in on.
         port(port: PortNumber) => terms.port = port;
+        /// Gives its queue set [an interrupt of its own](crate::SetOptions::own_interrupt), for a
+        /// worker thread that [sleeps](crate::Connection::sleep) on it.
+        own_interrupt(own: bool) => own_interrupt = own;
         /// The InfiniBand partition to connect and accept in; the membership bit is ignored.
         /// Unless set, one that the peer shares is found, and a datagram endpoint stays in that
         /// of its first look-up or group.

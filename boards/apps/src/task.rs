@@ -3,13 +3,17 @@
 use core::future::poll_fn;
 use core::pin::pin;
 use core::task::{Context, Poll, Waker};
+use core::time::Duration;
 
 use bareverbs::hal::Platform;
 use bareverbs::{Error, Instant, Node};
 
+/// Other tasks of the thread wait meanwhile.
+const LONGEST_PAUSE: Duration = Duration::from_millis(1);
+
 /// Pauses the platform, until `until` at the latest, and then lets other tasks have a turn.
 pub(crate) async fn breathe<P: Platform>(node: &mut Node<P>, until: Instant) -> Result<(), Error> {
-    node.sleep(until)?;
+    node.sleep(until.min(node.now() + LONGEST_PAUSE))?;
     let mut yielded = false;
     poll_fn(|context| {
         if core::mem::replace(&mut yielded, true) {

@@ -17,11 +17,14 @@ use crate::options::PortOptions;
 use crate::output::{self, note};
 use crate::{card, target};
 
+const SHORTEST_SLEEP: Duration = Duration::from_micros(50);
+
 /// A running node whose port is active.
 pub(crate) struct Session<P: Platform = Vfio> {
     pub(crate) node: Node<P>,
     pub(crate) port: PortNumber,
     pub(crate) interrupt: Interrupt,
+    last_busy: bareverbs::Instant,
 }
 
 impl Session {
@@ -64,6 +67,7 @@ impl<P: Platform> Session<P> {
         let mut node = Node::start(platform, &options.config())?;
         let listeners = listen(&mut node)?;
         let mut session = Self {
+            last_busy: node.now(),
             node,
             port: options.card_port,
             interrupt,
@@ -79,16 +83,20 @@ impl<P: Platform> Session<P> {
     /// Polls the node once. It fails on Ctrl-C, or if the card has. With nothing under way it
     /// also sleeps a moment; a transfer would be slowed by that.
     pub(crate) fn turn(&mut self, busy: bool) -> Result<()> {
-        let next = self.node.poll(self.node.now());
+        let now = self.node.now();
+        let next = self.node.poll(now);
         self.report_events();
         self.interrupt.check()?;
         if let NodeState::Failed(error) = self.node.state() {
             return Err(target::advise(error.into()));
         }
         if busy {
+            self.last_busy = now;
             thread::yield_now();
         } else {
-            self.node.sleep(next)?;
+            // Files, the terminal and pauses raise no interrupt, so sleeps grow with the lull.
+            let longest = (now.since(self.last_busy) / 64).max(SHORTEST_SLEEP);
+            self.node.sleep(next.min(now + longest))?;
         }
         Ok(())
     }

@@ -108,6 +108,7 @@ fn note_success<P: Platform>(hca: &mut Hca<P>, request: &Request) {
     let kind = match request.opcode {
         Opcode::Sw2HwCq => ResourceKind::CompletionQueue,
         Opcode::Sw2HwSrq => ResourceKind::SharedReceiveQueue,
+        Opcode::Sw2HwEq => ResourceKind::InterruptVector,
         Opcode::Sw2HwMpt | Opcode::Hw2SwMpt => ResourceKind::MemoryKey,
         _ => return,
     };

@@ -309,13 +309,10 @@ async fn init_hca<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
 /// One EQ takes all events, and exists before any port opens.
 async fn create_eq<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
     let context = cx.with(|hca| -> Result<_, Error> {
+        let vector = hca.enable_interrupts()?.then_some(0);
         let mtt = hca.icm.eq_mtt.as_ref().ok_or(Error::NotRunning)?;
         hca.write_mtt(mtt, hca.eq.pages())?;
-        let context = hca.eq.prepare(&mut hca.platform, mtt)?;
-        if hca.profile.interrupts {
-            hca.platform.enable_interrupts()?;
-        }
-        Ok(context)
+        hca.eq.prepare(&mut hca.platform, mtt, vector)
     })?;
     let (eqn, events) = cx.with(|hca| (hca.eq.number, event_mask(&hca.capabilities)));
     cx.command(Command::new(Opcode::Sw2HwEq, eqn).inbox(&context))

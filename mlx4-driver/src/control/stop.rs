@@ -16,10 +16,11 @@ use crate::{Error, PortNumber, ResourceKind, Stage};
 const UNMAP_EVENTS: u32 = 1 << 31;
 
 /// Objects that may outlive the device, in an order that takes users before what they use.
-const LEFTOVERS: [ResourceKind; 4] = [
+const LEFTOVERS: [ResourceKind; 5] = [
     ResourceKind::QueuePair,
     ResourceKind::SharedReceiveQueue,
     ResourceKind::CompletionQueue,
+    ResourceKind::InterruptVector,
     ResourceKind::MemoryKey,
 ];
 

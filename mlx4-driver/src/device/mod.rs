@@ -12,6 +12,7 @@ mod observe;
 mod ports;
 mod regions;
 mod sets;
+mod sleep;
 #[cfg(feature = "srq")]
 mod srq;
 mod supervise;
@@ -20,8 +21,8 @@ mod verbs;
 mod verbs_keys;
 mod windows;
 
+use core::fmt;
 use core::task::Poll;
-use core::{fmt, time::Duration};
 
 use bareverbs_hal::{Instant, Platform};
 
@@ -144,34 +145,6 @@ impl<P: Platform> Device<P> {
             State::Starting | State::Stopping => Poll::Pending,
             _ => Poll::Ready(device.ensure_running()),
         })
-    }
-
-    /// Polls until there is an event, or `timeout` has passed. A card that has stopped has no
-    /// more to come, which is an error.
-    pub fn wait_for_event(&mut self, timeout: Duration) -> Result<Option<Event>, Error> {
-        let deadline = self.now() + timeout;
-        loop {
-            let now = self.now();
-            let next = self.poll(now);
-            match self.next_event() {
-                None if self.hca.phase() == Phase::Stopped => {
-                    return self.ensure_running().map(|()| None);
-                }
-                None if now < deadline => self.sleep(next.min(deadline))?,
-                event => return Ok(event),
-            }
-        }
-    }
-
-    /// Gives the CPU away until `until` at the latest. With [`Profile::interrupts`] it sleeps
-    /// until the card raises an event; without, it returns within about a millisecond.
-    pub fn sleep(&mut self, until: Instant) -> Result<(), Error> {
-        if self.hca.profile.interrupts && self.hca.phase() == Phase::Running {
-            self.hca.eq.has_interrupted |= self.hca.platform.wait_for_interrupt(until)?;
-        } else {
-            self.hca.platform.pause(until);
-        }
-        Ok(())
     }
 
     fn poll_until<T>(&mut self, mut done: impl FnMut(&mut Self) -> Poll<T>) -> T {

@@ -1,5 +1,6 @@
 //! Making and tuning queue sets.
 
+use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
 use bareverbs_hal::Platform;
@@ -20,7 +21,7 @@ impl<P: Platform> Device<P> {
         &mut self,
         options: &SetOptions,
     ) -> Result<Pending<QueueSet<P>>, Error> {
-        self.reserve_commands(1)?;
+        self.reserve_commands(1 + usize::from(options.own_interrupt))?;
         let hca = &mut self.hca;
         let entries = hca.cq_entries(options.requests)?;
         let (qps, srqs) = (options.qps, if WITH_SRQ { options.srqs } else { 0 });
@@ -38,7 +39,19 @@ impl<P: Platform> Device<P> {
             srqs: Slab::new(memory, srqs as usize)?,
         };
         let abandoned = Worklist::new(memory, places)?;
-        let (pending, (cq, hardware)) = hca.create_cq(entries, places)?;
+        let (eq, own_eq, notifier) = match options.own_interrupt {
+            true if !P::INTERRUPTS => return Err(bareverbs_hal::Error::NoInterrupts.into()),
+            true => hca
+                .prepare_eq()
+                .map(|(eq, reader, notifier)| (Some(eq), Some(reader), Some(notifier)))?,
+            false => (None, None, None),
+        };
+        let (pending, (cq, hardware)) = hca.create_cq(entries, places, eq)?;
+        cq.signals.wakes_device.store(own_eq.is_none(), Relaxed);
+        if let Some(notifier) = notifier {
+            // SAFETY: nothing else can give a new CQ a notifier.
+            unsafe { cq.signals.set_notifier(notifier) };
+        }
         Ok(pending.with(QueueSet {
             queues,
             draining: None,
@@ -50,6 +63,7 @@ impl<P: Platform> Device<P> {
             abandoned,
             reserved: 0,
             news: hca.tables.queues.news.clone(),
+            own_eq,
             hardware,
         }))
     }

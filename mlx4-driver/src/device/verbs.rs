@@ -14,9 +14,10 @@ impl<P: Platform> CompletionQueue<P> {
     #[doc(alias = "ibv_create_cq")]
     pub fn create(device: &mut Device<P>, entries: u32) -> Result<Pending<Self>, Error> {
         device.reserve_commands(1)?;
-        let (pending, (cq, _)) = device
-            .hca
-            .create_cq::<()>(device.hca.cq_entries(entries)?, 0)?;
+        let (pending, (cq, _)) =
+            device
+                .hca
+                .create_cq::<()>(device.hca.cq_entries(entries)?, 0, None)?;
         Ok(pending.with(cq))
     }
 

@@ -235,6 +235,7 @@ described! {
         ProtectionDomain = "protection domains",
         XrcDomain = "XRC domains",
         DoorbellPage = "doorbell pages",
+        InterruptVector = "interrupt vectors",
         TranslationEntry = "address translation entries",
         MulticastAttachment = "multicast attachments",
     }

@@ -3,7 +3,7 @@
 mod ring;
 
 use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
-pub(crate) use ring::{EventRing, Report, event_mask};
+pub(crate) use ring::{EqContext, EventRing, Report, event_mask};
 
 use crate::verbs::handle::Qp;
 use crate::{CqNumber, PortEvent, PortNumber, QpEvent, SrqNumber};

@@ -1,4 +1,4 @@
-//! The one event queue, which takes completion events and all others.
+//! An event queue. The device's takes every kind of event; a queue set's own, only its completions.
 
 use bareverbs_hal::{Bus, BusAddress, Coherent, Platform};
 use zerocopy::big_endian::{U16, U32, U64};
@@ -182,23 +182,18 @@ pub(crate) struct EventRing<P: Platform> {
     ring_on_bus: BusAddress,
     pub(crate) number: u32,
     doorbell: Option<Page<P::Bar>>,
-    interrupts: bool,
-    /// Whether it is to be armed again.
-    pub(crate) has_interrupted: bool,
     /// How many of the firmware's requests have yet to be fetched.
     pub(crate) required: u16,
     consumed: u32,
 }
 
 impl<P: Platform> EventRing<P> {
-    pub(crate) fn new(ring: Coherent<P::Bus>, ring_on_bus: BusAddress, interrupts: bool) -> Self {
+    pub(crate) fn new(ring: Coherent<P::Bus>, ring_on_bus: BusAddress) -> Self {
         Self {
             ring,
             ring_on_bus,
             number: 0,
             doorbell: None,
-            interrupts,
-            has_interrupted: false,
             required: 0,
             consumed: 0,
         }
@@ -213,18 +208,21 @@ impl<P: Platform> EventRing<P> {
         (0..self.ring.len() / PAGE).map(move |page| start.offset(page * PAGE))
     }
 
-    /// Maps the doorbell, and describes the ring for SW2HW_EQ.
-    pub(crate) fn prepare(&mut self, platform: &mut P, mtt: &MttRange) -> Result<EqContext, Error> {
+    /// Maps the doorbell, and describes the ring for SW2HW_EQ. Without a `vector` it is polled.
+    pub(crate) fn prepare(
+        &mut self,
+        platform: &mut P,
+        mtt: &MttRange,
+        vector: Option<u16>,
+    ) -> Result<EqContext, Error> {
         let page = u64::from(self.number / EVENT_QUEUES_PER_PAGE) * PAGE as u64;
         self.doorbell = Some(Page::map(platform, DOORBELL_BAR, page)?);
         self.clear();
-        let state = match self.interrupts {
-            true => EqContext::ARMED,
-            false => EqContext::FIRED,
-        };
+        let state = vector.map_or(EqContext::FIRED, |_| EqContext::ARMED);
         Ok(EqContext {
             state: state.into(),
             log_entries: self.entries().ilog2() as u8,
+            vector: vector.unwrap_or(0).into(),
             mtt_address: mtt.address().into(),
             ..EqContext::new_zeroed()
         })
@@ -238,13 +236,17 @@ impl<P: Platform> EventRing<P> {
         }
     }
 
+    fn offset(&self) -> usize {
+        (self.consumed & (self.entries() - 1)) as usize * EQE_BYTES
+    }
+
+    pub(crate) fn has_entry(&self) -> bool {
+        let owner = self.ring.load32(self.offset() + OWNER_WORD) & OWNER_BIT != 0;
+        owner == (self.consumed & self.entries() != 0)
+    }
+
     pub(crate) fn next(&mut self) -> Option<Report> {
-        let entries = self.entries();
-        let offset = (self.consumed & (entries - 1)) as usize * EQE_BYTES;
-        let owner = self.ring.load32(offset + OWNER_WORD) & OWNER_BIT != 0;
-        if owner != (self.consumed & entries != 0) {
-            return None;
-        }
+        let offset = self.has_entry().then(|| self.offset())?;
         self.ring.bus().order_loads();
         self.consumed = self.consumed.wrapping_add(1);
         Some(self.ring.read::<Entry>(offset).report())
@@ -256,12 +258,20 @@ impl<P: Platform> EventRing<P> {
         self.ring.slice(index as usize * EQE_BYTES, EQE_BYTES)
     }
 
-    /// Returns the entries read so far to the card, and asks for the next interrupt.
+    /// Returns the entries read so far to the card.
     pub(crate) fn acknowledge(&self) {
+        self.ring_doorbell(0);
+    }
+
+    /// Likewise, and asks for one interrupt, which comes at once if there is a further entry.
+    pub(crate) fn arm(&self) {
+        self.ring_doorbell(DOORBELL_ARM);
+    }
+
+    fn ring_doorbell(&self, arm: u32) {
         let Some(doorbell) = &self.doorbell else {
             return;
         };
-        let arm = if self.interrupts { DOORBELL_ARM } else { 0 };
         let slot = (self.number % EVENT_QUEUES_PER_PAGE) as usize;
         self.ring.bus().order_all();
         doorbell.write(

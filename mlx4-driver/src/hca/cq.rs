@@ -1,13 +1,14 @@
 //! Making and tuning completion queues.
 
 use core::alloc::Layout;
-use core::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use core::sync::atomic::Ordering::{Acquire, Release};
 use core::time::Duration;
 
 use bareverbs_hal::{Bar, BarUse, BusAddress, DmaKind, Platform};
 use zerocopy::FromZeros;
 
 use super::registry::CqRecord;
+use super::vector::NewEq;
 use super::{Hca, Pending, Then};
 use crate::cmd::Command;
 use crate::hw::{DOORBELL_BAR, Opcode, PAGE};
@@ -18,7 +19,7 @@ use crate::verbs::cqe::CqRing;
 use crate::verbs::hardware::{CqHardware, RingMemory};
 use crate::verbs::signal::CqSignals;
 use crate::verbs::uar::Uar;
-use crate::{CqNumber, Error, Event, Feature, ResourceKind};
+use crate::{CqNumber, Error, Feature, ResourceKind};
 
 /// MODIFY_CQ's opcode modifiers.
 const RESIZE: u8 = 0;
@@ -105,10 +106,12 @@ impl<P: Platform> Hca<P> {
     }
 
     /// Queues SW2HW_CQ for a ring of [`entries`](Self::cq_entries), whose poller follows up to `queues`.
+    /// Its events go to `eq`, if there is one, for which a second command has been reserved.
     pub(crate) fn create_cq<T: Default + Send + 'static>(
         &mut self,
         entries: u32,
         queues: usize,
+        eq: Option<NewEq>,
     ) -> Result<(Pending<()>, NewCq<P, T>), Error> {
         let (page, is_own) = self.allocate_uar()?;
         let uar = self.map_uar(page.1, is_own)?;
@@ -124,6 +127,7 @@ impl<P: Platform> Hca<P> {
             number,
             ring,
             signals,
+            _eq: eq.as_ref().map(|eq| eq.hardware.keep_alive()),
             kept: T::default(),
         })?;
 
@@ -142,23 +146,32 @@ impl<P: Platform> Hca<P> {
         };
         let mut context = ring_context(ring, entries);
         context.logsize_usrpage.set_number(signals.uar.1);
-        context.comp_eqn = self.eq.number.into();
+        let eqn = eq.as_ref().map_or(self.eq.number, |eq| eq.hardware.number);
+        context.comp_eqn = eqn.into();
         context.db_rec_addr = ring.record_address();
         let command = Command::new(Opcode::Sw2HwCq, number.get()).inbox(&context);
+        if let Some(eq) = eq.filter(|_| P::INTERRUPTS) {
+            self.queue_eq(&eq);
+        }
         let pending = self.submit(&command, Then::OpenCq(number))?;
         if let Some(entry) = self.cq_entry(number) {
-            let (signals, ring) = (signals.clone(), None);
-            *entry = Some(CqRecord { signals, ring });
+            *entry = Some(CqRecord {
+                number,
+                signals: signals.clone(),
+                // SAFETY: the entry is cleared as the CQ is freed, before its memory is.
+                record: unsafe { ring.record() },
+                ring: None,
+            });
         }
         Ok((pending, (cq, hardware)))
     }
 
     pub(super) fn open_cq(&mut self, number: CqNumber, succeeded: bool) {
         if let Some(Some(CqRecord { signals, .. })) = self.cq_entry(number) {
-            signals.opened.store(succeeded, SeqCst);
-            if signals.armed_early.load(SeqCst) {
-                self.tables.backlog.push(Event::Completion(number));
+            if let Some(answered) = signals.arming.open(succeeded) {
+                self.answer(number, answered);
             }
+            self.watch_new_cq(number);
         }
     }
 
@@ -232,7 +245,7 @@ impl<P: Platform> Hca<P> {
     }
 
     pub(super) fn end_resize(&mut self, resize: Resize, succeeded: bool) {
-        if let Some(Some(CqRecord { signals, ring })) = self.cq_entry(resize.number) {
+        if let Some(Some(CqRecord { signals, ring, .. })) = self.cq_entry(resize.number) {
             let mut room = resize.from;
             if succeeded {
                 (room, *ring) = (resize.to, Some(resize.ring));

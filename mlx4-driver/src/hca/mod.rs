@@ -17,9 +17,11 @@ mod qp;
 mod registry;
 mod resources;
 mod sizes;
+mod sleep;
 #[cfg(feature = "srq")]
 mod srq;
 mod tables;
+mod vector;
 mod watch;
 
 use core::ops::{Deref, DerefMut, Range};
@@ -34,6 +36,7 @@ pub(crate) use self::operations::{Operation, OperationQueue, Then};
 use self::pci::Pci;
 pub use self::pending::{Pending, Provisional};
 pub(crate) use self::qp::QpLinks;
+use self::sleep::Watchlist;
 use self::tables::Tables;
 use crate::cmd::Hcr;
 use crate::event::EventRing;
@@ -100,6 +103,8 @@ pub(crate) struct Hca<P: Platform> {
     pub(crate) pci: Pci<P>,
     pub(crate) hcr: Hcr<P>,
     pub(crate) eq: EventRing<P>,
+    /// There is one unless the card is polled.
+    watchlist: Option<Watchlist>,
     /// Where the card puts the rest of a long datagram.
     pub(crate) overflow_address: BusAddress,
     /// The mailboxes, the EQ and the overflow area; freed only with the device.
@@ -132,14 +137,31 @@ impl<P: Platform> Hca<P> {
             profile.validate()?;
             let (pci, capabilities) = Pci::identify(&mut platform)?;
             let page = Page::map(&mut platform, REGISTER_BAR, COMMAND_PAGE)?;
-            let home = Home::new(&mut platform, profile)?;
+            let notifier = match P::INTERRUPTS.then(|| platform.notifier(0)) {
+                Some(Err(error)) if profile.interrupts == Some(true) => return Err(error.into()),
+                notifier => notifier.and_then(Result::ok),
+            };
+            let watchlist = (notifier.is_some() && profile.interrupts != Some(false))
+                .then(|| Watchlist::new(&mut platform, profile))
+                .transpose()?;
+            let home = Home::new(&mut platform, profile, notifier)?;
             let tables = Tables::new(&mut platform, profile, &home)?;
             let room = PlatformRoom::reserve(&mut platform)?;
             let extra = with(&mut platform)?;
             let block = allocate_pages(&mut platform, profile.control_block_bytes())?;
-            Ok((pci, capabilities, page, home, tables, room, extra, block))
+            Ok((
+                pci,
+                capabilities,
+                page,
+                watchlist,
+                home,
+                tables,
+                room,
+                extra,
+                block,
+            ))
         })();
-        let (pci, capabilities, page, home, tables, room, extra, block) = match parts {
+        let (pci, capabilities, page, watchlist, home, tables, room, extra, block) = match parts {
             Ok(parts) => parts,
             Err(error) => {
                 let value = platform;
@@ -165,7 +187,8 @@ impl<P: Platform> Hca<P> {
             now: Instant::ZERO,
             pci,
             hcr: Hcr::new(page, view.slice(0, eq_offset), block.bus()),
-            eq: EventRing::new(eq, block.bus().offset(eq_offset), profile.interrupts),
+            eq: EventRing::new(eq, block.bus().offset(eq_offset)),
+            watchlist,
             overflow_address: block.bus().offset(overflow_offset),
             control_block: Some(block),
             icm: IcmMemory::default(),
@@ -190,6 +213,7 @@ impl<P: Platform> Hca<P> {
     pub(crate) fn enter(&mut self, phase: Phase) {
         log!(info, "card: {:?}", phase);
         self.phase = phase;
+        self.home.wake();
     }
 
     pub(crate) fn ensure_running(&self) -> Result<(), Error> {

@@ -196,6 +196,7 @@ impl OperationQueue {
         self.tail = index;
         self.queued += 1;
         self.free -= 1;
+        self.home.wake();
         self.queued
     }
 

@@ -1,7 +1,7 @@
 //! How a device finds its queues by number, and turns their news into events.
 
 use core::mem;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::Acquire;
 
 use bareverbs_hal::{OutOfTableMemory, Platform, Shared, Table, TableMemory};
 
@@ -14,13 +14,16 @@ use crate::verbs::WITH_SRQ;
 use crate::verbs::handle::{Qp, Srq};
 use crate::verbs::hardware::RingMemory;
 use crate::verbs::record::{Drain, QpRecord};
+use crate::verbs::ring::DoorbellRecord;
 use crate::verbs::signal::{CqSignals, Fault, Phase, QueueSignal};
 use crate::verbs::worklist::Worklist;
 use crate::{CqNumber, Error, Event, LinkLayer, Mtu, PortState, Profile, QpEvent, Qpn, SrqNumber};
 
 /// The device's half of a CQ.
 pub(crate) struct CqRecord {
+    pub(super) number: CqNumber,
     pub(super) signals: Shared<CqSignals>,
+    pub(super) record: DoorbellRecord,
     /// The ring that the card writes since a resize.
     pub(super) ring: Option<Owned<RingMemory>>,
 }
@@ -114,7 +117,7 @@ impl Registry {
     /// Stops the owners from ringing the doorbells of a card that is about to be reset or shut down.
     pub(crate) fn close_all(&mut self) {
         for cq in self.cqs.iter().flatten() {
-            cq.signals.opened.store(false, Release);
+            cq.signals.arming.close();
         }
         for srq in self.srqs.iter().flatten() {
             srq.signal.announce(Phase::Closed);
@@ -129,7 +132,7 @@ impl Registry {
         self.qps.iter_mut().for_each(|entry| *entry = Entry::Vacant);
         self.srqs.iter_mut().for_each(|record| *record = None);
         for CqRecord { signals, .. } in self.cqs.iter_mut().filter_map(Option::take) {
-            signals.changed.add(signals.stop_index());
+            signals.announce(signals.stop_index());
         }
     }
 
@@ -251,13 +254,6 @@ impl<P: Platform> Hca<P> {
     /// Acts on the card's news of a completion queue or a shared receive queue.
     pub(super) fn note_queue_event(&mut self, event: Event) {
         match event {
-            // The count changes how the set must be armed next.
-            Event::Completion(number) => {
-                if let Some(Some(cq)) = self.cq_entry(number) {
-                    let events = &cq.signals.events;
-                    events.store(events.load(Relaxed).wrapping_add(1), Release);
-                }
-            }
             Event::CqError { cq, overrun: true } => self.note_cq_error(cq, Fault::CqOverrun),
             Event::CqError { cq, .. } => self.note_cq_error(cq, Fault::CqAccess),
             Event::SrqError(number) if WITH_SRQ => self.note_srq_error(number),

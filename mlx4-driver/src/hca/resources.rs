@@ -13,7 +13,7 @@ const QPN_TAG_BITS: u32 = (1 << 22) - 1;
 
 impl<P: Platform> Hca<P> {
     /// Takes a number of a kind from [`ResourceKind::QueuePair`] to
-    /// [`ResourceKind::DoorbellPage`], whose context memory is mapped.
+    /// [`ResourceKind::InterruptVector`], whose context memory is mapped.
     ///
     /// A queue pair's number has random upper bits, so that a peer does not take it for one from
     /// before a restart. A memory key's has too: it is the MPT's key field, and the key on the wire

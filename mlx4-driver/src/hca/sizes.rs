@@ -1,5 +1,6 @@
 //! What a profile costs, and which profiles a card can have.
 
+use super::sleep::Watchlist;
 use super::tables::Tables;
 use crate::hw::{EQE_BYTES, MAILBOX_BYTES, PAGE};
 use crate::icm::{CardTables, IcmLayout};
@@ -17,6 +18,8 @@ const MAX_OBJECTS: u32 = 1 << 18;
 const MAX_TRANSLATION_ENTRIES: u32 = 1 << 24;
 const MAX_COMMAND_QUEUE: u32 = 1 << 12;
 const MAX_READ_DEPTH: u32 = 128;
+/// With the device's own, half of the 128 that a ConnectX-3 has.
+const MAX_VECTORS: u32 = 63;
 
 impl Profile {
     /// The most DMA memory that starting the card takes, going by the largest demands on record.
@@ -39,7 +42,10 @@ impl Profile {
     }
 
     pub(crate) fn hca_table_bytes(&self) -> usize {
-        Home::table_bytes(self) + Tables::table_bytes(self) + super::PlatformRoom::<()>::BYTES
+        Home::table_bytes(self)
+            + Tables::table_bytes(self)
+            + Watchlist::table_bytes(self)
+            + super::PlatformRoom::<()>::BYTES
     }
 
     /// Refuses sizes that no card can have, before anything is computed from them.
@@ -56,6 +62,7 @@ impl Profile {
             ("translation entries", entries, MAX_TRANSLATION_ENTRIES),
             ("multicast attachments", attachments, MAX_COMMAND_QUEUE),
             ("reads at once", self.responder_depth, MAX_READ_DEPTH),
+            ("interrupt vectors", self.interrupt_vectors, MAX_VECTORS),
             ("queued commands", self.command_slots, MAX_COMMAND_QUEUE),
         ]
         .iter()

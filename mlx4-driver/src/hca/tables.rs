@@ -14,7 +14,7 @@ use crate::owned::{Home, Number};
 use crate::{Capabilities, Profile, ResourceKind};
 
 /// The kinds up to here are numbered objects.
-const NUMBERED: usize = ResourceKind::DoorbellPage as usize + 1;
+const NUMBERED: usize = ResourceKind::InterruptVector as usize + 1;
 /// The bits above these name a function on a card with virtual functions.
 const MAX_PROTECTION_DOMAINS: u32 = 1 << 17;
 /// A QP context has 16 bits for its domain.
@@ -30,6 +30,7 @@ fn counts(profile: &Profile) -> [(u32, u32); NUMBERED] {
         (0, profile.protection_domains),
         (0, profile.xrc_domains),
         (0, profile.completion_queues),
+        (0, profile.interrupt_vectors),
     ]
 }
 
@@ -77,7 +78,8 @@ impl Tables {
         let end = |table| 1 << layout.log_entries(table);
         let at_most = |(first, end): (u32, u32), most| (first, end.min(most));
         let doorbell_pages = card.doorbell_area_bytes / PAGE as u32;
-        let ranges: [_; NUMBERED] = [
+        // The EQs' numbers are known only later.
+        let ranges: [_; NUMBERED - 1] = [
             (limits.tables.special_qp_base(), end(TableId::Qp)),
             (limits.tables.reserved_cqs, end(TableId::Cq)),
             (limits.tables.reserved_srqs, end(TableId::Srq)),
@@ -118,6 +120,7 @@ impl Tables {
             ResourceKind::QueuePair => Command::take_back(Opcode::ToRstQp, number),
             ResourceKind::CompletionQueue => Command::take_back(Opcode::Hw2SwCq, number),
             ResourceKind::SharedReceiveQueue => Command::take_back(Opcode::Hw2SwSrq, number),
+            ResourceKind::InterruptVector => Command::take_back(Opcode::Hw2SwEq, number),
             _ => Command::take_back(Opcode::Hw2SwMpt, self.numbers(kind).untagged(number)),
         })
     }

@@ -39,6 +39,7 @@ impl<P: Platform> Hca<P> {
             count += 1;
             self.note(Moment::Of(&Activity::Event));
             match report {
+                Report::Event(Event::Completion(number)) => self.note_completion(number),
                 Report::Event(event) => {
                     self.note_queue_event(event);
                     self.tables.backlog.push(event);
@@ -48,8 +49,7 @@ impl<P: Platform> Hca<P> {
                 Report::OperationRequired => self.eq.required = self.eq.required.saturating_add(1),
             }
         }
-        // An interrupt disarms the EQ, even if an earlier poll has read the entry that caused it.
-        if core::mem::take(&mut self.eq.has_interrupted) || count > 0 {
+        if count > 0 {
             self.eq.acknowledge();
         }
         count
@@ -83,12 +83,6 @@ impl<P: Platform> Hca<P> {
     pub(super) fn close_ports(&mut self) {
         for port in PortNumber::ALL {
             self.set_port_open(port, false);
-        }
-    }
-
-    pub(crate) fn disable_interrupts(&mut self) {
-        if self.profile.interrupts {
-            self.platform.disable_interrupts();
         }
     }
 }

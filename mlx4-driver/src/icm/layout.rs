@@ -83,7 +83,7 @@ impl IcmLayout {
             qps,
             card.reserved_srqs + profile.shared_receive_queues,
             card.reserved_cqs + profile.completion_queues,
-            card.event_queues,
+            card.event_queues + profile.interrupt_vectors,
             card.reserved_mpts + profile.memory_keys,
             profile.translation_table_len(),
             mcg::TABLE_ENTRIES.into(),

@@ -4,9 +4,10 @@ use core::cell::UnsafeCell;
 use core::sync::atomic::Ordering::{AcqRel, Relaxed};
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32};
 
-use bareverbs_hal::{OutOfTableMemory, Shared, Table, TableMemory};
+use bareverbs_hal::{Notifier, OutOfTableMemory, Shared, Table, TableMemory};
 
 use super::keys::KeyStates;
+use super::sleeper::Sleeper;
 use super::{Dropped, DroppedList, FreeMemory, TableBox};
 use crate::Profile;
 
@@ -26,6 +27,8 @@ struct State {
     /// For each slot of the operation queue, the serial of the ticket that waits on it, or zero.
     claims: Table<AtomicU32>,
     keys: KeyStates,
+    sleeper: Sleeper,
+    notifier: Option<Notifier>,
 }
 
 // SAFETY: only whoever has set `SWEEPING` reaches the platform, which is `Send`.
@@ -52,6 +55,7 @@ impl Home {
     pub(crate) fn new(
         memory: &mut dyn TableMemory,
         profile: &Profile,
+        notifier: Option<Notifier>,
     ) -> Result<Self, OutOfTableMemory> {
         let claims = Table::from_fn(memory, profile.slot_count(), |_| AtomicU32::new(0))?;
         let keys = KeyStates::new(memory, profile.memory_keys)?;
@@ -62,6 +66,8 @@ impl Home {
             platform: UnsafeCell::new(None),
             claims,
             keys,
+            sleeper: Sleeper::default(),
+            notifier,
         };
         Shared::new(memory, state).map(Self)
     }
@@ -72,6 +78,23 @@ impl Home {
 
     pub(crate) fn keys(&self) -> &KeyStates {
         &self.0.keys
+    }
+
+    pub(crate) fn sleeper(&self) -> &Sleeper {
+        &self.0.sleeper
+    }
+
+    pub(crate) fn notifier(&self) -> Option<&Notifier> {
+        self.0.notifier.as_ref()
+    }
+
+    /// Has the device poll before it sleeps on, for work that has just been left for it.
+    pub(crate) fn wake(&self) {
+        if let Some(notifier) = self.notifier()
+            && self.0.sleeper.stir()
+        {
+            notifier.notify();
+        }
     }
 
     pub(crate) fn static_rates(&self) -> u16 {
@@ -85,6 +108,7 @@ impl Home {
     /// Lists a resource whose last handle is gone, and destroys it if the device is gone too.
     pub(super) fn receive(&self, dropped: Dropped) {
         self.0.dropped.push(dropped);
+        self.wake();
         if self.0.sweep.fetch_or(SWEEPING | MORE, AcqRel) & SWEEPING == 0 {
             self.sweep(None);
         }

@@ -8,6 +8,7 @@ mod home;
 mod keys;
 mod list;
 mod resource;
+mod sleeper;
 
 use core::mem::ManuallyDrop;
 use core::ops::Deref;

@@ -5,9 +5,10 @@ use bareverbs_hal::{Shared, Table};
 use super::set::{Qps, Remains, Srqs};
 use super::{QpOptions, SetOptions};
 use crate::Buffer;
+use crate::hw::PAGE;
 use crate::owned::{Number, Owned};
 use crate::verbs::cqe::CqRing;
-use crate::verbs::hardware::{CqHardware, RingMemory, WqHardware};
+use crate::verbs::hardware::{CqHardware, EqHardware, RingMemory, WqHardware};
 use crate::verbs::options::DEEPEST;
 use crate::verbs::record::QpRecord;
 use crate::verbs::ring::{Shape, Wq};
@@ -18,6 +19,9 @@ use crate::verbs::worklist::Worklist;
 const MOST_QUEUES: u32 = 1 << 19;
 const MOST_SEGMENTS: u32 = 64;
 const MOST_INLINE: u32 = 1024;
+
+/// A set's view of its own EQ, with room for a platform's window and bus.
+const OWN_EQ_BYTES: usize = Shared::<[u64; 20]>::BYTES;
 
 /// The table memory of a QP or an SRQ, apart from its requests.
 const WORK_QUEUE_BYTES: usize = Owned::<WqHardware>::BYTES + Shared::<QueueSignal>::BYTES;
@@ -66,10 +70,14 @@ impl SetOptions {
             + CqSignals::bytes_for(qps + srqs)
             + Owned::<Number>::BYTES
             + Owned::<CqHardware<Remains>>::BYTES;
-        Footprint::with_ring(
-            CqRing::shape(CqRing::entries_for(self.requests)).bytes(),
-            tables,
-        )
+        let cq = CqRing::shape(CqRing::entries_for(self.requests)).bytes();
+        let mut footprint = Footprint::with_ring(cq, tables);
+        if self.own_interrupt {
+            let eq = Footprint::with_ring(PAGE, Owned::<EqHardware>::BYTES + OWN_EQ_BYTES);
+            footprint.dma_bytes += eq.dma_bytes;
+            footprint.table_bytes += eq.table_bytes;
+        }
+        footprint
     }
 }
 

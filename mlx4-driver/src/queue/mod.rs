@@ -86,6 +86,7 @@ mod post_send;
 mod request;
 pub(crate) mod set;
 pub(crate) mod slab;
+pub(crate) mod sleep;
 
 pub use self::completion::Completion;
 pub use self::diagnosis::{Diagnosis, Finding, Outstanding};
@@ -114,3 +115,5 @@ pub use crate::verbs::srq_options::SrqOptions;
 pub use crate::verbs::status::QpStatus;
 pub use crate::verbs::supervise::{SendReport, Sends};
 pub use crate::verbs::wc::{CompletionOpcode, GRH_LEN, Sender};
+#[doc(hidden)]
+pub use self::sleep::SetWaker;

@@ -9,6 +9,7 @@ pub struct SetOptions {
     pub(crate) qps: u32,
     pub(crate) srqs: u32,
     pub(crate) requests: u32,
+    pub(crate) own_interrupt: bool,
 }
 
 impl SetOptions {
@@ -18,6 +19,7 @@ impl SetOptions {
             qps: 1,
             srqs: 0,
             requests: 2 * QpOptions::DEPTH,
+            own_interrupt: false,
         }
     }
 
@@ -41,6 +43,17 @@ impl SetOptions {
     /// up to what the completion queue, at 32 bytes a request, then has room for.
     pub const fn requests(self, requests: u32) -> Self {
         Self { requests, ..self }
+    }
+
+    /// Gives the set one of the [`Profile::interrupt_vectors`](crate::Profile::interrupt_vectors),
+    /// so that the card raises its [notifier](super::QueueSet::notifier) without the device's
+    /// thread. Its completions then raise no event, and do not end the device's sleep.
+    #[doc(alias = "comp_vector")]
+    pub const fn own_interrupt(self, own_interrupt: bool) -> Self {
+        Self {
+            own_interrupt,
+            ..self
+        }
     }
 }
 

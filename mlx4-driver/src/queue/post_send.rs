@@ -3,8 +3,6 @@
 //! This is the only way to a set's send queues. A [`Safe`] payload is copied, or owned by the set until the
 //! card is done with it; any other comes through an `unsafe` method.
 
-use core::sync::atomic::Ordering::Relaxed;
-
 use bareverbs_hal::{Bar, Bus, Platform};
 
 use super::operation::Operation;
@@ -188,7 +186,7 @@ impl<P: Platform> Drop for Batch<'_, P> {
     fn drop(&mut self) {
         let sq = &self.queue.qp.sq;
         // The card may have failed meanwhile, and be in its reset.
-        if sq.wq.head != self.start && self.signals.opened.load(Relaxed) {
+        if sq.wq.head != self.start && self.signals.arming.takes_doorbells() {
             // SAFETY: each WQE is of a safe request, or of one that `post_raw`'s caller vouched for.
             unsafe { self.uar.ring_send(sq.doorbell_qpn, self.bus) }
         }

@@ -7,8 +7,9 @@ use core::{fmt, mem};
 use bareverbs_hal::{Bus, Instant, Platform, Shared};
 
 use super::slab::Slab;
-use super::{Failure, Qp, Verb, Wake};
-use crate::owned::{Home, Owned};
+use super::sleep::OwnEq;
+use super::{Failure, Qp, Verb};
+use crate::owned::{Home, Owned, TableBox};
 use crate::verbs::handle::Handle;
 use crate::verbs::hardware::CqHardware;
 use crate::verbs::qp::QpParts;
@@ -153,6 +154,7 @@ pub struct QueueSet<P: Platform> {
     /// The sum of the depths of its queues.
     pub(crate) reserved: u32,
     pub(crate) news: Shared<Worklist>,
+    pub(crate) own_eq: Option<TableBox<OwnEq<P>>>,
     pub(crate) hardware: Owned<CqHardware<Remains>>,
 }
 
@@ -161,15 +163,6 @@ impl<P: Platform> QueueSet<P> {
     #[must_use]
     pub fn number(&self) -> CqNumber {
         self.cq.number
-    }
-
-    /// Asks for one completion event from the device, at once if an entry is waiting.
-    ///
-    /// A set that is still being created gets its event when that ends, with or without an entry.
-    /// Completions that the set makes itself, for a destroyed queue or a stopped card, raise none.
-    #[doc(alias = "ibv_req_notify_cq")]
-    pub fn arm(&mut self, wake: Wake) {
-        self.cq.arm(wake);
     }
 
     /// Takes in whatever the device has announced.
@@ -260,6 +253,7 @@ impl<P: Platform> Drop for QueueSet<P> {
         }
         // SAFETY: nothing else reaches the remains while the set holds its handle.
         unsafe { *self.hardware.kept.0.get() = mem::take(&mut self.queues) };
+        self.home.wake();
     }
 }
 

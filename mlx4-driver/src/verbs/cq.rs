@@ -1,10 +1,11 @@
 //! A completion queue.
 
 use core::fmt;
-use core::sync::atomic::Ordering::{Acquire, SeqCst};
+use core::sync::atomic::Ordering::Acquire;
 
 use bareverbs_hal::{Platform, Shared};
 
+use super::arming::Purpose;
 use super::cqe::{CqRing, opcode};
 use super::hardware::RingMemory;
 use super::signal::CqSignals;
@@ -22,6 +23,15 @@ pub enum Wake {
     Any,
     /// A [solicited](crate::queue::Request::solicited) message, or a failure.
     Solicited,
+}
+
+impl From<Wake> for Purpose {
+    fn from(wake: Wake) -> Self {
+        match wake {
+            Wake::Any => Self::Event,
+            Wake::Solicited => Self::SolicitedEvent,
+        }
+    }
 }
 
 /// A CQ, with a page of doorbells.
@@ -82,16 +92,22 @@ impl<P: Platform> CompletionQueue<P> {
     /// A queue that is still being created gets it when that ends, with or without an entry.
     #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self, wake: Wake) {
-        if !self.signals.opened.load(Acquire) {
-            // Either the device sees the request, or this sees that the card has the queue.
-            self.signals.armed_early.store(true, SeqCst);
-            if !self.signals.opened.load(SeqCst) {
-                return;
-            }
+        self.request(wake.into());
+    }
+
+    pub(crate) fn request(&mut self, purpose: Purpose) {
+        if let Some(events) = self.signals.arming.request(purpose) {
+            let doorbell = self.ring.arm(self.number, events, purpose, &self.bus);
+            self.uar.arm_cq(doorbell, &self.bus);
         }
-        let (cqn, events) = (self.number.get(), self.signals.events.load(Acquire));
-        let doorbell = (self.ring).arm(cqn, events, wake == Wake::Solicited, &self.bus);
-        self.uar.arm_cq(doorbell, &self.bus);
+    }
+
+    /// Lets a device that arms the CQ know how far it has been polled.
+    #[inline]
+    pub(crate) fn publish(&self) {
+        if P::INTERRUPTS {
+            self.signals.set_consumed(self.ring.cons_index());
+        }
     }
 
     /// Passes a resize marker.

@@ -8,7 +8,9 @@ use bitfield_struct::bitfield;
 use zerocopy::FromBytes;
 use zerocopy::big_endian::{U16, U32};
 
+use super::arming::Purpose;
 use super::ring::{DoorbellRecord, Entry, Ring, Shape};
+use crate::CqNumber;
 use crate::RemoteKey;
 
 /// The card hears of our progress once in this many CQEs, which keeps a shared cache line quiet.
@@ -308,17 +310,41 @@ impl CqRing {
         self.set_ci(bus);
     }
 
-    /// Notes a request for an event in the record, and returns the doorbell that must follow.
-    pub(crate) fn arm(&mut self, cqn: u32, events: u8, solicited: bool, bus: &impl Bus) -> [u8; 8] {
-        self.set_ci(bus);
-        let cons_index = self.cons_index & NUMBER_MASK;
-        let arm = Arm::new()
-            .with_sequence(events.wrapping_add(1) % 4)
-            .with_any(!solicited)
-            .with_solicited(solicited);
-        self.record.set(ARM, arm.with_number(cons_index).0, bus);
-        (u64::from(arm.with_number(cqn).0) << u32::BITS | u64::from(cons_index)).to_be_bytes()
+    /// CQEs consumed, counting on past the end of the ring.
+    #[inline]
+    pub(crate) fn cons_index(&self) -> u32 {
+        self.cons_index
     }
+
+    /// Notes a request for an event in the record, and returns the doorbell that must follow.
+    pub(crate) fn arm(
+        &mut self,
+        cqn: CqNumber,
+        events: u8,
+        purpose: Purpose,
+        bus: &impl Bus,
+    ) -> [u8; 8] {
+        self.set_ci(bus);
+        arm_doorbell(&self.record, cqn, self.cons_index, events, purpose, bus)
+    }
+}
+
+/// As [`CqRing::arm`], for whoever has only the record, and a consumer index that is not ahead.
+pub(crate) fn arm_doorbell(
+    record: &DoorbellRecord,
+    cqn: CqNumber,
+    cons_index: u32,
+    events: u8,
+    purpose: Purpose,
+    bus: &impl Bus,
+) -> [u8; 8] {
+    let (cons_index, solicited) = (cons_index & NUMBER_MASK, purpose == Purpose::SolicitedEvent);
+    let arm = Arm::new()
+        .with_sequence(events.wrapping_add(1) % 4)
+        .with_any(!solicited)
+        .with_solicited(solicited);
+    record.set(ARM, arm.with_number(cons_index).0, bus);
+    (u64::from(arm.with_number(cqn.get()).0) << u32::BITS | u64::from(cons_index)).to_be_bytes()
 }
 
 #[cfg(test)]

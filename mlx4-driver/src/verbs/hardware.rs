@@ -92,6 +92,8 @@ pub(crate) struct CqHardware<T> {
     /// The first ring, whose doorbell record serves its successors too.
     pub(crate) ring: Owned<RingMemory>,
     pub(crate) signals: Shared<CqSignals>,
+    /// An EQ of its own, which must outlive it.
+    pub(crate) _eq: Option<Owned<()>>,
     /// The poller's own, which lives until the card has let go of every queue that completes here.
     pub(crate) kept: T,
 }
@@ -99,6 +101,18 @@ pub(crate) struct CqHardware<T> {
 impl<T: Send + 'static> Resource for CqHardware<T> {
     fn number(&self) -> Option<Number> {
         Some(Number(ResourceKind::CompletionQueue, self.number.get()))
+    }
+}
+
+/// An EQ other than the device's own.
+pub(crate) struct EqHardware {
+    pub(crate) number: u32,
+    pub(crate) ring: Owned<RingMemory>,
+}
+
+impl Resource for EqHardware {
+    fn number(&self) -> Option<Number> {
+        Some(Number(ResourceKind::InterruptVector, self.number))
     }
 }
 

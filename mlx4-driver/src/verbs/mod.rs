@@ -23,6 +23,7 @@
 //! }
 //! ```
 
+pub(crate) mod arming;
 pub(crate) mod context;
 pub(crate) mod cq;
 pub(crate) mod cqe;

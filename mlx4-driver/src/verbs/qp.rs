@@ -1,6 +1,5 @@
 //! A queue pair.
 
-use core::sync::atomic::Ordering::Acquire;
 use core::{fmt, mem};
 
 use bareverbs_hal::{Bus, Platform, Shared};
@@ -105,7 +104,7 @@ impl<P: Platform> QueuePair<P> {
     /// Its phase, if it takes posts.
     fn phase(&self) -> Result<Phase, PostError> {
         match self.qp.hold.signal.phase() {
-            Phase::Closed if !self.send_cq.opened.load(Acquire) => Err(PostError::CardStopped),
+            Phase::Closed if !self.send_cq.arming.is_open() => Err(PostError::CardStopped),
             phase @ (Phase::Receiving | Phase::Sending | Phase::Closed) => Ok(phase),
             _ => Err(PostError::Closed),
         }
@@ -225,8 +224,7 @@ impl<P: Platform> QueuePair<P> {
     /// If it has been reset, forgets what was outstanding, so that it can enter INIT again. Says
     /// whether it had. Poll its CQs empty first.
     pub fn restart(&mut self) -> bool {
-        let is_reset =
-            self.qp.hold.signal.phase() == Phase::Reset && self.send_cq.opened.load(Acquire);
+        let is_reset = self.qp.hold.signal.phase() == Phase::Reset && self.send_cq.arming.is_open();
         if is_reset {
             self.qp.restart(&self.bus);
         }

@@ -3,11 +3,13 @@
 //! Each side stores a fact in an atomic and then puts its index on the other's [`Worklist`]. All of
 //! it happens when queues are made, changed or destroyed; an operation only reads one word.
 
+use core::cell::UnsafeCell;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, compiler_fence};
 
-use bareverbs_hal::{OutOfTableMemory, Shared, TableMemory};
+use bareverbs_hal::{Notifier, OutOfTableMemory, Shared, TableMemory};
 
+use super::arming::Arming;
 use super::handle::Qp;
 use super::probe::Loan;
 use super::uar::BlueFlameTurn;
@@ -121,7 +123,7 @@ impl QueueSignal {
     /// Has the follower look at it again.
     pub(crate) fn notify(&self) {
         if let Some((cq, index)) = &self.follower {
-            cq.changed.add(*index);
+            cq.announce(*index);
         }
     }
 
@@ -145,30 +147,46 @@ impl QueueSignal {
     }
 }
 
-/// A word with a cache line to itself.
+/// What posts and polls write, with a cache line to itself.
 #[repr(C)]
-struct Padded([u8; 60], AtomicU32, [u8; 60]);
+struct Poller {
+    _before: [u8; 60],
+    /// The serial of the queue pair that is being posted to, or zero.
+    posting: AtomicU32,
+    /// The CQ's consumer index, if the device may arm it.
+    consumed: AtomicU32,
+    /// It has had a completion that consumed no entry.
+    is_busy: AtomicBool,
+    _after: [u8; 63],
+}
+
+/// A notifier that is set at most once.
+#[derive(Default)]
+struct OnceNotifier {
+    is_set: AtomicBool,
+    notifier: UnsafeCell<Option<Notifier>>,
+}
+
+// SAFETY: it is written by one thread before `is_set`, and only read after that.
+unsafe impl Sync for OnceNotifier {}
 
 /// What the device and the poller of a CQ share.
 pub(crate) struct CqSignals {
     /// The queues that it follows whose signal has changed. The last index says that the card stopped.
     pub(crate) changed: Worklist,
-    /// Completion events so far, which the card wants to hear when the CQ is armed again.
-    pub(crate) events: AtomicU8,
+    pub(crate) arming: Arming,
+    /// Whether a device that goes to sleep arms it.
+    pub(crate) wakes_device: AtomicBool,
+    notifier: OnceNotifier,
     /// How many requests the CQ has room for.
     pub(crate) room: AtomicU32,
     /// The device has not yet seen how the last resize ended.
     pub(crate) resizing: AtomicBool,
     pub(crate) resize_failed: AtomicBool,
-    /// The card has the CQ, and takes doorbells.
-    pub(crate) opened: AtomicBool,
-    /// It was armed before that, so it is owed an event.
-    pub(crate) armed_early: AtomicBool,
     pub(crate) fault: FirstFault,
     pub(crate) uar: Owned<Number>,
     pub(crate) blue_flame: BlueFlameTurn,
-    /// The serial of the queue pair that the poller is posting to, or zero. Every post writes it.
-    posting: Padded,
+    poller: Poller,
 }
 
 impl CqSignals {
@@ -182,16 +200,22 @@ impl CqSignals {
         let changed = Worklist::new(memory, queues + 1)?;
         Shared::new(memory, || Self {
             changed,
-            events: AtomicU8::new(0),
+            arming: Arming::default(),
+            wakes_device: AtomicBool::new(false),
+            notifier: OnceNotifier::default(),
             room: AtomicU32::new(room),
             resizing: AtomicBool::new(false),
             resize_failed: AtomicBool::new(false),
-            opened: AtomicBool::new(false),
-            armed_early: AtomicBool::new(false),
             fault: FirstFault::default(),
             uar,
             blue_flame: BlueFlameTurn::default(),
-            posting: Padded([0; _], AtomicU32::new(0), [0; _]),
+            poller: Poller {
+                _before: [0; _],
+                posting: AtomicU32::new(0),
+                consumed: AtomicU32::new(0),
+                is_busy: AtomicBool::new(false),
+                _after: [0; _],
+            },
         })
     }
 
@@ -202,18 +226,81 @@ impl CqSignals {
     /// Comes before a post looks for announcements: see [`probe`](super::probe).
     #[inline]
     pub(crate) fn begin_post(&self, qp: Qp) {
-        self.posting.1.store(qp.0.serial.get(), Release);
+        self.poller.posting.store(qp.0.serial.get(), Release);
         compiler_fence(SeqCst);
     }
 
     #[inline]
     pub(crate) fn end_post(&self) {
-        self.posting.1.store(0, Release);
+        self.poller.posting.store(0, Release);
     }
 
     /// Whether the poller may be in the middle of a post to `qp`. Ask before reading the ring.
     pub(super) fn is_posting(&self, qp: Qp) -> bool {
-        self.posting.1.load(Acquire) == qp.0.serial.get()
+        self.poller.posting.load(Acquire) == qp.0.serial.get()
+    }
+
+    #[inline]
+    pub(crate) fn set_consumed(&self, cons_index: u32) {
+        self.poller.consumed.store(cons_index, Relaxed);
+    }
+
+    pub(crate) fn consumed(&self) -> u32 {
+        self.poller.consumed.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn note_busy(&self) {
+        self.poller.is_busy.store(true, Relaxed);
+    }
+
+    pub(crate) fn take_busy(&self) -> bool {
+        self.poller.is_busy.load(Relaxed) && self.poller.is_busy.swap(false, Relaxed)
+    }
+
+    pub(crate) fn wakes_device(&self) -> bool {
+        self.wakes_device.load(Relaxed)
+    }
+
+    pub(crate) fn notifier(&self) -> Option<&Notifier> {
+        let is_set = self.notifier.is_set.load(Acquire);
+        // SAFETY: it is not written again.
+        is_set
+            .then(|| unsafe { &*self.notifier.notifier.get() })?
+            .as_ref()
+    }
+
+    /// Says whether it had none.
+    ///
+    /// # Safety
+    ///
+    /// No other call of this is under way.
+    pub(crate) unsafe fn set_notifier(&self, notifier: Notifier) -> bool {
+        let is_first = self.notifier().is_none();
+        if is_first {
+            // SAFETY: nothing reads it yet, and the caller is the only writer.
+            unsafe { *self.notifier.notifier.get() = Some(notifier) };
+            self.notifier.is_set.store(true, Release);
+        }
+        is_first
+    }
+
+    pub(crate) fn notify(&self) {
+        if let Some(notifier) = self.notifier() {
+            notifier.notify();
+        }
+    }
+
+    /// Has the poller look at `index`, and wakes it if it sleeps.
+    pub(crate) fn announce(&self, index: u32) {
+        self.changed.add(index);
+        self.wake();
+    }
+
+    pub(crate) fn wake(&self) {
+        if self.arming.take_sleeper() {
+            self.notify();
+        }
     }
 
     /// The index in `changed` that says that the card has stopped.

@@ -3,6 +3,7 @@
 mod credits;
 mod format;
 mod options;
+mod sleep;
 mod stream;
 
 use core::cell::Cell;
@@ -79,6 +80,8 @@ pub struct Channel<P: Platform> {
     is_deaf: bool,
     /// The card has flushed a request. The node knows the cause, or will.
     was_flushed: bool,
+    /// Something has come in or been handed out since it was last armed.
+    has_moved: bool,
 }
 
 impl<P: Platform> Channel<P> {
@@ -96,7 +99,7 @@ impl<P: Platform> Channel<P> {
         for slot in slots.by_ref().take(receives) {
             connection.receive(slot)?;
         }
-        let handshake = node.share_handshake(connection.id())?;
+        let handshake = node.share_handshake(connection.id(), connection.queues().waker())?;
         let tables = node.device_mut().table_memory();
         let mut spare = Fifo::new(tables, window)?;
         slots.for_each(|slot| spare.push(slot));
@@ -115,6 +118,7 @@ impl<P: Platform> Channel<P> {
             broken: None,
             is_deaf: false,
             was_flushed: false,
+            has_moved: false,
         })
     }
 
@@ -228,6 +232,13 @@ impl<P: Platform> Channel<P> {
         if !self.is_readable()? {
             return Ok(None);
         }
+        // An offer and the end stay next in line, however often they are seen.
+        if matches!(
+            (&self.head, self.unread.front()),
+            (Head::Fetched(_), _) | (_, Some((Kind::Data, _)))
+        ) {
+            self.note_reading();
+        }
         Ok(
             match (
                 core::mem::replace(&mut self.head, Head::Spent),
@@ -272,6 +283,7 @@ impl<P: Platform> Channel<P> {
     /// Passes over the large message that is next in line.
     pub fn skip(&mut self) -> Result<(), Error> {
         self.next_offer().ok_or(ChannelError::NoOffer)?;
+        self.note_reading();
         self.consume();
         Ok(())
     }
@@ -292,6 +304,7 @@ impl<P: Platform> Channel<P> {
             let Some(completion) = self.connection.poll() else {
                 break;
             };
+            self.has_moved = true;
             // Messages can lie behind a failed send.
             match self.complete(completion) {
                 Ok(()) => {}

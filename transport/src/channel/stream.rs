@@ -35,6 +35,7 @@ impl<P: Platform> Channel<P> {
                 self.consume();
             }
         }
+        self.note_reading();
         Ok(Some(filled))
     }
 

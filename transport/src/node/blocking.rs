@@ -9,8 +9,9 @@ use bareverbs_mlx4::{Pending, PortNumber, PortState};
 use super::{Incoming, Node};
 use crate::{Closed, ConnectionId, ConnectionState, DeviceError, Error, Listener, NodeState};
 
-/// What is waited for may be on a queue that raises no interrupt.
-const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+/// What is waited for may raise no interrupt, as a peer's write does not. So a wait sleeps for no
+/// longer than this, or than it has lasted so far.
+const FIRST_SLEEP: Duration = Duration::from_millis(1);
 
 impl<P: Platform> Node<P> {
     /// Polls until `done` gives a value or an error. At the deadline the error names `what`.
@@ -121,7 +122,8 @@ impl<P: Platform> Node<P> {
         timeout: Duration,
         done: &mut dyn FnMut(&mut Self) -> Result<bool, Error>,
     ) -> Result<(), Error> {
-        let deadline = self.now() + timeout;
+        let began = self.now();
+        let deadline = began + timeout;
         loop {
             let now = self.now();
             let next = self.poll(now);
@@ -131,8 +133,8 @@ impl<P: Platform> Node<P> {
             if next > now {
                 self.ensure_alive()?;
             }
-            self.device
-                .sleep(next.min(deadline).min(now + LONGEST_SLEEP))?;
+            let longest = now.since(began).max(FIRST_SLEEP);
+            self.sleep(next.min(deadline).min(now + longest))?;
         }
     }
 

@@ -54,10 +54,9 @@ impl<P: Platform> Node<P> {
     // Its large temporaries are then off the stack while the node is polled.
     #[inline(never)]
     fn try_open(&mut self, options: &Options) -> Result<(QueueSet<P>, ConnectionId), Error> {
-        self.reserve_opening(OPENING_COMMANDS)?;
-        let set = self
-            .device
-            .create_queue_set(&SetOptions::for_qps(1, &options.queue_pair()))?;
+        self.reserve_opening(OPENING_COMMANDS + usize::from(options.own_interrupt))?;
+        let set = SetOptions::for_qps(1, &options.queue_pair());
+        let set = (self.device).create_queue_set(&set.own_interrupt(options.own_interrupt))?;
         let (created, mut queues) = set.into_parts()?;
         let id = self.add_queue_pair(&mut queues, Some(created), options)?;
         Ok((queues, id))

@@ -5,6 +5,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU8};
 
 use bareverbs_hal::{Platform, Shared};
+use bareverbs_mlx4::queue::SetWaker;
 
 use super::Node;
 use crate::{Closed, ConnectionId, Error, Stage};
@@ -25,8 +26,8 @@ const ENDINGS: [Closed; 9] = [
     Closed::QueueFault,
 ];
 
-#[derive(Default)]
 pub(crate) struct Handshake {
+    channel: SetWaker,
     greeting: [AtomicU8; GREETING_LEN],
     serves_reads: AtomicBool,
     is_complete: AtomicBool,
@@ -37,6 +38,7 @@ pub(crate) struct Handshake {
 impl Handshake {
     pub(super) fn complete(&self) {
         self.is_complete.store(true, Release);
+        self.channel.wake();
     }
 
     pub(super) fn end(&self, reason: Closed) {
@@ -44,6 +46,7 @@ impl Handshake {
         let differs = |known: &&Closed| mem::discriminant(*known) != mem::discriminant(&reason);
         let place = ENDINGS.iter().take_while(differs).count();
         self.ending.store(place as u8 + 1, Relaxed);
+        self.channel.wake();
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -69,8 +72,18 @@ impl Handshake {
 }
 
 impl<P: Platform> Node<P> {
-    pub(crate) fn share_handshake(&mut self, id: ConnectionId) -> Result<Shared<Handshake>, Error> {
-        let handshake = Shared::new(self.device.table_memory(), Handshake::default)?;
+    pub(crate) fn share_handshake(
+        &mut self,
+        id: ConnectionId,
+        channel: SetWaker,
+    ) -> Result<Shared<Handshake>, Error> {
+        let handshake = Shared::new(self.device.table_memory(), || Handshake {
+            channel,
+            greeting: Default::default(),
+            serves_reads: AtomicBool::new(false),
+            is_complete: AtomicBool::new(false),
+            ending: AtomicU8::new(0),
+        })?;
         self.slots.get_mut(id)?.handshake = Some(handshake.clone());
         Ok(handshake)
     }

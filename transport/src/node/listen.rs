@@ -106,6 +106,8 @@ impl<P: Platform> Node<P> {
         if !self.can_take_request(listener) {
             return Ok(None);
         }
+        // There may be more.
+        self.poll_again = true;
         Ok(self
             .cm
             .take_request(listener)

@@ -2,7 +2,7 @@
 //!
 //! | Job | Files |
 //! |---|---|
-//! | The program's calls | `connect`, `listen`, `peer`, `close`, `blocking` |
+//! | The program's calls | `connect`, `listen`, `peer`, `close`, `blocking`, `sleep` |
 //! | Starting and stopping | `lifecycle`, `footprint`, `card`, `recorder` |
 //! | Each connection's record, and its next step | `slots`, `progress`, `commands`, `handshake` |
 //! | Keep-alive, lingering, and a lost RTU | `watch`, `rtu` |
@@ -34,6 +34,7 @@ mod progress;
 mod recorder;
 mod resolve;
 mod rtu;
+mod sleep;
 mod slots;
 #[cfg(feature = "verbs-cm")]
 pub mod verbs_cm;
@@ -196,22 +197,16 @@ impl<P: Platform> Node<P> {
         }
     }
 
-    /// Gives the CPU away between polls, until `until` at the latest.
-    ///
-    /// With [`Profile::interrupts`](crate::driver::Profile::interrupts) it sleeps until a
-    /// management datagram comes or an [armed](crate::QueueSet::arm) set has a completion. Without,
-    /// it returns within about a millisecond.
-    #[doc(alias = "ibv_get_cq_event")]
-    pub fn sleep(&mut self, until: Instant) -> Result<(), Error> {
-        self.mads.arm();
-        #[cfg(feature = "ip")]
-        self.network.arm();
-        Ok(self.device.sleep(until)?)
-    }
-
     /// The oldest event that [`poll`](Self::poll) has found and nobody has collected.
     #[doc(alias("rdma_get_cm_event", "ibv_get_async_event"))]
     pub fn next_event(&mut self) -> Option<Event> {
+        let event = self.take_event();
+        // A loop that takes one event at a time must not sleep on the rest.
+        self.poll_again |= event.is_some();
+        event
+    }
+
+    fn take_event(&mut self) -> Option<Event> {
         if self.lost_events > 0 {
             return Some(Event::Device(DeviceEvent::Lost(core::mem::take(
                 &mut self.lost_events,

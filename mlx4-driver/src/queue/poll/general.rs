@@ -35,7 +35,11 @@ impl<P: Platform> QueueSet<P> {
             let mut done =
                 Completion::new(Handle::NONE, Completion::RECEIVE_WITHOUT_CQE, (0, None));
             let is_wanted = match self.cq.ring.peek(&bus) {
-                None => self.drain(&mut done).map(|()| true)?,
+                None => {
+                    self.drain(&mut done)?;
+                    self.keep_node_awake();
+                    true
+                }
                 Some(cqe) if cqe.opcode() == opcode::RESIZE => {
                     self.cq.switch_rings();
                     false
@@ -49,11 +53,14 @@ impl<P: Platform> QueueSet<P> {
                     self.strays = self.strays.saturating_add((!fits).into());
                     if !done.flags.intersects(Flags::MORE.union(Flags::UNSIGNALLED)) {
                         self.cq.ring.consume(1, &bus);
+                    } else if P::INTERRUPTS {
+                        self.cq.signals.note_busy();
                     }
                     fits && !done.flags.contains(Flags::DROPPED)
                         && (with_unsignalled || !done.flags.contains(Flags::UNSIGNALLED))
                 }
             };
+            self.cq.publish();
             if is_wanted {
                 return Some(done);
             }
@@ -163,6 +170,7 @@ impl<P: Platform> QueueSet<P> {
         if !known && failure != Failure::Flushed {
             pair.signal().fail(syndrome, send_only);
             self.news.add(pair.position);
+            self.home.wake();
         }
     }
 

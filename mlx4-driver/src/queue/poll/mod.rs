@@ -88,6 +88,7 @@ impl<P: Platform> QueueSet<P> {
             rq.complete(1);
             let completion = received::<OWNED>(queue.qp.handle.0, rq.wq.request(oldest), &cqe, bus);
             cq.consume(1, bus);
+            self.cq.publish();
             return Some(completion);
         }
         if !SENT.contains(&cqe.sr_opcode) || !sq.is_plain() || sq.wq.outstanding() == 0 {
@@ -109,6 +110,9 @@ impl<P: Platform> QueueSet<P> {
         // The CQE stays until the unsignalled requests before its own have had their completions.
         if !OWNED || unsignalled == 0 {
             cq.consume(1, bus);
+            self.cq.publish();
+        } else if P::INTERRUPTS {
+            self.cq.signals.note_busy();
         }
         Some(Completion::new(queue.qp.handle.0, sr_opcode, request))
     }
@@ -189,6 +193,7 @@ impl<P: Platform> QueueSet<P> {
             rq.complete(done);
         }
         cq.consume(done, bus);
+        self.cq.publish();
         done as usize
     }
 }
