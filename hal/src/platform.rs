@@ -141,18 +141,4 @@ pub unsafe trait Platform: TableMemory + Send + 'static {
 
     /// Turns MSI-X off, if it is on.
     fn disable_msix(&mut self) {}
-
-    /// Turns on MSI-X vector 0. Polling alone is enough, so a platform need not offer it.
-    fn enable_interrupts(&mut self) -> Result<(), Error> {
-        Err(Error::NoInterrupts)
-    }
-
-    /// Turns MSI-X off.
-    fn disable_interrupts(&mut self) {}
-
-    /// Sleeps until an interrupt or `until`, and says whether one came since the last call.
-    fn wait_for_interrupt(&mut self, until: Instant) -> Result<bool, Error> {
-        let _ = until;
-        Err(Error::NoInterrupts)
-    }
 }

@@ -286,16 +286,4 @@ unsafe impl Platform for Vfio {
     fn disable_msix(&mut self) {
         Vectors::disable(&self.file);
     }
-
-    fn enable_interrupts(&mut self) -> Result<(), Error> {
-        self.enable_msix(1).map(drop)
-    }
-
-    fn disable_interrupts(&mut self) {
-        self.disable_msix();
-    }
-
-    fn wait_for_interrupt(&mut self, until: Instant) -> Result<bool, Error> {
-        Ok(self.notifier(0)?.wait(until))
-    }
 }

@@ -191,19 +191,17 @@ fn the_error_counters_show_a_pulled_cable() {
 }
 
 #[test]
-fn the_event_queue_is_armed_after_an_interrupt_whose_entry_was_already_read() {
+fn a_device_that_only_polls_is_interrupted_once() {
     let sim = Simulation::new(10);
-    let profile = Profile::minimal().interrupts(true);
-    let ([mut a, _b], _cable) = linked_pair(&sim, CardType::ConnectX3, &profile);
-    settle(&sim, &mut a.device);
-    let mut writes_after_a_nap = || {
-        let before = a.card.counters().register_writes;
-        (a.device.sleep(sim.now() + Duration::from_millis(1))).unwrap();
-        a.device.poll(sim.now());
-        a.card.counters().register_writes - before
-    };
-    // Activating the port raised events, which the polls took with no sleep between them.
-    assert_eq!([writes_after_a_nap(), writes_after_a_nap()], [1, 0]);
+    let ([mut a, _b], cable) = linked_pair(&sim, CardType::ConnectX3, &Profile::minimal());
+    for _ in 0..3 {
+        cable.unplug();
+        settle(&sim, &mut a.device);
+        cable.plug_in();
+        activate(&sim, &mut a.device, PORT, LIDS[0]);
+    }
+    // Its EQ starts armed, as Linux's does.
+    assert_eq!(a.card.counters().interrupts, 1);
 }
 
 #[test]
@@ -220,7 +218,8 @@ fn a_sleeping_device_is_woken_by_each_event_through_msi_x() {
             device.sleep(began + nap).unwrap();
             sim.now().since(began)
         };
-        // The first call takes any interrupt that came while the device was being polled.
+        // The first calls take the work and the interrupt that came while the device was being polled.
+        sleep(&mut a.device);
         sleep(&mut a.device);
         assert_eq!(sleep(&mut a.device), nap);
         cable.unplug();

@@ -245,20 +245,4 @@ unsafe impl<const COHERENT: bool> Platform for SimPlatform<COHERENT> {
     fn disable_msix(&mut self) {
         self.route(0);
     }
-
-    fn enable_interrupts(&mut self) -> Result<(), Error> {
-        self.enable_msix(1).map(drop)
-    }
-
-    fn disable_interrupts(&mut self) {
-        self.disable_msix();
-    }
-
-    fn wait_for_interrupt(&mut self, until: Instant) -> Result<bool, Error> {
-        if !self.boot.host().interrupts {
-            return Err(Error::NoInterrupts);
-        }
-        let notifier = self.notifier(0)?;
-        Ok(notifier.clear() || self.now() < until && notifier.wait(until))
-    }
 }
