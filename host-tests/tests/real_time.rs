@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use bareverbs::{Address, Config, IpAddress, Node, Options, PortNumber};
-use bareverbs_sim::{CardType, LinkLayer, Member, MemberOptions, SimPlatform, Simulation};
+use bareverbs_sim::{CardType, LinkLayer, Member, MemberOptions, Peer, SimPlatform, Simulation};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const PORT: u16 = 7471;
@@ -145,4 +145,18 @@ fn a_port_has_one_holder_on_the_whole_fabric() {
         first.find_port(TCP, any.port()).unwrap(),
         Some(second.address())
     );
+}
+
+#[test]
+fn a_member_is_known_by_its_gid_until_it_goes_and_the_next_has_other_addresses() {
+    for link in [LinkLayer::InfiniBand, LinkLayer::Ethernet] {
+        let folder = tempfile::tempdir().unwrap();
+        let join = || Member::join(&options(folder.path(), link)).unwrap();
+        let (watcher, watched) = (join(), join());
+        let peer = Peer::from_ip(watched.gid().into()).unwrap();
+        assert_eq!(peer, watched.address());
+        assert!(watcher.is_alive(peer).unwrap() && watched.is_alive(peer).unwrap());
+        drop(watched);
+        assert!(!join().is_alive(peer).unwrap());
+    }
 }

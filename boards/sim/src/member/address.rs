@@ -24,12 +24,13 @@ impl Peer {
         NUMBERS.contains(&lid).then_some(Self(lid))
     }
 
-    /// The member that would have this IP address or InfiniBand GID, whether or not it exists.
+    /// The member that would have this IP address or link-local GID, whether or not it exists.
     pub fn from_ip(ip: IpAddr) -> Option<Self> {
         match ip.to_canonical() {
             IpAddr::V4(ip) => Self::from_lid(ip.to_bits() as u16).filter(|it| it.ipv4() == ip),
             IpAddr::V6(ip) => (Self::from_lid(ip.to_bits() as u16).filter(|it| it.ipv6() == ip))
-                .or_else(|| Self::from_gid(ip.octets())),
+                .or_else(|| Self::from_gid(ip.octets()))
+                .or_else(|| Self::from_link_local(ip)),
         }
     }
 
@@ -37,9 +38,20 @@ impl Peer {
         Self::from_guid(u128::from_be_bytes(gid) as u64).filter(|it| it.gid().octets() == gid)
     }
 
+    /// From the address that IPv6 and RoCE make of a MAC address.
+    fn from_link_local(ip: Ipv6Addr) -> Option<Self> {
+        const UNIVERSAL: u8 = 1 << 1;
+        match ip.octets() {
+            [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a, b, c, 0xff, 0xfe, d, e, f] => {
+                Self::from_mac([a ^ UNIVERSAL, b, c, d, e, f])
+            }
+            _ => None,
+        }
+    }
+
     pub(super) fn from_mac(mac: [u8; 6]) -> Option<Self> {
-        let [a, b, c, d, e, f] = mac;
-        Self::from_guid(u64::from_be_bytes([a, b, c, 0, 0, d, e, f])).filter(|it| it.mac() == mac)
+        let ([a, b, c, d, e, f], [_, _, _, x, y, ..]) = (mac, Self(0).guid().to_be_bytes());
+        Self::from_guid(u64::from_be_bytes([a, b, c, x, y, d, e, f])).filter(|it| it.mac() == mac)
     }
 
     fn from_guid(guid: u64) -> Option<Self> {

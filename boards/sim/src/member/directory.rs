@@ -62,6 +62,12 @@ impl Locks {
         }
     }
 
+    /// Another's lock on any of `range`.
+    fn holder(&self, range: Range<i64>) -> io::Result<Option<libc::flock>> {
+        let found = self.control(libc::F_OFD_GETLK, libc::F_WRLCK, range)?;
+        Ok((i32::from(found.l_type) != libc::F_UNLCK).then_some(found))
+    }
+
     fn unlock(&self, range: Range<i64>) {
         _ = self.control(libc::F_OFD_SETLK, libc::F_UNLCK, range);
     }
@@ -182,11 +188,13 @@ impl Directory {
         Err(io::Error::from_raw_os_error(libc::EADDRINUSE))
     }
 
+    pub(super) fn is_alive(&self, peer: Peer) -> io::Result<bool> {
+        Ok(peer == self.own || self.locks.holder(seat_range(peer))?.is_some())
+    }
+
     pub(super) fn find_port(&self, space: u16, port: u16) -> io::Result<Option<Peer>> {
-        let range = port_range(space, port, self.own);
-        let found = (self.locks).control(libc::F_OFD_GETLK, libc::F_WRLCK, range)?;
-        let is_held = i32::from(found.l_type) != libc::F_UNLCK;
-        Ok(Peer::from_lid(found.l_len as u16).filter(|_| is_held))
+        let found = self.locks.holder(port_range(space, port, self.own))?;
+        Ok(found.and_then(|lock| Peer::from_lid(lock.l_len as u16)))
     }
 }
 

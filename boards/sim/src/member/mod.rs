@@ -163,6 +163,12 @@ impl Member {
         self.directory.find_port(space, port)
     }
 
+    /// Whether a live process is this member. Its addresses go to another only after some 49,000
+    /// more have joined.
+    pub fn is_alive(&self, peer: Peer) -> io::Result<bool> {
+        self.directory.is_alive(peer)
+    }
+
     /// Waits until what the card has sent is out of this process, as it must be before `exit`.
     /// Dropping the member does so too.
     pub fn flush(&self) {
