@@ -3,6 +3,8 @@
 #[cfg(target_os = "linux")]
 mod card;
 mod commands;
+#[cfg(target_os = "linux")]
+mod fabric;
 mod files;
 mod interrupt;
 mod link;
@@ -50,6 +52,10 @@ fn main() -> ExitCode {
     output::note!("bareverbs: {error:#}");
     // There is a failure to report already.
     output::flush().ok();
+    #[cfg(target_os = "linux")]
+    if let Some(failure) = error.downcast_ref::<commands::NotStarted>() {
+        return ExitCode::from(failure.status());
+    }
     if error.is::<interrupt::Interrupted>() {
         ExitCode::from(INTERRUPTED)
     } else {

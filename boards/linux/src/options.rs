@@ -7,9 +7,10 @@ use anyhow::{Result, anyhow, bail, ensure};
 use bareverbs::driver::{LinkLayer, Profile};
 use bareverbs::{Address, Config, IpAddress, ManagerScope, Options, PKey, PortNumber};
 use bareverbs_apps::copy;
-use bareverbs_hal::PciAddress;
 
+use crate::fabric::FabricOptions;
 use crate::link::Link;
+use crate::target::Device;
 use crate::{parse, target};
 
 /// What `send` and `recv` share.
@@ -31,9 +32,9 @@ pub(crate) struct CopyOptions {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Card")]
 pub(crate) struct PortOptions {
-    /// The card's PCI address as lspci prints it, such as 03:00.0 [default: the only card]
-    #[arg(long, short, value_name = "ADDRESS")]
-    pub(crate) device: Option<PciAddress>,
+    /// The card's PCI address as lspci prints it, such as 03:00.0, or `sim` for a simulated card on the fabric of `run` [default: the only card]
+    #[arg(long, short, value_name = "ADDRESS|sim")]
+    pub(crate) device: Option<Device>,
 
     /// Reset and use a card that an earlier program left claimed
     #[arg(long)]
@@ -45,7 +46,7 @@ pub(crate) struct PortOptions {
 
     /// What the port speaks [default: as its firmware is set or senses, with the newest RoCE that it has]
     #[arg(long)]
-    link: Option<Link>,
+    pub(crate) link: Option<Link>,
 
     /// An IP address for the port, such as 10.0.0.2/24; may be repeated
     #[arg(long, value_name = "ADDRESS/PREFIX")]
@@ -91,15 +92,40 @@ pub(crate) struct PortOptions {
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = parse::duration)]
     pub(crate) timeout: Duration,
 
+    #[command(flatten)]
+    pub(crate) fabric: FabricOptions,
+
     /// Memory for large buffers. It is locked before the card starts, since that takes longer than
     /// a node may go unpolled.
     #[arg(skip)]
     pub(crate) extra_bytes: usize,
 }
 
+/// The IP address and port, if that is what `address` is.
+pub(crate) fn socket_address(address: Address) -> Option<SocketAddr> {
+    let socket = address.to_string().parse().ok()?;
+    (address == Address::ip(socket)).then_some(socket)
+}
+
 impl PortOptions {
+    fn is_simulated(&self) -> bool {
+        matches!(self.device, Some(Device::Simulated))
+    }
+
     /// Refuses what cannot work on any card.
     pub(crate) fn check(&self) -> Result<()> {
+        if self.is_simulated() {
+            ensure!(
+                !self.subnet_manager,
+                "the simulated fabric has a subnet manager of its own"
+            );
+            ensure!(
+                self.card_port == PortNumber::One,
+                "a card on the simulated fabric has one port"
+            );
+        } else {
+            self.fabric.ensure_unused()?;
+        }
         if let (Some(one), Some(other)) = (
             self.needs(LinkLayer::InfiniBand),
             self.needs(LinkLayer::Ethernet),
@@ -170,9 +196,7 @@ impl PortOptions {
     /// The peer that `text` names, unless it is plain already that it cannot be reached.
     pub(crate) fn peer(&self, text: &str, port: u16) -> Result<Address> {
         let address = parse::peer(text, port).map_err(|why| anyhow!(why))?;
-        if let Ok(socket) = address.to_string().parse::<SocketAddr>()
-            && address == Address::ip(socket)
-        {
+        if let Some(socket) = socket_address(address).filter(|_| !self.is_simulated()) {
             let ip = socket.ip();
             ensure!(
                 !(ip.is_unspecified() || ip.is_multicast() || ip.is_loopback()),
@@ -199,7 +223,10 @@ impl PortOptions {
             None => target::config().profile(profile),
             Some(link) => link.configure(target::config(), profile, self.card_port),
         };
-        let scope = match (self.subnet_manager, self.no_subnet_manager) {
+        let scope = match (
+            self.subnet_manager,
+            self.no_subnet_manager || self.is_simulated(),
+        ) {
             (true, _) => ManagerScope::Fabric,
             (_, true) => ManagerScope::Off,
             _ => ManagerScope::Cable,

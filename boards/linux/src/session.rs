@@ -1,66 +1,124 @@
-//! A node on a real card for the length of one subcommand.
+//! A node on a real or simulated card for the length of one subcommand.
 
-use std::net::Ipv6Addr;
+use std::fs::File;
+use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use bareverbs::{
-    Address, Closed, Error, Event, Gid, IpError, ManagerState, Node, NodeState, Obstacle,
-    PortNumber, PortState,
+    Address, Closed, Error, Event, Gid, IpAddress, IpError, ManagerState, Node, NodeState,
+    Obstacle, PortNumber, PortSpace, PortState,
 };
 use bareverbs_hal::Platform;
 use bareverbs_hal::vfio::Vfio;
+use bareverbs_sim::{Member, PortClaim, SimPlatform};
 
 use crate::interrupt::Interrupt;
-use crate::options::PortOptions;
+use crate::options::{PortOptions, socket_address};
 use crate::output::{self, note};
+use crate::target::Device;
 use crate::{card, target};
 
 const SHORTEST_SLEEP: Duration = Duration::from_micros(50);
+const TCP_PORTS: u16 = PortSpace::Tcp as u16;
 
 /// A running node whose port is active.
-pub(crate) struct Session<P: Platform = Vfio> {
+pub(crate) struct Session<P: Platform> {
     pub(crate) node: Node<P>,
     pub(crate) port: PortNumber,
     pub(crate) interrupt: Interrupt,
     last_busy: bareverbs::Instant,
+    /// With `--device sim`.
+    member: Option<Member>,
 }
 
-impl Session {
-    /// Starts the card, waits for its port, and does `work`. However that ends, peers are told
-    /// and the card is shut down.
-    pub(crate) fn run<T>(
-        options: &PortOptions,
-        work: impl FnOnce(&mut Self) -> Result<T>,
-    ) -> Result<T> {
-        Self::serve(options, |_| Ok(()), |session, ()| work(session))
-    }
+/// What a session needs beside its card.
+#[derive(Default)]
+pub(crate) struct Setting {
+    interrupt: Interrupt,
+    member: Option<Member>,
+    _claim: Option<PortClaim>,
+    _capture: Option<File>,
+}
 
-    /// Like [`run`](Self::run), but does `listen` before the card starts, so that a peer that
-    /// sees the port come up is never too early.
-    pub(crate) fn serve<L, T>(
-        options: &PortOptions,
-        listen: impl FnOnce(&mut Node<Vfio>) -> Result<L>,
-        work: impl FnOnce(&mut Self, L) -> Result<T>,
-    ) -> Result<T> {
-        options.check()?;
-        let interrupt = Interrupt::catch()?;
-        Self::serve_on(
-            card::open(options.device, options.extra_bytes)?,
-            options,
+pub(crate) enum Card {
+    Real(Box<Vfio>),
+    Simulated(SimPlatform),
+}
+
+/// Opens the card, for a server on `port` or for a client.
+pub(crate) fn open(options: &PortOptions, port: Option<u16>) -> Result<(Card, Setting)> {
+    options.check()?;
+    let interrupt = Interrupt::catch()?;
+    let address = match options.device {
+        Some(Device::Simulated) => return join(options, port, interrupt),
+        Some(Device::Pci(address)) => Some(address),
+        None => None,
+    };
+    let card = Card::Real(Box::new(card::open(address, options.extra_bytes)?));
+    Ok((
+        card,
+        Setting {
             interrupt,
-            listen,
-            work,
-        )
-    }
+            ..Setting::default()
+        },
+    ))
 }
+
+fn join(options: &PortOptions, port: Option<u16>, interrupt: Interrupt) -> Result<(Card, Setting)> {
+    let (joining, _capture) = options.fabric.resolve(options.link)?;
+    let member = Member::join(&joining)?;
+    let claim = |port| {
+        let claim = member.claim_port(TCP_PORTS, port);
+        claim.with_context(|| format!("cannot listen on port {port} of the fabric"))
+    };
+    let (card, _claim) = (
+        Card::Simulated(member.platform()),
+        port.map(claim).transpose()?,
+    );
+    Ok((
+        card,
+        Setting {
+            interrupt,
+            member: Some(member),
+            _claim,
+            _capture,
+        },
+    ))
+}
+
+/// Starts the card, waits for its port, and does `$work`, a closure that takes the [`Session`] of
+/// either kind of card. However that ends, peers are told and the card is shut down.
+macro_rules! run {
+    ($options:expr, |$session:ident| $work:expr $(,)?) => {
+        $crate::session::serve!($options, None, |_| Ok(()), |$session, ()| $work)
+    };
+}
+
+/// Like [`run`], but does `$listen` before the card starts, so that a peer that sees the port come
+/// up is never too early.
+macro_rules! serve {
+    ($options:expr, $port:expr, $listen:expr, $work:expr $(,)?) => {{
+        use $crate::session::{Card, Session};
+        match $crate::session::open($options, $port.into())? {
+            (Card::Real(card), setting) => {
+                Session::serve_on(*card, $options, setting, $listen, $work)
+            }
+            (Card::Simulated(card), setting) => {
+                Session::serve_on(card, $options, setting, $listen, $work)
+            }
+        }
+    }};
+}
+
+pub(crate) use {run, serve};
 
 impl<P: Platform> Session<P> {
-    fn serve_on<L, T>(
+    pub(crate) fn serve_on<L, T>(
         platform: P,
         options: &PortOptions,
-        interrupt: Interrupt,
+        setting: Setting,
         listen: impl FnOnce(&mut Node<P>) -> Result<L>,
         work: impl FnOnce(&mut Self, L) -> Result<T>,
     ) -> Result<T> {
@@ -70,7 +128,8 @@ impl<P: Platform> Session<P> {
             last_busy: node.now(),
             node,
             port: options.card_port,
-            interrupt,
+            interrupt: setting.interrupt,
+            member: setting.member,
         };
         let outcome = session
             .activate(options)
@@ -78,6 +137,23 @@ impl<P: Platform> Session<P> {
         session.report_events();
         let stopped = session.node.shutdown();
         outcome.and_then(|value| Ok(stopped.map(|()| value)?))
+    }
+
+    /// Where `peer` is. On the simulated fabric, this host's addresses stand for whoever has the port.
+    pub(crate) fn reach(&self, peer: Address) -> Result<Address> {
+        let is_local = |to: &SocketAddr| UdpSocket::bind((to.ip(), 0)).is_ok();
+        let Some(member) = &self.member else {
+            return Ok(peer);
+        };
+        let Some(to) = socket_address(peer).filter(|to| to.ip().is_loopback() || is_local(to))
+        else {
+            return Ok(peer);
+        };
+        let port = to.port();
+        let holder = member.find_port(TCP_PORTS, port)?;
+        let holder =
+            holder.with_context(|| format!("nothing listens on port {port} of the fabric"))?;
+        Ok(Address::ip((holder.ipv4(), port).into()))
     }
 
     /// Polls the node once. It fails on Ctrl-C, or if the card has. With nothing under way it
@@ -111,7 +187,7 @@ impl<P: Platform> Session<P> {
             self.turn(false)?;
         }
         options.check_layer(self.node.port(self.port)?.link_layer)?;
-        for address in options.addresses() {
+        for address in options.addresses().chain(self.fabric_addresses()) {
             self.node
                 .add_address(address)
                 .with_context(|| format!("cannot use {address}"))?;
@@ -121,13 +197,26 @@ impl<P: Platform> Session<P> {
             if self.node.now() > deadline {
                 bail!("port {} is not ready: {hindrance}", self.port);
             }
-            if announced.as_ref() != Some(&hindrance) && !output::is_backed_up() {
+            // The simulated fabric is ready at once.
+            let is_news = self.member.is_none() && announced.as_ref() != Some(&hindrance);
+            if is_news && !output::is_backed_up() {
                 note!("waiting for port {}: {hindrance}", self.port);
             }
             announced = Some(hindrance);
             self.turn(false)?;
         }
         Ok(())
+    }
+
+    /// Those that the simulated fabric keeps for us.
+    fn fabric_addresses(&self) -> impl Iterator<Item = IpAddress> + use<P> {
+        let addresses = |member: &Member| {
+            [
+                IpAddress::new(member.ipv4().into(), Member::IPV4_PREFIX).unique(),
+                IpAddress::new(member.ipv6().into(), Member::IPV6_PREFIX).unique(),
+            ]
+        };
+        self.member.as_ref().map(addresses).into_iter().flatten()
     }
 
     /// Why the port cannot be used yet. What no waiting can cure is an error.
@@ -144,8 +233,9 @@ impl<P: Platform> Session<P> {
                 None => return Ok(Some("reading its partitions".into())),
             }
         }
+        let has_ip = self.member.is_some() || options.addresses().next().is_some();
         Ok(Some(match (state, manager) {
-            (PortState::Active, _) if options.addresses().next().is_none() => return Ok(None),
+            (PortState::Active, _) if !has_ip => return Ok(None),
             (PortState::Active, _) => match self.node.ip_ready(self.port) {
                 Ok(true) => return Ok(None),
                 Ok(false) => "claiming its IP address".into(),
@@ -206,7 +296,7 @@ pub(crate) fn any_address(port: u16) -> [Address; 2] {
 
 #[cfg(test)]
 mod tests {
-    use bareverbs_sim::{CardType, LinkLayer, SimCard, SimPlatform, Simulation};
+    use bareverbs_sim::{CardType, LinkLayer, SimCard, Simulation};
     use clap::{Args, FromArgMatches};
 
     use super::*;
@@ -225,7 +315,7 @@ mod tests {
         Session::serve_on(
             card.platform(),
             &options.unwrap(),
-            Interrupt::default(),
+            Setting::default(),
             |_| Ok(()),
             work,
         )

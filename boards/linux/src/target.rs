@@ -56,7 +56,7 @@ pub(crate) fn ensure_no_violations(simulation: &Simulation) -> Result<()> {
 }
 
 #[derive(Clone, Copy)]
-enum Device {
+pub(crate) enum Device {
     Pci(PciAddress),
     Simulated,
 }

@@ -12,15 +12,22 @@ mod perf;
 mod ping;
 #[cfg(target_os = "linux")]
 mod recv;
+#[cfg(target_os = "linux")]
+mod run;
 mod selftest;
 #[cfg(target_os = "linux")]
 mod send;
 #[cfg(target_os = "linux")]
 mod sim;
 
+#[cfg(target_os = "linux")]
+pub(crate) use run::NotStarted;
+
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     Demo(demo::Args),
+    #[cfg(target_os = "linux")]
+    Run(run::Args),
     /// List the ConnectX cards in this machine
     #[cfg(target_os = "linux")]
     List(list::Args),
@@ -48,6 +55,8 @@ impl Command {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Demo(args) => demo::run(args),
+            #[cfg(target_os = "linux")]
+            Self::Run(args) => run::run(args),
             #[cfg(target_os = "linux")]
             Self::List(args) => list::run(args),
             #[cfg(target_os = "linux")]

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::options::PortOptions;
 use crate::output::{note, say};
 use crate::parse;
-use crate::session::{Session, any_address};
+use crate::session::{self, any_address};
 
 /// Measure bandwidth or latency, against itself or perftest with -R
 ///
@@ -75,20 +75,24 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
 
     let report = if let Some(server) = &args.server {
         let server = args.card.peer(server, args.port)?;
-        Session::run(&args.card, |session| {
+        session::run!(&args.card, |session| {
+            let server = session.reach(server)?;
             let measuring = perf::measure(&mut session.node, &options, server, &test);
             task::run_while(measuring, || session.interrupt.check())?
                 .with_context(|| format!("cannot measure against {server}"))
         })
     } else {
         let [by_ip, by_gid] = any_address(args.port);
-        let listen =
-            |node: &mut bareverbs::Node<_>| Ok([node.listen(by_ip)?, node.listen(by_gid)?]);
-        Session::serve(&args.card, listen, |session, listeners| {
-            note!("listening on {}", session.address(args.port)?);
-            let serving = perf::serve(&mut session.node, &options, &listeners, &test);
-            Ok(task::run_while(serving, || session.interrupt.check())??)
-        })
+        session::serve!(
+            &args.card,
+            args.port,
+            |node| Ok([node.listen(by_ip)?, node.listen(by_gid)?]),
+            |session, listeners| {
+                note!("listening on {}", session.address(args.port)?);
+                let serving = perf::serve(&mut session.node, &options, &listeners, &test);
+                Ok(task::run_while(serving, || session.interrupt.check())??)
+            }
+        )
     }?;
     print(report, &test, args.json)
 }

@@ -6,13 +6,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use bareverbs::Address;
 use bareverbs_apps::ping::{self, Client, Event, Server};
-use bareverbs_hal::vfio::Vfio;
+use bareverbs_hal::Platform;
 use serde_json::json;
 
 use crate::options::PortOptions;
 use crate::output::{self, say};
 use crate::parse;
-use crate::session::{Session, any_address};
+use crate::session::{self, Session, any_address};
 
 /// Clients at once by IP, and as many by GID. That leaves connections for their requests.
 const CLIENTS: usize = crate::target::CONNECTIONS as usize / 2 - 2;
@@ -66,23 +66,25 @@ fn size(text: &str) -> Result<usize, String> {
 pub(crate) fn run(args: Args) -> Result<()> {
     let Some(server) = &args.server else {
         let [by_ip, by_gid] = any_address(args.port);
-        let listen = |node: &mut _| {
-            let mut on = |address| Server::listen_with(node, args.card.connection(), address);
-            Ok([on(by_ip)?, on(by_gid)?])
-        };
-        return Session::serve(&args.card, listen, |session, servers| {
-            serve(session, servers, &args)
-        });
+        return session::serve!(
+            &args.card,
+            args.port,
+            |node| {
+                let mut on = |address| Server::listen_with(node, args.card.connection(), address);
+                Ok([on(by_ip)?, on(by_gid)?])
+            },
+            |session, servers| serve(session, servers, &args),
+        );
     };
     let server = args.card.peer(server, args.port)?;
-    Session::run(&args.card, |session| {
+    session::run!(&args.card, |session| {
         send_pings(session, server, &args).with_context(|| format!("cannot ping {server}"))
     })
 }
 
-fn serve(
-    session: &mut Session,
-    mut servers: [Server<Vfio, CLIENTS>; 2],
+fn serve<P: Platform>(
+    session: &mut Session<P>,
+    mut servers: [Server<P, CLIENTS>; 2],
     args: &Args,
 ) -> Result<()> {
     say!("listening on {}", session.address(args.port)?);
@@ -115,7 +117,8 @@ fn serve(
     Ok(())
 }
 
-fn send_pings(session: &mut Session, server: Address, args: &Args) -> Result<()> {
+fn send_pings(session: &mut Session<impl Platform>, server: Address, args: &Args) -> Result<()> {
+    let server = session.reach(server)?;
     let mut client =
         Client::connect_with(&mut session.node, args.card.connection(), server, args.size)?;
     let (mut least, mut most, mut total) = (Duration::MAX, Duration::ZERO, Duration::ZERO);

@@ -7,13 +7,13 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use bareverbs_apps::copy::{self, Mode, Name, Sender, Summary};
-use bareverbs_hal::vfio::Vfio;
+use bareverbs_hal::Platform;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
 use crate::files::{self, Input, ReadAhead};
 use crate::options::CopyOptions;
 use crate::output::note;
-use crate::session::{Pace, Session};
+use crate::session::{self, Pace, Session};
 use crate::{interrupt, parse};
 
 /// Send a file to a host that runs `bareverbs recv`
@@ -59,7 +59,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     }
     let failure = format!("cannot send {} to {to}", input.label);
     let source = ReadAhead::new(input)?;
-    Session::run(card, |session| {
+    session::run!(card, |session| {
+        let to = session.reach(to).context(failure.clone())?;
         let (options, start) = (card.connection(), Instant::now());
         let sender = Sender::connect(&mut session.node, options, to, &[], &offer, source);
         let sent = sender
@@ -76,9 +77,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
     })
 }
 
-fn send(
-    session: &mut Session,
-    mut sender: Sender<Vfio, ReadAhead>,
+fn send<P: Platform>(
+    session: &mut Session<P>,
+    mut sender: Sender<P, ReadAhead>,
     size: Option<u64>,
 ) -> Result<Summary> {
     let mut pace = Pace::default();

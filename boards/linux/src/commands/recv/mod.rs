@@ -7,14 +7,14 @@ mod tests;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bareverbs_hal::vfio::Vfio;
+use bareverbs_hal::Platform;
 
 use self::inbox::{Delivery, Inbox};
 use crate::files::{self, Destination};
 use crate::interrupt;
 use crate::options::CopyOptions;
 use crate::output::note;
-use crate::session::{Pace, Session, any_address};
+use crate::session::{self, Pace, Session, any_address};
 
 /// Wait for one file from `bareverbs send`; it appears only once it is whole and verified
 #[derive(clap::Args)]
@@ -51,8 +51,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
         Ok(destination)
     })?;
     let [by_ip, by_gid] = any_address(port);
-    Session::serve(
+    session::serve!(
         card,
+        port,
         |node| Ok(vec![node.listen(by_ip)?, node.listen(by_gid)?]),
         |session, listeners| {
             note!("listening on {}", session.address(port)?);
@@ -68,7 +69,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     )
 }
 
-fn receive(session: &mut Session, mut inbox: Inbox<Vfio>) -> Result<Delivery> {
+fn receive<P: Platform>(session: &mut Session<P>, mut inbox: Inbox<P>) -> Result<Delivery> {
     let mut pace = Pace::default();
     loop {
         let (bytes, size) = inbox.progress();
