@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod crowd;
+pub mod executor;
 mod forward;
 pub mod hostile;
 pub mod soak;

@@ -111,6 +111,12 @@ impl Profile {
         }
     }
 
+    /// How many completion queues it has room for: each [`cq_index`](crate::Device::cq_index) is less.
+    #[must_use]
+    pub const fn completion_queue_count(&self) -> usize {
+        self.completion_queues as usize
+    }
+
     setters! {
         /// Queue pairs, not counting QP0 and QP1.
         queue_pairs: u32,

@@ -79,6 +79,15 @@ impl Error {
             Self::Device(DeviceError::Busy) | Self::Post(PostError::Full)
         )
     }
+
+    /// Whether it only follows from the end of a connection, whose cause the node has or will have.
+    pub(crate) fn is_aftermath(&self) -> bool {
+        matches!(
+            self,
+            Self::Request(Failure::Flushed | Failure::CardStopped)
+                | Self::Post(PostError::Closed | PostError::CardStopped)
+        )
+    }
 }
 
 impl From<bareverbs_hal::Error> for Error {

@@ -24,7 +24,7 @@
 //! ```
 //!
 //! Only [`Node::shutdown`] and the methods called `wait…` block, and all they do is call
-//! [`Node::poll`] until a deadline. Everything else returns at once.
+//! [`Node::poll`] until a deadline. Everything else returns at once. [`asynch`] has futures.
 //!
 //! The card's other verbs are in [`driver`], and reached through [`Node::device_mut`]. What a
 //! machine must supply is in [`hal`]. A card comes from `hal::vfio::Vfio` in a Linux process, from
@@ -39,6 +39,7 @@
 //! | `subnet-manager` | A small subnet manager | Yes |
 //! | `vfio` | `hal::vfio`, the platform for a Linux process | |
 //! | `verbs-cm` | `verbs_cm`, which connects queue pairs that the program owns | |
+//! | `tokio` | The module `tokio`, on Linux | |
 //! | `smoltcp-014` | An Ethernet port as a device of smoltcp 0.14 | |
 //! | `log` | Logs, through `log` | |
 //! | `defmt` | Logs, through `defmt`, and `defmt::Format` for identifiers and errors | |
@@ -52,6 +53,8 @@
 
 #[macro_use(log)]
 extern crate bareverbs_mlx4 as _;
+#[cfg(all(feature = "tokio", target_os = "linux"))]
+extern crate std;
 
 mod address;
 pub mod asynch;
@@ -80,6 +83,8 @@ mod random;
 mod report;
 mod sa;
 mod subnet;
+#[cfg(all(feature = "tokio", target_os = "linux"))]
+pub mod tokio;
 #[cfg_attr(
     not(feature = "internals"),
     allow(dead_code, unreachable_pub, unused_imports)

@@ -1,8 +1,10 @@
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use bareverbs::driver::queue::SetOptions;
-use bareverbs::{Completion, Config, Error, Listener, Node, Options, Request};
+use bareverbs::{
+    Completion, Config, ConnectionId, Error, GRH_LEN, Listener, Node, Options, Request, SetOptions,
+    SrqOptions, Transport,
+};
 use bareverbs_manual::block;
 use bareverbs_sim::Simulation;
 
@@ -108,7 +110,7 @@ fn a_connection_is_opened_on_a_set_for_thousands() -> Outcome {
     let address = service(far.gid(1));
     let receive = || -> Outcome<_> {
         let mut node = client(near.platform(), &Config::for_connections(10_000))?;
-        block!("docs/connections.md", "node.open_on");
+        block!("docs/connections.md", "10_000");
         let done = node.wait_for(TIMEOUT, "a message", |_| Ok(queues.poll()))?;
         assert_eq!(done.buffer().unwrap()[..], *b"welcome");
         Ok(node)
@@ -121,4 +123,59 @@ fn a_connection_is_opened_on_a_set_for_thousands() -> Outcome {
     };
     let (received, sent) = sim.run_both(receive, send);
     received.and(sent).map(drop)
+}
+
+#[test]
+fn a_shared_queue_takes_a_client_s_message() -> Outcome {
+    let sim = Simulation::new(1);
+    let [near, far] = cabled(&sim);
+    let send = || -> Outcome<_> {
+        let mut node = client(near.platform(), &Config::new())?;
+        let mut connection = connect(&mut node, service(far.gid(1)))?;
+        connection.send(b"shared")?;
+        connection.wait(&mut node, TIMEOUT)?;
+        Ok(node)
+    };
+    let serve = || -> Outcome<_> {
+        let (mut node, listener) = server(far.platform())?;
+        let request = node.wait_request(listener, TIMEOUT)?;
+        block!("docs/connections.md", "receive_shared");
+        node.accept(&request, client, b"")?;
+        let done = node.wait_for(TIMEOUT, "a message", |_| Ok(queues.poll()))?;
+        assert_eq!(ConnectionId::of(&done), Some(client));
+        assert_eq!(done.buffer().unwrap()[..], *b"shared");
+        Ok(node)
+    };
+    let (sent, served) = sim.run_both(send, serve);
+    sent.and(served).map(drop)
+}
+
+#[test]
+fn a_datagram_goes_to_a_service_whose_look_up_is_an_event() -> Outcome {
+    let sim = Simulation::new(1);
+    let [near, far] = cabled(&sim);
+    let (address, timeout) = (service(far.gid(1)), TIMEOUT);
+    let send = || -> Outcome<_> {
+        let mut node = client(near.platform(), &Config::new())?;
+        block!("docs/connections.md", "Options::datagram()");
+        endpoint.wait(&mut node, timeout)?;
+        Ok(node)
+    };
+    let serve = || -> Outcome<_> {
+        let mut node = client(far.platform(), &Config::new().subnet_manager(true))?;
+        let listener = node.listen_for(address, Transport::Ud, 1)?;
+        let mut endpoint = node.open(&Options::datagram())?;
+        endpoint.receive(node.buffer(4096)?)?;
+        let event = bareverbs::Event::Request(listener);
+        let is_told =
+            |node: &mut SimNode| std::iter::from_fn(|| node.next_event()).any(|it| it == event);
+        node.wait_for(timeout, "the event", |node| Ok(is_told(node).then_some(())))?;
+        assert!(!is_told(&mut node));
+        let request = node.next_request(listener)?.unwrap();
+        node.accept(&request, &endpoint, b"")?;
+        assert_eq!(&received(&mut node, &mut endpoint)?[GRH_LEN..], b"ping");
+        Ok(node)
+    };
+    let (sent, served) = sim.run_both(send, serve);
+    sent.and(served).map(drop)
 }

@@ -3,6 +3,7 @@
 // A page may name a result that it has no room to use.
 #![allow(unused_variables, unused_mut)]
 
+mod asynch;
 mod channel;
 mod connections;
 mod fabrics;

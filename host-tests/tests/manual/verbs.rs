@@ -96,3 +96,16 @@ fn so_is_one_without_a_set() -> Outcome {
     );
     Ok(())
 }
+
+#[test]
+fn an_atomic_adds_and_gives_the_value_before() -> Outcome {
+    let sim = Simulation::new(1);
+    let [(mut node, mut connection), (mut peer, far)] = connected(&sim)?;
+    let memory = filled(&mut peer, &37u64.to_ne_bytes())?;
+    let pending = (peer.device_mut()).expose(far.pd(), memory, Access::REMOTE_ATOMIC)?;
+    let exposed = peer.wait(pending)?;
+    let (counter, timeout) = (exposed.remote(), TIMEOUT);
+    block!("docs/verbs.md", "Request::fetch_add");
+    assert_eq!((before, exposed.read_u64(0)?), (Some(37), 42));
+    Ok(())
+}

@@ -116,6 +116,11 @@ impl<P: Platform> Device<P> {
         self.hca.fault
     }
 
+    /// The sizes that it was started with.
+    pub fn profile(&self) -> &Profile {
+        &self.hca.profile
+    }
+
     /// The card's identity and limits.
     #[doc(alias = "ibv_query_device")]
     pub fn capabilities(&self) -> &Capabilities {

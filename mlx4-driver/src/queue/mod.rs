@@ -97,6 +97,8 @@ pub use self::payload::{Payload, Safe, Sink};
 pub use self::post_send::{Batch, Posted};
 pub use self::request::Request;
 pub use self::set::QueueSet;
+#[doc(hidden)]
+pub use self::sleep::SetWaker;
 pub use crate::error::{Failure, PostError, Verb};
 pub use crate::hw::QpState;
 pub use crate::verbs::cq::Wake;
@@ -115,5 +117,3 @@ pub use crate::verbs::srq_options::SrqOptions;
 pub use crate::verbs::status::QpStatus;
 pub use crate::verbs::supervise::{SendReport, Sends};
 pub use crate::verbs::wc::{CompletionOpcode, GRH_LEN, Sender};
-#[doc(hidden)]
-pub use self::sleep::SetWaker;

@@ -353,6 +353,10 @@ impl<P: Platform> Channel<P> {
         Ok(self.receive()?.unwrap_or(Received::End))
     }
 
+    pub(crate) fn queues(&mut self) -> &mut crate::QueueSet<P> {
+        self.connection.queues()
+    }
+
     pub(crate) fn readable(&mut self) -> Result<Option<()>, Error> {
         Ok(self.is_readable()?.then_some(()))
     }
@@ -373,10 +377,9 @@ impl<P: Platform> Channel<P> {
         }
         match action(self) {
             Err(error) if error.is_busy() => Ok(None),
-            Err(
-                Error::Request(Failure::Flushed | Failure::CardStopped)
-                | Error::Post(PostError::Closed | PostError::CardStopped),
-            ) => node.ensure_open(self.connection.id()).map(|()| None),
+            Err(error) if error.is_aftermath() => {
+                node.ensure_open(self.connection.id()).map(|()| None)
+            }
             Err(Error::Closed(_)) if self.handshake.has_ended() => {
                 node.ensure_open(self.connection.id()).map(|()| None)
             }

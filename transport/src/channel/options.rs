@@ -14,7 +14,7 @@ const MAX_MESSAGE_SIZE: usize = 1 << 24;
 pub struct ChannelOptions {
     pub(super) window: u16,
     message_size: usize,
-    pub(super) connection: Options,
+    pub(crate) connection: Options,
 }
 
 impl ChannelOptions {

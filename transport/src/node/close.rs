@@ -68,6 +68,11 @@ impl<P: Platform> Node<P> {
         Ok(())
     }
 
+    /// What a shutdown would report now, which it then no longer does.
+    pub(crate) fn take_loss(&mut self) -> Option<Closed> {
+        self.slots.take_loss()
+    }
+
     /// Ends a connection when its sends are done.
     pub(super) fn close(&mut self, index: usize) {
         let now = self.now();

@@ -75,6 +75,14 @@ impl<P: Platform> Node<P> {
         self.retry_while_busy(|node| node.add_queue_pair(queues, None, options))
     }
 
+    /// Is busy where opening would wait for the firmware.
+    pub(crate) fn ensure_room_to_open(&mut self) -> Result<(), Error> {
+        match self.reserve_opening(OPENING_COMMANDS) {
+            Err(_) if self.device.has_commands() => Err(DeviceError::Busy.into()),
+            reserved => reserved.map(drop),
+        }
+    }
+
     /// Repeats `open` while it lacks something that the queued commands may free.
     fn retry_while_busy<T>(
         &mut self,

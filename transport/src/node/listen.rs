@@ -134,7 +134,6 @@ impl<P: Platform> Node<P> {
         transport == Transport::Ud || (!is_busy && self.slots.has_place())
     }
 
-    #[allow(dead_code)]
     pub(crate) fn listener_limit(&self) -> usize {
         self.cm.listener_limit()
     }

@@ -339,11 +339,12 @@ impl Slots {
 
     /// What a shutdown is to report, once.
     pub(super) fn take_loss(&mut self) -> Option<Closed> {
+        let (_, reason) = self.losses.take()?;
         for slot in self.slots.iter_mut().flatten() {
             slot.unreported.is_loss = false;
         }
         self.owed.iter_mut().for_each(|event| event.is_loss = false);
-        self.losses.take().map(|(_, reason)| reason)
+        Some(reason)
     }
 
     pub(super) fn next_event(&mut self) -> Option<Event> {
