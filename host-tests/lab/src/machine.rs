@@ -133,7 +133,7 @@ impl MachineBuilder {
                 "x-msg-timeout": 60_000,
             });
             for (property, value) in card.properties {
-                device[property] = value.into();
+                device[property] = value;
             }
             command.args(["-device", &device.to_string()]);
         }

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::Value;
 use clap::ValueEnum;
 
 use crate::lab::Watched;
@@ -73,14 +74,14 @@ impl fmt::Display for Card {
 #[derive(Clone, Debug)]
 pub struct Slot {
     pub(crate) socket: String,
-    pub(crate) properties: Vec<(&'static str, String)>,
+    pub(crate) properties: Vec<(&'static str, Value)>,
 }
 
 impl Slot {
     /// Sets a property of QEMU's device, such as `bus` and `addr` for a card behind a bridge.
     #[must_use]
-    pub fn with(mut self, property: &'static str, value: &str) -> Self {
-        self.properties.push((property, value.to_owned()));
+    pub fn with(mut self, property: &'static str, value: impl Into<Value>) -> Self {
+        self.properties.push((property, value.into()));
         self
     }
 }

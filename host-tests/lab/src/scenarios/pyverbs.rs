@@ -23,7 +23,10 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         .violations_at_end()
         .start()?;
     let guest = lab.guest("linux").memory_mib(1024);
-    let guest = guest.card(sim.card(0)).card(sim.card(1)).boot()?;
+    // `test_resize_cq` takes it that a send is complete soon after its doorbell. A posted write
+    // would let the guest run on while the simulator waits for a CPU.
+    let tested = sim.card(0).with("x-no-posted-writes", true);
+    let guest = guest.card(tested).card(sim.card(1)).boot()?;
     fs::write(lab.share().join("run_pyverbs.py"), RUNNER)?;
     guest.run(format!(
         "load_mlx4; start_opensm; wait_active; ipoib_up {}/24

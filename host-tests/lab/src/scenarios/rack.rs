@@ -41,7 +41,7 @@ impl Rack {
         let port = format!(
             "pcie-root-port,id={id},chassis={device},addr={device:x},io-reserve=0,x-speed=5,x-width=8"
         );
-        let card = sim.card(index).with("bus", &id);
+        let card = sim.card(index).with("bus", id.as_str());
         self.guest = (self.guest.take()).map(|guest| guest.args(["-device", &port]).card(card));
         let address = format!("$(card_behind 0000:00:{device:02x}.0)");
         Bay {
@@ -54,7 +54,7 @@ impl Rack {
     /// On the root bus, where Linux gives a card the largest payload that it takes.
     pub(super) fn integrate<'a>(&mut self, sim: &'a Sim, index: usize) -> Bay<'a> {
         let device = self.next_device();
-        let card = sim.card(index).with("addr", &format!("{device:x}"));
+        let card = sim.card(index).with("addr", format!("{device:x}"));
         self.guest = self.guest.take().map(|guest| guest.card(card));
         Bay {
             sim,
