@@ -35,6 +35,12 @@ impl Lab {
         self.install_cargo("bareverbs-cli", ["--bin", "bareverbs"], Build::Release)
     }
 
+    /// Builds the `bareverbs` command and, beside it, the library of `bareverbs run`.
+    pub fn install_verbs(&self, build: Build) -> Result<[PathBuf; 2]> {
+        let packages = ["--package=bareverbs-cli", "--package=bareverbs-verbs"];
+        self.install_built(&packages, ["bareverbs", "libbareverbs_verbs.so"], build)
+    }
+
     /// Builds an example of a workspace package for the guests.
     pub fn install_example(&self, package: &str, example: &str, build: Build) -> Result<PathBuf> {
         self.install_cargo(package, ["--example", example], build)
@@ -61,6 +67,17 @@ impl Lab {
     }
 
     fn install_cargo(&self, package: &str, target: [&str; 2], build: Build) -> Result<PathBuf> {
+        let selection = ["--package", package, target[0], target[1]];
+        let [program] = self.install_built(&selection, [target[1]], build)?;
+        Ok(program)
+    }
+
+    fn install_built<const N: usize>(
+        &self,
+        selection: &[&str],
+        files: [&str; N],
+        build: Build,
+    ) -> Result<[PathBuf; N]> {
         let profile: &[&str] = match build {
             Build::Quick => &["--config=profile.dev.opt-level=1"],
             Build::Checked => &[
@@ -75,17 +92,23 @@ impl Lab {
                 .current_dir(Self::workspace())
                 .args(["build", "--message-format=json-render-diagnostics"])
                 .args(profile)
-                .args(["--package", package])
-                .args(target)
+                .args(selection)
                 .stderr(Stdio::inherit()),
         )?;
-        let built = messages.lines().rev().find_map(|line| {
-            let message: Value = serde_json::from_str(line).ok()?;
-            message["executable"].as_str().map(PathBuf::from)
-        });
-        let installed = self.program(target[1]);
-        fs::copy(built.context("cargo built no program")?, &installed)?;
-        Ok(installed)
+        for file in files {
+            let built = messages.lines().rev().find_map(|line| {
+                let message: Value = serde_json::from_str(line).ok()?;
+                let path = PathBuf::from(message["filenames"][0].as_str()?);
+                path.ends_with(file).then_some(path)
+            });
+            // A program that is running cannot be overwritten.
+            _ = fs::remove_file(self.program(file));
+            fs::copy(
+                built.with_context(|| format!("cargo built no {file}"))?,
+                self.program(file),
+            )?;
+        }
+        Ok(files.map(|file| self.program(file)))
     }
 
     fn program(&self, name: impl AsRef<Path>) -> PathBuf {

@@ -52,6 +52,10 @@ impl Process {
         })
     }
 
+    pub(crate) fn id(&self) -> u32 {
+        self.child.borrow().id()
+    }
+
     pub(crate) fn stdout(&self) -> PathBuf {
         self.stderr.with_extension("out")
     }

@@ -21,6 +21,7 @@ mod no_std;
 mod ours;
 mod perftest;
 mod private_data;
+mod programs;
 mod pyverbs;
 mod rack;
 mod real_cards;
@@ -42,6 +43,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("soak", "nodes under random faults: [--seeds N] [--from SEED] [--in-turn]", soak::run).with_arguments(),
     Scenario::new("linux-on-sim", "Linux's driver and tools on both simulated cards", linux_on_sim::run).with_arguments(),
     Scenario::new("pyverbs", "rdma-core's own tests on a simulated card", pyverbs::run).with_arguments(),
+    Scenario::new("programs", "Debian's own verbs programs under `bareverbs run`: [PART]...", programs::run).with_arguments(),
     Scenario::new("kernel-client", "Linux's NVMe over RDMA on simulated cards", kernel_client::run),
     Scenario::new("perftest", "bareverbs perf against ib_write_bw, ib_read_bw and ib_send_lat", perftest::run),
     Scenario::new("channel", "the message channel against its Linux half in C", channel::run),
