@@ -1,16 +1,22 @@
 //! What the library needs of firmware: a card. There are no threads, so whatever waits polls it.
 
 use alloc::boxed::Box;
-use core::ffi::c_int;
+use core::ffi::{CStr, c_int};
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use core::str::FromStr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use core::sync::atomic::{AtomicI32, AtomicUsize};
 use core::time::Duration;
 
+use bareverbs::driver::LinkLayer;
 use bareverbs::hal::CoherentBus;
-use bareverbs::{Config, IpAddress, Platform};
+use bareverbs::verbs_cm::Target;
+use bareverbs::{Config, Gid, IpAddress, Platform, PortSpace};
 
 use crate::abi::{EBUSY, ENODEV, EOPNOTSUPP};
 use crate::card::Card;
+use crate::cm::Lookup;
+use crate::cm::abi::AF_INET6;
 use crate::device::Device;
 use crate::error::{Error, Result, ensure};
 use crate::lock::SpinLock;
@@ -54,6 +60,49 @@ pub(crate) struct Host;
 
 impl Host {
     pub(crate) fn wake(&self) {}
+
+    // Firmware has no addresses but its card's, and shares no ports with anybody.
+
+    pub(crate) fn shares_address(&self, _: IpAddr) -> bool {
+        false
+    }
+
+    pub(crate) fn claim_port(&self, _: PortSpace, _: u16) -> Result<Option<PortClaim>> {
+        Ok(Some(PortClaim))
+    }
+
+    pub(crate) fn find_port(&self, _: PortSpace, _: u16, _: LinkLayer) -> Result<Option<Target>> {
+        Ok(None)
+    }
+
+    pub(crate) fn is_alive(&self, _: Gid) -> Option<bool> {
+        None
+    }
+}
+
+pub(crate) struct PortClaim;
+
+/// Firmware has no resolver, so hosts and services are numbers.
+pub(crate) fn look_up(question: &Lookup<'_>) -> core::result::Result<SocketAddr, c_int> {
+    const EAI_NONAME: c_int = -2;
+    fn parse<T: FromStr>(text: &CStr) -> core::result::Result<T, c_int> {
+        let number = text.to_str().ok().and_then(|text| text.parse().ok());
+        number.ok_or(EAI_NONAME)
+    }
+    let unnamed = match (
+        question.family == c_int::from(AF_INET6),
+        question.is_passive,
+    ) {
+        (false, true) => Ipv4Addr::UNSPECIFIED.into(),
+        (false, false) => Ipv4Addr::LOCALHOST.into(),
+        (true, true) => Ipv6Addr::UNSPECIFIED.into(),
+        (true, false) => Ipv6Addr::LOCALHOST.into(),
+    };
+    let host = question.host.map_or(Ok(unnamed), parse)?;
+    Ok(SocketAddr::new(
+        host,
+        question.service.map_or(Ok(0), parse)?,
+    ))
 }
 
 pub(crate) struct Semaphore(AtomicUsize);

@@ -111,10 +111,7 @@ impl Core {
         let next = self.node.poll(self.node.now());
         while let Some(event) = self.node.next_event() {
             match event {
-                Event::Device(event) => {
-                    cm::on_device_event(self, &event);
-                    self.verbs.deliver(event);
-                }
+                Event::Device(event) => self.verbs.deliver(event),
                 Event::AddressConflict(address) => {
                     log::warn!("another host has the address {}", address.ip());
                 }

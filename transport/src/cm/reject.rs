@@ -109,7 +109,8 @@ impl RejectReason {
             .map_or(Self::UNSUPPORTED, |pair| pair.1)
     }
 
-    pub(super) fn to_sidr_status(self) -> u8 {
+    /// The status by which a SIDR_REP says the same.
+    pub fn to_sidr_status(self) -> u8 {
         SIDR_STATUSES
             .iter()
             .find(|pair| pair.1 == self)

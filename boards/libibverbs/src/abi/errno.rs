@@ -30,6 +30,7 @@ c_constants! {
         EADDRNOTAVAIL = 99,
         ENETDOWN = 100,
         ENETUNREACH = 101,
+        ENETRESET = 102,
         ECONNABORTED = 103,
         ECONNRESET = 104,
         EISCONN = 106,

@@ -1,6 +1,7 @@
 //! What the library needs of Linux.
 
 mod logging;
+mod network;
 mod open;
 mod process;
 mod semaphore;
@@ -15,6 +16,7 @@ use std::sync::{PoisonError, TryLockError};
 use std::time::Instant;
 use std::{io, thread};
 
+pub(crate) use network::{PortClaim, look_up};
 pub(crate) use process::{Host, device};
 pub(crate) use semaphore::Semaphore;
 

@@ -169,6 +169,11 @@ impl<P: Platform> VerbsCm<'_, P> {
         })
     }
 
+    /// Whether every message has left the card.
+    pub fn is_quiet(&mut self) -> bool {
+        !self.0.cm.has_unsent() && self.0.mads.is_quiet()
+    }
+
     /// Sends at once, or the program's next message would take this one's place.
     fn flush(&mut self) {
         self.0.transmit_mads();

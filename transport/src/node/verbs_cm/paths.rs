@@ -1,5 +1,6 @@
 //! Paths to ports. Each question is asked again after every poll until it is answered.
 
+use core::net::IpAddr;
 use core::task::{Poll, ready};
 
 use bareverbs_hal::Platform;
@@ -11,6 +12,9 @@ use crate::address::Host;
 use crate::options::Policy;
 use crate::path::Path;
 use crate::sa::PathQuery;
+
+/// 268 ms, which the programs that were written for Linux count their retries by.
+const ROCE_PACKET_LIFETIME: u8 = 16;
 
 impl<P: Platform> VerbsCm<'_, P> {
     /// The path from `port` to `target`. It is ready, or has failed, in bounded time.
@@ -41,7 +45,16 @@ impl<P: Platform> VerbsCm<'_, P> {
         self.0.poll_again = true;
         let (mut path, _) = ready!(self.0.resolve(port, host, query))?;
         policy.mark(&mut path.av);
+        if path.av.ethernet.is_some() {
+            path.packet_lifetime = ROCE_PACKET_LIFETIME;
+        }
         Poll::Ready(self.record(path))
+    }
+
+    /// Whether the port has `address` in the partition or VLAN of `path`.
+    #[must_use]
+    pub fn has_address(&self, path: &PathRecord, address: IpAddr) -> bool {
+        self.0.network.has_address(&path.found.av, address)
     }
 
     /// The partition that `port` tries first.
