@@ -83,6 +83,8 @@ struct Member {
 
 pub(crate) struct Groups {
     members: Table<Option<Member>>,
+    /// No later place has ever held a member.
+    used: usize,
     orphans: bool,
 }
 
@@ -97,6 +99,7 @@ impl Groups {
     ) -> Result<Self, OutOfTableMemory> {
         Ok(Self {
             members: Table::from_fn(memory, members as usize, |_| None)?,
+            used: 0,
             orphans: false,
         })
     }
@@ -185,6 +188,7 @@ impl Groups {
         Error::check_limit("members of one group", population + 1, limit)?;
         // A new entry is written before the one that leads to it.
         let link = self.before(bucket, entry).filter(|_| population == 0);
+        self.used = self.used.max(place + 1);
         self.members[place] = Some(Member {
             membership,
             bucket,
@@ -223,7 +227,7 @@ impl Groups {
 
     /// Marks the memberships of `qpn`, or all of them, as due to end.
     pub(crate) fn orphan(&mut self, qpn: Option<Qpn>) {
-        for member in self.members.iter_mut().filter_map(Option::as_mut) {
+        for member in self.members.iter_mut().take(self.used).flatten() {
             member.orphaned |= qpn.is_none_or(|qpn| qpn == member.membership.qpn);
             self.orphans |= member.orphaned;
         }

@@ -33,13 +33,19 @@ impl<T> Fifo<T> {
     }
 
     /// Adds `item` if there is [room](Self::room), which callers make sure of.
+    #[inline]
     pub(crate) fn push(&mut self, item: T) {
         debug_assert!(self.room() > 0);
-        if self.room() > 0 {
-            let place = (self.first + self.len) % self.items.len();
-            self.items[place] = Some(item);
+        let index = self.wrapped(self.first + self.len);
+        if let Some(place @ None) = self.items.get_mut(index) {
+            *place = Some(item);
             self.len += 1;
         }
+    }
+
+    #[inline]
+    fn wrapped(&self, index: usize) -> usize {
+        index.checked_sub(self.items.len()).unwrap_or(index)
     }
 
     /// In no particular order.
@@ -65,11 +71,13 @@ impl<T> Fifo<T> {
         true
     }
 
+    #[inline]
     fn advance(&mut self) {
-        self.first = (self.first + 1) % self.items.len();
+        self.first = self.wrapped(self.first + 1);
         self.len -= 1;
     }
 
+    #[inline]
     pub(crate) fn pop(&mut self) -> Option<T> {
         let item = self.items.get_mut(self.first)?.take()?;
         self.advance();

@@ -22,8 +22,9 @@ const MAX_DOUBLINGS: u8 = 31;
 
 /// The fewest doublings that last `time`. Never zero, which can mean "for ever".
 pub(crate) fn doublings(time: Duration) -> u8 {
-    let lasts = |&count: &u8| doubled(count) >= time;
-    (1..MAX_DOUBLINGS).find(lasts).unwrap_or(MAX_DOUBLINGS)
+    let nanos = time.min(doubled(MAX_DOUBLINGS)).as_nanos() as u64;
+    let units = nanos.div_ceil(TIME_UNIT_NANOS).max(2);
+    units.next_power_of_two().ilog2() as u8
 }
 
 pub(crate) fn doubled(count: u8) -> Duration {

@@ -1,5 +1,6 @@
 //! The host command register and its two mailboxes. One command runs at a time, and is polled.
 
+use core::mem;
 use core::time::Duration;
 
 use bareverbs_hal::{Bus, BusAddress, Coherent, Instant, Platform};
@@ -42,17 +43,10 @@ struct Control {
     opcode: u16,
 }
 
-/// How a command stands.
-pub(crate) enum Outcome {
-    /// Still running; look again at this time.
-    Running(Instant),
-    /// Over, with the firmware's verdict.
-    Ended(Result<(), Error>),
-}
-
 struct Running {
     stage: Stage,
     since: Instant,
+    deadline: Instant,
     /// False if the card was in no state to be given it.
     is_posted: bool,
 }
@@ -121,6 +115,7 @@ impl<P: Platform> Hcr<P> {
         self.control().map(drop)
     }
 
+    #[inline]
     fn control(&self) -> Result<Control, Error> {
         let word = self.page.read(CONTROL);
         if word == ALL_ONES {
@@ -130,7 +125,7 @@ impl<P: Platform> Hcr<P> {
         // Junk with no status in it could be what a command that succeeded leaves too.
         let is_junk = word == self.after_reset.into_bits() && control.status() != 0;
         let lost_toggle = self.running.is_none() && !self.is_idle(control);
-        match self.has_answered && (is_junk || lost_toggle) {
+        match (is_junk || lost_toggle) && self.has_answered {
             true => Err(Error::UnexpectedReset),
             false => Ok(control),
         }
@@ -163,16 +158,25 @@ impl<P: Platform> Hcr<P> {
         );
         let is_posted = self.check().is_ok();
         self.request = request;
+        let timeout = match stage {
+            Stage::Running | Stage::Shutdown => TIMEOUT,
+            _ => START_TIMEOUT,
+        };
         self.running = Some(Running {
             stage,
             since: now,
+            deadline: now + timeout,
             is_posted,
         });
         if !is_posted {
             return;
         }
         if !inbox.is_empty() {
-            self.inbox(inbox.len()).write(0, inbox);
+            // Only what lies beyond it need be cleared.
+            let words = inbox.len() & !(size_of::<u32>() - 1);
+            let stale = mem::replace(&mut self.dirty, inbox.len()).saturating_sub(words);
+            self.mailboxes.zero(INPUT_MAILBOX + words, stale);
+            self.mailboxes.write(INPUT_MAILBOX, inbox);
         }
         let mut parameters = [request.in_param, 0];
         if request.has_inbox {
@@ -205,47 +209,47 @@ impl<P: Platform> Hcr<P> {
         self.page.write(CONTROL, control.into_bits());
     }
 
-    /// Looks at the running command. An error means that the card needs a reset.
-    pub(crate) fn poll(&mut self, now: Instant) -> Result<Outcome, Error> {
-        let Some(Running {
-            stage,
-            since,
-            is_posted,
-        }) = self.running
-        else {
-            return Ok(Outcome::Ended(Ok(())));
+    /// When to look again, if a command is still running. An error means that the card needs a reset.
+    #[inline]
+    pub(crate) fn poll(&mut self, now: Instant) -> Result<Option<Instant>, Error> {
+        let Some(running) = &self.running else {
+            return Ok(None);
         };
-        let (control, command) = (self.control()?, self.request.opcode);
-        if !is_posted {
+        let control = self.control()?;
+        if !running.is_posted {
             return Err(Error::UnexpectedReset);
         }
-        if !self.is_idle(control) {
-            let timeout = match stage {
-                Stage::Running | Stage::Shutdown => TIMEOUT,
-                _ => START_TIMEOUT,
-            };
-            if now >= since + timeout {
-                return Err(Error::CommandTimeout { command, stage });
-            }
-            // Most commands take microseconds and a few take seconds.
-            let waited = now.as_nanos().saturating_sub(since.as_nanos());
-            let wait = (waited / 2).clamp(SHORTEST_WAIT_NANOS, LONGEST_WAIT_NANOS);
-            return Ok(Outcome::Running(now + Duration::from_nanos(wait)));
+        if self.is_idle(control) {
+            (self.running, self.has_answered) = (None, true);
+            // What the command wrote, or stopped writing, is read only after its status.
+            self.mailboxes.bus().order_all();
+            self.status = Status(control.status());
+            return Ok(None);
         }
-        (self.running, self.has_answered) = (None, true);
-        // What the command wrote, or stopped writing, is read only after its status.
-        self.mailboxes.bus().order_all();
-        let status = Status(control.status());
-        self.status = status;
+        if now >= running.deadline {
+            let (command, stage) = (self.request.opcode, running.stage);
+            return Err(Error::CommandTimeout { command, stage });
+        }
+        // Most commands take microseconds and a few take seconds.
+        let waited = now.as_nanos().saturating_sub(running.since.as_nanos());
+        let wait = (waited / 2).clamp(SHORTEST_WAIT_NANOS, LONGEST_WAIT_NANOS);
+        Ok(Some(Instant::from_nanos(
+            now.as_nanos().saturating_add(wait),
+        )))
+    }
+
+    /// What the firmware has said to the command that has just ended.
+    pub(crate) fn verdict(&self, stage: Stage) -> Result<(), Error> {
+        let (command, status) = (self.request.opcode, self.status);
         if status.code() == 0 {
-            return Ok(Outcome::Ended(Ok(())));
+            return Ok(());
         }
         log!(debug, "{} was refused: {}", command, status);
-        Ok(Outcome::Ended(Err(Error::Command {
+        Err(Error::Command {
             command,
             stage,
             status,
-        })))
+        })
     }
 
     /// What the running command has in its input mailbox.

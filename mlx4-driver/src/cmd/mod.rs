@@ -4,7 +4,7 @@ mod hcr;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub(crate) use self::hcr::{Hcr, Outcome};
+pub(crate) use self::hcr::Hcr;
 use crate::hw::Opcode;
 
 /// The most that a queued command can put in its input mailbox. The rest of it is zero.

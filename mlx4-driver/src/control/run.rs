@@ -23,33 +23,52 @@ const DRAIN_INTERVAL: Duration = Duration::from_micros(50);
 
 /// Ends once a shutdown has been asked for and the queue is empty.
 pub(super) async fn run<P: Platform>(cx: &Cx<P>) -> Result<(), Error> {
+    cx.with(Hca::follow_mtus);
     loop {
         cx.attend().await?;
-        if let Some(port) = cx.with(due_port) {
-            query_port(cx, port).await?;
-        } else if let Some(entry) = cx.with(|hca| hca.tables.groups.remove_orphan()) {
-            write_mcg(cx, entry).await??;
-        } else if cx.with(required::is_due) {
-            required::serve(cx).await?;
-        } else if cx.with(|hca| hca.tables.operations.head().is_some()) {
-            let outcome = execute(cx).await?;
-            cx.with(|hca| hca.end_operation(outcome));
-        } else if cx.phase() == Phase::Draining {
-            return Ok(());
-        } else {
-            cx.pause(cx.with(next_deadline)).await;
+        match cx.with(next_job) {
+            Job::QueryPort(port) => query_port(cx, port).await?,
+            Job::WriteMcg(entry) => write_mcg(cx, entry).await??,
+            Job::Required => required::serve(cx).await?,
+            Job::Operation => {
+                let outcome = execute(cx).await?;
+                cx.with(|hca| hca.end_operation(outcome));
+            }
+            Job::Done => {}
+            Job::Stop => return Ok(()),
+            Job::Rest(until) => cx.pause(until).await,
         }
     }
 }
 
-fn due_port<P: Platform>(hca: &mut Hca<P>) -> Option<PortNumber> {
-    let is_due = |port: &PortNumber| hca.ports[port.index()].next_query <= hca.now;
-    PortNumber::ALL.into_iter().find(is_due)
+enum Job {
+    QueryPort(PortNumber),
+    WriteMcg(u16),
+    Required,
+    Operation,
+    /// An operation that took no command.
+    Done,
+    Stop,
+    Rest(Instant),
 }
 
-fn next_deadline<P: Platform>(hca: &mut Hca<P>) -> Instant {
-    let queries = hca.ports.iter().map(|port| port.next_query);
-    queries.fold(hca.next_health_check, Instant::min)
+fn next_job<P: Platform>(hca: &mut Hca<P>) -> Job {
+    let is_due = |port: &PortNumber| hca.ports[port.index()].next_query <= hca.now;
+    if let Some(port) = PortNumber::ALL.into_iter().find(is_due) {
+        Job::QueryPort(port)
+    } else if let Some(entry) = hca.tables.groups.remove_orphan() {
+        Job::WriteMcg(entry)
+    } else if required::is_due(hca) {
+        Job::Required
+    } else if hca.free_unheld() {
+        Job::Done
+    } else if !hca.tables.operations.is_empty() {
+        Job::Operation
+    } else if hca.phase() == Phase::Draining {
+        Job::Stop
+    } else {
+        Job::Rest(hca.rest())
+    }
 }
 
 /// The operation whose turn it is, or why it is skipped: something that it builds on has failed.
@@ -248,6 +267,8 @@ async fn query_port<P: Platform>(cx: &Cx<P>, port: PortNumber) -> Result<(), Err
         let reply = verdict.ok().map(|()| hca.hcr.reply());
         let announce = |event| hca.tables.backlog.push(Event::Port { port, event });
         hca.ports[index].update(reply.as_ref(), hca.now, announce);
+        hca.tables.operations.has_moved = true;
+        hca.follow_mtus();
     });
     Ok(())
 }

@@ -11,7 +11,7 @@ use core::{mem, ptr};
 use bareverbs_hal::{Instant, OutOfTableMemory, Platform, Shared, TableMemory};
 
 use crate::Error;
-use crate::cmd::{Command, Outcome};
+use crate::cmd::Command;
 use crate::hca::{Hca, Moment, Phase};
 use crate::owned::{Room, TableBox};
 
@@ -67,7 +67,7 @@ impl<P: Platform> Task<P> {
 
     /// Runs it until it has to wait, and says until when.
     pub(crate) fn poll(&mut self, hca: &mut Hca<P>, now: Instant) -> Instant {
-        (hca.now, self.is_in_poll) = (now, true);
+        (hca.now, hca.idle_until, self.is_in_poll) = (now, Instant::ZERO, true);
         let mut turn = Turn {
             hca,
             steps: STEPS_PER_POLL,
@@ -78,7 +78,7 @@ impl<P: Platform> Task<P> {
         let future = unsafe { Pin::new_unchecked(&mut *self.future) };
         let Poll::Pending = future.poll(&mut Context::from_waker(Waker::noop()));
         self.cx.0.store(ptr::null_mut(), Relaxed);
-        self.is_in_poll = false;
+        (hca.tables.operations.has_grown, self.is_in_poll) = (false, false);
         turn.next
     }
 }
@@ -125,11 +125,14 @@ impl<P: Platform> Cx<P> {
     }
 
     /// Ends this poll if it has done its share.
-    pub(super) async fn spend_step(&self) {
-        if self.with_turn(|turn, _| turn.steps) == 0 {
-            self.pause(self.now()).await;
-        }
-        self.with_turn(|turn, _| turn.steps -= 1);
+    pub(super) fn spend_step(&self) -> impl Future<Output = ()> {
+        poll_fn(|_| {
+            self.with_turn(|turn, hca| {
+                turn.next = hca.now;
+                let steps = turn.steps.checked_sub(1);
+                steps.map_or(Poll::Pending, |left| Poll::Ready(turn.steps = left))
+            })
+        })
     }
 
     /// Looks after what cannot wait for a sequence to end. Fails if the card needs a reset.
@@ -153,13 +156,14 @@ impl<P: Platform> Cx<P> {
         loop {
             self.attend().await?;
             match self.with(|hca| hca.hcr.poll(hca.now))? {
-                Outcome::Running(later) => self.pause(later).await,
-                Outcome::Ended(verdict) => {
-                    self.with(|hca| hca.note(Moment::Ended));
-                    return Ok(verdict);
-                }
+                Some(later) => self.pause(later).await,
+                None => break,
             }
         }
+        Ok(self.with(|hca| {
+            hca.note(Moment::Ended);
+            hca.hcr.verdict(hca.stage)
+        }))
     }
 
     /// Starts a command that the firmware may refuse, and gives the wait for its verdict.

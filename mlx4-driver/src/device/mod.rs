@@ -90,7 +90,15 @@ impl<P: Platform> Device<P> {
     ///
     /// Call sooner after starting an operation or dropping a resource. Without interrupts, events
     /// are noticed only here.
+    #[inline]
     pub fn poll(&mut self, now: Instant) -> Instant {
+        match self.hca.keeps_waiting(now) {
+            Some(next) => next,
+            None => self.run_task(now),
+        }
+    }
+
+    fn run_task(&mut self, now: Instant) -> Instant {
         // A platform or the destructor of adopted memory may panic, and the card must still stop.
         if self.task.has_panicked()
             && let Ok(task) = control::spawn(&mut *self.hca.platform)
@@ -132,6 +140,29 @@ impl<P: Platform> Device<P> {
     pub fn next_event(&mut self) -> Option<Event> {
         let tables = &mut self.hca.tables;
         tables.backlog.pop().or_else(|| tables.queues.next_event())
+    }
+
+    /// What [`poll`](Self::poll) would return, if it has nothing to do and has left neither events
+    /// nor [progress](Self::take_progress) to collect.
+    #[inline]
+    pub fn idle_until(&self, now: Instant) -> Option<Instant> {
+        let hca = &self.hca;
+        let is_busy = || hca.has_work() || hca.tables.operations.has_moved || self.has_events();
+        (now < hca.idle_until && !is_busy()).then_some(hca.idle_until)
+    }
+
+    /// Whether [`next_event`](Self::next_event) may have one.
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        let tables = &self.hca.tables;
+        !tables.backlog.is_empty() || !tables.queues.news.is_empty()
+    }
+
+    /// Whether, since the last call, an operation has ended, or the card or a port may have
+    /// changed its state. If not, no [`Pending`] need be checked.
+    #[inline]
+    pub fn take_progress(&mut self) -> bool {
+        core::mem::take(&mut self.hca.tables.operations.has_moved)
     }
 
     /// The outcome of an operation, if [`poll`](Self::poll) has brought it to an end.
@@ -244,7 +275,7 @@ impl<P: Platform> Device<P> {
 
     /// Whether a command is queued, so that polling will make room.
     pub fn has_commands(&mut self) -> bool {
-        self.hca.tables.operations.head().is_some()
+        !self.hca.tables.operations.is_empty()
     }
 
     /// The platform.

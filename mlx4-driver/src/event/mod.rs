@@ -104,6 +104,11 @@ impl Backlog {
         }
     }
 
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     pub(crate) fn pop(&mut self) -> Option<Event> {
         if self.lost > 0 {
             return Some(Event::Lost(core::mem::take(&mut self.lost)));

@@ -185,11 +185,14 @@ pub(crate) struct EventRing<P: Platform> {
     /// How many of the firmware's requests have yet to be fetched.
     pub(crate) required: u16,
     consumed: u32,
+    /// The entry that comes next, and its owner bit once the card has written it.
+    next: (Coherent<P::Bus>, u32),
 }
 
 impl<P: Platform> EventRing<P> {
     pub(crate) fn new(ring: Coherent<P::Bus>, ring_on_bus: BusAddress) -> Self {
         Self {
+            next: (ring.slice(0, EQE_BYTES), 0),
             ring,
             ring_on_bus,
             number: 0,
@@ -230,32 +233,42 @@ impl<P: Platform> EventRing<P> {
 
     /// Gives every entry to the card. SW2HW_EQ scribbles on the ring, so this follows it too.
     pub(crate) fn clear(&mut self) {
-        (self.consumed, self.required) = (0, 0);
+        self.required = 0;
+        self.move_to(0);
         for entry in (0..self.ring.len()).step_by(EQE_BYTES) {
             self.ring.store32(entry + OWNER_WORD, OWNER_BIT);
         }
     }
 
-    fn offset(&self) -> usize {
-        (self.consumed & (self.entries() - 1)) as usize * EQE_BYTES
+    fn entry(&self, counter: u32) -> Coherent<P::Bus> {
+        let index = counter & (self.entries() - 1);
+        self.ring.slice(index as usize * EQE_BYTES, EQE_BYTES)
     }
 
+    fn move_to(&mut self, counter: u32) {
+        let owner = OWNER_BIT * u32::from(counter & self.entries() != 0);
+        (self.consumed, self.next) = (counter, (self.entry(counter), owner));
+    }
+
+    #[inline]
     pub(crate) fn has_entry(&self) -> bool {
-        let owner = self.ring.load32(self.offset() + OWNER_WORD) & OWNER_BIT != 0;
-        owner == (self.consumed & self.entries() != 0)
+        let (entry, owner) = &self.next;
+        (entry.load32(OWNER_WORD) ^ owner) & OWNER_BIT == 0
     }
 
     pub(crate) fn next(&mut self) -> Option<Report> {
-        let offset = self.has_entry().then(|| self.offset())?;
+        if !self.has_entry() {
+            return None;
+        }
         self.ring.bus().order_loads();
-        self.consumed = self.consumed.wrapping_add(1);
-        Some(self.ring.read::<Entry>(offset).report())
+        let entry: Entry = self.next.0.read(0);
+        self.move_to(self.consumed.wrapping_add(1));
+        Some(entry.report())
     }
 
     /// The entry that `next` has just read.
     pub(crate) fn last(&self) -> Coherent<P::Bus> {
-        let index = self.consumed.wrapping_sub(1) & (self.entries() - 1);
-        self.ring.slice(index as usize * EQE_BYTES, EQE_BYTES)
+        self.entry(self.consumed.wrapping_sub(1))
     }
 
     /// Returns the entries read so far to the card.

@@ -115,6 +115,8 @@ pub(crate) struct Hca<P: Platform> {
     pub(crate) observer: Option<observer::Observing<P>>,
     pub(crate) tolerated: Option<Error>,
     pub(crate) next_health_check: Instant,
+    /// Until when the control task has nothing to do of its own accord.
+    pub(crate) idle_until: Instant,
     pub(crate) tables: Tables,
     pub(crate) ports: [Port; 2],
     pub(crate) home: Home,
@@ -196,6 +198,7 @@ impl<P: Platform> Hca<P> {
             observer: None,
             tolerated: None,
             next_health_check: Instant::ZERO,
+            idle_until: Instant::ZERO,
             tables,
             ports: [Port::default(); 2],
             home,
@@ -213,6 +216,8 @@ impl<P: Platform> Hca<P> {
     pub(crate) fn enter(&mut self, phase: Phase) {
         log!(info, "card: {:?}", phase);
         self.phase = phase;
+        let operations = &mut self.tables.operations;
+        (operations.has_grown, operations.has_moved) = (true, true);
         self.home.wake();
     }
 
@@ -236,5 +241,6 @@ impl<P: Platform> Hca<P> {
         if let Some(event) = self.ports[port.index()].set_open(open) {
             self.tables.backlog.push(Event::Port { port, event });
         }
+        self.follow_mtus();
     }
 }

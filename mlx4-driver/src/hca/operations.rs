@@ -93,6 +93,10 @@ pub(crate) struct OperationQueue {
     epoch: u32,
     /// Why the rest of the batch at the head is skipped.
     batch_error: Option<Error>,
+    /// The control task has been given a first operation, a phase or an event since it last ran.
+    pub(crate) has_grown: bool,
+    /// A batch has ended, or the card or a port may have changed its state.
+    pub(crate) has_moved: bool,
 }
 
 impl OperationQueue {
@@ -122,11 +126,23 @@ impl OperationQueue {
             serial: 0,
             epoch: 0,
             batch_error: None,
+            has_grown: false,
+            has_moved: false,
         })
     }
 
+    #[inline]
     pub(crate) fn reserve(&mut self, count: usize) -> Result<(), Error> {
-        if self.free < count {
+        match self.free >= count {
+            true => Ok(()),
+            false => self.make_room(count),
+        }
+    }
+
+    /// Frees the slots of outcomes whose tickets have been dropped.
+    fn make_room(&mut self, count: usize) -> Result<(), Error> {
+        let holds_outcomes = self.free + ((self.queued - self.ended) as usize) < self.slots.len();
+        if holds_outcomes {
             for index in 0..self.slots.len() {
                 let ended = matches!(self.slots[index].progress, Progress::Ended(_));
                 if ended && self.home.claims()[index].load(Relaxed) == 0 {
@@ -148,6 +164,11 @@ impl OperationQueue {
                 self.release(index as u16);
             }
         }
+    }
+
+    /// Like [`end_batch`](Self::end_batch), for a batch whose outcome nobody wants.
+    pub(crate) fn end_unclaimed_batch(&mut self) {
+        self.slots[usize::from(self.tail)].ends_batch = true;
     }
 
     /// Ends the batch of commands that have just been [appended](Self::append). When one of them
@@ -190,7 +211,7 @@ impl OperationQueue {
         slot.progress = Progress::Queued;
         slot.ends_batch = false;
         match self.queued - self.ended {
-            0 => self.head = index,
+            0 => (self.head, self.has_grown) = (index, true),
             _ => self.slots[usize::from(self.tail)].next = index,
         }
         self.tail = index;
@@ -213,9 +234,14 @@ impl OperationQueue {
         self.free += 1;
     }
 
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.queued == self.ended
+    }
+
     /// The operation whose turn it is.
     pub(crate) fn head(&mut self) -> Option<&mut Slot> {
-        (self.queued > self.ended).then(|| &mut self.slots[usize::from(self.head)])
+        (!self.is_empty()).then(|| &mut self.slots[usize::from(self.head)])
     }
 
     pub(crate) fn head_inbox(&self) -> &[u8] {
@@ -238,6 +264,7 @@ impl OperationQueue {
         let slot = &mut self.slots[usize::from(index)];
         self.head = slot.next;
         self.ended += 1;
+        self.has_moved |= slot.ends_batch;
         self.batch_error = outcome.err().filter(|_| !slot.ends_batch);
         let is_query = match slot.operation {
             Operation::Command(request, _) => request.has_outbox,

@@ -80,7 +80,7 @@ impl<P: Platform> Hca<P> {
         let tables = &mut *self.platform;
         let sends = Wq::new(tables, sends, plan.send_depth, plan.segments)?;
         let receives = Wq::new(tables, receives, plan.receive_depth, plan.segments)?;
-        let probed = plan.send.entries as usize * usize::from(options.has_probes());
+        let probed = plan.send_places() * usize::from(options.has_probes());
         let old_indices = Table::from_fn(tables, probed, |_| 0)?;
         let follower = place.map(|place| (send_cq.signals.clone(), place.index));
         let signal = QueueSignal::new(tables, follower)?;

@@ -261,11 +261,10 @@ impl<P: Platform> Hca<P> {
         }
     }
 
-    /// Keeps the queues in step with the card's faults and its ports' MTUs.
-    pub(super) fn follow_queues(&mut self) {
-        self.take_back_broken();
-        let mtus = self.ports.each_ref().map(|port| {
-            let status = &port.status;
+    /// Keeps the queues in step with their ports' MTUs.
+    pub(crate) fn follow_mtus(&mut self) {
+        let mtus = core::array::from_fn(|index| {
+            let status = &self.ports[index].status;
             // An InfiniBand port has its MTU from the subnet manager.
             match status.link_layer == LinkLayer::InfiniBand && status.state != PortState::Active {
                 true => status.max_mtu,

@@ -3,7 +3,7 @@
 use bareverbs_hal::{OutOfTableMemory, Platform};
 use zerocopy::IntoBytes;
 
-use super::{Hca, Operation, Pending, Then};
+use super::{Hca, Operation, OperationQueue, Pending, Then};
 use crate::icm::MttRange;
 use crate::owned::{DmaMemory, Dropped, FreeMemory, Holdings, Number, Owned, Resource};
 use crate::{CqNumber, Error, Event, Qpn, ResourceKind, SrqNumber};
@@ -99,7 +99,7 @@ impl<P: Platform> Hca<P> {
         }
         let dropped = handle.into_dropped().map_err(in_use)?;
         Ok(match self.card_is_live {
-            true => self.queue_destruction(dropped),
+            true => self.queue_destruction(dropped).end_batch(),
             false => Pending::ended(self.free_dropped(dropped)),
         })
     }
@@ -115,18 +115,19 @@ impl<P: Platform> Hca<P> {
     /// Queues the destruction of dropped resources, behind every operation that may use them.
     ///
     /// It leaves a slot free, so that a subnet manager is answered while thousands are destroyed.
+    #[inline(never)] // As for `collect_events`.
     pub(super) fn queue_dropped(&mut self) {
-        while let spare = usize::from(self.tables.operations.head().is_some())
+        while let spare = usize::from(!self.tables.operations.is_empty())
             && self.tables.operations.reserve(1 + spare).is_ok()
             && let Some(dropped) = self.next_dropped()
         {
             // Nobody waits for the outcome.
-            drop(self.queue_destruction(dropped));
+            self.queue_destruction(dropped).end_unclaimed_batch();
         }
     }
 
     /// The queue has room.
-    fn queue_destruction(&mut self, dropped: Dropped) -> Pending<()> {
+    fn queue_destruction(&mut self, dropped: Dropped) -> &mut OperationQueue {
         let number = dropped.number();
         if let Some(Number(ResourceKind::MemoryKey, key)) = number {
             self.withdraw_key(key);
@@ -134,7 +135,26 @@ impl<P: Platform> Hca<P> {
         let operations = &mut self.tables.operations;
         let operation = number.map_or(Operation::Nothing, Operation::TakeBack);
         operations.push(operation, Then::Free(dropped));
-        operations.end_batch()
+        operations
+    }
+
+    /// Ends the operation whose turn it is, if it is to free what the card does not hold.
+    pub(crate) fn free_unheld(&mut self) -> bool {
+        let operation = self
+            .tables
+            .operations
+            .head()
+            .filter(|slot| matches!(slot.then, Then::Free(_)));
+        let is_unheld = match operation.map(|slot| &slot.operation) {
+            Some(&Operation::TakeBack(number)) => {
+                !self.tables.is_on_card(number) && self.child_on_card(number).is_none()
+            }
+            other => other.is_some(),
+        };
+        if is_unheld {
+            self.end_operation(Ok(()));
+        }
+        is_unheld
     }
 
     /// Frees one dropped resource if the card holds nothing, and says whether there was one.

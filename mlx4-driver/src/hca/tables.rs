@@ -94,10 +94,12 @@ impl Tables {
     }
 
     /// The numbers of `kind`, which is a numbered one.
+    #[inline]
     pub(crate) fn numbers(&self, kind: ResourceKind) -> &Numbers {
         &self.numbers[kind as usize]
     }
 
+    #[inline]
     pub(crate) fn numbers_mut(&mut self, kind: ResourceKind) -> &mut Numbers {
         &mut self.numbers[kind as usize]
     }

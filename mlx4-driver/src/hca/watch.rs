@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use bareverbs_hal::Platform;
+use bareverbs_hal::{Instant, Platform};
 
 use super::{Activity, Hca, Moment, Phase};
 use crate::event::Report;
@@ -16,21 +16,61 @@ const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
 const EVENTS_AT_ONCE: usize = 64;
 
 impl<P: Platform> Hca<P> {
+    /// Whether the program or the card has left a running device something new to do.
+    #[inline]
+    pub(crate) fn has_work(&self) -> bool {
+        self.tables.operations.has_grown || self.eq.has_entry() || self.home.has_dropped()
+    }
+
+    /// Keeps [watch](Self::watch), and says when to come back if the control task would only find
+    /// that it must go on waiting.
+    #[inline]
+    pub(crate) fn keeps_waiting(&mut self, now: Instant) -> Option<Instant> {
+        if self.phase != Phase::Running || now >= self.next_health_check {
+            return None;
+        }
+        self.now = now;
+        if self.has_work() && (self.watch().ok()? || self.tables.operations.has_grown) {
+            return None;
+        }
+        match now < self.idle_until {
+            true => Some(self.idle_until),
+            false => self.hcr.poll(now).ok()?,
+        }
+    }
+
+    /// Lets polls return at once until the next deadline, which it gives.
+    pub(crate) fn rest(&mut self) -> Instant {
+        let queries = self.ports.iter().map(|port| port.next_query);
+        let deadline = queries.fold(self.next_health_check, Instant::min);
+        // These wait for room that the program holds.
+        if self.dropped.is_empty() && self.tables.queues.unchecked.is_none() {
+            self.idle_until = deadline;
+        }
+        deadline
+    }
+
     /// Takes in events, checks the card's health, and queues what has become due. Says whether the
     /// EQ may hold more.
+    #[inline]
     pub(crate) fn watch(&mut self) -> Result<bool, Error> {
-        if self.collect_events() == EVENTS_AT_ONCE {
+        if self.eq.has_entry() && self.collect_events() == EVENTS_AT_ONCE {
             return Ok(true);
         }
         if self.now >= self.next_health_check {
             self.next_health_check = self.now + HEALTH_INTERVAL;
             self.check_health()?;
         }
-        self.queue_dropped();
-        self.follow_queues();
+        if !self.dropped.is_empty() || self.home.has_dropped() {
+            self.queue_dropped();
+        }
+        if self.tables.queues.unchecked.is_some() {
+            self.take_back_broken();
+        }
         Ok(false)
     }
 
+    #[inline(never)] // So that a watch that finds nothing saves no registers.
     fn collect_events(&mut self) -> usize {
         let mut count = 0;
         while count < EVENTS_AT_ONCE
@@ -38,6 +78,9 @@ impl<P: Platform> Hca<P> {
         {
             count += 1;
             self.note(Moment::Of(&Activity::Event));
+            // Any other may give the control task work.
+            self.tables.operations.has_grown |=
+                !matches!(report, Report::Event(Event::Completion(_)));
             match report {
                 Report::Event(Event::Completion(number)) => self.note_completion(number),
                 Report::Event(event) => {
@@ -49,9 +92,7 @@ impl<P: Platform> Hca<P> {
                 Report::OperationRequired => self.eq.required = self.eq.required.saturating_add(1),
             }
         }
-        if count > 0 {
-            self.eq.acknowledge();
-        }
+        self.eq.acknowledge();
         count
     }
 

@@ -114,6 +114,11 @@ impl Home {
         }
     }
 
+    #[inline]
+    pub(crate) fn has_dropped(&self) -> bool {
+        !self.0.dropped.is_empty()
+    }
+
     /// Takes everything that has been dropped so far.
     pub(crate) fn take_dropped(&self) -> DroppedList {
         self.0.dropped.take()

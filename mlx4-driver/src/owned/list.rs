@@ -19,10 +19,15 @@ impl DroppedList {
         });
     }
 
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.load(Relaxed).is_null()
+    }
+
     /// Takes all that has been pushed so far.
     pub(crate) fn take(&self) -> Self {
-        // An idle poll writes no shared cache line.
-        match self.0.load(Relaxed).is_null() {
+        // A poll that finds nothing writes no shared cache line.
+        match self.is_empty() {
             true => Self::default(),
             false => Self(AtomicPtr::new(self.0.swap(ptr::null_mut(), Acquire))),
         }

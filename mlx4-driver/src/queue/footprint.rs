@@ -11,9 +11,10 @@ use crate::verbs::cqe::CqRing;
 use crate::verbs::hardware::{CqHardware, EqHardware, RingMemory, WqHardware};
 use crate::verbs::options::DEEPEST;
 use crate::verbs::record::QpRecord;
-use crate::verbs::ring::{Shape, Wq};
+use crate::verbs::ring::Wq;
 use crate::verbs::signal::{CqSignals, QueueSignal};
 use crate::verbs::worklist::Worklist;
+use crate::verbs::wqe::{CHUNK, UNIT};
 
 /// Beyond what any card or profile allows, and small enough for the sums not to overflow.
 const MOST_QUEUES: u32 = 1 << 19;
@@ -25,10 +26,6 @@ const OWN_EQ_BYTES: usize = Shared::<[u64; 20]>::BYTES;
 
 /// The table memory of a QP or an SRQ, apart from its requests.
 const WORK_QUEUE_BYTES: usize = Owned::<WqHardware>::BYTES + Shared::<QueueSignal>::BYTES;
-
-fn wq_table_bytes(shape: Shape, max_sge: u32) -> usize {
-    Wq::<0, Buffer>::table_bytes(shape, max_sge)
-}
 
 /// Memory that is taken from the platform.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -92,9 +89,9 @@ impl QpOptions {
             return Footprint::IMPOSSIBLE;
         }
         let plan = self.layout();
-        let tables = wq_table_bytes(plan.send, plan.segments)
-            + wq_table_bytes(plan.receive, plan.segments)
-            + Table::<u16>::bytes_for(plan.send.entries as usize * usize::from(self.has_probes()))
+        let tables = Wq::<CHUNK, Buffer>::table_bytes(plan.send, plan.send_depth, plan.segments)
+            + Wq::<UNIT, Buffer>::table_bytes(plan.receive, plan.receive_depth, plan.segments)
+            + Table::<u16>::bytes_for(plan.send_places() * usize::from(self.has_probes()))
             + WORK_QUEUE_BYTES
             + Shared::<QpRecord>::BYTES;
         Footprint::with_ring(plan.send.bytes() + plan.receive.bytes(), tables)
@@ -110,7 +107,7 @@ impl super::SrqOptions {
             return Footprint::IMPOSSIBLE;
         }
         let shape = crate::verbs::srq::SharedRing::shape(self.depth, self.segments);
-        let tables = wq_table_bytes(shape, self.segments)
+        let tables = Wq::<UNIT, Buffer>::table_bytes(shape, self.depth, self.segments)
             + Table::<Option<u16>>::bytes_for(shape.entries as usize)
             + WORK_QUEUE_BYTES;
         Footprint::with_ring(shape.bytes(), tables)

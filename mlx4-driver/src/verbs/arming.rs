@@ -56,6 +56,7 @@ impl Answered {
 pub(crate) struct Arming(AtomicU8);
 
 impl Arming {
+    #[inline]
     pub(crate) fn is_open(&self) -> bool {
         self.0.load(Acquire) & OPEN != 0
     }
@@ -66,6 +67,7 @@ impl Arming {
         self.0.load(Relaxed) & OPEN != 0
     }
 
+    #[inline]
     pub(crate) fn is_armed(&self) -> bool {
         self.0.load(Acquire) & (ANY | SOLICITED) != 0
     }

@@ -403,6 +403,11 @@ pub(crate) struct QpPlan {
 }
 
 impl QpPlan {
+    /// How many requests its send queue keeps room for.
+    pub(crate) fn send_places(&self) -> usize {
+        super::ring::Wq::<CHUNK, ()>::places(self.send.entries, self.send_depth)
+    }
+
     /// Where the send ring and the receive ring start.
     pub(crate) fn offsets(&self) -> (usize, usize) {
         if self.receive.stride > self.send.stride {

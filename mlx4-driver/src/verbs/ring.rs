@@ -8,6 +8,7 @@ use core::ptr::NonNull;
 use bareverbs_hal::{Bus, OutOfTableMemory, Table, TableMemory};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::wqe::CHUNK;
 use crate::error::PostError;
 
 /// The shape of a ring. Both figures are powers of two.
@@ -219,8 +220,9 @@ pub(crate) struct WorkRequest<T> {
 /// What send, receive and shared receive queues have alike: a ring, and a request for each WQE.
 pub struct Wq<const MIN: usize, T> {
     ring: Ring<MIN>,
-    /// As many as the ring has entries.
+    /// One for each of its [places](Self::places), and that number less one.
     requests: Table<WorkRequest<T>>,
+    mask: u32,
     /// What is kept for the second and later SGEs: `max_sge - 1` places for each request.
     extras: Table<Option<T>>,
     max_sge: u32,
@@ -235,8 +237,20 @@ pub struct Wq<const MIN: usize, T> {
 }
 
 impl<const MIN: usize, T> Wq<MIN, T> {
-    pub(crate) fn table_bytes(shape: Shape, max_sge: u32) -> usize {
-        let entries = shape.entries.max(1) as usize;
+    /// Only a send queue has WQEs of whole chunks, and headroom that no request ever takes.
+    const HAS_HEADROOM: bool = MIN == CHUNK;
+
+    /// How many requests it keeps room for: a power of two. A send queue has one to spare, by
+    /// which its requests are [moved](Self::relocate).
+    pub(crate) fn places(entries: u32, depth: u32) -> usize {
+        match Self::HAS_HEADROOM {
+            true => (depth + 1).next_power_of_two() as usize,
+            false => entries.max(1) as usize,
+        }
+    }
+
+    pub(crate) fn table_bytes(shape: Shape, depth: u32, max_sge: u32) -> usize {
+        let entries = Self::places(shape.entries, depth);
         Table::<WorkRequest<T>>::bytes_for(entries)
             + Table::<Option<T>>::bytes_for(entries * (max_sge as usize - 1))
     }
@@ -247,9 +261,10 @@ impl<const MIN: usize, T> Wq<MIN, T> {
         depth: u32,
         max_sge: u32,
     ) -> Result<Self, OutOfTableMemory> {
-        let entries = ring.entries() as usize;
+        let entries = Self::places(ring.entries(), depth);
         Ok(Self {
             ring,
+            mask: entries as u32 - 1,
             requests: Table::from_fn(memory, entries, |_| WorkRequest {
                 wr_id: 0,
                 first: None,
@@ -285,18 +300,27 @@ impl<const MIN: usize, T> Wq<MIN, T> {
         self.irregular == 0
     }
 
+    /// Where the request of the WQE `counter` is kept.
+    #[inline]
+    pub(crate) fn place(&self, counter: u32) -> usize {
+        match Self::HAS_HEADROOM {
+            true => (counter & self.mask) as usize,
+            false => self.ring.index(counter) as usize,
+        }
+    }
+
     #[inline]
     pub(crate) fn request(&mut self, counter: u32) -> &mut WorkRequest<T> {
-        let index = self.ring.index(counter) as usize;
-        // SAFETY: `new` made a request for each index of the ring, and neither is ever replaced.
+        let index = self.place(counter);
+        // SAFETY: `new` made a request for each place, and neither they nor the ring are replaced.
         unsafe { self.requests.get_unchecked_mut(index) }
     }
 
-    /// Up to `limit` of the oldest outstanding requests, as far as the end of the ring.
+    /// Up to `limit` of the oldest outstanding requests, as far as the last place.
     #[inline]
     pub(crate) fn oldest(&mut self, limit: usize) -> &mut [WorkRequest<T>] {
         let (first, count) = (
-            self.ring.index(self.tail) as usize,
+            self.place(self.tail),
             limit.min(self.outstanding() as usize),
         );
         let end = self.requests.len().min(first + count);
@@ -305,8 +329,8 @@ impl<const MIN: usize, T> Wq<MIN, T> {
 
     /// The places for the SGEs after a request's first.
     pub(crate) fn extras_mut(&mut self, counter: u32) -> &mut [Option<T>] {
-        let each = self.max_sge() - 1;
-        &mut self.extras[self.ring.index(counter) as usize * each..][..each]
+        let (place, each) = (self.place(counter), self.max_sge() - 1);
+        &mut self.extras[place * each..][..each]
     }
 
     /// Moves a request to the WQE `to`, which is the same or has none.

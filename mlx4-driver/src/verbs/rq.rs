@@ -185,7 +185,8 @@ impl<'a, B: Bus> SgList<'a, B> {
 
     pub(crate) fn sges(&self) -> impl Iterator<Item = Segment> {
         self.offsets().map_while(|offset| {
-            let [len, lkey, high, low] = [0, 4, 8, 12].map(|word| self.wqe.load32(offset + word));
+            let word = |at| self.wqe.load32(offset + at);
+            let (len, lkey, high, low) = (word(0), word(4), word(8), word(12));
             let addr = u64::from(high) << u32::BITS | u64::from(low);
             (lkey != INVALID_LKEY).then(|| Segment::new(addr, len, LocalKey::new(lkey)))
         })

@@ -258,6 +258,7 @@ impl CqSignals {
         self.poller.is_busy.load(Relaxed) && self.poller.is_busy.swap(false, Relaxed)
     }
 
+    #[inline]
     pub(crate) fn wakes_device(&self) -> bool {
         self.wakes_device.load(Relaxed)
     }

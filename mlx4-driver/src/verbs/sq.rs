@@ -248,16 +248,16 @@ impl<T> SendQueue<T> {
     pub(crate) fn skip(&mut self, probes: u32) {
         let (wq, outstanding) = (&self.wq, self.wq.outstanding());
         for counter in (self.renumbered..outstanding).map(|ahead| wq.tail.wrapping_add(ahead)) {
-            self.old_indices[wq.ring().index(counter) as usize] = counter as u16;
+            self.old_indices[wq.place(counter)] = counter as u16;
         }
         // Newest first, and never so far at once that one would land on another.
-        let (mut tail, mut left) = (wq.tail, wq.ring().index(probes));
+        let (mut tail, mut left) = (wq.tail, wq.place(probes) as u32);
         while left != 0 {
-            let step = left.min(self.wq.ring().entries() - outstanding);
+            let step = left.min(self.old_indices.len() as u32 - outstanding);
             for from in (0..outstanding).rev().map(|ahead| tail.wrapping_add(ahead)) {
-                let [from, to] = [from, from.wrapping_add(step)].map(|at| self.wq.ring().index(at));
+                let to = from.wrapping_add(step);
                 self.wq.relocate(from, to);
-                self.old_indices[to as usize] = self.old_indices[from as usize];
+                self.old_indices[self.wq.place(to)] = self.old_indices[self.wq.place(from)];
             }
             (tail, left) = (tail.wrapping_add(step), left - step);
         }
@@ -269,10 +269,9 @@ impl<T> SendQueue<T> {
 
     /// How many requests are older than the one whose CQE has `wqe_index`, if that is outstanding.
     pub(crate) fn older_than(&self, wqe_index: u16) -> Option<u32> {
-        let (ring, tail) = (self.wq.ring(), self.wq.tail);
-        let had_it = |ahead: &u32| {
-            self.old_indices[ring.index(tail.wrapping_add(*ahead)) as usize] == wqe_index
-        };
+        let tail = self.wq.tail;
+        let had_it =
+            |ahead: &u32| self.old_indices[self.wq.place(tail.wrapping_add(*ahead))] == wqe_index;
         let ahead = u32::from(wqe_index.wrapping_sub(tail as u16));
         let has_it = (self.renumbered..self.wq.outstanding()).contains(&ahead);
         let renumbered = (0..self.renumbered).find(had_it);
@@ -374,7 +373,7 @@ impl<B: Bus> SendWqe<'_, B> {
     }
 
     /// Stores inline data that fits its chunk, in two overlapping moves where `memcpy` would be a call.
-    #[inline]
+    #[inline(always)] // For "post one inline send", in a program that has a node too.
     fn set_inline_seg(self, offset: usize, bytes: &[u8]) -> usize {
         let start = offset + INLINE_HEADER;
         match bytes.len() {

@@ -57,6 +57,7 @@ impl Credits {
     }
 
     /// Messages sent that the peer's reader is not known to have consumed.
+    #[inline]
     pub(super) fn unacknowledged(&self) -> u16 {
         self.sent.wrapping_sub(self.acknowledged)
     }
@@ -65,15 +66,17 @@ impl Credits {
         self.offers.len()
     }
 
+    #[inline]
     pub(super) fn end_sent(&self) -> bool {
         self.end_sent
     }
 
     /// The header for a frame of `kind`, if one may go now. Report it with [`Self::sent`].
+    #[inline]
     pub(super) fn header(&self, kind: Kind) -> Option<Header> {
         let has_credit = self.unacknowledged() < self.peer_window && !self.end_sent;
         let allowed = match kind {
-            Kind::Credit => self.urgent || self.owed >= self.window.div_ceil(2),
+            Kind::Credit => self.urgent || self.owed >= self.window - self.owed,
             Kind::Offer => has_credit && !self.offers.is_full(),
             Kind::Data | Kind::End => has_credit,
         };
@@ -83,6 +86,7 @@ impl Credits {
         })
     }
 
+    #[inline]
     pub(super) fn sent(&mut self, header: Header) {
         self.held -= header.credits;
         self.owed -= header.credits;
@@ -98,6 +102,7 @@ impl Credits {
     }
 
     /// A credit frame's receive must be posted again before anything more is sent.
+    #[inline]
     pub(super) fn received(&mut self, header: Header) -> Result<(), ChannelError> {
         if header.credits > self.unacknowledged() {
             return Err(ChannelError::UnearnedCredit);
@@ -119,6 +124,7 @@ impl Credits {
     }
 
     /// The reader is done with the oldest message, and its receive is posted again.
+    #[inline]
     pub(super) fn consumed(&mut self, kind: Kind) {
         self.owed += 1;
         self.urgent |= kind == Kind::Offer;

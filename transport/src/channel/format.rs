@@ -1,6 +1,5 @@
 //! The channel's bytes on the wire. `docs/channel.md` is the specification.
 
-use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -69,14 +68,7 @@ pub(super) enum Kind {
     End = 4,
 }
 
-/// The immediate data of every frame.
-#[bitfield(u32, order = Msb)]
-struct Immediate {
-    kind: u8,
-    reserved: u8,
-    credits: u16,
-}
-
+/// The immediate data of every frame: its kind, a reserved byte, and its credits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
     pub(super) kind: Kind,
@@ -85,23 +77,21 @@ pub(super) struct Header {
 }
 
 impl Header {
+    #[inline]
     pub(super) fn parse(immediate: u32) -> Result<Self, ChannelError> {
-        let word = Immediate::from_bits(immediate);
+        let [kind, _, high, low] = immediate.to_be_bytes();
         let kind = [Kind::Data, Kind::Credit, Kind::Offer, Kind::End]
             .into_iter()
-            .find(|&kind| kind as u8 == word.kind())
+            .find(|&known| known as u8 == kind)
             .ok_or(ChannelError::BadFrame)?;
-        Ok(Self {
-            kind,
-            credits: word.credits(),
-        })
+        let credits = u16::from_be_bytes([high, low]);
+        Ok(Self { kind, credits })
     }
 
+    #[inline]
     pub(super) fn immediate(self) -> u32 {
-        Immediate::new()
-            .with_kind(self.kind as u8)
-            .with_credits(self.credits)
-            .into_bits()
+        let [high, low] = self.credits.to_be_bytes();
+        u32::from_be_bytes([self.kind as u8, 0, high, low])
     }
 }
 

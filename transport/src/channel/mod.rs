@@ -168,14 +168,15 @@ impl<P: Platform> Channel<P> {
 
     /// Sends a copy of `message`.
     pub fn send(&mut self, message: &[u8]) -> Result<(), Error> {
-        let header = self.permit(Kind::Data);
+        let polled = self.take_in();
         if (1..message.len()).contains(&self.message_size) {
             return Err(PostError::MessageTooLong {
                 limit: self.message_size as u32,
             }
             .into());
         }
-        let header = header?;
+        polled?;
+        let header = self.header(Kind::Data)?;
         if message.len() <= INLINE {
             return Ok(self.post(header, message)?);
         }
@@ -239,28 +240,27 @@ impl<P: Platform> Channel<P> {
         ) {
             self.note_reading();
         }
-        Ok(
-            match (
-                core::mem::replace(&mut self.head, Head::Spent),
-                self.unread.front(),
-            ) {
-                (Head::Fetched(message), _) => {
-                    self.consume();
-                    Some(Received::Fetched(message))
-                }
-                (Head::Unread(offset), Some((Kind::Data, _))) => self
-                    .unread
-                    .front()
-                    .map(|(_, message)| Received::Message(&message[offset..])),
-                (head, _) => {
-                    self.head = head;
-                    Some(
-                        self.next_offer()
-                            .map_or(Received::End, |offer| Received::Offer(offer.len as usize)),
-                    )
-                }
-            },
-        )
+        if let (&Head::Unread(offset), Some((Kind::Data, _))) = (&self.head, self.unread.front()) {
+            self.head = Head::Spent;
+            let message = self.unread.front();
+            return Ok(message.map(|(_, message)| Received::Message(&message[offset..])));
+        }
+        Ok(Some(self.receive_other()))
+    }
+
+    /// What is next in line, which is no plain message.
+    #[cold]
+    fn receive_other(&mut self) -> Received<'static> {
+        if let Some(offer) = self.next_offer() {
+            return Received::Offer(offer.len as usize);
+        }
+        match core::mem::replace(&mut self.head, Head::Unread(0)) {
+            Head::Fetched(message) => {
+                self.consume();
+                Received::Fetched(message)
+            }
+            _ => Received::End,
+        }
     }
 
     /// Starts to read the large message that is next in line into `buffer`.
@@ -292,12 +292,34 @@ impl<P: Platform> Channel<P> {
     ///
     /// The error of a connection that has ended is why it did, once the node has been polled.
     pub fn poll(&mut self) -> Result<(), Error> {
+        self.take_in()?;
+        self.broken.map_or(Ok(()), Err)
+    }
+
+    /// Polls, and leaves any error but a bad greeting in `broken`.
+    #[inline(always)] // For `round_trip_channel`, with the next.
+    fn take_in(&mut self) -> Result<(), ChannelError> {
         if matches!(self.head, Head::Spent) {
-            self.consume();
+            self.repost();
         }
-        self.take_greeting()?;
+        if self.message_size == 0 {
+            self.take_greeting()?;
+        }
+        if !self.connection.queues().is_idle() {
+            self.take_completions();
+        }
+        if self.was_flushed && self.handshake.has_ended() {
+            let cause = self.handshake.ending().map(Error::Closed);
+            (self.broken).get_or_insert(cause.unwrap_or(Failure::Flushed.into()));
+        }
+        self.return_credits();
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn take_completions(&mut self) {
         // However fast the peer sends credit frames, this ends.
-        for _ in 0..=2 * (usize::from(self.greeting.window()) + SPARE_RECEIVES) {
+        for _ in 0..2 * (usize::from(self.greeting.window()) + SPARE_RECEIVES) + 1 {
             if self.is_deaf {
                 break;
             }
@@ -306,21 +328,17 @@ impl<P: Platform> Channel<P> {
             };
             self.has_moved = true;
             // Messages can lie behind a failed send.
-            match self.complete(completion) {
-                Ok(()) => {}
-                Err(Error::Request(Failure::Flushed)) => self.was_flushed = true,
-                Err(error) => {
-                    self.is_deaf = matches!(error, Error::Channel(_));
-                    self.broken.get_or_insert(error);
+            match completion.status() {
+                Ok(()) => {
+                    if let Err(error) = self.complete(completion) {
+                        self.is_deaf = true;
+                        self.broken.get_or_insert(error.into());
+                    }
                 }
+                Err(Failure::Flushed) => self.was_flushed = true,
+                Err(failure) => _ = self.broken.get_or_insert(failure.into()),
             }
         }
-        if self.was_flushed && self.handshake.has_ended() {
-            let cause = self.handshake.ending().map(Error::Closed);
-            (self.broken).get_or_insert(cause.unwrap_or(Failure::Flushed.into()));
-        }
-        self.return_credits();
-        self.broken.map_or(Ok(()), Err)
     }
 
     /// Polls `node` until `action` is neither busy nor without a value.
@@ -403,12 +421,14 @@ impl<P: Platform> Channel<P> {
         Ok(self.message_size > 0)
     }
 
+    #[inline]
     fn is_readable(&mut self) -> Result<bool, Error> {
-        let polled = self.poll();
+        let polled = self.take_in();
         if self.unread.len() > 0 && !matches!(self.head, Head::Fetching) {
             return Ok(true);
         }
-        polled.map(|()| false)
+        polled?;
+        self.broken.map_or(Ok(false), Err)
     }
 
     fn next_offer(&self) -> Option<RemoteSlice> {
@@ -424,7 +444,16 @@ impl<P: Platform> Channel<P> {
     }
 
     fn permit(&mut self, kind: Kind) -> Result<Header, Error> {
-        self.poll()?;
+        self.take_in()?;
+        self.header(kind)
+    }
+
+    /// The header for a frame of `kind`, or why none may go.
+    #[inline]
+    fn header(&self, kind: Kind) -> Result<Header, Error> {
+        if let Some(error) = &self.broken {
+            return Err(*error);
+        }
         if self.credits.end_sent() {
             return Err(ChannelError::Finished.into());
         }
@@ -439,6 +468,7 @@ impl<P: Platform> Channel<P> {
         Ok(header.ok_or(PostError::Full)?)
     }
 
+    #[inline]
     fn post<D: Payload + Safe>(
         &mut self,
         header: Header,
@@ -454,25 +484,36 @@ impl<P: Platform> Channel<P> {
         Ok(())
     }
 
+    #[inline]
     fn return_credits(&mut self) {
         if let Some(header) = self.credits.header(Kind::Credit) {
-            // If the queue is full they go with the next poll; if it is closed nobody wants them.
-            let _ = self.post(header, ());
+            self.post_credits(header);
         }
     }
 
+    #[cold]
+    fn post_credits(&mut self, header: Header) {
+        // If the queue is full they go with the next poll; if it is closed nobody wants them.
+        let _ = self.post(header, ());
+    }
+
     fn consume(&mut self) {
+        self.repost();
+        self.return_credits();
+    }
+
+    /// Offers the first unread frame's buffer for another.
+    fn repost(&mut self) {
         self.head = Head::Unread(0);
         if let Some((kind, buffer)) = self.unread.pop()
             && self.connection.receive(buffer).is_ok()
         {
             self.credits.consumed(kind);
-            self.return_credits();
         }
     }
 
-    fn complete(&mut self, completion: Completion) -> Result<(), Error> {
-        completion.status()?;
+    #[inline]
+    fn complete(&mut self, completion: Completion) -> Result<(), ChannelError> {
         let (id, is_receive, immediate) = (
             completion.id(),
             completion.is_receive(),
@@ -487,7 +528,7 @@ impl<P: Platform> Channel<P> {
                         .ok_or(ChannelError::BadFrame)?,
                 )?;
                 if header.kind == Kind::Offer && frame.len() != size_of::<Offer>() {
-                    return Err(ChannelError::BadFrame.into());
+                    return Err(ChannelError::BadFrame);
                 }
                 self.credits.received(header)?;
                 match header.kind {

@@ -90,6 +90,7 @@ impl Cm {
     }
 
     /// Whether `id` has not been stopped.
+    #[inline]
     pub(crate) fn is_listening(&self, id: ListenerId) -> bool {
         self.listener(id)
             .is_some_and(|listener| listener.service.is_some())
@@ -105,6 +106,12 @@ impl Cm {
             }
         }
         any
+    }
+
+    /// Whether any listener has a request that waits.
+    #[inline]
+    pub(crate) fn has_requests(&self) -> bool {
+        self.waiting != 0
     }
 
     /// The transport of the request that [`Cm::take_request`] has to give, if it has one.
@@ -125,13 +132,14 @@ impl Cm {
         })
     }
 
+    #[inline]
     pub(crate) fn set_announced(&mut self, id: ListenerId, is_announced: bool) {
         self.listeners[id.index()].is_announced = is_announced;
     }
 
     /// Whether a request that found no room may find some when it is repeated.
     pub(super) fn is_congested(&self) -> bool {
-        self.is_held_up() || self.listeners.iter().any(|listener| listener.waiting() > 0)
+        self.is_held_up() || self.has_requests()
     }
 
     /// Hands over the next request, which is then `Requested`.
@@ -143,6 +151,7 @@ impl Cm {
         Some(self.id(index))
     }
 
+    #[inline]
     fn listener(&self, id: ListenerId) -> Option<&Listener> {
         self.listeners
             .get(id.index())
@@ -174,6 +183,7 @@ impl Cm {
             entry.peer_hash = peer_hash;
         }
         entry.waiting += 1;
+        self.waiting += 1;
         self.lists.push(List::Backlog { listener, share }, index);
         self.slots[index].backlog = (listener, share);
         self.slots[index].set_state(State::Waiting);
@@ -187,6 +197,7 @@ impl Cm {
             slot.set_state(State::Requested);
             let (listener, share) = slot.backlog;
             self.listeners[listener].shares[share].waiting -= 1;
+            self.waiting -= 1;
             self.lists.unlink(Lane::Queue, index);
         }
     }

@@ -92,6 +92,7 @@ impl Lists {
     }
 
     /// The list's head, and its members' lane.
+    #[inline]
     fn locate(&self, list: List) -> (usize, Lane) {
         const BUCKETS: usize = SINGLE_LISTS + TIMER_LISTS;
         // With no slots every list is empty, so any head will do.
@@ -155,6 +156,12 @@ impl Lists {
         };
     }
 
+    #[inline]
+    pub(super) fn is_empty(&self, list: List) -> bool {
+        let head = self.locate(list).0;
+        self.links[head].next as usize == head
+    }
+
     pub(super) fn first(&self, list: List) -> Option<usize> {
         self.slot_of(self.links[self.locate(list).0].next)
     }
@@ -164,8 +171,9 @@ impl Lists {
     }
 
     pub(super) fn pop(&mut self, list: List) -> Option<usize> {
-        let slot = self.first(list)?;
-        self.unlink(self.locate(list).1, slot);
+        let (head, lane) = self.locate(list);
+        let slot = self.slot_of(self.links[head].next)?;
+        self.unlink(lane, slot);
         Some(slot)
     }
 

@@ -1,7 +1,7 @@
 //! The connection manager: sets up and ends connections, and finds datagram services.
 //!
 //! It does no I/O and reads no clock. Feed it with [`Cm::receive`], then drain [`Cm::transmit`]
-//! and [`Cm::next_change`]; drain them again at [`Cm::deadline`] and after any other call.
+//! and [`Cm::next_change`]; drain them again at [`Cm::next_transmission`] and after any other call.
 //!
 //! ```text
 //!  active                                      passive
@@ -61,8 +61,12 @@ pub(crate) struct Cm {
     slots: Table<Slot>,
     listeners: Table<Listener>,
     lists: Lists,
+    /// How many requests wait in the listeners' backlogs.
+    waiting: usize,
     /// Bit n is set if the timers of exponent n may not be empty.
     running_timers: u32,
+    /// No timer runs out before this.
+    first_expiry: Instant,
     /// An answer that belongs to no connection. If it is overwritten, the peer asks again.
     answer: Mad,
     answer_av: Option<AddressVector>,
@@ -97,7 +101,9 @@ impl Cm {
             slots: Table::from_fn(memory, connections, |_| Slot::default())?,
             listeners: Table::from_fn(memory, listeners, |_| Listener::default())?,
             lists: Lists::new(memory, connections, listeners)?,
+            waiting: 0,
             running_timers: 0,
+            first_expiry: Instant::NEVER,
             answer: Mad::default(),
             answer_av: None,
             ca_guid: Guid::default(),
@@ -179,8 +185,15 @@ impl Cm {
     }
 
     /// Whether [`Cm::transmit`] has a message ready.
+    #[inline]
     pub(crate) fn has_unsent(&self) -> bool {
-        self.answer_av.is_some() || self.lists.first(List::Transmit).is_some()
+        self.answer_av.is_some() || !self.lists.is_empty(List::Transmit)
+    }
+
+    /// Whether [`Cm::next_change`] has one.
+    #[inline]
+    pub(crate) fn has_changes(&self) -> bool {
+        !self.lists.is_empty(List::Changed)
     }
 
     /// A connection whose state has changed since it was last returned.

@@ -38,7 +38,17 @@ pub(super) fn round_trip_and(packet_lifetime: u8, delay: u8) -> u8 {
 }
 
 impl Cm {
-    /// When to call [`Cm::transmit`] again, once it has returned None.
+    /// [`Cm::transmit`] has nothing to do before this. A timer that has been stopped may still count.
+    #[inline]
+    pub(crate) fn next_transmission(&self) -> Instant {
+        match self.has_unsent() {
+            true => Instant::ZERO,
+            false => self.first_expiry,
+        }
+    }
+
+    /// When the next timer runs out.
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn deadline(&self) -> Instant {
         self.next_timer()
             .map_or(Instant::NEVER, |index| self.slots[index].deadline)
@@ -59,6 +69,7 @@ impl Cm {
     pub(super) fn arm(&mut self, now: Instant, index: usize, exponent: u8) {
         let exponent = exponent.min(MAX_EXPONENT);
         self.slots[index].deadline = now + duration(exponent);
+        self.first_expiry = self.first_expiry.min(self.slots[index].deadline);
         self.lists.push(List::Timer(exponent), index);
         self.running_timers |= 1 << exponent;
     }
@@ -84,11 +95,14 @@ impl Cm {
     }
 
     pub(super) fn run_timers(&mut self, now: Instant) {
+        if now < self.first_expiry {
+            return;
+        }
         for _ in 0..EXPIRIES_PER_CALL {
             match self.next_timer() {
-                None => return self.running_timers = 0,
+                None => return (self.running_timers, self.first_expiry) = (0, Instant::NEVER),
                 Some(index) if self.slots[index].deadline <= now => self.expire(now, index),
-                Some(_) => return,
+                Some(index) => return self.first_expiry = self.slots[index].deadline,
             }
         }
     }

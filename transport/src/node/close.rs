@@ -52,6 +52,7 @@ impl<P: Platform> Node<P> {
         self.slots.get_mut(id)?.terms.manual_replies = false;
         self.slots.fail(id.index(), Closed::Here);
         self.slots.due.add(id.index());
+        self.has_connection_work = true;
         Ok(())
     }
 
@@ -81,6 +82,7 @@ impl<P: Platform> Node<P> {
         };
         // The program has had its say.
         slot.terms.manual_replies = false;
+        self.has_connection_work = true;
         if slot.ending.is_none() && !slot.lingers() {
             if matches!(self.device.close_sends(slot.id.qp()), Ok(false)) {
                 slot.has_lingered = true;

@@ -5,6 +5,7 @@ use core::task::Poll;
 use bareverbs_hal::{OutOfTableMemory, Platform, TableMemory};
 use bareverbs_mlx4::{Device, Pending};
 
+use super::connect::OPENING_COMMANDS;
 use crate::fifo::Fifo;
 use crate::{ConnectionId, DeviceError};
 
@@ -57,6 +58,15 @@ impl QpCommands {
             }
             reserved => reserved,
         }
+    }
+
+    /// Whether results that the program has not checked may keep the node from queueing commands.
+    pub(super) fn are_crowded_out<P: Platform>(&self, device: &mut Device<P>) -> bool {
+        !device.has_commands() && self.reserve(device, OPENING_COMMANDS).is_err()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.len() == 0
     }
 
     pub(super) fn push(&mut self, id: ConnectionId, pending: Pending<()>) {

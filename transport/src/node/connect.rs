@@ -172,6 +172,7 @@ impl<P: Platform> Node<P> {
             return Err(Error::PortNotActive { port, state });
         }
         self.check_destination(&terms, to.host())?;
+        self.has_connection_work = true;
         if self.cm.is_held_up() {
             self.transmit_mads();
             if self.cm.is_held_up() {
@@ -199,6 +200,7 @@ impl<P: Platform> Node<P> {
         let id = connection.into();
         let cm_id = self.in_state(id, ConnectionState::Replied)?;
         self.cm.confirm(cm_id, private_data)?;
+        self.poll_again = true;
         // At once, or a disconnection would take its place.
         self.transmit_mads();
         self.slots.announce(id.index(), ConnectionState::Connected);

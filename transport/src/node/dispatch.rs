@@ -19,14 +19,17 @@ const SEND_TIMEOUT: Duration = Duration::from_millis(20);
 impl<P: Platform> Node<P> {
     pub(super) fn receive_mads(&mut self) {
         for _ in 0..BUDGET {
-            let Some(received) = &self.mads.receive(&mut self.device) else {
+            let Some(queues) = self.mads.stirred() else {
                 return;
             };
-            self.poll_again = true;
+            let Some(received) = &queues.receive() else {
+                return;
+            };
             // Each protocol keeps only one answer, and a request may need the slot of a
             // connection whose last message is still to go.
             self.transmit_mads();
             self.dispatch(received);
+            self.has_connection_work = true;
         }
     }
 
@@ -88,6 +91,7 @@ impl<P: Platform> Node<P> {
             Disposition::SaClient => {
                 self.ports[port].sa.receive(av, mad);
                 self.resolver.retry_all();
+                self.poll_again = true;
             }
             Disposition::Manager => {
                 #[cfg(feature = "subnet-manager")]
@@ -124,17 +128,32 @@ impl<P: Platform> Node<P> {
     }
 
     /// Sends what is due, and says when more will be.
+    #[inline]
     pub(super) fn transmit_mads(&mut self) -> Instant {
+        match self.next_mad() {
+            next if self.now < next && !self.mads.has_unsent() => next,
+            _ => self.send_due(),
+        }
+    }
+
+    /// No protocol has anything to send before this.
+    #[inline]
+    pub(super) fn next_mad(&self) -> Instant {
+        let ports = self.ports.iter().map(|port| port.deadline());
+        ports.fold(self.cm.next_transmission(), Instant::min)
+    }
+
+    #[inline(never)] // As for `advance`.
+    fn send_due(&mut self) -> Instant {
         for _ in 0..BUDGET {
             let limit = match self.mads.held_until.take() {
                 Some(limit) => limit,
-                None if self.take_from_jobs() || self.take_from_protocols() => {
-                    self.now + SEND_TIMEOUT
-                }
-                None => {
-                    let ports = self.ports.iter().map(|port| port.deadline());
-                    return ports.fold(self.cm.deadline(), Instant::min);
-                }
+                None if self.take_from_jobs() => self.now + SEND_TIMEOUT,
+                None => match self.next_mad() {
+                    next if self.now < next => return next,
+                    _ if self.take_from_protocols() => self.now + SEND_TIMEOUT,
+                    _ => return self.next_mad(),
+                },
             };
             let posted = self.send_outgoing();
             let Packet { mad, av, .. } = &self.mads.outgoing;
@@ -153,7 +172,6 @@ impl<P: Platform> Node<P> {
                     peer
                 ),
             }
-            self.poll_again = true;
         }
         self.now
     }
@@ -161,7 +179,7 @@ impl<P: Platform> Node<P> {
     /// Says whether the first job has become the outgoing datagram.
     fn take_from_jobs(&mut self) -> bool {
         let advance = self.mads.advance(&mut self.device);
-        self.poll_again |= advance != Advance::Idle;
+        self.has_connection_work |= advance != Advance::Idle;
         #[cfg(feature = "subnet-manager")]
         if advance == Advance::ToManager
             && let Packet { mad, av, .. } = &self.mads.outgoing
@@ -174,13 +192,16 @@ impl<P: Platform> Node<P> {
 
     /// Has a protocol write the outgoing datagram, and says whether one did.
     fn take_from_protocols(&mut self) -> bool {
-        // A query or a request may run out of attempts here, which the next poll must follow up.
-        if self.ports.iter().any(|port| port.sa.deadline() <= self.now) {
-            self.resolver.retry_all();
-            self.poll_again = true;
-        }
-        self.poll_again |= self.cm.deadline() <= self.now;
-        for port in self.ports.iter_mut() {
+        for port in self
+            .ports
+            .iter_mut()
+            .filter(|port| port.deadline() <= self.now)
+        {
+            // A query may run out of attempts here, which the next poll must follow up.
+            if port.sa.deadline() <= self.now {
+                self.resolver.retry_all();
+                self.poll_again = true;
+            }
             let packet = &mut self.mads.outgoing;
             let Some(av) = &port.transmit(self.now, &mut packet.mad) else {
                 continue;

@@ -49,11 +49,13 @@ impl Handshake {
         self.channel.wake();
     }
 
+    #[inline]
     pub(crate) fn has_ended(&self) -> bool {
         self.ending.load(Relaxed) != 0
     }
 
     /// Why the connection has ended, if it has and that is one of the [`ENDINGS`].
+    #[inline]
     pub(crate) fn ending(&self) -> Option<Closed> {
         let place = self.ending.load(Relaxed).checked_sub(1)?;
         ENDINGS.get(usize::from(place)).copied()

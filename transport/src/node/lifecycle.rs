@@ -77,6 +77,7 @@ impl<P: Platform> Node<P> {
     /// no answer yet, and then to shut the card down.
     pub fn begin_shutdown(&mut self) {
         (self.recovery.is_suspended, self.recovery.cause) = (true, None);
+        self.poll_again = true;
         match self.phase {
             Phase::Running => {
                 log!(info, "the node is shutting down");

@@ -95,27 +95,31 @@ impl<P: Platform> Node<P> {
     pub fn stop_listening(&mut self, listener: Listener) -> Result<(), Error> {
         self.cm
             .stop_listening(self.now(), self.listening(listener)?);
+        self.poll_again = true;
         Ok(())
     }
 
     /// The next request that waits at `listener`, once the node has room to open a connection for it.
     #[doc(alias = "rdma_get_request")]
+    #[inline]
     pub fn next_request(&mut self, listener: Listener) -> Result<Option<Incoming>, Error> {
         let listener = self.listening(listener)?;
         self.cm.set_announced(listener, false);
-        if !self.can_take_request(listener) {
-            return Ok(None);
+        match self.cm.has_requests() && self.can_take_request(listener) {
+            true => Ok(self.take_request(listener)),
+            false => Ok(None),
         }
-        // There may be more.
-        self.poll_again = true;
-        Ok(self
-            .cm
-            .take_request(listener)
-            .and_then(|id| self.incoming(id)))
+    }
+
+    fn take_request(&mut self, listener: cm::ListenerId) -> Option<Incoming> {
+        self.has_connection_work = true;
+        let id = self.cm.take_request(listener)?;
+        self.incoming(id)
     }
 
     /// Tells of a listener that has a request to give, once between two calls of `next_request`.
     pub(super) fn next_request_event(&mut self) -> Option<Event> {
+        self.cm.has_requests().then_some(())?;
         let id = (0..self.cm.listener_limit()).find_map(|index| {
             let id = self.cm.unannounced(index)?;
             self.can_take_request(id).then_some(id)
@@ -138,6 +142,7 @@ impl<P: Platform> Node<P> {
         self.cm.listener_limit()
     }
 
+    #[inline]
     pub(super) fn listening(&self, listener: Listener) -> Result<cm::ListenerId, Error> {
         match listener.node == self.serial && self.cm.is_listening(listener.id) {
             true => Ok(listener.id),
@@ -205,6 +210,7 @@ impl<P: Platform> Node<P> {
             return Err(crate::DeviceError::Busy.into());
         }
         self.cm.accept(request.id, &terms.offer, private_data)?;
+        self.has_connection_work = true;
         terms.policy.mark(self.cm.av_mut(request.id)?);
         if is_datagram {
             self.slots.get_mut(id)?.terms.policy.partition = Some(request.partition);
@@ -226,6 +232,7 @@ impl<P: Platform> Node<P> {
         self.cm
             .reject(now, request.id, RejectReason::APPLICATION, private_data)?;
         self.cm.release(now, request.id);
+        self.poll_again = true;
         Ok(())
     }
 
@@ -245,6 +252,7 @@ impl<P: Platform> Node<P> {
             .acknowledge(self.now(), request.id, doublings(wait), private_data)?;
         // At once, or the answer would take its place.
         self.transmit_mads();
+        self.poll_again = true;
         Ok(())
     }
 }

@@ -3,10 +3,11 @@
 use core::task::Poll;
 
 use bareverbs_hal::{Instant, OutOfTableMemory, Platform, TableMemory};
-use bareverbs_mlx4::queue::{MadQp, MadQueues, Path, PostError, ReceivedMad};
+use bareverbs_mlx4::queue::{MadQp, MadQueues, Path, PostError};
 use bareverbs_mlx4::{Device, Event, MAD_BYTES, MadOrigin, PKey, Pending, QKey, Qpn};
 use zerocopy::{IntoBytes, transmute_ref};
 
+use super::alarm::Alarm;
 use crate::fifo::Fifo;
 use crate::path::AddressVector;
 use crate::wire::Mad;
@@ -83,7 +84,7 @@ pub(super) enum Advance {
 pub(super) struct MadLayer<P: Platform> {
     queues: Option<MadQueues<P>>,
     depth: u32,
-    armed: bool,
+    alarm: Alarm,
     jobs: Fifo<Job>,
     /// The firmware's answer to the first job.
     answer: Option<Pending<[u8; MAD_BYTES]>>,
@@ -125,7 +126,7 @@ impl<P: Platform> MadLayer<P> {
         Ok(Self {
             queues: None,
             depth: depth(config) as u32,
-            armed: false,
+            alarm: Alarm::default(),
             jobs: Fifo::new(memory, JOBS)?,
             answer: None,
             outgoing: Packet::default(),
@@ -134,14 +135,14 @@ impl<P: Platform> MadLayer<P> {
     }
 
     pub(super) fn open(&mut self, device: &mut Device<P>) -> Result<Pending<()>, DeviceError> {
-        let (opened, queues) = device.open_management(self.depth)?.into_parts()?;
-        self.queues = Some(queues);
+        let (opened, mut queues) = device.open_management(self.depth)?.into_parts()?;
+        queues.arm();
+        (self.queues, self.alarm) = (Some(queues), Alarm::default());
         Ok(opened)
     }
 
     pub(super) fn close(&mut self) {
         (self.queues, self.answer, self.held_until) = (None, None, None);
-        self.armed = false;
         while self.jobs.discard() {}
     }
 
@@ -156,29 +157,33 @@ impl<P: Platform> MadLayer<P> {
 
     /// Whether `event` is about these queues, and so nothing to the program.
     pub(super) fn claims(&mut self, event: &Event) -> bool {
-        let ours = self.queues.as_mut().is_some_and(
-            |queues| matches!(event, Event::Completion(set) if *set == queues.number()),
-        );
-        self.armed &= !ours;
-        ours
+        let number = self.queues.as_ref().map(MadQueues::number);
+        let is_ours = matches!(*event, Event::Completion(set) if Some(set) == number);
+        is_ours.then(|| self.alarm.note_event()).is_some()
     }
 
     pub(super) fn arm(&mut self) {
-        if let (Some(queues), false) = (&mut self.queues, self.armed) {
+        if let Some(queues) = self.queues.as_mut().filter(|_| self.alarm.may_arm()) {
             queues.arm();
-            self.armed = true;
         }
     }
 
-    /// The next datagram that has arrived.
-    pub(super) fn receive(&mut self, device: &mut Device<P>) -> Option<ReceivedMad> {
-        let queues = self.queues.as_mut()?;
-        let received = queues.receive();
-        if received.is_none() {
-            // The next poll tries again.
-            let _ = queues.recover(device);
-        }
-        received
+    /// Whether it waits for room in a send queue, or has a queue pair to put back to work.
+    pub(super) fn is_held_up(&self) -> bool {
+        self.held_until.is_some() || self.queues.as_ref().is_some_and(MadQueues::needs_recovery)
+    }
+
+    /// The queues, unless nothing has happened on them.
+    #[inline]
+    pub(super) fn stirred(&mut self) -> Option<&mut MadQueues<P>> {
+        let queues = self.queues.as_mut().filter(|queues| !queues.is_idle())?;
+        self.alarm.note_completion();
+        Some(queues)
+    }
+
+    pub(super) fn recover(&mut self, device: &mut Device<P>) {
+        // The next poll tries again.
+        _ = self.queues.as_mut().map(|queues| queues.recover(device));
     }
 
     pub(super) fn enqueue(&mut self, job: &Job) {
@@ -194,6 +199,11 @@ impl<P: Platform> MadLayer<P> {
                 av.peer()
             );
         }
+    }
+
+    /// Whether a datagram waits for the firmware or for the send queue.
+    pub(super) fn has_unsent(&self) -> bool {
+        self.held_until.is_some() || self.jobs.len() != 0
     }
 
     /// Takes the first job a step further.

@@ -3,6 +3,7 @@
 //! | Job | Files |
 //! |---|---|
 //! | The program's calls | `connect`, `listen`, `peer`, `close`, `blocking`, `sleep` |
+//! | What a poll does, and what it skips | `poll`, `alarm` |
 //! | Starting and stopping | `lifecycle`, `footprint`, `card`, `recorder` |
 //! | Each connection's record, and its next step | `slots`, `progress`, `commands`, `handshake` |
 //! | Keep-alive, lingering, and a lost RTU | `watch`, `rtu` |
@@ -13,6 +14,7 @@
 //! | All this for queue pairs that the program owns | `verbs_cm` |
 
 mod addressing;
+mod alarm;
 mod blocking;
 mod card;
 mod close;
@@ -29,6 +31,7 @@ mod network;
 mod partitions;
 mod peer;
 mod pkeys;
+mod poll;
 mod port;
 mod progress;
 mod recorder;
@@ -45,14 +48,12 @@ use core::fmt;
 use core::sync::atomic::{AtomicU32, Ordering};
 
 use bareverbs_hal::{Instant, Platform, Table};
-use bareverbs_mlx4::{
-    Buffer, Device, Event as DeviceEvent, PortEvent, PortNumber, PortStatus, QpEvent, Refused,
-};
+use bareverbs_mlx4::{Buffer, Device, Event as DeviceEvent, PortNumber, PortStatus, Refused};
 
 use crate::cm::Cm;
 use crate::fifo::Fifo;
 use crate::random::Random;
-use crate::{Closed, Config, ConnectionId, Error, Event};
+use crate::{Config, Error, Event};
 use card::Card;
 use commands::QpCommands;
 pub use connect::Agreed;
@@ -63,14 +64,12 @@ use mad::MadLayer;
 use port::Port;
 use resolve::Resolver;
 use rtu::RtuWatch;
-use slots::{Slot, Slots};
+use slots::Slots;
 use watch::SendWatch;
 
 /// One poll does at most this many of each kind of step, except that a host or path which cannot be
 /// found is reported at once to all who wait for it.
 const BUDGET: usize = 32;
-/// More than the card adds in one poll, so that the device never has to drop any.
-const EVENT_BUDGET: usize = 1024;
 /// Room for the device's events, beyond one for each connection's completion queue.
 const SPARE_EVENTS: usize = 16;
 
@@ -107,10 +106,20 @@ pub struct Node<P: Platform> {
     watch: SendWatch,
     device_events: Fifo<DeviceEvent>,
     lost_events: u32,
+    /// Something has happened since the program last found no event.
+    may_have_events: bool,
+    /// Since the last poll. A loop that takes one event at a time must not sleep on the rest.
+    has_given_event: bool,
     /// The time of the last poll.
     now: Instant,
-    /// Something has been done since the poll began that the next one may follow up.
+    /// Something has been done that the protocols may have to follow up. A call of the program's
+    /// that gives them work sets this.
     poll_again: bool,
+    /// Like that, but IP has nothing to do with it.
+    has_connection_work: bool,
+    /// Without either: when the protocols are next run, and the time that they last asked for.
+    due: Instant,
+    deadline: Instant,
     /// Last, so that the queues above are handed to it before it shuts down.
     device: Card<P>,
 }
@@ -162,51 +171,27 @@ impl<P: Platform> Node<P> {
             watch: SendWatch::new(memory, config.connections)?,
             device_events: Fifo::new(memory, config.connections + SPARE_EVENTS)?,
             lost_events: 0,
+            may_have_events: false,
+            has_given_event: false,
             now,
             poll_again: false,
+            has_connection_work: false,
+            due: Instant::ZERO,
+            deadline: Instant::ZERO,
             device: Card::new(device.take()),
         })
     }
 
-    /// Does a bounded amount of work, and returns the latest time at which to call again.
-    ///
-    /// Call sooner after any other call on the node, and as often as packets should be noticed.
-    /// An idle poll costs the same however many connections there are.
-    pub fn poll(&mut self, now: Instant) -> Instant {
-        (self.now, self.poll_again) = (now, false);
-        let mut next = self.device.poll(now);
-        next = next.min(self.follow_device());
-        self.take_device_events();
-        self.follow_ports();
-        self.receive_mads();
-        let (device, slots) = (&mut self.device, &mut self.slots);
-        next = next.min(
-            self.watch
-                .poll(now, device, slots, &self.cm, &self.commands),
-        );
-        next = next.min(self.advance_connections());
-        #[cfg(feature = "ip")]
-        {
-            next = next.min(self.advance_network());
-        }
-        next = next.min(self.transmit_mads());
-        if self.poll_again {
-            now
-        } else {
-            next.min(now + POLL_INTERVAL).max(now)
-        }
-    }
-
     /// The oldest event that [`poll`](Self::poll) has found and nobody has collected.
     #[doc(alias("rdma_get_cm_event", "ibv_get_async_event"))]
+    #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
-        let event = self.take_event();
-        // A loop that takes one event at a time must not sleep on the rest.
-        self.poll_again |= event.is_some();
+        let event = (self.may_have_events || self.is_marked()).then(|| self.find_event())?;
+        (self.may_have_events, self.has_given_event) = (event.is_some(), event.is_some());
         event
     }
 
-    fn take_event(&mut self) -> Option<Event> {
+    fn find_event(&mut self) -> Option<Event> {
         if self.lost_events > 0 {
             return Some(Event::Device(DeviceEvent::Lost(core::mem::take(
                 &mut self.lost_events,
@@ -216,10 +201,11 @@ impl<P: Platform> Node<P> {
         if let Some(event) = self.network.next_event() {
             return Some(event);
         }
-        self.device_events
-            .pop()
-            .map(Event::Device)
-            .or_else(|| self.slots.next_event())
+        if let Some(event) = self.device_events.pop() {
+            return Some(Event::Device(event));
+        }
+        self.slots
+            .next_event()
             .or_else(|| self.next_request_event())
     }
 
@@ -265,53 +251,6 @@ impl<P: Platform> Node<P> {
 
     pub(crate) fn connection_limit(&self) -> usize {
         self.slots.capacity()
-    }
-
-    fn take_device_events(&mut self) {
-        for _ in 0..EVENT_BUDGET {
-            let Some(event) = self.device.next_event() else {
-                return;
-            };
-            self.poll_again = true;
-            match event {
-                DeviceEvent::Qp { qp, event } if self.slots.get(ConnectionId(qp)).is_ok() => {
-                    self.on_qp_event(ConnectionId(qp), event);
-                    continue;
-                }
-                DeviceEvent::Port { port, event } => self.on_port_event(port, event),
-                DeviceEvent::Lost(_) => PortNumber::ALL
-                    .into_iter()
-                    .for_each(|port| self.on_port_event(port, PortEvent::Partitions)),
-                _ if self.mads.claims(&event) => continue,
-                #[cfg(feature = "ip")]
-                _ if self.network.claims(&event) => continue,
-                _ => {}
-            }
-            if self.device_events.room() == 0 {
-                log!(
-                    debug,
-                    "dropped a device event: the program does not collect them"
-                );
-                self.device_events.discard();
-                self.lost_events = self.lost_events.saturating_add(1);
-            }
-            self.device_events.push(event);
-        }
-    }
-
-    fn on_qp_event(&mut self, id: ConnectionId, event: QpEvent) {
-        let index = id.index();
-        match (event, Closed::from_event(event)) {
-            (QpEvent::Destroyed, _) => self.forget(index),
-            (QpEvent::SetDropped { lingers }, _) => {
-                self.slots.at(index).map(Slot::note_drop);
-                if lingers {
-                    _ = self.release(id);
-                }
-            }
-            (_, Some(reason)) => self.slots.fail(index, reason),
-            (_, None) => {}
-        }
     }
 }
 

@@ -14,6 +14,8 @@ const BLOCKS: usize = 128 / BLOCK;
 
 pub(super) struct PKeyTable {
     blocks: [[PKey; BLOCK]; BLOCKS],
+    /// No later entry is in use.
+    len: usize,
     /// How many blocks have been asked for since the table last changed; None once all are read.
     asked: Option<usize>,
     query: Option<(usize, Pending<[PKey; BLOCK]>)>,
@@ -27,6 +29,7 @@ impl PKeyTable {
         blocks[0][0] = PKey::DEFAULT;
         Self {
             blocks,
+            len: 1,
             asked: None,
             query: None,
             has_stale_indices: false,
@@ -46,6 +49,10 @@ impl PKeyTable {
             // If it cannot be read, the last that is known is the best guess.
             self.blocks[*block] = outcome.unwrap_or(self.blocks[*block]);
             self.query = None;
+            let mut keys = self.blocks.as_flattened().iter();
+            self.len = keys
+                .rposition(|key| key.partition() != 0)
+                .map_or(0, |last| last + 1);
         }
         let length = device.port(port).map_or(0, |port| port.pkey_table_len);
         let blocks = usize::from(length).div_ceil(BLOCK).min(BLOCKS);
@@ -79,7 +86,7 @@ impl PKeyTable {
 
     /// The entries in use: first those of full memberships, which reach every other member.
     fn entries(&self) -> impl Iterator<Item = (u8, PKey)> {
-        let keys = self.blocks.as_flattened();
+        let keys = &self.blocks.as_flattened()[..self.len];
         [true, false].into_iter().flat_map(move |full| {
             let entries = (0..).zip(keys.iter().copied());
             entries.filter(move |(_, key)| key.partition() != 0 && key.is_full_member() == full)

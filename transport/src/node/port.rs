@@ -41,6 +41,7 @@ impl Port {
         self.sa.transmit(now, mad)
     }
 
+    #[inline]
     pub(super) fn deadline(&self) -> Instant {
         #[cfg(feature = "subnet-manager")]
         if let Some(manager) = &self.manager {

@@ -18,7 +18,6 @@ impl<P: Platform> Node<P> {
         if let Some(slot) = self.slots.at(index) {
             slot.commands += 1;
             self.commands.push(slot.id, pending);
-            self.poll_again = true;
         }
     }
 
@@ -28,7 +27,7 @@ impl<P: Platform> Node<P> {
         // The program has yet to hear why the card refused to make it, or that sends were lost.
         let cm_id = match self.slots.at(index) {
             Some(slot) if slot.was_refused || slot.owes_event() => self.slots.orphan(index),
-            _ => self.slots.remove(index).and_then(|slot| slot.cm_id),
+            _ => self.slots.remove(index),
         };
         self.release_protocols(index, cm_id);
     }
@@ -42,22 +41,36 @@ impl<P: Platform> Node<P> {
         }
     }
 
+    /// Returns when to come back.
     pub(super) fn advance_connections(&mut self) -> Instant {
-        self.collect_commands();
-        self.collect_changes();
+        let (device, slots) = (&mut self.device, &mut self.slots);
+        if self.watch.is_due(self.now) {
+            (self.watch).poll(self.now, device, slots, &self.cm, &self.commands);
+        }
+        if !self.commands.is_empty() {
+            self.collect_commands();
+        }
         self.advance_resolver();
+        self.take_steps();
+        let rtu = (self.rtu).poll(self.now, &mut self.device, &mut self.slots, &mut self.cm);
+        rtu.min(self.watch.deadline).min(self.resolver.deadline())
+    }
+
+    fn take_steps(&mut self) {
         for _ in 0..BUDGET {
+            if self.cm.has_changes() {
+                self.collect_changes();
+            }
             let Some(index) = self.slots.due.first() else {
-                break;
+                return;
             };
             if matches!(
                 self.commands.reserve_step(&mut self.device),
                 Err(DeviceError::Busy)
             ) {
-                break;
+                return;
             }
             self.slots.due.take();
-            self.poll_again = true;
             match self.step(index) {
                 Ok(()) => {}
                 Err(Error::Closed(reason)) => self.slots.fail(index, reason),
@@ -66,13 +79,11 @@ impl<P: Platform> Node<P> {
                 Err(_) => {}
             }
         }
-        let next = (self.rtu).poll(self.now, &mut self.device, &mut self.slots, &mut self.cm);
-        next.min(self.resolver.deadline())
+        self.has_connection_work = true;
     }
 
     fn collect_commands(&mut self) {
         while let Some((id, outcome)) = self.commands.next_finished(&mut self.device) {
-            self.poll_again = true;
             if let Ok(slot) = self.slots.get_mut(id) {
                 slot.commands -= 1;
                 slot.was_refused |= outcome.is_err();
@@ -93,7 +104,6 @@ impl<P: Platform> Node<P> {
             let Some(cm_id) = self.cm.next_change() else {
                 return;
             };
-            self.poll_again = true;
             match (self.slots.find(cm_id), self.cm.state(cm_id)) {
                 (Some(index), _) => _ = self.slots.due.add(index),
                 // A request that the program took and left, or that the peer withdrew.

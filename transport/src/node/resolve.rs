@@ -54,9 +54,10 @@ impl<P: Platform> Resolver<P> {
     }
 
     pub(super) fn deadline(&self) -> Instant {
-        match self.waiting.len() {
-            0 => Instant::NEVER,
-            _ => self.next_retry,
+        match (self.waiting.len(), self.untried) {
+            (0, _) => Instant::NEVER,
+            (_, 0) => self.next_retry,
+            _ => Instant::ZERO,
         }
     }
 }
@@ -128,7 +129,7 @@ impl<P: Platform> Node<P> {
             self.resolver.retry_all();
             self.resolver.next_retry = self.now + RETRY_INTERVAL;
         }
-        if let Some(resolve_paths) = self.resolver.run {
+        if let (1.., Some(resolve_paths)) = (self.resolver.untried, self.resolver.run) {
             resolve_paths(self);
         }
     }
@@ -137,7 +138,6 @@ impl<P: Platform> Node<P> {
         let (mut budget, mut has_failed) = (BUDGET, false);
         while self.resolver.untried > 0 && budget > 0 {
             (self.resolver.untried, budget) = (self.resolver.untried - 1, budget - 1);
-            self.poll_again = true;
             if let Some(index) = self.resolver.waiting.take()
                 && let Some(Err(reason)) = self.resolve_one(index)
                 && !matches!(reason, Closed::NoRoute(_) | Closed::PortLost(_))
@@ -174,6 +174,8 @@ impl<P: Platform> Node<P> {
         let found = match found {
             Poll::Pending | Poll::Ready(Err(Closed::Device(DeviceError::Busy))) => {
                 self.resolver.waiting.add(index);
+                // A question for a neighbour or for the subnet administrator may be due.
+                self.poll_again = true;
                 return None;
             }
             Poll::Ready(found) => found,

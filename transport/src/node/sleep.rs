@@ -35,12 +35,10 @@ impl<P: Platform> Node<P> {
     }
 
     /// `until`, unless a call since the last poll has left work for the next.
-    fn next_turn(&mut self, until: Instant) -> Instant {
-        if P::INTERRUPTS {
-            self.mads.arm();
-            #[cfg(feature = "ip")]
-            self.network.arm();
+    fn next_turn(&self, until: Instant) -> Instant {
+        match self.is_marked() || self.has_given_event {
+            true => self.now,
+            false => until,
         }
-        if self.poll_again { self.now } else { until }
     }
 }

@@ -244,16 +244,19 @@ impl Slots {
         self.slots[index] = Some(slot);
     }
 
-    pub(super) fn remove(&mut self, index: usize) -> Option<Slot> {
-        let slot = self.slots[index].take()?;
+    /// Frees a slot, and gives what the connection manager knew it as.
+    pub(super) fn remove(&mut self, index: usize) -> Option<cm::ConnectionId> {
+        let cm_id = self.at(index)?.cm_id;
+        self.slots[index] = None;
         self.vacant.add(index);
-        Some(slot)
+        cm_id
     }
 
     pub(super) fn at(&mut self, index: usize) -> Option<&mut Slot> {
         self.slots[index].as_mut()
     }
 
+    #[inline]
     pub(super) fn get(&self, id: ConnectionId) -> Result<&Slot, Error> {
         let slot = self.slots.get(id.index()).and_then(Option::as_ref);
         slot.filter(|slot| slot.id == id).ok_or(Error::StaleHandle)

@@ -43,11 +43,14 @@ pub(super) struct SendWatch {
     turns_left: usize,
     next_round: Duration,
     last_turn: Instant,
+    next_turn: Instant,
     /// Those that are closing, and how many of them are due a look.
     lingering: Worklist,
     unseen: usize,
     pause: Duration,
     next_look: Instant,
+    /// When to poll again.
+    pub(super) deadline: Instant,
 }
 
 impl SendWatch {
@@ -63,10 +66,12 @@ impl SendWatch {
             turns_left: 0,
             next_round: Duration::MAX,
             last_turn: Instant::ZERO,
+            next_turn: Instant::NEVER,
             lingering: Worklist::new(memory, connections)?,
             unseen: 0,
             pause: LINGER_PAUSES.0,
             next_look: Instant::NEVER,
+            deadline: Instant::NEVER,
         })
     }
 
@@ -86,25 +91,34 @@ impl SendWatch {
         if self.alive.add(index) {
             self.turn_by[index] = now + self.round;
         }
+        self.plan_turn();
+        self.deadline = self.deadline.min(self.next_turn);
     }
 
     pub(super) fn linger(&mut self, index: usize) {
         self.lingering.add(index);
-        (self.pause, self.next_look) = (LINGER_PAUSES.0, Instant::ZERO);
+        (self.pause, self.next_look, self.deadline) =
+            (LINGER_PAUSES.0, Instant::ZERO, Instant::ZERO);
     }
 
     /// Turns come early rather than together, so connections made at once are checked one by one.
-    fn next_turn(&self) -> Instant {
-        (self.alive.first()).map_or(Instant::NEVER, |index| {
+    fn plan_turn(&mut self) {
+        self.next_turn = (self.alive.first()).map_or(Instant::NEVER, |index| {
             self.turn_by[index].min(self.paced_turn())
-        })
+        });
     }
 
     fn paced_turn(&self) -> Instant {
         self.last_turn + self.round / self.alive.len().max(1) as u32
     }
 
-    /// Returns when to come back.
+    /// Whether a poll could have anything to do.
+    #[inline]
+    pub(super) fn is_due(&self, now: Instant) -> bool {
+        let next = self.deadline.min(self.next_turn).min(self.next_look);
+        self.queries.len() + self.unseen != 0 || next <= now
+    }
+
     pub(super) fn poll<P: Platform>(
         &mut self,
         now: Instant,
@@ -112,37 +126,37 @@ impl SendWatch {
         slots: &mut Slots,
         cm: &Cm,
         commands: &QpCommands,
-    ) -> Instant {
-        let mut next = Instant::NEVER;
+    ) {
+        self.deadline = Instant::NEVER;
         while let Some((query, pending)) = self.queries.front_mut()
             && let (query, Poll::Ready(report)) = (*query, device.check(pending))
         {
             self.queries.discard();
-            next = now;
             self.review(device, slots, cm, query, report);
         }
         for _ in 0..BUDGET {
             if self.unseen == 0 && self.next_look <= now {
                 (self.unseen, self.next_look) = (self.lingering.len(), Instant::NEVER);
             }
-            let next_turn = self.next_turn();
+            let next_turn = self.next_turn;
             if self.unseen == 0 && next_turn > now {
-                return next.min(next_turn).min(self.next_look);
+                self.deadline = next_turn.min(self.next_look);
+                return;
             }
             // The end of a command brings the next poll. With none to end, waiting makes no room.
             let is_busy = matches!(commands.reserve(device, 1), Err(DeviceError::Busy));
             if self.queries.room() == 0 || is_busy && device.has_commands() {
-                return next;
+                return;
             }
-            next = now;
             if next_turn <= now {
                 self.take_turn(now, device, slots);
+                self.plan_turn();
             }
             if self.unseen != 0 && self.queries.room() != 0 {
                 self.look_at_lingering(now, device, slots);
             }
         }
-        now
+        self.deadline = now;
     }
 
     fn take_turn<P: Platform>(

@@ -462,6 +462,7 @@ impl Client {
     }
 
     /// When to call [`Client::transmit`] again.
+    #[inline]
     pub(crate) fn deadline(&self) -> Instant {
         self.deadline
     }

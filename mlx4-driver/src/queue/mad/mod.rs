@@ -151,7 +151,7 @@ impl<P: Platform> MadQueues<P> {
 
     /// The next datagram that has arrived on any port.
     pub fn receive(&mut self) -> Option<ReceivedMad> {
-        loop {
+        while !self.is_idle() {
             let completion = self.set.poll_general(true)?;
             let (status, sender, is_receive) = (
                 completion.status(),
@@ -194,6 +194,20 @@ impl<P: Platform> MadQueues<P> {
                 return mad;
             }
         }
+        None
+    }
+
+    /// Whether [`receive`](Self::receive) has nothing to do.
+    #[inline]
+    #[must_use]
+    pub fn is_idle(&self) -> bool {
+        self.set.is_idle()
+    }
+
+    /// Whether [`recover`](Self::recover) has a queue pair to put back to work.
+    #[must_use]
+    pub fn needs_recovery(&self) -> bool {
+        self.needs_recovery
     }
 
     /// Asks for an [`Event::Completion`](crate::Event::Completion) when there is something for

@@ -65,15 +65,25 @@ impl<P: Platform> QueueSet<P> {
         self.cq.ring.waiting(&self.cq.bus)
     }
 
+    /// Whether a [`poll`](Self::poll) would find nothing, and do nothing.
+    #[inline]
+    #[must_use]
+    pub fn is_idle(&self) -> bool {
+        self.cq.ring.peek(&self.cq.bus).is_none() && self.is_settled()
+    }
+
+    /// Whether it has taken in all that its device has announced, and owes no completion for that.
+    #[inline]
+    fn is_settled(&self) -> bool {
+        self.cq.signals.changed.is_empty() && self.abandoned.is_empty() && self.draining.is_none()
+    }
+
     /// Requests have buffers only if `OWNED`.
     #[inline(always)] // For "poll one completion".
     fn poll_one<const OWNED: bool>(&mut self) -> Option<Completion> {
         let (cq, bus) = (&mut self.cq.ring, &self.cq.bus);
         let Some(cqe) = cq.peek(bus) else {
-            let is_settled = self.cq.signals.changed.is_empty()
-                && self.abandoned.is_empty()
-                && self.draining.is_none();
-            return if is_settled {
+            return if self.is_settled() {
                 None
             } else {
                 self.poll_unusual(OWNED)

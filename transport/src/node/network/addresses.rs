@@ -75,6 +75,7 @@ impl<P: Platform> Node<P> {
         self.network.ports[address.port.index()]
             .interface
             .add(address)?;
+        self.poll_again = true;
         self.network.start_over(address.port);
         Ok(())
     }
@@ -91,6 +92,7 @@ impl<P: Platform> Node<P> {
         self.network.ports[address.port.index()]
             .interface
             .remove(&address)?;
+        self.poll_again = true;
         self.network.start_over(address.port);
         Ok(())
     }

@@ -105,7 +105,12 @@ impl<P: Platform> phy::Device for Node<P> {
         Self: 'a;
 
     fn receive(&mut self, _: Instant) -> Option<(ReceiveToken<'_>, TransmitToken<'_, P>)> {
-        let (Frames { sender, kept, lent }, vlan) = self.tapped()?;
+        let (
+            Frames {
+                sender, kept, lent, ..
+            },
+            vlan,
+        ) = self.tapped()?;
         Some((
             ReceiveToken(lent.insert(kept.pop_front()?)),
             TransmitToken { sender, vlan },

@@ -8,6 +8,7 @@ use bareverbs_mlx4::{Buffer, Device, Event, Pd, Pending, QKey, Qpn};
 
 use crate::net::{Frame, Interface, LinkAddress, Outgoing, Recipient, Unsolicited, Verdict};
 use crate::node::addressing::global_back;
+use crate::node::alarm::Alarm;
 use crate::{Closed, DeviceError};
 
 /// The most buffers for sending. A queue pair has twice as many for receiving.
@@ -30,6 +31,7 @@ pub(super) struct Broadcast {
 
 pub(super) struct Frames<P: Platform> {
     pub(super) sender: Transmitter<P>,
+    alarm: Alarm,
     /// Frames that wait for the program's own IP stack, oldest first.
     #[cfg(feature = "smoltcp-014")]
     pub(super) kept: heapless::Deque<Buffer, KEPT>,
@@ -75,6 +77,7 @@ impl<P: Platform> Frames<P> {
                 idle: heapless::Vec::new(),
                 broadcast: None,
             },
+            alarm: Alarm::default(),
             #[cfg(feature = "smoltcp-014")]
             kept: heapless::Deque::new(),
             #[cfg(feature = "smoltcp-014")]
@@ -93,16 +96,21 @@ impl<P: Platform> Frames<P> {
         self.sender.qp.number()
     }
 
-    pub(super) fn claims(&self, event: &Event) -> bool {
+    pub(super) fn claims(&mut self, event: &Event) -> bool {
         match *event {
-            Event::Completion(set) => set == self.sender.set.number(),
+            Event::Completion(set) if set == self.sender.set.number() => {
+                self.alarm.note_event();
+                true
+            }
             Event::Qp { qp, .. } => qp == self.sender.qp,
             _ => false,
         }
     }
 
     pub(super) fn arm(&mut self) {
-        self.sender.set.arm(Wake::Any);
+        if self.alarm.may_arm() {
+            self.sender.set.arm(Wake::Any);
+        }
     }
 
     pub(super) fn repost(&mut self, buffer: Buffer) {
@@ -125,6 +133,7 @@ impl<P: Platform> Frames<P> {
     /// The next frame that has arrived. An error means that the queue pair has stopped.
     pub(super) fn next_frame(&mut self) -> Result<Option<(Buffer, Sender)>, Closed> {
         while let Some(completion) = self.sender.set.poll() {
+            self.alarm.note_completion();
             completion.status().map_err(Closed::Failed)?;
             let (is_receive, sender) = (completion.is_receive(), completion.sender());
             match completion.into_buffer() {

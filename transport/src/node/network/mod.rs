@@ -23,7 +23,7 @@ use core::time::Duration;
 use bareverbs_hal::{Instant, OutOfTableMemory, Platform, Table, TableMemory};
 use bareverbs_mlx4::{Event as DeviceEvent, LinkLayer, PKey, Pending, PortNumber};
 
-use super::{BUDGET, Node};
+use super::{BUDGET, Node, POLL_INTERVAL};
 use crate::list::List;
 use crate::net::{Interface, MAX_LINKS};
 use crate::{Closed, Config, DeviceError, Event};
@@ -86,6 +86,12 @@ pub(super) struct Network<P: Platform> {
     filters: List<Filter>,
     /// Made by the first join, so that it takes no memory from other programs.
     members: List<Member>,
+    /// When it is next to be polled, and the time that it last asked for. They differ while it
+    /// waits for the firmware.
+    due: Instant,
+    deadline: Instant,
+    /// Whether it has been polled since it was found to have no event for the program.
+    may_have_events: bool,
     #[cfg(feature = "roce")]
     roce: Option<crate::RoceVersion>,
     #[cfg(feature = "smoltcp-014")]
@@ -122,6 +128,9 @@ impl<P: Platform> Network<P> {
             ports,
             filters: List::new(memory, groups)?,
             members: List::empty(),
+            due: Instant::ZERO,
+            deadline: Instant::NEVER,
+            may_have_events: false,
             #[cfg(feature = "roce")]
             roce: config.roce,
             #[cfg(feature = "smoltcp-014")]
@@ -165,26 +174,38 @@ impl<P: Platform> Network<P> {
 
     /// Has the next poll bring the port's links up to date.
     pub(super) fn review(&mut self, port: PortNumber) {
-        self.ports[port.index()].needs_review = true;
+        (self.ports[port.index()].needs_review, self.due) = (true, Instant::ZERO);
+    }
+
+    /// Has the next poll look at IP, if `is_wanted`.
+    pub(super) fn wake_if(&mut self, is_wanted: bool) {
+        if is_wanted {
+            self.due = Instant::ZERO;
+        }
     }
 
     /// Has the next frame raise an event.
-    pub(super) fn arm(&mut self) {
+    fn arm(&mut self) {
         (self.ports.iter_mut().flat_map(|port| &mut port.links))
-            // The card may not have the queue yet.
-            .filter(|link| link.command.is_none())
             .filter_map(|link| link.frames.as_mut())
             .for_each(Frames::arm);
     }
 
     /// Whether `event` is about these queues, and so nothing to the program.
-    pub(super) fn claims(&self, event: &DeviceEvent) -> bool {
-        (self.ports.iter().flat_map(|port| &port.links))
-            .filter_map(|link| link.frames.as_ref())
+    pub(super) fn claims(&mut self, event: &DeviceEvent) -> bool {
+        (self.ports.iter_mut().flat_map(|port| &mut port.links))
+            .filter_map(|link| link.frames.as_mut())
             .any(|frames| frames.claims(event))
     }
 
+    #[inline]
     pub(super) fn next_event(&mut self) -> Option<Event> {
+        let event = self.may_have_events.then(|| self.find_event())?;
+        self.may_have_events = event.is_some();
+        event
+    }
+
+    fn find_event(&mut self) -> Option<Event> {
         #[cfg(feature = "ipoib")]
         if let Some(event) = self.members.iter_mut().find_map(Member::take_event) {
             return Some(event);
@@ -195,6 +216,32 @@ impl<P: Platform> Network<P> {
 }
 
 impl<P: Platform> Node<P> {
+    /// Does what IP has to do, if that can be anything, and returns when to come back.
+    pub(super) fn poll_network(&mut self) -> Instant {
+        if self.network.due <= self.now {
+            self.network.due = self.now + POLL_INTERVAL;
+            self.receive_frames();
+            let (deadline, network) = (self.advance_network(), &mut self.network);
+            (network.due, network.deadline) = (network.due.min(deadline), deadline);
+            network.may_have_events = true;
+            if !self.poll_again {
+                network.arm();
+            }
+        }
+        self.network.deadline
+    }
+
+    fn receive_frames(&mut self) {
+        for port in PortNumber::ALL {
+            for link in 0..MAX_LINKS {
+                match self.network.answer_frames(self.now, port, link) {
+                    Ok(has_received) => self.poll_again |= has_received,
+                    Err(reason) => self.fail_link(port, link, reason),
+                }
+            }
+        }
+    }
+
     /// Returns when to come back.
     pub(super) fn advance_network(&mut self) -> Instant {
         if self.ensure_running().is_err() {
@@ -214,8 +261,13 @@ impl<P: Platform> Node<P> {
             }
             for link in 0..MAX_LINKS {
                 has_changed |= self.advance_link(port, link);
-                let due = self.network.ports[port.index()].links[link].due;
-                next = next.min(if self.now < due { due } else { Instant::NEVER });
+                match self.network.ports[port.index()].links[link] {
+                    Link {
+                        partition: None, ..
+                    } => {}
+                    Link { due, .. } if self.now < due => next = next.min(due),
+                    _ => self.network.due = Instant::ZERO,
+                }
             }
             next = next.min(self.network.ports[port.index()].send_unsolicited(self.now));
             if self.network.ports[port.index()].interface.take_change() || has_changed {
@@ -268,7 +320,7 @@ impl<P: Platform> Node<P> {
         self.leave_unused_groups(port);
     }
 
-    /// Says whether the link has become ready, or has failed.
+    /// Says whether the link has become ready, or has ceased to be.
     fn advance_link(&mut self, port: PortNumber, index: usize) -> bool {
         let was_ready = self.network.ports[port.index()].links[index].is_ready;
         let mut set_up = SetUp {
@@ -280,26 +332,26 @@ impl<P: Platform> Node<P> {
             port,
             index,
         };
-        let outcome = set_up.advance().and_then(|has_issued| {
-            self.poll_again |= has_issued;
-            self.poll_again |= self.network.answer_frames(self.now, port, index)?;
-            Ok(())
-        });
-        let link = &mut self.network.ports[port.index()].links[index];
-        match outcome {
-            Ok(()) | Err(Closed::Device(DeviceError::Busy)) => link.is_ready != was_ready,
-            Err(reason) => {
-                log!(
-                    info,
-                    "IP on port {} has failed, and is tried again: {}",
-                    port,
-                    reason
-                );
-                (link.failure, link.due) = (Some(reason), self.now + RETRY_PAUSE);
-                self.network.close_link(port, index);
-                true
-            }
+        match set_up.advance() {
+            Ok(has_issued) => self.poll_again |= has_issued,
+            Err(Closed::Device(DeviceError::Busy)) => {}
+            Err(reason) => self.fail_link(port, index, reason),
         }
+        self.network.ports[port.index()].links[index].is_ready != was_ready
+    }
+
+    fn fail_link(&mut self, port: PortNumber, index: usize, reason: Closed) {
+        log!(
+            info,
+            "IP on port {} has failed, and is tried again: {}",
+            port,
+            reason
+        );
+        let link = &mut self.network.ports[port.index()].links[index];
+        (link.failure, link.due) = (Some(reason), self.now + RETRY_PAUSE);
+        self.network.close_link(port, index);
+        self.resolver.retry_all();
+        self.poll_again = true;
     }
 }
 

@@ -95,6 +95,7 @@ impl<P: Platform> Node<P> {
         let endpoint = endpoint.into();
         let member = self.member(endpoint, group.into())?;
         let is_it = |old: &Member| (old.owner, old.gid) == (member.owner, member.gid);
+        self.poll_again = true;
         // Recorded first, so that a join that is given up half-way is left with the endpoint.
         if !self.network.members.iter().any(is_it) {
             self.add_member(member)?;
@@ -143,6 +144,7 @@ impl<P: Platform> Node<P> {
         };
         let detached = self.device.detach_multicast(endpoint.qp().number(), gid)?;
         self.forget_members(&is_it);
+        self.poll_again = true;
         Ok(detached)
     }
 

@@ -257,9 +257,10 @@ impl Manager {
         Some(AddressVector::directed(self.port))
     }
 
-    /// When to call [`Manager::transmit`] again, once it has returned None.
+    /// When to call [`Manager::transmit`] again.
+    #[inline]
     pub(crate) fn deadline(&self) -> Instant {
-        self.due
+        self.answer_av.map_or(self.due, |_| Instant::ZERO)
     }
 
     /// Goes on with the answer to the outstanding request.

@@ -1,0 +1,175 @@
+//! One poll: the device, then the protocols if they can have anything to do.
+//!
+//! They can once a deadline of theirs has come, an operation has ended, an event has been raised for
+//! the node, or a call has marked it. Datagrams and frames raise events, because their queues are
+//! armed whenever the protocols rest. No deadline is further off than [`POLL_INTERVAL`], so a
+//! missing mark could delay the protocols but never stop them, and debug builds look for one in
+//! every poll that skips them.
+
+use bareverbs_hal::{Instant, Platform};
+use bareverbs_mlx4::{Event as DeviceEvent, PortEvent, PortNumber, QpEvent};
+
+use super::lifecycle::Phase;
+use super::slots::Slot;
+use super::{Node, POLL_INTERVAL};
+use crate::{Closed, ConnectionId};
+
+/// More than the card adds in one poll, so that the device never has to drop any.
+const EVENT_BUDGET: usize = 1024;
+
+impl<P: Platform> Node<P> {
+    /// Does a bounded amount of work, and returns the latest time at which to call again.
+    ///
+    /// Call sooner after any other call on the node, and as often as packets should be noticed.
+    /// An idle poll costs the same however many connections there are.
+    #[inline]
+    pub fn poll(&mut self, now: Instant) -> Instant {
+        (self.now, self.has_given_event) = (now, false);
+        match self.device.idle_until(now) {
+            Some(next) if !self.is_due() => next.min(self.rest()),
+            _ => self.work(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_marked(&self) -> bool {
+        self.poll_again || self.has_connection_work
+    }
+
+    #[inline]
+    fn is_due(&self) -> bool {
+        self.is_marked() || self.due <= self.now
+    }
+
+    fn work(&mut self) -> Instant {
+        let next = self.device.poll(self.now);
+        let has_events = self.device.has_events();
+        if self.device.take_progress() {
+            self.has_connection_work = true;
+        } else if has_events {
+            self.take_device_events();
+        }
+        // If only a send has ended, that is seldom anything to the protocols.
+        if (has_events || self.is_due()) && self.mads.stirred().is_some() {
+            self.receive_mads();
+            self.has_connection_work |= self.mads.is_held_up();
+        }
+        if has_events || self.due <= self.now {
+            self.mads.arm();
+        }
+        next.min(match self.is_due() {
+            true => self.advance(),
+            false => self.rest(),
+        })
+    }
+
+    /// Skips the protocols, and returns when they are due.
+    #[inline]
+    fn rest(&mut self) -> Instant {
+        debug_assert!(self.are_at_rest(), "a call has not set `poll_again`");
+        self.deadline.min(self.now + POLL_INTERVAL)
+    }
+
+    /// Whether the protocols really have nothing to do until they are due.
+    fn are_at_rest(&mut self) -> bool {
+        let next = self.watch.deadline.min(self.resolver.deadline());
+        let next = next.min(self.mads.held_until.unwrap_or(self.next_mad()));
+        #[cfg(feature = "ip")]
+        let next = next.min(self.advance_network());
+        let has_steps = self.slots.due.len() != 0 && !self.device.has_commands();
+        next >= self.due && !has_steps && !self.cm.has_changes() && !self.is_marked()
+    }
+
+    /// Takes in all that has happened, acts on it, and returns when to come back.
+    #[inline(never)] // So that a poll that skips it saves no registers.
+    fn advance(&mut self) -> Instant {
+        let next = self.follow_device();
+        if self.device.has_events() {
+            self.take_device_events();
+        }
+        let (was_marked, had_commands) = (self.is_marked(), self.device.has_commands());
+        #[cfg(feature = "ip")]
+        self.network.wake_if(self.poll_again);
+        (self.poll_again, self.has_connection_work) = (false, false);
+        self.may_have_events = true;
+        self.follow_ports();
+        self.mads.recover(&mut self.device);
+        let next = next.min(self.advance_connections());
+        #[cfg(feature = "ip")]
+        let next = next.min(self.poll_network());
+        self.deadline = next.min(self.transmit_mads());
+        let next = self.deadline.min(self.now + POLL_INTERVAL);
+        self.has_connection_work |= next <= self.now || self.cm.has_changes();
+        // Nothing tells when the program gives up results that fill the command queue, and
+        // starting and stopping wait for more than the above. So then every poll looks.
+        let may_rest = matches!(self.phase, Phase::Running)
+            && !self.commands.are_crowded_out(&mut self.device);
+        self.due = if may_rest { next } else { Instant::ZERO };
+        // The program gets a turn to react before it sleeps.
+        match was_marked || self.is_marked() || self.device.has_commands() != had_commands {
+            true => self.now,
+            false => next,
+        }
+    }
+
+    fn take_device_events(&mut self) {
+        for _ in 0..EVENT_BUDGET {
+            let Some(event) = self.device.next_event() else {
+                return;
+            };
+            if self.take_event(event) {
+                continue;
+            }
+            if self.device_events.room() == 0 {
+                log!(
+                    debug,
+                    "dropped a device event: the program does not collect them"
+                );
+                self.device_events.discard();
+                self.lost_events = self.lost_events.saturating_add(1);
+            }
+            self.device_events.push(event);
+            self.may_have_events = true;
+        }
+    }
+
+    /// Acts on `event`, and says whether it is nothing to the program.
+    fn take_event(&mut self, event: DeviceEvent) -> bool {
+        match event {
+            DeviceEvent::Qp { qp, event } if self.slots.get(ConnectionId(qp)).is_ok() => {
+                self.on_qp_event(ConnectionId(qp), event);
+                self.has_connection_work = true;
+            }
+            DeviceEvent::Completion(_) if self.mads.claims(&event) => {}
+            #[cfg(feature = "ip")]
+            _ if self.network.claims(&event) => self.poll_again = true,
+            DeviceEvent::Completion(_) => return false,
+            _ => {
+                match event {
+                    DeviceEvent::Port { port, event } => self.on_port_event(port, event),
+                    DeviceEvent::Lost(_) => PortNumber::ALL
+                        .into_iter()
+                        .for_each(|port| self.on_port_event(port, PortEvent::Partitions)),
+                    _ => self.poll_again = true,
+                }
+                return false;
+            }
+        }
+        true
+    }
+
+    fn on_qp_event(&mut self, id: ConnectionId, event: QpEvent) {
+        let index = id.index();
+        match (event, Closed::from_event(event)) {
+            (QpEvent::Destroyed, _) => self.forget(index),
+            (QpEvent::SetDropped { lingers }, _) => {
+                self.slots.at(index).map(Slot::note_drop);
+                if lingers {
+                    _ = self.release(id);
+                }
+            }
+            (_, Some(reason)) => self.slots.fail(index, reason),
+            (_, None) => {}
+        }
+    }
+}
