@@ -25,6 +25,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
+//! | [`asynch`] | Futures, as a shell around the polls below |
 //! | `disk`, `listing` | Splitting requests into commands, repeating them, and reconnecting |
 //! | `link` | One session's connections, and the keys that open memory for one command |
 //! | `session`, `nvme`, `iser`, `scsi` | The protocols, which do no I/O and read no clock |
@@ -41,10 +42,15 @@ macro_rules! log {
     }};
 }
 
+pub mod asynch;
 #[cfg(feature = "embedded-sdmmc")]
 mod block_device;
 mod disk;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+#[path = "../fuzz/mod.rs"]
+pub mod fuzz;
 mod info;
 mod iser;
 mod link;

@@ -2,6 +2,8 @@
 
 mod demo;
 #[cfg(target_os = "linux")]
+mod disk;
+#[cfg(target_os = "linux")]
 mod doctor;
 mod info;
 #[cfg(target_os = "linux")]
@@ -48,6 +50,8 @@ pub(crate) enum Command {
     #[cfg(target_os = "linux")]
     Recv(recv::Args),
     #[cfg(target_os = "linux")]
+    Disk(Box<disk::Args>),
+    #[cfg(target_os = "linux")]
     Sim(sim::Args),
 }
 
@@ -71,6 +75,8 @@ impl Command {
             Self::Send(args) => send::run(*args),
             #[cfg(target_os = "linux")]
             Self::Recv(args) => recv::run(args),
+            #[cfg(target_os = "linux")]
+            Self::Disk(args) => disk::run(*args),
             #[cfg(target_os = "linux")]
             Self::Sim(args) => sim::run(args),
         }

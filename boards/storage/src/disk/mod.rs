@@ -17,8 +17,8 @@ use crate::link::{Link, Progress};
 use crate::session::Nexus;
 use crate::{Error, Info, Options, Url};
 
-/// Between the end of one attempt to reconnect and the next.
-const RECONNECT_DELAY: Duration = Duration::from_millis(250);
+/// The least time from one attempt to connect to the next.
+const RECONNECT_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Where a disk stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,9 +49,8 @@ pub struct Disk<P: Platform> {
     link: Option<Link<P>>,
     queue: Queue,
     info: Option<Info>,
-    /// While it reconnects: when the next attempt starts, and when it gives up. The next poll
-    /// fills in a `None`.
     next_attempt: Instant,
+    /// When it gives up reconnecting. The next attempt fills in a `None`.
     deadline: Option<Instant>,
     /// When the link that is ending stopped being ready.
     lost_at: Option<Instant>,
@@ -148,6 +147,10 @@ impl<P: Platform> Disk<P> {
 
     pub(crate) fn take(&mut self, ticket: Ticket) -> Option<Completion> {
         self.queue.take(ticket)
+    }
+
+    pub(crate) fn unfinished(&self) -> usize {
+        self.queue.unfinished
     }
 
     pub(crate) fn abandon(&mut self, ticket: Ticket) {
@@ -264,7 +267,7 @@ impl<P: Platform> Disk<P> {
             }
             _ => return Instant::NEVER,
         };
-        self.link = Some(Link::new(deadline));
+        (self.link, self.next_attempt) = (Some(Link::new(deadline)), now + RECONNECT_INTERVAL);
         now
     }
 
@@ -276,11 +279,6 @@ impl<P: Platform> Disk<P> {
         let deadline = self.queue.interrupt(&link, self.lost_at.unwrap_or(now));
         let was_ready = self.state == State::Ready || self.lost_at.take().is_some();
         self.deadline = Some(deadline).filter(|_| was_ready).or(self.deadline);
-        self.next_attempt = if was_ready {
-            now
-        } else {
-            now + RECONNECT_DELAY
-        };
         self.state = match (self.state, cause) {
             (State::Closing, _) => State::Closing,
             (State::Connecting, _) | (_, Error::DiskChanged(_)) => {

@@ -60,7 +60,7 @@ pub(super) struct Queue {
     free_slots: Bits,
     waiting: Deque<u8, MAX_DEPTH>,
     done: Deque<u8, MAX_DEPTH>,
-    unfinished: usize,
+    pub(super) unfinished: usize,
     patience: Duration,
     not_before: Instant,
 }

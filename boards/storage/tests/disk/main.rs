@@ -1,0 +1,7 @@
+//! Both initiators against mock targets, on simulated cards.
+
+mod access;
+mod faults;
+mod finding;
+mod rig;
+mod transfers;
