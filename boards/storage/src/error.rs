@@ -32,8 +32,8 @@ pub enum Error {
     /// The target or the disk needs this, which is not offered.
     #[error("not supported: {0}")]
     Unsupported(&'static str),
-    /// Nothing at the address has the URL's name.
-    #[error("there is no target of that name at the address")]
+    /// Nothing at the address has the URL's name. tgt also says so to a host that it does not admit.
+    #[error("the address has no target of that name, or none that admits this host's name")]
     NoSuchTarget,
     /// The target has no such namespace or LUN.
     #[error("the target has no such namespace or LUN")]

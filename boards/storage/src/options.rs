@@ -3,7 +3,10 @@
 use core::fmt;
 use core::time::Duration;
 
-use crate::{Error, Name};
+use bareverbs::driver::Guid;
+
+use crate::info::Uuid;
+use crate::{Error, Name, Protocol, nvme};
 
 /// How a [`Disk`](crate::Disk) or a [`Listing`](crate::Listing) connects, and how long it waits.
 #[derive(Clone, Debug)]
@@ -15,7 +18,7 @@ pub struct Options {
     pub(crate) reconnect_time: Duration,
     pub(crate) write_back: bool,
     pub(crate) staging: usize,
-    pub(crate) host_name: Option<Name>,
+    host_name: Option<Name>,
     pub(crate) chap: Option<Chap>,
 }
 
@@ -81,6 +84,18 @@ impl Options {
     pub fn host_name(mut self, name: Name) -> Self {
         self.host_name = Some(name);
         self
+    }
+
+    /// What a target calls the host whose card has this node GUID.
+    pub fn name_of_host(&self, protocol: Protocol, card: Guid) -> Name {
+        let given = self.host_name.clone();
+        given.unwrap_or_else(|| match protocol {
+            Protocol::Nvme => Name::formatted(format_args!(
+                "nqn.2014-08.org.nvmexpress:uuid:{}",
+                Uuid(&nvme::host_id(card))
+            )),
+            Protocol::Iser => Name::formatted(format_args!("eui.{:016x}", card.get())),
+        })
     }
 
     /// Proves this host to an iSER target that asks for that.

@@ -57,6 +57,13 @@ impl Name {
         name.map(Self).ok_or(ParseUrlError::Name)
     }
 
+    /// `text` is short, and has no zero.
+    pub(crate) fn formatted(text: fmt::Arguments<'_>) -> Self {
+        let mut name = heapless::Vec::new();
+        _ = name.write_fmt(text);
+        Self(name)
+    }
+
     /// As it is on the wire.
     pub fn as_bytes(&self) -> &[u8] {
         &self.0

@@ -11,7 +11,7 @@ use super::wire::flag;
 use crate::info::Hex;
 use crate::session::Nexus;
 use crate::url::hex_byte;
-use crate::{Chap, Error};
+use crate::{Chap, Error, Protocol};
 
 /// The longest data segment that a target may send outside a login: the least that can be agreed.
 pub(super) const LONGEST_SEGMENT: usize = 512;
@@ -102,10 +102,8 @@ impl Login {
 
     /// Writes the first request's text.
     pub(super) fn introduce(nexus: &Nexus, card: Guid, out: &mut Writer<'_>) -> Result<(), Error> {
-        match &nexus.options.host_name {
-            Some(name) => out.pair("InitiatorName", name.as_bytes()),
-            None => out.formatted("InitiatorName", format_args!("eui.{:016x}", card.get())),
-        }?;
+        let host = nexus.options.name_of_host(Protocol::Iser, card);
+        out.pair("InitiatorName", host.as_bytes())?;
         match nexus.url.name() {
             Some(name) => out
                 .pair("TargetName", name)

@@ -4,7 +4,6 @@ mod identify;
 mod status;
 mod wire;
 
-use core::fmt::Write;
 use core::time::Duration;
 
 use bareverbs::Instant;
@@ -19,12 +18,11 @@ use self::wire::{
     fctype, opcode, property,
 };
 use crate::error::Remedy;
-use crate::info::Uuid;
 use crate::session::{
     Answer, Capsule, Command, Context, Data, Direction, Goal, Nexus, Operation, Queue, SCRATCH_LEN,
     Step, Tag,
 };
-use crate::{Error, Info, Name};
+use crate::{Error, Info, Protocol};
 
 const DISCOVERY_NQN: &[u8] = b"nqn.2014-08.org.nvmexpress.discovery";
 /// The fewest that every controller's admin queue has. One command is in it at a time.
@@ -82,7 +80,7 @@ pub(crate) struct Host {
     stage: Stage,
     not_before: Instant,
     is_closing: bool,
-    host_id: [u8; 16],
+    card: Guid,
     cntlid: u16,
     /// CAP.MPSMIN.
     page_doublings: u32,
@@ -95,17 +93,12 @@ pub(crate) struct Host {
 
 impl Host {
     pub(crate) fn new(nexus: &Nexus, card: Guid) -> Self {
-        // A UUID of version 8, whose other bits are ours to choose.
-        let mut host_id = *b"\0\0\0\0\0\0\x80\0\x80\0\0\0\0\0\0\0";
-        let guid = card.get().to_be_bytes();
-        host_id[..4].copy_from_slice(&guid[..4]);
-        host_id[12..].copy_from_slice(&guid[4..]);
         Self {
             goal: nexus.goal(),
             stage: Stage::Dial(Queue::First),
             not_before: Instant::ZERO,
             is_closing: false,
-            host_id,
+            card,
             cntlid: ANY_CONTROLLER,
             page_doublings: 0,
             transfer_limit: 0,
@@ -215,18 +208,11 @@ impl Host {
         let data = ConnectData::mut_from_bytes(&mut cx.scratch[..len]);
         let data = data.map_err(|_| Error::Invalid("the scratch memory is too small"))?;
         data.zero();
-        (data.hostid, data.cntlid) = (self.host_id, self.cntlid.into());
+        (data.hostid, data.cntlid) = (host_id(self.card), self.cntlid.into());
         let subnqn = cx.nexus.url.name().unwrap_or(DISCOVERY_NQN);
         data.subnqn[..subnqn.len()].copy_from_slice(subnqn);
-        let mut default = heapless::String::<68>::new();
-        _ = write!(
-            default,
-            "nqn.2014-08.org.nvmexpress:uuid:{}",
-            Uuid(&self.host_id)
-        );
-        let given = cx.nexus.options.host_name.as_ref();
-        let hostnqn = given.map_or(default.as_bytes(), Name::as_bytes);
-        data.hostnqn[..hostnqn.len()].copy_from_slice(hostnqn);
+        let host = cx.nexus.options.name_of_host(Protocol::Nvme, self.card);
+        data.hostnqn[..host.as_bytes().len()].copy_from_slice(host.as_bytes());
 
         let is_kept_alive = queue == Queue::First && self.goal != Goal::ListTargets;
         let kato = KATO_MILLIS * u32::from(is_kept_alive);
@@ -401,6 +387,12 @@ impl Host {
             _ => "the answer to an admin command",
         })
     }
+}
+
+/// A UUID of version 8, whose other bits are ours to choose.
+pub(crate) fn host_id(card: Guid) -> [u8; 16] {
+    let (high, low) = (u128::from(card.get() >> 32), u128::from(card.get() as u32));
+    (high << 96 | 0x8000_8000 << 48 | low).to_be_bytes()
 }
 
 /// Never past the log's end, where Linux's target has no defined answer.

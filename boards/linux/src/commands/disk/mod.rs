@@ -16,6 +16,7 @@ use bareverbs_storage::{Chap, Name, Options, Protocol, Url};
 
 use crate::files::{Destination, Input};
 use crate::options::PortOptions;
+use crate::output::note;
 use crate::session::{self, Session};
 use crate::{interrupt, parse};
 
@@ -241,33 +242,48 @@ impl Job {
             json,
             work,
         } = self;
-        let open = |session| remote::Remote::open(session, &url, &options);
-        let done = match work {
-            Work::List => return show::list(session, &url, &options, json),
-            Work::Info => {
-                let info = open(session).and_then(remote::Remote::close);
-                show::info(
-                    &url,
-                    &info.with_context(|| format!("cannot open {url}"))?,
-                    json,
-                );
-                return Ok(());
+        // A target's access list goes by this name.
+        let card = session.node.device().capabilities().node_guid;
+        let host = options.name_of_host(url.protocol(), card);
+        let open = |session| {
+            let opened = remote::Remote::open(session, &url, &options);
+            opened.with_context(|| format!("cannot open {url} as {host}"))
+        };
+        match work {
+            Work::List => {
+                let rows = show::survey(session, &url, &options);
+                let rows = rows.with_context(|| format!("cannot list {url} as {host}"))?;
+                if rows.is_empty() {
+                    note!("{url} offers no disk to {host}");
+                }
+                show::list(&rows, json);
             }
+            Work::Info => show::info(&url, &open(session)?.close()?, json),
             Work::Read {
                 out,
                 offset,
                 length,
-            } => open(session)
-                .and_then(|remote| copy::read(remote, out, offset, length))
-                .with_context(|| format!("cannot read {url}")),
+            } => {
+                let done = copy::read(open(session)?, out, offset, length);
+                show::copied(
+                    &url,
+                    &done.with_context(|| format!("cannot read {url}"))?,
+                    json,
+                );
+            }
             Work::Write {
                 input,
                 path,
                 offset,
-            } => open(session)
-                .and_then(|remote| copy::write(remote, *input, path, offset))
-                .with_context(|| format!("cannot write {url}")),
-        };
-        done.map(|done| show::copied(&url, &done, json))
+            } => {
+                let done = copy::write(open(session)?, *input, path, offset);
+                show::copied(
+                    &url,
+                    &done.with_context(|| format!("cannot write {url}"))?,
+                    json,
+                );
+            }
+        }
+        Ok(())
     }
 }

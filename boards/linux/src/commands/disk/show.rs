@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bareverbs_hal::Platform;
 use bareverbs_storage::{Error, Info, Listing, Options, Url};
 use indicatif::HumanBytes;
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::copy::Copied;
 use super::remote::Remote;
 use crate::files;
-use crate::output::{self, note, say, shown};
+use crate::output::{self, say, shown};
 use crate::session::Session;
 
 /// A disk, or a target or a disk that could not be looked into.
@@ -51,23 +51,13 @@ pub(super) fn survey<P: Platform>(
     Ok(rows)
 }
 
-pub(super) fn list<P: Platform>(
-    session: &mut Session<P>,
-    url: &Url,
-    options: &Options,
-    json: bool,
-) -> Result<()> {
-    let rows = survey(session, url, options).with_context(|| format!("cannot list {url}"))?;
+pub(super) fn list(rows: &[Row], json: bool) {
     if json {
         let row = |(url, info): &Row| match info {
             Ok(info) => describe(url, info),
             Err(error) => json!({"url": url.to_string(), "error": error.to_string()}),
         };
-        output::json(&rows.iter().map(row).collect());
-        return Ok(());
-    }
-    if rows.is_empty() {
-        note!("{url} offers this host no disk");
+        return output::json(&rows.iter().map(row).collect());
     }
     let widths = rows.iter().map(|(url, _)| url.to_string().len());
     let width = widths.max().unwrap_or(0);
@@ -82,7 +72,6 @@ pub(super) fn list<P: Platform>(
             Err(error) => say!("{url:width$}  unavailable: {error}"),
         }
     }
-    Ok(())
 }
 
 fn describe(url: &Url, info: &Info) -> Value {
