@@ -3,7 +3,7 @@
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `FUZZ_TARGET` | `parsers`, `cm`, `stream` or `card` |
+//! | `FUZZ_TARGET` | `parsers`, `cm`, `stream`, `card` or `storage` |
 //! | `FUZZ_SEEDS` | A folder to write the target's seeds to |
 //! | `FUZZ_SECONDS` | The CPU time after which to stop |
 
@@ -16,6 +16,8 @@ use std::{env, fs, thread};
 
 use bareverbs::internals::fuzz::{cm, parsers};
 use bareverbs_host_tests::hostile::{card, stream};
+use bareverbs_mock_targets::scripted;
+use bareverbs_storage::fuzz as storage;
 
 type Target = (fn(&[u8]) -> usize, fn() -> Vec<Vec<u8>>);
 
@@ -24,8 +26,14 @@ static TARGET: LazyLock<Target> = LazyLock::new(|| match env::var("FUZZ_TARGET")
     Ok("cm") => (cm::run, cm::seeds),
     Ok("stream") => (stream::run, stream::seeds),
     Ok("card") => (card::run, card::seeds),
+    Ok("storage") => (storage::run, storage_seeds),
     other => panic!("FUZZ_TARGET names no target: {other:?}"),
 });
+
+fn storage_seeds() -> Vec<Vec<u8>> {
+    let record = |(choice, url)| storage::record(choice, &mut scripted(url));
+    (0..).zip(storage::URLS).map(record).collect()
+}
 
 fn cpu_seconds() -> i64 {
     let mut time = libc::timespec {

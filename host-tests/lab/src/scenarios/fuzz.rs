@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::Lab;
 
-const TARGETS: [&str; 4] = ["parsers", "cm", "stream", "card"];
+const TARGETS: [&str; 5] = ["parsers", "cm", "stream", "card", "storage"];
 const DEFAULT_SECONDS: u32 = 600;
 
 fn folder() -> PathBuf {
@@ -56,11 +56,14 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         fs::create_dir_all(&corpus)?;
         let log = lab.dir().join(format!("{target}.log"));
         lab.step(format_args!("{target}, for {seconds} s of CPU"));
+        // An NVMe discovery log has 1 KiB for each entry.
+        let longest = if target == "storage" { 4096 } else { 1024 };
         let status = Command::new(&fuzzer)
             .env("FUZZ_TARGET", target)
             .env("FUZZ_SEEDS", &corpus)
             .env("FUZZ_SECONDS", seconds.to_string())
-            .args(["-max_len=1024", "-timeout=300", "-print_final_stats=1"])
+            .arg(format!("-max_len={longest}"))
+            .args(["-timeout=300", "-print_final_stats=1"])
             .arg(format!("-artifact_prefix={}/{target}-", folder().display()))
             .arg(&corpus)
             .stderr(File::create(&log)?)

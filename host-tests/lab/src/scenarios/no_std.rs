@@ -9,11 +9,12 @@ use crate::Lab;
 use crate::firmware::{Board, cross_cargo};
 
 const MICROCONTROLLER: &str = "thumbv7em-none-eabihf";
-const LIBRARIES: [&str; 4] = [
+const LIBRARIES: [&str; 5] = [
     "--package=bareverbs-hal",
     "--package=bareverbs-mlx4",
     "--package=bareverbs",
     "--package=bareverbs-apps",
+    "--package=bareverbs-storage",
 ];
 
 /// Every build runs even if one is faulty, so that one run shows all there is to mend.
