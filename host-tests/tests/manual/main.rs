@@ -13,6 +13,7 @@ mod readme;
 mod reliability;
 mod report;
 mod rig;
+mod storage;
 mod subnet_manager;
 mod testing;
 mod troubleshooting;
