@@ -11,7 +11,7 @@ use core::time::Duration;
 use bareverbs::driver::LinkLayer;
 use bareverbs::hal::CoherentBus;
 use bareverbs::verbs_cm::Target;
-use bareverbs::{Config, Gid, IpAddress, Platform, PortSpace};
+use bareverbs::{Config, Gid, IpAddress, Platform, PortNumber, PortSpace};
 
 use crate::abi::{EBUSY, ENODEV, EOPNOTSUPP};
 use crate::card::Card;
@@ -39,8 +39,12 @@ pub fn start(
 ) -> Result<()> {
     ensure(device().is_err(), EBUSY, "the library has a card already")?;
     // SAFETY: that is its own bus.
-    let mut core = Device::start(unsafe { Card::new(platform) }, config)?;
-    (addresses.iter()).try_for_each(|&address| core.node.add_address(address))?;
+    let core = Device::start(
+        unsafe { Card::new(platform) },
+        config,
+        PortNumber::One,
+        addresses,
+    )?;
     *DEVICE.lock() = Some(Box::leak(Box::new(Device::new(core, Host))));
     Ok(())
 }
@@ -49,8 +53,8 @@ pub(crate) fn device() -> Result<&'static Device> {
     (*DEVICE.lock()).ok_or(Error::new(ENODEV, "the firmware has started no card"))
 }
 
-/// The program has found nothing to do, so the node can have a turn.
-pub(crate) fn idle() {
+/// Gives the node a turn. Calls that block or find nothing to do call this themselves.
+pub fn idle() {
     if let Ok(device) = device() {
         device.core.lock().progress();
     }
@@ -151,6 +155,11 @@ pub(crate) fn contain<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
 
 pub(crate) fn set_errno(errno: c_int) {
     ERRNO.store(errno, Relaxed);
+}
+
+/// The failure of the call that was just made.
+pub(crate) fn last_error(why: &'static str) -> Error {
+    Error::new(ERRNO.load(Relaxed), why)
 }
 
 pub(crate) fn pause(_: Duration) {}

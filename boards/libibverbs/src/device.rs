@@ -5,7 +5,11 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use core::task::Poll;
 use core::time::Duration;
 
-use bareverbs::{Config, DeviceError, Event, Instant, Node, NodeState, Pending, Profile, driver};
+use bareverbs::driver::LinkLayer;
+use bareverbs::{
+    Config, DeviceError, Event, Instant, IpAddress, Node, NodeState, Pending, PortNumber,
+    PortState, Profile, driver,
+};
 
 use crate::abi::EIO;
 use crate::card::Card;
@@ -14,6 +18,9 @@ use crate::{cm, sys, verbs};
 
 /// How soon a call that waits looks again.
 const LOOK_AGAIN: Duration = Duration::from_micros(100);
+
+/// Programs expect a port that was brought up long ago.
+const PORT_PATIENCE: Duration = Duration::from_secs(15);
 
 /// The tables that a card has in a process.
 #[cfg(target_os = "linux")]
@@ -50,14 +57,33 @@ impl Device {
         sys::device()
     }
 
-    /// Starts the card, and waits until it runs.
-    pub(crate) fn start(card: Card, config: &Config) -> Result<Core> {
+    /// Starts the card, and waits until it runs and for a while until `port` has its `addresses`.
+    pub(crate) fn start(
+        card: Card,
+        config: &Config,
+        port: PortNumber,
+        addresses: &[IpAddress],
+    ) -> Result<Core> {
         let mut node = Node::start(card, config)?;
         node.wait_for(Duration::MAX, "the card to start", |node| {
             Ok((node.state() == NodeState::Running).then_some(()))
         })?;
+        (addresses.iter()).try_for_each(|&address| node.add_address(address))?;
+        let is_up = node.wait_for(PORT_PATIENCE, "the port", |node| {
+            let is_active = node.port(port)?.state == PortState::Active;
+            let has_ip =
+                node.port(port)?.link_layer == LinkLayer::Ethernet || !addresses.is_empty();
+            Ok((is_active && (!has_ip || node.ip_ready(port)?)).then_some(()))
+        });
+        if let Err(error) = is_up {
+            let state = node.port(port)?.state;
+            log::warn!("port {port} is not ready ({state}): {error}");
+        }
         let (verbs, cm) = Default::default();
-        Ok(Core { node, verbs, cm })
+        let mut core = Core { node, verbs, cm };
+        // What led to this is no news to the program.
+        core.progress();
+        Ok(core)
     }
 
     pub(crate) fn new(core: Core, host: sys::Host) -> Self {

@@ -42,4 +42,4 @@ pub mod verbs;
 
 pub use error::Error;
 #[cfg(not(target_os = "linux"))]
-pub use sys::start;
+pub use sys::{idle as poll, start};

@@ -41,6 +41,13 @@ impl Lab {
         self.install_built(&packages, ["bareverbs", "libbareverbs_verbs.so"], build)
     }
 
+    /// Builds that library alone as a user gets it, for measurements.
+    pub fn install_release_library(&self) -> Result<()> {
+        let (package, file) = ("--package=bareverbs-verbs", "libbareverbs_verbs.so");
+        self.install_built(&[package], [file], Build::Release)
+            .map(drop)
+    }
+
     /// Builds an example of a workspace package for the guests.
     pub fn install_example(&self, package: &str, example: &str, build: Build) -> Result<PathBuf> {
         self.install_cargo(package, ["--example", example], build)

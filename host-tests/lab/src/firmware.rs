@@ -72,7 +72,7 @@ impl Board {
     }
 }
 
-fn build_dir() -> PathBuf {
+pub(crate) fn build_dir() -> PathBuf {
     Lab::output_dir().with_file_name("firmware")
 }
 

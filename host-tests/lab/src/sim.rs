@@ -1,5 +1,6 @@
 //! `bareverbs sim`: the simulated cards and the cable between them.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::process::Command;
@@ -7,8 +8,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde_json::Value;
 use clap::ValueEnum;
+use serde_json::Value;
 
 use crate::lab::Watched;
 use crate::process::{Process, read_log};
@@ -107,6 +108,8 @@ pub struct Sim {
 struct Server {
     process: Process,
     fail_fast: bool,
+    /// How the line of each violation that is to come starts, and its rule.
+    expected: RefCell<Vec<[String; 2]>>,
 }
 
 /// The simulator's counters at one moment.
@@ -176,6 +179,7 @@ impl SimBuilder {
         let server = Rc::new(Server {
             process: Process::start(&name, &mut command, lab.dir())?,
             fail_fast: self.fail_fast,
+            expected: RefCell::default(),
         });
         lab.watch(server.clone());
         lab.wait_until("the simulator's sockets", ANSWER_LIMIT, || {
@@ -198,6 +202,13 @@ impl Sim {
             socket: socket(&self.server.process.name, index),
             properties: Vec::new(),
         }
+    }
+
+    /// A program is about to break `rule` once on purpose, on card `index`. The scenario fails
+    /// unless the simulator reports that.
+    pub fn expect_violation(&self, index: usize, rule: &str) {
+        let parts = [format!("violation on card {index}:"), format!("] {rule}:")];
+        self.server.expected.borrow_mut().push(parts);
     }
 
     /// The whole capture.
@@ -306,14 +317,34 @@ impl Counters {
     }
 }
 
+impl Server {
+    /// The first violation in `log` that was not expected, and the expected ones that it lacks.
+    fn compare<'l>(&self, log: &'l str) -> (Option<&'l str>, Vec<[String; 2]>) {
+        let mut missing = self.expected.borrow().clone();
+        let mut lines = log
+            .split_inclusive('\n')
+            .filter_map(|line| line.strip_suffix('\n'));
+        let unexpected = lines.find(|line| {
+            let is_it = |parts: &[String; 2]| parts.iter().all(|part| line.contains(part));
+            let place = missing.iter().position(is_it);
+            line.starts_with("violation") && place.map(|it| missing.remove(it)).is_none()
+        });
+        (unexpected, missing)
+    }
+}
+
 impl Watched for Server {
     fn check(&self) -> Result<()> {
+        let status = self.process.status()?;
         let log = read_log(&self.process.stderr);
-        let mut violations = log.lines().filter(|line| line.starts_with("violation"));
-        if let Some(violation) = violations.next().filter(|_| self.fail_fast) {
+        let (unexpected, _) = self.compare(&log);
+        if let Some(violation) = unexpected.filter(|_| self.fail_fast) {
             bail!("the simulator reports a {violation}");
         }
-        match self.process.status()? {
+        match status {
+            Some(_) if unexpected.is_none() && log.contains("the cards recorded violations") => {
+                Ok(())
+            }
             Some(status) if !status.success() => Err(self.process.ended(status)),
             _ => Ok(()),
         }
@@ -324,6 +355,12 @@ impl Watched for Server {
         lab.wait_until("the simulator to end", ANSWER_LIMIT, || {
             self.process.status()
         })?;
-        self.check()
+        self.check()?;
+        let (_, missing) = self.compare(&read_log(&self.process.stderr));
+        ensure!(
+            missing.is_empty(),
+            "the simulator has not reported {missing:?}"
+        );
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! What the program says to its peer: connect, accept, reject, establish, disconnect.
+//! Connecting and accepting.
 
 use alloc::vec::Vec;
 use core::ffi::{c_int, c_void};
@@ -18,7 +18,6 @@ use crate::call::{self, guarded};
 use crate::error::{Error, Result, ensure};
 
 const MOST_RETRIES: u8 = 7;
-const UNSUPPORTED_VENDOR_OPTION: RejectReason = RejectReason::new(35);
 
 /// A request or a reply, before it is sent.
 pub(super) struct Request {
@@ -27,7 +26,7 @@ pub(super) struct Request {
 }
 
 impl Record {
-    fn connection(&self) -> Result<CmId> {
+    pub(super) fn connection(&self) -> Result<CmId> {
         (self.connection).ok_or(Error::invalid("the ID has no connection"))
     }
 
@@ -155,27 +154,6 @@ impl Cm<'_> {
         (record.connection, record.request, record.stage) = (Some(new), None, stage);
         self.check_soon();
     }
-
-    fn disconnect(&mut self, id: Id) -> Result<()> {
-        let record = self.state.record(id);
-        match record.stage {
-            Stage::Over => return Ok(()),
-            Stage::Disconnecting | Stage::PeerLeft => {}
-            Stage::Accepted | Stage::Connected if record.transport != Transport::Ud => {
-                record.stage = Stage::Disconnecting;
-            }
-            // The original ignores that there is nothing to end.
-            _ => return record.connection().map(drop),
-        }
-        Ok(self.node.verbs_cm().disconnect(record.connection()?)?)
-    }
-
-    fn reject(&mut self, id: Id, reason: RejectReason, private_data: &[u8]) -> Result<()> {
-        let connection = self.state.record(id).connection()?;
-        (self.node.verbs_cm()).reject(connection, reason, private_data)?;
-        self.state.record(id).stage = Stage::Over;
-        Ok(())
-    }
 }
 
 impl Id {
@@ -215,6 +193,12 @@ impl Id {
             let wanted = (terms.responder_resources, terms.initiator_depth);
             // SAFETY: the caller's promise.
             let reply = unsafe { cm.message(self, parameters, wanted) }?;
+            let message = match reply.offer.transport {
+                Transport::Ud => CmMessage::LookupReply,
+                _ => CmMessage::Reply,
+            };
+            let fits = reply.private_data.len() <= message.capacity();
+            ensure(fits, EINVAL, "the private data does not fit a reply")?;
             let depths = (reply.offer.responder_resources, reply.offer.initiator_depth);
             cm.state.record(self).depths = Some(depths);
             Ok((connection, reply))
@@ -240,7 +224,7 @@ impl Id {
 /// # Safety
 ///
 /// `start` is null, or has that many bytes.
-unsafe fn bytes<'a>(start: *const c_void, length: u8) -> &'a [u8] {
+pub(super) unsafe fn bytes<'a>(start: *const c_void, length: u8) -> &'a [u8] {
     match start.is_null() {
         true => &[],
         // SAFETY: the caller's promise.
@@ -297,64 +281,6 @@ pub unsafe extern "C" fn rdma_establish(id: *mut rdma_cm_id) -> c_int {
     })
 }
 
-/// # Safety
-///
-/// As for `rdma_reject`.
-unsafe fn reject(id: *mut rdma_cm_id, reason: RejectReason, data: &[u8]) -> c_int {
-    call::minus_one("rdma_reject", || {
-        // SAFETY: the caller's promise.
-        let id = unsafe { Id::of(id) }?;
-        id.locked(|cm| cm.reject(id, reason, data))
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rdma_reject(
-    id: *mut rdma_cm_id,
-    data: *const c_void,
-    length: u8,
-) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe { reject(id, RejectReason::APPLICATION, bytes(data, length)) }
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rdma_reject_ece(
-    id: *mut rdma_cm_id,
-    data: *const c_void,
-    length: u8,
-) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe { reject(id, UNSUPPORTED_VENDOR_OPTION, bytes(data, length)) }
-}
-
-/// These cards have no options to negotiate, so none is sent.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rdma_set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int {
-    // SAFETY: the caller's promise.
-    call::minus_one("rdma_set_local_ece", || unsafe {
-        let is_valid = call::input(id)?.qp.is_null() && call::input(ece)?.comp_mask == 0;
-        ensure(
-            is_valid,
-            EINVAL,
-            "the ID has a queue pair, or the mask is not 0",
-        )
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rdma_get_remote_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int {
-    // SAFETY: the caller's promise.
-    call::minus_one("rdma_get_remote_ece", || unsafe {
-        ensure(
-            call::input(id)?.qp.is_null(),
-            EINVAL,
-            "the ID has a queue pair",
-        )?;
-        call::output(ece, ibv_ece::default())
-    })
-}
-
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
     call::minus_one("rdma_notify", || {
@@ -376,23 +302,5 @@ pub unsafe extern "C" fn rdma_notify(id: *mut rdma_cm_id, event: u32) -> c_int {
             cm.node.verbs_cm().data_arrived(record.connection()?);
             Ok(())
         })
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn rdma_disconnect(id: *mut rdma_cm_id) -> c_int {
-    blocking("rdma_disconnect", || {
-        // SAFETY: the caller's promise.
-        let id = unsafe { Id::of(id) }?;
-        let end = || {
-            id.fail_qp()
-                .and_then(|()| id.locked(|cm| cm.disconnect(id)))
-        };
-        match guarded(|| id.locked(|cm| Ok(cm.state.record(id).stage)))? {
-            Stage::Accepted | Stage::Connected | Stage::Disconnecting => id.perform(end),
-            // The event has come, if there is to be one. A synchronous ID takes it if it still waits.
-            _ if id.has_waiting_event() => id.perform(end),
-            _ => guarded(end),
-        }
     })
 }

@@ -1,4 +1,4 @@
-//! IDs: what C sees of one, what is kept under the lock, and their options.
+//! IDs: what C sees of one, and what is kept under the lock.
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
@@ -178,6 +178,8 @@ pub(super) struct Record {
     pub(super) deadline: Instant,
     pub(super) request: Option<Request>,
     pub(super) connection: Option<CmId>,
+    /// The peer's process was gone at the last look.
+    pub(super) peer_is_gone: bool,
     /// The responder resources and the initiator depth that it has accepted with.
     pub(super) depths: Option<(u8, u8)>,
     /// A listener's room for requests that the program has not collected.
@@ -234,6 +236,7 @@ impl Cm<'_> {
             deadline: Instant::NEVER,
             request: None,
             connection: None,
+            peer_is_gone: false,
             depths: None,
             backlog_room: 0,
             template: None,
@@ -300,56 +303,4 @@ pub unsafe extern "C" fn rdma_create_id(
 pub unsafe extern "C" fn rdma_destroy_id(id: *mut rdma_cm_id) -> c_int {
     // SAFETY: the caller's promise.
     call::minus_one("rdma_destroy_id", || unsafe { Id::of(id) }?.destroy())
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rdma_set_option(
-    id: *mut rdma_cm_id,
-    level: c_int,
-    name: c_int,
-    value: *mut c_void,
-    length: usize,
-) -> c_int {
-    let sized = |size| {
-        let why = "the option's value has another size";
-        ensure(length == size && !value.is_null(), EINVAL, why)
-    };
-    // SAFETY: the caller's promise.
-    let byte = || sized(1).map(|()| unsafe { value.cast::<u8>().read() });
-    let switch = || {
-        // SAFETY: the caller's promise.
-        sized(size_of::<c_int>()).map(|()| unsafe { value.cast::<c_int>().read_unaligned() } != 0)
-    };
-    let set = |record: &mut Record| {
-        match (level, name) {
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS) => record.type_of_service = byte()?,
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR) => {
-                let is_early = match switch()? {
-                    true => record.stage != Stage::Listening,
-                    false => record.stage == Stage::Idle,
-                };
-                ensure(is_early, EINVAL, "the ID's address is in use already")?;
-                record.reuses_address = switch()?;
-            }
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY) => {
-                record.expect(&[Stage::Idle, Stage::Bound], "the ID is in use already")?;
-                record.is_for_one_family = Some(switch()?);
-            }
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT) => {
-                let is_reliable = matches!(record.transport, Transport::Rc | Transport::Xrc);
-                ensure(is_reliable, EINVAL, "only RC and XRC have an ACK timeout")?;
-                record.ack_timeout = Some(byte()?);
-            }
-            (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH) => {
-                return Err(Error::new(EOPNOTSUPP, "paths come from rdma_resolve_route"));
-            }
-            _ => return Err(Error::new(ENOSYS, "there is no such option")),
-        }
-        Ok(())
-    };
-    call::minus_one("rdma_set_option", || {
-        // SAFETY: the caller's promise.
-        let id = unsafe { Id::of(id) }?;
-        id.locked(|cm| set(cm.state.record(id)))
-    })
 }

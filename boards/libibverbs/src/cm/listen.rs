@@ -52,6 +52,7 @@ impl Cm<'_> {
             self.state.listeners.insert(service, new);
         }
         let record = self.state.record(id);
+        log::info!("listening on {}, port {}", source.host(), source.port());
         record.stage = Stage::Listening;
         record.backlog_room = match backlog as isize {
             backlog @ 1..LONGEST_BACKLOG => backlog,

@@ -5,9 +5,9 @@
 //!
 //! | Job | Files |
 //! |---|---|
-//! | IDs, their options, and their events | `id`, `channel`, `event` |
+//! | IDs, their options, and their events | `id`, `options`, `channel`, `event` |
 //! | Addresses, ports and paths | `address`, `addrinfo`, `bind`, `resolve` |
-//! | The program's side of a connection | `listen`, `connect`, `endpoint` |
+//! | The program's side of a connection | `listen`, `connect`, `close`, `endpoint` |
 //! | The peer's side, and time | `progress` |
 //! | Queues and groups | `queues`, `transition`, `multicast` |
 
@@ -18,12 +18,14 @@ mod address;
 mod addrinfo;
 mod bind;
 mod channel;
+mod close;
 mod connect;
 mod endpoint;
 mod event;
 mod id;
 mod listen;
 mod multicast;
+mod options;
 mod progress;
 mod queues;
 mod resolve;
@@ -46,12 +48,14 @@ pub(crate) use address::socket_address;
 pub use addrinfo::*;
 pub use bind::*;
 pub use channel::*;
+pub use close::*;
 pub use connect::*;
 pub use endpoint::*;
 pub use event::*;
 pub use id::*;
 pub use listen::*;
 pub use multicast::*;
+pub use options::*;
 pub(crate) use progress::*;
 pub use queues::*;
 pub use resolve::*;

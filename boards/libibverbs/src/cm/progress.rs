@@ -2,6 +2,7 @@
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
+use core::mem;
 use core::task::Poll;
 use core::time::Duration;
 
@@ -16,7 +17,7 @@ use crate::verbs::ah;
 
 /// A search has several steps, and only a poll sends the next question.
 const ASK_AGAIN: Duration = Duration::from_millis(1);
-const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// As on most fabrics. Programs that do not expect its event have ended by then.
 const TIMEWAIT: Duration = Duration::from_secs(2);
 const PARTING_PATIENCE: Duration = Duration::from_millis(200);
@@ -63,7 +64,7 @@ impl Cm<'_> {
             }
         }
         self.take_requests();
-        for id in core::mem::take(&mut self.state.asking) {
+        for id in mem::take(&mut self.state.asking) {
             if self.advance(id).is_pending() {
                 self.state.asking.insert(id);
             }
@@ -198,8 +199,11 @@ impl Cm<'_> {
             let gid = id.get().route.addr.addr.dgid.raw;
             let look = || self.host.is_alive(Gid::new(gid));
             match *alive.entry(gid).or_insert_with(look) {
-                Some(true) => self.check_soon(),
-                Some(false) => self.lose_peer(id),
+                // Not at the first look, when its last messages may still be on their way.
+                Some(false) if mem::replace(&mut self.state.record(id).peer_is_gone, true) => {
+                    self.lose_peer(id);
+                }
+                Some(_) => self.check_soon(),
                 None => {}
             }
         }

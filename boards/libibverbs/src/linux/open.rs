@@ -7,7 +7,6 @@ use alloc::vec::Vec;
 use core::fmt::Display;
 use core::net::IpAddr;
 use core::str::FromStr;
-use core::time::Duration;
 
 use bareverbs::driver::LinkLayer;
 use bareverbs::{Config, IpAddress, ManagerScope, PortNumber, RoceVersion};
@@ -24,8 +23,6 @@ const CONNECTIONS: u32 = 1024;
 const LISTENERS: u16 = 256;
 /// For rings. More is mapped when it is needed.
 const RING_BYTES: usize = 8 << 20;
-/// Programs expect a port that was brought up long ago.
-const PORT_PATIENCE: Duration = Duration::from_secs(15);
 
 /// The value of `BAREVERBS_<name>`, unless that is unset or empty.
 fn setting<T, E: Display>(
@@ -113,22 +110,6 @@ fn real(address: PciAddress) -> Result<Core> {
 }
 
 fn start(card: Card, config: &Config, port: PortNumber, addresses: &[IpAddress]) -> Result<Core> {
-    let mut core =
-        Device::start(card, config).map_err(|error| format!("cannot start the card: {error}"))?;
-    let node = &mut core.node;
-    (addresses.iter()).try_for_each(|&address| node.add_address(address))?;
-    let is_up = node.wait_for(PORT_PATIENCE, "the port", |node| {
-        let is_active = node.port(port)?.state == bareverbs::PortState::Active;
-        let has_ip = node.port(port)?.link_layer == LinkLayer::Ethernet || !addresses.is_empty();
-        Ok((is_active && (!has_ip || node.ip_ready(port)?)).then_some(()))
-    });
-    if let Err(error) = is_up {
-        log::warn!(
-            "port {port} is not ready ({}): {error}",
-            node.port(port)?.state
-        );
-    }
-    // What led to this is no news to the program.
-    core.progress();
-    Ok(core)
+    let started = Device::start(card, config, port, addresses);
+    Ok(started.map_err(|error| format!("cannot start the card: {error}"))?)
 }

@@ -64,6 +64,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("footprint", "the code, RAM, stack and DMA memory of a ping image", footprint::run),
 
     Scenario::new("same-commands", "the part of real-cards that sets our firmware commands beside Linux's: [CARD]...", real_cards::same_commands).with_arguments().when(When::Named),
+    Scenario::new("programs-speed", "perftest under `bareverbs run`, beside Soft-RoCE in the same guest", programs::speed).when(When::Named),
     Scenario::new("demo-speed", "the demo's speed and memory on a file of 1 GiB", demo::speed).when(When::Named),
     Scenario::new("fuzz", "hostile input under libFuzzer: [TARGET] [--seconds N]", fuzz::run).with_arguments().when(When::Named),
     Scenario::new("script", "your own shell scripts, in one or two guests", script::run).with_arguments().when(When::Named),

@@ -30,7 +30,14 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         let mut cargo = cross_cargo("", verb, MICROCONTROLLER)?;
         clean &= is_clean(cargo.args(LIBRARIES).args(features))?;
     }
-    for feature in ["ipoib", "roce", "srq", "subnet-manager", "smoltcp-014"] {
+    for feature in [
+        "ipoib",
+        "roce",
+        "srq",
+        "subnet-manager",
+        "smoltcp-014",
+        "verbs-cm",
+    ] {
         lab.step(format!("{MICROCONTROLLER}: clippy with only `{feature}`"));
         let mut cargo = cross_cargo("", "clippy", MICROCONTROLLER)?;
         let alone = [
@@ -45,6 +52,12 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         lab.step(format!("{}: clippy of the images", board.name()));
         clean &= is_clean(board.cargo("clippy")?.args(["--lib", "--examples"]))?;
     }
+    lab.step("aarch64: clippy of the library for C");
+    clean &= is_clean(&mut cross_cargo(
+        "boards/libibverbs/static",
+        "clippy",
+        "aarch64-unknown-none",
+    )?)?;
     ensure!(clean, "there are errors or warnings, shown above");
     lab.step("aarch64: an image that allocates does not link");
     let mut cargo = Board::Aarch64.cargo("build")?;

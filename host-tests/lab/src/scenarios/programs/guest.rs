@@ -1,0 +1,172 @@
+//! Debian's programs on our library under VFIO, against a Linux peer on the stock libraries.
+
+use anyhow::{Result, ensure};
+
+use crate::scenarios::linux::{IP, exchange, expect_text, in_both, serve};
+use crate::{Build, Card, Guest, Job, Lab, Sim};
+
+/// Where the guests reach each other by TCP, over which some programs exchange their addresses.
+const SIDE_CHANNEL: [&str; 2] = ["192.168.0.1", "192.168.0.2"];
+const ROUNDS: u64 = 20;
+const MESSAGE: u64 = 10_000;
+const OPTIONS: &str = "-n 20 -s 10000";
+
+/// Where a client finds its server.
+#[derive(Clone, Copy)]
+enum By {
+    Tcp,
+    RdmaCm,
+}
+
+struct Program {
+    /// `HOST` stands for the server's address, and `OPTIONS` for [`OPTIONS`].
+    server: &'static str,
+    client: &'static str,
+    by: By,
+    /// The least that the server and the client each put on the cable.
+    payload: [u64; 2],
+}
+
+impl Program {
+    const fn new(server: &'static str, client: &'static str, by: By, payload: [u64; 2]) -> Self {
+        Self {
+            server,
+            client,
+            by,
+            payload,
+        }
+    }
+
+    /// One that is the client when it is given the server's address.
+    const fn pair(command: &'static str, by: By, payload: [u64; 2]) -> Self {
+        Self::new(command, "", by, payload)
+    }
+}
+
+const ALL: u64 = ROUNDS * MESSAGE;
+#[rustfmt::skip]
+const PROGRAMS: [Program; 7] = [
+    Program::new("rping -s -V -C 20 -S 10000", "rping -c -V -C 20 -S 10000 -a HOST", By::RdmaCm, [ALL; 2]),
+    Program::new("udaddy", "udaddy -s HOST", By::RdmaCm, [1000; 2]),
+    Program::pair("ibv_srq_pingpong --chk -e -q 4 OPTIONS", By::Tcp, [ALL; 2]),
+    Program::pair("ibv_uc_pingpong --chk -e OPTIONS", By::Tcp, [ALL; 2]),
+    // Each side waits for the other's write to land.
+    Program::pair("ib_write_lat -F -c UC OPTIONS", By::Tcp, [ALL; 2]),
+    Program::pair("ib_write_bw -F --write_with_imm OPTIONS", By::Tcp, [0, ALL]),
+    Program::pair("ib_atomic_bw -F -n 20", By::Tcp, [0; 2]),
+];
+const RARE_VERBS: Program = Program::new(
+    "rare_verbs listen ip 0.0.0.0 7471",
+    "rare_verbs connect ip HOST 7471",
+    By::RdmaCm,
+    [1 << 16; 2],
+);
+/// What the server and the client of `rare_verbs` each judge.
+#[rustfmt::skip]
+const JUDGED: [&[&str]; 2] = [
+    &["write with immediate data", "fence", "solicited events", "queried PSNs", "windows", "remote invalidation"],
+    &["atomics", "CQ moderation", "pausing and draining", "resuming after a send error", "CQ overrun"],
+];
+
+/// Two cards on a switch, so that Linux's port stays up while ours comes and goes.
+pub(super) fn switched(lab: &Lab) -> Result<Sim> {
+    lab.sim(Card::Cx3).args(["--switch"]).start()
+}
+
+/// Has Linux manage the subnet, with the first of the addresses.
+pub(super) fn start_linux(linux: &Guest) -> Result<Job> {
+    linux.expect_ports_to_leave();
+    let address = IP[0];
+    linux.spawn(format!(
+        "load_mlx4; start_opensm; wait_active; ipoib_up {address}/24"
+    ))
+}
+
+pub(super) fn run(lab: &Lab) -> Result<()> {
+    lab.install_verbs(Build::Quick)?;
+    lab.install_c("host-tests/lab/guest/rare_verbs.c")?;
+    let sim = switched(lab)?;
+    let socket = lab.unique_name("side") + ".sock";
+    let boot = |index: usize, name, role| {
+        let backend = format!("stream,id=side,{role},addr.type=unix,addr.path={socket}");
+        let nic = format!("virtio-net-pci,netdev=side,romfile=,mac=52:54:00:00:00:0{index}");
+        let guest = lab.guest(name).card(sim.card(index));
+        guest.args(["-netdev", &backend, "-device", &nic]).boot()
+    };
+    let guests = [
+        boot(0, "linux", "server=on")?,
+        boot(1, "ours", "server=off,reconnect-ms=200")?,
+    ];
+    let starting = start_linux(&guests[0])?;
+    guests[1].run("bind_vfio")?;
+    in_both(&guests, |index| {
+        format!(
+            "modprobe virtio_net; link_up eth0 {}/24",
+            SIDE_CHANNEL[index]
+        )
+    })?;
+    starting.finish()?;
+
+    for server in [0, 1] {
+        // Each client overruns a CQ on purpose.
+        sim.expect_violation(1 - server, "CqOverrun");
+        guests[0].expect_warning("CQ overrun");
+        let outputs = run_pair(lab, &sim, &guests, server, &RARE_VERBS)?;
+        for (output, steps) in outputs.iter().zip(JUDGED) {
+            (steps.iter())
+                .try_for_each(|step| expect_text(output, &format!("passed: {step}\n")))?;
+        }
+    }
+    for program in &PROGRAMS {
+        for server in [0, 1] {
+            let outputs = run_pair(lab, &sim, &guests, server, program)?;
+            // The pingpong programs report bad data but still succeed.
+            let spoiled = outputs.iter().find(|it| it.contains("invalid data"));
+            ensure!(spoiled.is_none(), "data was spoiled: {spoiled:?}");
+        }
+    }
+    lab.shut_down()
+}
+
+/// Runs `program` with its server in the guest of that index, and gives that one's output first.
+fn run_pair(
+    lab: &Lab,
+    sim: &Sim,
+    guests: &[Guest; 2],
+    server: usize,
+    program: &Program,
+) -> Result<[String; 2]> {
+    let client = 1 - server;
+    let (host, ready) = match program.by {
+        By::Tcp => (SIDE_CHANNEL[server], "tcp_listening 18515"),
+        By::RdmaCm => (IP[server], "cm_listening"),
+    };
+    let ours = format!(
+        "bareverbs run --device $(cards) --ip {}/24 -- env BAREVERBS_LOG=info",
+        IP[1]
+    );
+    let command = |index: usize, words: &str| {
+        let words = words.replace("HOST", host).replace("OPTIONS", OPTIONS);
+        // Our queue pair for IP is another each time.
+        format!("{} {words}", ["ip neighbour flush dev ib0;", &ours][index])
+    };
+    let client_words = match program.client {
+        "" => format!("{} HOST", program.server),
+        words => words.into(),
+    };
+    let name = program.server.replace(" OPTIONS", "");
+    lab.step(format!(
+        "{name}, with {} as the server",
+        ["Linux", "ours"][server]
+    ));
+    let start_server = || match (server, program.by) {
+        (1, By::RdmaCm) => {
+            let job = guests[server].spawn(command(server, program.server))?;
+            job.wait_for("listening on").map(|_| job)
+        }
+        _ => serve(&guests[server], &command(server, program.server), ready),
+    };
+    let start_client = || guests[client].spawn(command(client, &client_words));
+    let payload = [program.payload[server], program.payload[client]];
+    exchange(sim, start_server, start_client, payload)
+}
