@@ -2,11 +2,15 @@
 
 #![no_std]
 
+mod block_io;
+mod events;
 mod machine;
+mod path;
 mod pci_io;
 mod stick;
 
 use core::alloc::Layout;
+use core::ffi::c_void;
 use core::ptr::NonNull;
 use core::time::Duration;
 
@@ -18,36 +22,27 @@ use r_efi::protocols::pci_io::{
     ATTRIBUTE_BUS_MASTER, ATTRIBUTE_MEMORY, ATTRIBUTE_OPERATION_DISABLE,
     ATTRIBUTE_OPERATION_ENABLE, ATTRIBUTE_OPERATION_GET, ATTRIBUTE_OPERATION_SET,
 };
-use uefi::Handle;
 use uefi::boot::{
-    self, AllocateType, MemoryType, OpenProtocolAttributes, OpenProtocolParams, PAGE_SIZE,
-    ScopedProtocol, SearchType,
+    self, AllocateType, EventType, MemoryType, PAGE_SIZE, ScopedProtocol, SearchType, Tpl,
 };
+use uefi::{Event, Handle};
 
+pub use crate::block_io::{Blocks, Geometry, publish};
+pub use crate::events::resident;
+use crate::events::{Hook, is_exiting};
 use crate::machine::Clock;
+pub use crate::path::load;
 pub use crate::pci_io::Registers;
 use crate::pci_io::{CommonBuffer, PciIo, PciIoProtocol};
 pub use crate::stick::{Stick, TextFile};
 
-const COMMAND: u16 = 0x04;
-const COMMAND_BITS: u32 = 0xffff;
-const BUS_MASTER: u32 = 1 << 2;
 const NAP: Duration = Duration::from_micros(20);
 
 /// Where the first function with `wanted` vendor and device IDs sits, and its handle.
 pub fn find(wanted: fn(u16, u16) -> bool) -> Option<(PciAddress, Handle)> {
     let handles = boot::locate_handle_buffer(SearchType::from_proto::<PciIoProtocol>()).ok()?;
     handles.iter().find_map(|&handle| {
-        let parameters = OpenProtocolParams {
-            handle,
-            agent: boot::image_handle(),
-            controller: None,
-        };
-        // SAFETY: the protocol is only read, and nothing uninstalls it meanwhile.
-        let protocol =
-            unsafe { boot::open_protocol(parameters, OpenProtocolAttributes::GetProtocol) }.ok()?;
-        // Closing it would also end this image's exclusive claim on the function.
-        let mut protocol = core::mem::ManuallyDrop::new(protocol);
+        let mut protocol = path::peek(handle).ok()?;
         let io = PciIo::new(&mut protocol);
         let ids = io.read_config(0)?;
         wanted(ids as u16, (ids >> u16::BITS) as u16).then_some((io.address()?, handle))
@@ -55,8 +50,12 @@ pub fn find(wanted: fn(u16, u16) -> bool) -> Option<(PciAddress, Handle)> {
 }
 
 /// One PCI function. Dropping it leaves the function as the firmware had it.
+///
+/// If boot services end first, the function loses the bus, since the operating system reuses its
+/// memory. To hand a card over in good order, shut it down in the `exit` of [`resident`].
 pub struct Uefi {
     io: PciIo,
+    _at_exit: Hook,
     _claim: ScopedProtocol<PciIoProtocol>,
     attributes: u64,
     buffer: CommonBuffer,
@@ -77,6 +76,13 @@ impl Uefi {
         // SAFETY: the protocol is ours alone.
         let attributes = unsafe { io.attributes(ATTRIBUTE_OPERATION_GET, 0) }
             .ok_or("the firmware cannot tell the card's state")?;
+        // Later than the `exit` of `resident`, which needs the bus.
+        let (ending, level) = (EventType::SIGNAL_EXIT_BOOT_SERVICES, Tpl::CALLBACK);
+        let function =
+            NonNull::new(io.0.cast()).ok_or("the firmware has no protocol for the card")?;
+        // SAFETY: the hook is dropped before the claim.
+        let at_exit = unsafe { Hook::new(ending, level, take_bus_away, function) }
+            .map_err(|_| "the firmware will not tell when boot services end")?;
         let buffer = io
             .common_buffer(dma_bytes.next_multiple_of(PAGE_SIZE))
             .ok_or("the firmware cannot provide the DMA memory")?;
@@ -84,6 +90,7 @@ impl Uefi {
         let arena = unsafe { DmaArena::from_raw(buffer.memory, buffer.bus) };
         let platform = Self {
             io,
+            _at_exit: at_exit,
             _claim: claim,
             attributes,
             buffer,
@@ -100,14 +107,18 @@ impl Uefi {
         .ok_or("the firmware cannot enable the card")?;
         // The bridges now forward DMA. A card that was left running must not use that until the
         // driver has reset it.
-        let command = io
-            .read_config(COMMAND)
-            .map(|word| word & COMMAND_BITS & !BUS_MASTER);
-        command
-            // SAFETY: this starts no DMA.
-            .and_then(|command| unsafe { io.write_config(COMMAND, command) })
+        io.stop_dma()
             .ok_or("the card's configuration space is out of reach")?;
         Ok(platform)
+    }
+}
+
+/// # Safety
+///
+/// `function` is the protocol of a function that is ours.
+unsafe extern "efiapi" fn take_bus_away(_: Event, function: Option<NonNull<c_void>>) {
+    if let Some(function) = function {
+        PciIo(function.as_ptr().cast()).stop_dma();
     }
 }
 
@@ -131,8 +142,10 @@ struct Pages;
 
 impl TableOwner for Pages {
     unsafe fn release(&self, memory: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { boot::free_pages(memory, layout.size().div_ceil(PAGE_SIZE)) }.ok();
+        if !is_exiting() {
+            // SAFETY: the caller's promise.
+            unsafe { boot::free_pages(memory, layout.size().div_ceil(PAGE_SIZE)) }.ok();
+        }
     }
 }
 
@@ -142,7 +155,7 @@ unsafe impl TableMemory for Uefi {
         let refusal = Error::OutOfTableMemory {
             needed: layout.size(),
         };
-        if layout.align() > PAGE_SIZE {
+        if layout.align() > PAGE_SIZE || is_exiting() {
             return Err(refusal);
         }
         let pages = layout.size().div_ceil(PAGE_SIZE);
@@ -226,10 +239,15 @@ unsafe impl Platform for Uefi {
     }
 
     fn pause(&mut self, until: Instant) {
-        boot::stall(until.since(self.now()).min(NAP));
+        if !is_exiting() {
+            boot::stall(until.since(self.now()).min(NAP));
+        }
     }
 
     fn fill_entropy(&mut self, bytes: &mut [u8]) -> Result<(), Error> {
+        if is_exiting() {
+            return Err(Error::NoEntropy);
+        }
         machine::fill_entropy(bytes);
         Ok(())
     }

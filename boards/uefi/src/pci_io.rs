@@ -12,6 +12,9 @@ use uefi::proto::unsafe_protocol;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Unaligned};
 
+const COMMAND: u16 = 0x04;
+const COMMAND_BITS: u32 = 0xffff;
+const BUS_MASTER: u32 = 1 << 2;
 const FIRST_BAR: u16 = 0x10;
 const BARS: u8 = 6;
 const BAR_64_BIT: u32 = 1 << 2;
@@ -44,7 +47,7 @@ pub(crate) struct CommonBuffer {
 
 /// The protocol of a function. The bus driver keeps it installed until boot services end.
 #[derive(Clone, Copy)]
-pub(crate) struct PciIo(*mut raw::Protocol);
+pub(crate) struct PciIo(pub(crate) *mut raw::Protocol);
 
 fn succeeded(status: r_efi::base::Status) -> Option<()> {
     (!status.is_error()).then_some(())
@@ -93,6 +96,13 @@ impl PciIo {
                 (&raw mut word).cast(),
             )
         })
+    }
+
+    /// Takes the bus from the function alone, and leaves the bridges as they are.
+    pub(crate) fn stop_dma(self) -> Option<()> {
+        let command = self.read_config(COMMAND)? & COMMAND_BITS & !BUS_MASTER;
+        // SAFETY: this starts no DMA.
+        unsafe { self.write_config(COMMAND, command) }
     }
 
     /// Reads or changes what the function and the bridges above it decode.

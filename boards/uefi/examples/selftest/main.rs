@@ -4,55 +4,43 @@
 #![no_std]
 #![no_main]
 
-mod options;
+#[path = "../common/mod.rs"]
+mod common;
 
 use core::cell::Cell;
 use core::convert::Infallible;
 use core::fmt::{Display, Write};
-use core::time::Duration;
+use core::net::{IpAddr, Ipv4Addr};
 
-use bareverbs::driver::Model;
-use bareverbs::{Config, ManagerState, Node, PortNumber, Report};
+use bareverbs::{Config, IpAddress, ManagerState, Node, PortNumber, Report};
 use bareverbs_apps::selftest::{self, Line, Step, Summary};
 use bareverbs_apps::{ping, task};
 use bareverbs_uefi::{Stick, TextFile, Uefi};
 use heapless::String;
-use uefi::{Status, boot, println, system};
+use uefi::{Status, println, system};
 
-use self::options::Options;
+use self::common::port::PortOptions;
+use self::common::{complain, find_card, read_options};
 
 /// A machine that hung starts the image again, so no report replaces an earlier one.
 const MOST_REPORTS: u32 = 99;
 const BUFFER_BYTES: usize = 2 << 20;
-/// Codes below this are the firmware's own.
-const WATCHDOG_CODE: u64 = 0x1_0000;
+const ADDRESS: IpAddress = IpAddress::new(IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2)), 24);
 /// Asking the console is slow, and a USB keyboard's more so.
 const POLLS_PER_KEY_CHECK: u32 = 1000;
-/// The boot manager clears the screen as soon as the image ends.
-const READING_TIME: Duration = Duration::from_secs(30);
 
 #[uefi::entry]
 fn main() -> Status {
-    // Otherwise the firmware resets the machine after five minutes.
-    boot::set_watchdog_timer(0, WATCHDOG_CODE, None).ok();
-    run().unwrap_or_else(|()| {
-        boot::stall(READING_TIME);
-        Status::DEVICE_ERROR
-    })
-}
-
-fn complain(error: impl Display) {
-    println!("bareverbs: {error}");
+    common::main(run)
 }
 
 fn run() -> Result<Status, ()> {
     let mut stick = Stick::open();
-    let options = Options::read(stick.as_mut().ok())?;
-    let Options { address, port, .. } = options;
-    let found = bareverbs_uefi::find(|vendor, device| Model::from_pci_id(vendor, device).is_some());
-    let (place, handle) = found
-        .ok_or("this machine has no ConnectX-2 or ConnectX-3 card")
-        .map_err(complain)?;
+    let mut options = PortOptions::new();
+    read_options(stick.as_mut().ok(), &mut options)?;
+    let address = options.address(Some(ADDRESS)).map_err(complain)?;
+    let port = options.port;
+    let (place, handle) = find_card()?;
     // No other driver runs now, so an owner could only be one that died before a warm reboot.
     let config = options.config().take_over(true);
     let version = env!("CARGO_PKG_VERSION");
@@ -73,7 +61,7 @@ fn run() -> Result<Status, ()> {
     let card = card.filter(|_| summary.failed == 0).ok_or(())?;
 
     // Like the next operating system, this start needs the last shutdown to have freed the card.
-    let config = options.config().subnet_manager_on(port, options.scope);
+    let config = options.managing(options.config());
     let mut node = Node::start(card, &config).map_err(complain)?;
     node.add_address(address).map_err(complain)?;
     println!("answering rping on {address}; press a key to end");
