@@ -60,9 +60,14 @@ impl Job {
 
     /// Waits until it has printed `text`, and returns all it has printed.
     pub fn wait_for(&self, text: &str) -> Result<String> {
+        self.wait_for_times(text, 1)
+    }
+
+    /// As [`Job::wait_for`], until it has printed `text` this many times.
+    pub fn wait_for_times(&self, text: &str, times: usize) -> Result<String> {
         self.wait(&format!("print `{text}`"), || {
             match (self.status(), self.output()) {
-                (_, output) if output.contains(text) => Ok(Some(output)),
+                (_, output) if output.matches(text).count() >= times => Ok(Some(output)),
                 (Some(status), _) => bail!("{self} ended with status {status} before `{text}`"),
                 (None, _) => Ok(None),
             }

@@ -78,20 +78,36 @@ fn install(dir: &Path) -> Result<()> {
     Ok(fs::remove_file(archive)?)
 }
 
-fn make_boot(root: &Path, dir: &Path) -> Result<()> {
+/// The folder of the kernel's modules.
+fn release(root: &Path) -> Result<fs::DirEntry> {
     let release = fs::read_dir(root.join("usr/lib/modules"))?.next();
-    let release = release.context("the guest has no kernel")??;
-    let kernel = format!("boot/vmlinuz-{}", release.file_name().display());
-    fs::copy(root.join(kernel), dir.join("kernel"))?;
+    Ok(release.context("the guest has no kernel")??)
+}
 
+fn make_boot(root: &Path, dir: &Path) -> Result<()> {
+    let kernel = format!("boot/vmlinuz-{}", release(root)?.file_name().display());
+    fs::copy(root.join(kernel), dir.join("kernel"))?;
+    pack_initramfs(root, INIT, &BOOT_MODULES, dir)
+}
+
+pub(super) fn write_program(path: &Path, script: &str) -> Result<()> {
+    fs::write(path, script)?;
+    Ok(fs::set_permissions(
+        path,
+        fs::Permissions::from_mode(0o755),
+    )?)
+}
+
+/// Makes `initramfs` in `dir`, of busybox, `init` and the modules in the order of their loading.
+pub(super) fn pack_initramfs(root: &Path, init: &str, modules: &[&str], dir: &Path) -> Result<()> {
+    let release = release(root)?;
     let tree = dir.join("tree");
     fs::create_dir_all(tree.join("modules"))?;
     fs::copy(root.join("usr/bin/busybox"), tree.join("busybox"))?;
-    fs::write(tree.join("init"), INIT)?;
-    fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
+    write_program(&tree.join("init"), init)?;
     let busybox = || Command::new(tree.join("busybox"));
     let dependencies = fs::read_to_string(release.path().join("modules.dep"))?;
-    for (index, module) in load_order(&dependencies)?.into_iter().enumerate() {
+    for (index, module) in load_order(&dependencies, modules)?.into_iter().enumerate() {
         // Unpacked here, where it is not emulated.
         let packed = tree.join(format!("modules/{index:02}.ko.xz"));
         fs::copy(release.path().join(module), &packed)?;
@@ -102,10 +118,10 @@ fn make_boot(root: &Path, dir: &Path) -> Result<()> {
     Ok(fs::remove_dir_all(tree)?)
 }
 
-/// The files of [`BOOT_MODULES`], each after those it depends on.
-fn load_order(modules_dep: &str) -> Result<Vec<&str>> {
+/// The files of `modules`, each after those it depends on.
+fn load_order<'a>(modules_dep: &'a str, modules: &[&str]) -> Result<Vec<&'a str>> {
     let mut order = Vec::new();
-    for module in BOOT_MODULES {
+    for module in modules {
         let entry = format!("/{module}.ko.xz:");
         let line = modules_dep.lines().find(|line| line.contains(&entry));
         let line = line.with_context(|| format!("the guest's kernel has no module {module}"))?;

@@ -1,5 +1,6 @@
 //! QEMU and the guest, fetched from Debian once and shared by every checkout of this user.
 
+mod boot_disk;
 mod guest;
 mod qemu;
 mod toolchain;
@@ -13,6 +14,7 @@ use std::{env, thread};
 use anyhow::{Context, Result};
 
 use crate::output_of;
+pub(crate) use boot_disk::boot_disk;
 pub(crate) use guest::guest;
 pub(crate) use qemu::qemu;
 pub(crate) use toolchain::cross_cargo;

@@ -29,7 +29,9 @@ mod roce;
 mod same_commands;
 mod script;
 mod soak;
+mod storage;
 mod switch;
+mod uefi_boot;
 mod vfio;
 mod xrc;
 
@@ -60,6 +62,9 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("device-memory", "a process's own memory, and another device's, under VFIO", device_memory::run),
     Scenario::new("no-std", "the libraries and images build, lint-free, for each bare-metal target", no_std::run),
     Scenario::new("bare-metal", "each firmware image against stock Linux", bare_metal::run).with_arguments(),
+    Scenario::new("storage", "remote disks of stock targets: [ib|roce|nvmet|tgtd|lio|vfio|command|firmware]...", storage::run).with_arguments(),
+    Scenario::new("uefi-boot", "Debian boots from a remote disk: [ib|roce|nvmet|tgtd|lio]...", uefi_boot::run).with_arguments(),
+    Scenario::new("storage-bench", "the cost of a remote read, beside Linux's initiators: [nvmet|tgtd|lio]...", storage::bench::run).with_arguments(),
     Scenario::new("bench", "instructions and bus traffic beside rdma-core's, for the same work", bench::run),
     Scenario::new("footprint", "the code, RAM, stack and DMA memory of a ping image", footprint::run),
 

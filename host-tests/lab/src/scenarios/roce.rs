@@ -27,8 +27,10 @@ pub(super) fn beside_mlx4_en(lab: &Lab, card: Card, link: &str) -> Result<(Sim, 
 }
 
 /// mlx4_en reports these at the level of a warning on any card.
+pub(super) const MLX4_EN_WARNINGS: [&str; 3] = ["TX rings", "RX rings", "Initializing port"];
+
 pub(super) fn expect_mlx4_en(guest: &Guest) {
-    for text in ["TX rings", "RX rings", "Initializing port"] {
+    for text in MLX4_EN_WARNINGS {
         guest.expect_warning(text);
     }
 }
