@@ -58,6 +58,8 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         "clippy",
         "aarch64-unknown-none",
     )?)?;
+    let disk = ["--example=disk", "--features=disk"];
+    clean &= is_clean(Board::Aarch64.cargo("clippy")?.args(disk))?;
     ensure!(clean, "there are errors or warnings, shown above");
     lab.step("aarch64: an image that allocates does not link");
     let mut cargo = Board::Aarch64.cargo("build")?;
