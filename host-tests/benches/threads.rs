@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use anyhow::{Context, Result, ensure};
 use bareverbs_hal::barrier;
+use bareverbs_host_tests::bench::Rig;
 use bareverbs_mlx4::queue::{Completion, Qp, QueueSet, Request};
 use bareverbs_mlx4::{Access, Buffer, RemoteSlice};
 
@@ -91,7 +92,8 @@ fn in_turn(turn: usize, calls: impl FnOnce()) {
 }
 
 fn work() -> Result<()> {
-    let (_sim, mut rig) = host::rig()?;
+    let (_sim, relay, hosts) = host::hosts();
+    let mut rig = Rig::new(hosts, relay)?;
     let ((first, first_qp, pd), (second, second_qp, _)) = (rig.looped(DEPTH)?, rig.looped(DEPTH)?);
     let device = rig.device();
     let target = device.allocate(LINE)?;

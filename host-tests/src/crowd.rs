@@ -1,5 +1,8 @@
 //! Many connections between two nodes, each node's on one queue set.
 
+use std::alloc::Layout;
+use std::hint::black_box;
+use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::Duration;
 
 use bareverbs::driver::queue::SetOptions;
@@ -7,12 +10,21 @@ use bareverbs::{
     Address, Buffer, Config, ConnectionId, Event, Listener, Node, NodeState, Options, PortNumber,
     PortState, QueueSet, Request,
 };
-use bareverbs_sim::{Cable, CardType, Host, Model, SimCard, SimPlatform, Simulation};
+use bareverbs_hal::{
+    BarIndex, BarUse, CoherentBus, DmaBlock, DmaKind, Error, Notifier, Platform, TableBlock,
+    TableMemory,
+};
+use bareverbs_sim::wire::Frame;
+use bareverbs_sim::{
+    Cable, CardType, Direction, Fault, Host, Model, SimBar, SimCard, SimPlatform, Simulation,
+};
 
 /// In virtual time.
 const LIMIT: Duration = Duration::from_secs(600);
 /// Connections that are being made, used or closed at once.
 const AT_ONCE: usize = 32;
+/// Management datagrams that fill a node's queue.
+const FLOOD: usize = 256;
 const MESSAGE: usize = 64;
 const PORT: u16 = 7471;
 
@@ -20,12 +32,42 @@ const PORT: u16 = 7471;
 #[inline(never)]
 fn metered(calls: &mut dyn FnMut()) {
     calls();
-    std::hint::black_box(());
+    black_box(());
+}
+
+/// A simulated host on which a store to a ring is one instruction, as on a real one.
+struct PlainHost(SimPlatform);
+
+// SAFETY: forwarded.
+unsafe impl TableMemory for PlainHost {
+    fn allocate_table(&mut self, layout: Layout) -> Result<TableBlock, Error> {
+        self.0.allocate_table(layout)
+    }
+}
+
+// SAFETY: memory comes from the simulator, whose coherent host needs no syncing.
+unsafe impl Platform for PlainHost {
+    type Bar = SimBar;
+    type Bus = CoherentBus;
+    const INTERRUPTS: bool = true;
+
+    crate::forward_platform!();
+    crate::forward_platform! {
+        fn map_bar(bar: BarIndex, offset: u64, len: usize, purpose: BarUse) -> Result<SimBar, Error>;
+        fn allocate(layout: Layout, kind: DmaKind) -> Result<DmaBlock, Error>;
+        fn notifier(vector: u16) -> Result<Notifier, Error>;
+        fn enable_msix(vectors: u16) -> Result<u16, Error>;
+        fn disable_msix();
+    }
+
+    fn bus(&self) -> CoherentBus {
+        CoherentBus
+    }
 }
 
 struct Side {
-    node: Node<SimPlatform>,
-    queues: QueueSet<SimPlatform>,
+    node: Node<PlainHost>,
+    queues: QueueSet<PlainHost>,
     /// By index.
     connections: Vec<ConnectionId>,
     buffers: Vec<Buffer>,
@@ -34,7 +76,7 @@ struct Side {
 }
 
 impl Side {
-    fn new(mut node: Node<SimPlatform>, count: usize) -> Self {
+    fn new(mut node: Node<PlainHost>, count: usize) -> Self {
         let set = SetOptions::for_qps(count as u32, &options().queue_pair());
         let queues = node.device_mut().create_queue_set(&set).unwrap();
         let buffers = node
@@ -97,7 +139,11 @@ impl Crowd {
         let cable = sim.connect(&cards[0], &cards[1]);
         let config = Config::for_connections(count as u32);
         let mut nodes = [0, 1].map(|side| {
-            Node::start(cards[side].platform(), &config.subnet_manager(side == 1)).unwrap()
+            Node::start(
+                PlainHost(cards[side].platform()),
+                &config.subnet_manager(side == 1),
+            )
+            .unwrap()
         });
         let listener = nodes[1]
             .listen(format!("gid:{PORT}").parse().unwrap())
@@ -121,6 +167,23 @@ impl Crowd {
         };
         crowd.rest(Duration::from_millis(100));
         crowd
+    }
+
+    /// Gives each node an IP address, and waits until both can use theirs.
+    pub fn add_addresses(&mut self) {
+        for (side, address) in self.sides.iter_mut().zip(["10.0.0.1/24", "10.0.0.2/24"]) {
+            side.node.add_address(address.parse().unwrap()).unwrap();
+        }
+        let is_ready = |side: &Side| side.node.ip_ready(PortNumber::One).unwrap();
+        self.run(|sides| sides.iter().all(is_ready));
+    }
+
+    /// Polls until the client has nothing to do at once.
+    pub fn settle(&mut self) {
+        self.run(|[client, _]| {
+            let now = client.node.now();
+            client.node.poll(now) > now && !client.node.device_mut().has_commands()
+        });
     }
 
     /// Polls both nodes for `time`.
@@ -163,9 +226,9 @@ impl Crowd {
                 let id = client.open();
                 client.node.connect(id, address, b"").unwrap();
             }
-            if let Some(request) = server.node.next_request(listener).unwrap() {
+            if let Some(request) = server.node.next_request(listener).as_ref().unwrap() {
                 let id = server.open();
-                server.node.accept(&request, id, b"").unwrap();
+                server.node.accept(request, id, b"").unwrap();
             }
             assert_eq!(client.closed + server.closed, 0);
             client.connected + server.connected == 2 * count
@@ -213,10 +276,79 @@ impl Crowd {
         let (now, [client, _]) = (self.sim.now(), &mut self.sides);
         metered(&mut || {
             for _ in 0..times {
+                // Or the compiler would look only once.
+                let client = black_box(&mut *client);
                 client.node.poll(now);
                 assert!(client.queues.poll().is_none());
             }
         });
+    }
+
+    /// Keeps the first frames that the client sends from now on.
+    pub fn tap(&self) -> Receiver<Frame> {
+        let (tap, frames) = sync_channel(2 * FLOOD);
+        self.cable.drop_when(move |direction, frame| {
+            if direction == Direction::Forward {
+                _ = tap.try_send(frame.clone());
+            }
+            false
+        });
+        frames
+    }
+
+    /// Fills the server's queues while it is not polled, and calls `polled` after each poll that it
+    /// then needs: first with `frames` once more, and then with requests to disconnect.
+    pub fn flood(&mut self, frames: &Receiver<Frame>, mut polled: impl FnMut()) {
+        let frames: Vec<_> = frames.try_iter().collect();
+        // The first are for IP, whose queue they then fill too.
+        for frame in (0..FLOOD)
+            .flat_map(|_| frames.iter().take(4))
+            .take(FLOOD / 2)
+            .chain(&frames)
+        {
+            self.cable.inject(Direction::Forward, frame.clone());
+        }
+        self.sim.run_for(Duration::from_millis(5));
+        self.poll_server(&mut polled, |server| {
+            !server.node.device_mut().has_commands()
+        });
+
+        let [client, _] = &mut self.sides;
+        for &id in client.connections.iter().take(FLOOD) {
+            client.node.disconnect(id, b"").unwrap();
+        }
+        let end = self.sim.now() + Duration::from_millis(50);
+        while let now = self.sim.now()
+            && now < end
+        {
+            self.sim.step(client.node.poll(now).min(end));
+        }
+        self.poll_server(&mut polled, |server| server.closed >= AT_ONCE);
+    }
+
+    /// Crashes the server's firmware, and calls `polled` after each poll until all has ended.
+    pub fn fail(&mut self, mut polled: impl FnMut()) {
+        let count = self.count;
+        self.cards[1].inject(Fault::FatalError);
+        self.poll_server(&mut polled, |server| {
+            server.closed == count && matches!(server.node.state(), NodeState::Failed(_))
+        });
+    }
+
+    /// Polls only the server, when it asks, until it is `done` and has nothing to do at once.
+    fn poll_server(&mut self, polled: &mut impl FnMut(), done: impl Fn(&mut Side) -> bool) {
+        let (deadline, [_, server]) = (self.sim.now() + LIMIT, &mut self.sides);
+        loop {
+            let (now, mut next) = (self.sim.now(), deadline);
+            assert!(now < deadline, "the step did not end");
+            metered(&mut || next = server.node.poll(now));
+            polled();
+            server.count_events();
+            if next > now && done(server) {
+                return;
+            }
+            self.sim.run_for(next.since(now));
+        }
     }
 
     /// Closes and destroys every connection.

@@ -9,10 +9,10 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use bareverbs_hal::{
-    Bar, BarIndex, BarUse, CoherentBus, DmaBlock, DmaKind, Error, Mmio, Platform, TableBlock,
-    TableMemory,
+    Bar, BarIndex, BarUse, CoherentBus, DmaBlock, DmaKind, Error, Mmio, Notifier, Platform,
+    TableBlock, TableMemory,
 };
-use bareverbs_host_tests::bench::{Harness, Rig};
+use bareverbs_host_tests::bench::Harness;
 use bareverbs_sim::{CardType, SimBar, SimPlatform, Simulation};
 
 const SEND_DOORBELL: usize = 0x14;
@@ -94,7 +94,7 @@ impl Harness for Relay {
 }
 
 /// Two cabled cards, each in such a host.
-pub(crate) fn rig() -> Result<(Simulation, Rig<Host, Relay>), bareverbs_mlx4::Error> {
+pub(crate) fn hosts() -> (Simulation, Relay, [Host; 2]) {
     let (sim, relay) = (Simulation::new(1), Relay::default());
     let host = || {
         bareverbs_sim::Host::default()
@@ -104,7 +104,7 @@ pub(crate) fn rig() -> Result<(Simulation, Rig<Host, Relay>), bareverbs_mlx4::Er
     let cards = [(); 2].map(|()| sim.add_card_with(sim.next_model(CardType::ConnectX3), host()));
     sim.connect(&cards[0], &cards[1]);
     let hosts = cards.map(|card| Host(card.platform(), relay.clone(), HashMap::new()));
-    Ok((sim, Rig::new(hosts, relay)?))
+    (sim, relay, hosts)
 }
 
 /// Two windows on one page of the card have one stand-in, whose address is kept here.
@@ -121,6 +121,8 @@ unsafe impl TableMemory for Host {
 unsafe impl Platform for Host {
     type Bar = Window;
     type Bus = CoherentBus;
+    /// As under VFIO, so that polls tell a sleeping node how far they have come.
+    const INTERRUPTS: bool = true;
 
     bareverbs_host_tests::forward_platform!();
 
@@ -143,6 +145,10 @@ unsafe impl Platform for Host {
             stand_in: unsafe { Mmio::uncached(page) },
             card,
         })
+    }
+
+    fn notifier(&mut self, vector: u16) -> Result<Notifier, Error> {
+        self.0.notifier(vector)
     }
 
     fn bus(&self) -> CoherentBus {
