@@ -30,9 +30,16 @@ pub(crate) const BAR_PREFETCHABLE: u32 = 1 << 3;
 const BAR_FLAGS: u64 = 0xf;
 
 /// Where a function's PCI Express capability is, given a way to `read` its configuration dwords.
-pub fn find_express<E>(mut read: impl FnMut(u16) -> Result<u32, E>) -> Result<Option<u16>, E> {
-    const FIRST_CAPABILITY: u16 = 0x34;
+pub fn find_express<E>(read: impl FnMut(u16) -> Result<u32, E>) -> Result<Option<u16>, E> {
     const EXPRESS: u8 = 0x10;
+    find_capability(EXPRESS, read)
+}
+
+pub(crate) fn find_capability<E>(
+    id: u8,
+    mut read: impl FnMut(u16) -> Result<u32, E>,
+) -> Result<Option<u16>, E> {
+    const FIRST_CAPABILITY: u16 = 0x34;
     /// As many as fit after the header, in case the list is a loop.
     const MAX_CAPABILITIES: usize = 48;
     let mut pointer = read(FIRST_CAPABILITY)?;
@@ -41,7 +48,7 @@ pub fn find_express<E>(mut read: impl FnMut(u16) -> Result<u32, E>) -> Result<Op
             break;
         };
         let capability = read(offset)?;
-        if capability as u8 == EXPRESS {
+        if capability as u8 == id {
             return Ok(Some(offset));
         }
         pointer = capability >> 8;
@@ -50,9 +57,18 @@ pub fn find_express<E>(mut read: impl FnMut(u16) -> Result<u32, E>) -> Result<Op
 }
 
 /// Word access to the configuration space of every function under one host bridge.
-pub(crate) trait ConfigAccess {
+///
+/// An `offset` is a multiple of 4, and the driver needs only the first 256 bytes.
+pub trait ConfigAccess {
+    /// Reads a word. A function that does not answer reads as all ones.
     fn read(&self, address: PciAddress, offset: u16) -> u32;
-    fn write(&self, address: PciAddress, offset: u16, value: u32);
+
+    /// Writes a word, and returns once the function has it.
+    ///
+    /// # Safety
+    ///
+    /// The write must not move a BAR over other memory or start DMA that nobody expects.
+    unsafe fn write(&self, address: PciAddress, offset: u16, value: u32);
 }
 
 /// A memory BAR as it is programmed.
@@ -101,7 +117,8 @@ impl<C: ConfigAccess> Header<'_, C> {
     }
 
     pub(crate) fn write(&self, offset: u16, value: u32) {
-        self.access.write(self.address, offset, value);
+        // SAFETY: only `unsafe` entry points lead here.
+        unsafe { self.access.write(self.address, offset, value) };
     }
 
     /// The vendor and device IDs.

@@ -5,6 +5,7 @@
 #![no_std]
 
 mod arch;
+pub mod interrupts;
 mod no_heap;
 pub mod programs;
 mod stack;
@@ -14,7 +15,7 @@ use core::panic::PanicInfo;
 use core::time::Duration;
 
 use bareverbs::driver::Model;
-use bareverbs::hal::bare_metal::{BareMetal, Board, Memory, Window};
+use bareverbs::hal::bare_metal::{BareMetal, Board, Memory, Msi, Window};
 use bareverbs::hal::{BusAddress, CoherentBus, DmaArena, Error, Instant, TableArena};
 use defmt::Format;
 use defmt_semihosting as _;
@@ -31,19 +32,30 @@ static DMA_ARENA: StaticCell<[u8; DMA_BYTES]> = StaticCell::new();
 /// The platform that [`card`] gives.
 pub type Card = BareMetal<Virt>;
 
-/// The machine's clock and entropy.
-pub struct Virt(());
+/// The platform that [`sleeping_card`] gives.
+pub type SleepingCard = BareMetal<Virt<{ arch::HAS_INTERRUPTS }>>;
 
-impl Board for Virt {
+/// The machine's clock, entropy and interrupts.
+pub struct Virt<const INTERRUPTS: bool = false>(());
+
+/// The time on the machine's counter.
+pub fn now() -> Instant {
+    let (ticks, frequency) = arch::counter();
+    let nanos = ticks % frequency * NANOS_PER_SECOND / frequency;
+    Instant::ZERO + Duration::new(ticks / frequency, nanos as u32)
+}
+
+impl<const INTERRUPTS: bool> Board for Virt<INTERRUPTS> {
     type Bus = CoherentBus;
 
+    const INTERRUPTS: bool = INTERRUPTS;
+
     fn now(&self) -> Instant {
-        let (ticks, frequency) = arch::counter();
-        Instant::ZERO
-            + Duration::new(
-                ticks / frequency,
-                (ticks % frequency * NANOS_PER_SECOND / frequency) as u32,
-            )
+        now()
+    }
+
+    fn interrupt(&mut self, vector: u16) -> Option<Msi> {
+        (vector == 0).then(interrupts::route_card)?
     }
 
     /// The host's generator stands in for the one that a real chip has.
@@ -56,9 +68,20 @@ impl Board for Virt {
 }
 
 /// Sets up the PCI bus and takes the first card, with `tables` for the stack's bookkeeping.
-/// Call it once.
-#[inline(never)]
+/// Call it once. The card is polled, which makes the smaller image.
 pub fn card(tables: &'static mut [MaybeUninit<u8>]) -> Card {
+    take_card(tables)
+}
+
+/// In place of [`card`], for a card that [interrupts].
+pub fn sleeping_card(tables: &'static mut [MaybeUninit<u8>]) -> SleepingCard {
+    take_card(tables)
+}
+
+#[inline(never)]
+fn take_card<const INTERRUPTS: bool>(
+    tables: &'static mut [MaybeUninit<u8>],
+) -> BareMetal<Virt<INTERRUPTS>> {
     let dma: &mut [MaybeUninit<u8>] = DMA_ARENA.uninit().as_mut();
     let bus = BusAddress(dma.as_ptr().addr() as u64);
     let memory = Memory::new(DmaArena::new(dma, bus), or_exit(TableArena::new(tables)))
@@ -119,7 +142,7 @@ fn panic(info: &PanicInfo) -> ! {
 struct InterruptsStayOff;
 critical_section::set_impl!(InterruptsStayOff);
 
-// SAFETY: one core runs, and it never enables interrupts.
+// SAFETY: one core runs, and it never unmasks interrupts.
 unsafe impl critical_section::Impl for InterruptsStayOff {
     unsafe fn acquire() {}
     unsafe fn release((): ()) {}

@@ -2,7 +2,7 @@
 
 use core::net::{IpAddr, Ipv4Addr};
 
-use bareverbs::{Closed, Config, Error, IpAddress, Node, PortNumber};
+use bareverbs::{Closed, Config, Error, IpAddress, Node, Platform, PortNumber};
 use bareverbs_apps::ping::{self, Event};
 use bareverbs_apps::selftest;
 use defmt::{Display2Format, info};
@@ -13,14 +13,14 @@ use crate::{Card, or_exit};
 pub const ADDRESS: IpAddress = IpAddress::new(IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2)), 24);
 
 /// A node at [`ADDRESS`], which polling then starts.
-pub fn node(card: Card) -> Node<Card> {
+pub fn node<P: Platform>(card: P) -> Node<P> {
     let mut node = or_exit(Node::start(card, &Config::minimal()));
     or_exit(node.add_address(ADDRESS));
     node
 }
 
 /// Runs the self-test, and stops QEMU unless it passes.
-pub async fn self_test(card: Card) -> Card {
+pub async fn self_test<P: Platform>(card: P) -> P {
     let mut print = |line: &selftest::Line<'_>| info!("{}", Display2Format(line));
     let (summary, card) =
         selftest::run(card, &Config::minimal(), PortNumber::One, &mut print).await;

@@ -1,9 +1,11 @@
-//! A [`Platform`] for firmware: an [`Ecam`] host bridge, static arenas, and a [`Board`] for the rest.
+//! A [`Platform`] for firmware: a [`HostBridge`], static arenas, and a [`Board`] for the rest.
 //!
 //! The porting guide, `docs/porting.md`, puts these together.
 
+mod bridge;
 mod ecam;
 mod enumerate;
+mod msix;
 #[cfg(test)]
 mod tests;
 mod window;
@@ -11,11 +13,14 @@ mod window;
 use core::alloc::Layout;
 use core::ptr::NonNull;
 
-pub use self::ecam::Ecam;
-use self::ecam::Function;
+use self::bridge::Function;
+pub use self::bridge::HostBridge;
+pub use self::ecam::{Ecam, EcamSpace};
+pub use self::msix::{Interrupt, Msi};
 pub use self::window::Window;
+pub use crate::pci_config::ConfigAccess;
 use crate::{
-    BarIndex, BarUse, Bus, DmaAccess, DmaArena, DmaBlock, DmaKind, Error, Instant, Mmio,
+    BarIndex, BarUse, Bus, DmaAccess, DmaArena, DmaBlock, DmaKind, Error, Instant, Mmio, Notifier,
     PciAddress, Pinned, Platform, TableArena, TableBlock, TableMemory,
 };
 
@@ -23,6 +28,9 @@ use crate::{
 pub trait Board: Send + 'static {
     /// [`CoherentBus`](crate::CoherentBus), or a type with the board's cache maintenance.
     type Bus: Bus + Default;
+
+    /// Whether it implements [`interrupt`](Self::interrupt). If not, the card is polled.
+    const INTERRUPTS: bool = false;
 
     /// A clock that never goes back.
     fn now(&self) -> Instant;
@@ -34,6 +42,13 @@ pub trait Board: Send + 'static {
     fn pause(&mut self, until: Instant) {
         let _ = until;
         core::hint::spin_loop();
+    }
+
+    /// Readies the interrupt controller for the card's MSI-X `vector`, unless the board has none for
+    /// it. Each call for a vector gives the same. A node needs only vector 0.
+    fn interrupt(&mut self, vector: u16) -> Option<Msi> {
+        let _ = vector;
+        None
     }
 }
 
@@ -83,14 +98,14 @@ impl Memory {
     }
 }
 
-/// One PCI function on a machine with no operating system. It is polled: there is no MSI-X.
-pub struct BareMetal<B> {
-    function: Function,
+/// One PCI function on a machine with no operating system.
+pub struct BareMetal<B, C = EcamSpace> {
+    function: Function<C>,
     memory: Memory,
     board: B,
 }
 
-impl<B: Board> BareMetal<B> {
+impl<B: Board, C: ConfigAccess> BareMetal<B, C> {
     /// Takes the function at `address`.
     ///
     /// # Safety
@@ -98,10 +113,15 @@ impl<B: Board> BareMetal<B> {
     /// Nothing else uses that function. It reaches the arenas and windows of `memory` at the bus
     /// addresses they state. The coherent arena needs no cache maintenance, and the board's
     /// [`Bus`] does all that the payload arena and the windows need.
-    pub unsafe fn new(ecam: Ecam, address: PciAddress, memory: Memory, board: B) -> Self {
+    pub unsafe fn new(
+        bridge: HostBridge<C>,
+        address: PciAddress,
+        memory: Memory,
+        board: B,
+    ) -> Self {
         Self {
             // SAFETY: the caller's promise.
-            function: unsafe { Function::claim(ecam, address) },
+            function: unsafe { Function::claim(bridge, address) },
             memory,
             board,
         }
@@ -114,7 +134,7 @@ impl<B: Board> BareMetal<B> {
 }
 
 // SAFETY: the arena's own promise.
-unsafe impl<B> TableMemory for BareMetal<B> {
+unsafe impl<B, C> TableMemory for BareMetal<B, C> {
     fn allocate_table(&mut self, layout: Layout) -> Result<TableBlock, Error> {
         self.memory.tables.allocate_table(layout)
     }
@@ -122,9 +142,11 @@ unsafe impl<B> TableMemory for BareMetal<B> {
 
 // SAFETY: the arenas hand out exclusive, zeroed blocks of memory that outlives the platform, at
 // the bus addresses that `new` vouches for, and the bridge's windows stay mapped.
-unsafe impl<B: Board> Platform for BareMetal<B> {
+unsafe impl<B: Board, C: ConfigAccess + Send + 'static> Platform for BareMetal<B, C> {
     type Bar = Mmio;
     type Bus = B::Bus;
+
+    const INTERRUPTS: bool = B::INTERRUPTS;
 
     fn read_config(&mut self, offset: u16) -> Result<u32, Error> {
         self.function.read(offset)
@@ -217,5 +239,20 @@ unsafe impl<B: Board> Platform for BareMetal<B> {
 
     fn fill_entropy(&mut self, bytes: &mut [u8]) -> Result<(), Error> {
         self.board.fill_entropy(bytes)
+    }
+
+    fn notifier(&mut self, vector: u16) -> Result<Notifier, Error> {
+        let msi = self.board.interrupt(vector).ok_or(Error::NoInterrupts)?;
+        Ok(msi.notifier)
+    }
+
+    fn enable_msix(&mut self, vectors: u16) -> Result<u16, Error> {
+        let messages = (0..vectors).map_while(|vector| self.board.interrupt(vector));
+        self.function.enable_msix(messages)
+    }
+
+    fn disable_msix(&mut self) {
+        // A function without MSI-X has none to turn off.
+        _ = self.function.disable_msix();
     }
 }

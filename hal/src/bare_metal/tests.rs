@@ -3,6 +3,7 @@
 use core::cell::RefCell;
 use core::ptr;
 use std::boxed::Box;
+use std::sync::Mutex;
 use std::vec::Vec;
 use std::{thread_local, vec};
 
@@ -151,4 +152,97 @@ fn pinning_applies_the_bus_offset_and_refuses_what_the_card_cannot_reach() {
             address: RAM + (1 << 20)
         })
     );
+}
+
+/// A card at 00:00.0 behind an address and a data register, with an MSI-X table of two in its BAR0.
+struct Indirect(Mutex<[u32; 64]>);
+
+const MSIX: usize = 0x9c / 4;
+const TABLE: usize = 0x1800;
+const BAR_BYTES: usize = 2 * PAGE;
+
+impl ConfigAccess for Indirect {
+    fn read(&self, address: PciAddress, offset: u16) -> u32 {
+        match (address.device(), address.function()) {
+            (0, 0) => self.0.lock().unwrap()[usize::from(offset) / 4],
+            _ => u32::MAX,
+        }
+    }
+
+    unsafe fn write(&self, _: PciAddress, offset: u16, value: u32) {
+        self.0.lock().unwrap()[usize::from(offset) / 4] = match offset {
+            0x10 => value & !(BAR_BYTES as u32 - 1),
+            0x14..0x28 => 0,
+            _ => value,
+        };
+    }
+}
+
+static CARD: Interrupt = Interrupt::new(|| Instant::ZERO, |_, _| {});
+
+/// It has this many vectors.
+struct Interrupting(u16);
+
+impl Board for Interrupting {
+    type Bus = crate::CoherentBus;
+
+    const INTERRUPTS: bool = true;
+
+    fn now(&self) -> Instant {
+        Instant::ZERO
+    }
+
+    fn fill_entropy(&mut self, _: &mut [u8]) -> Result<(), Error> {
+        Err(Error::NoEntropy)
+    }
+
+    fn interrupt(&mut self, vector: u16) -> Option<Msi> {
+        // SAFETY: no card is behind it.
+        let msi = unsafe { Msi::new(BusAddress(0x7_0802_0040), 80 + u32::from(vector), &CARD) };
+        (vector < self.0).then_some(msi)
+    }
+}
+
+#[test]
+fn a_bridge_without_ecam_is_enumerated_and_its_card_gets_the_vectors_that_all_have() {
+    use crate::Notify;
+
+    for (on_board, wanted, routed) in [(1, 4, 1), (4, 1, 1), (4, 4, 2), (0, 1, 0)] {
+        let mut header = [0; 64];
+        (header[0], header[0x34 / 4]) = (0x1003_15b3, 0x9c);
+        (header[MSIX], header[MSIX + 1]) = (1 << 16 | 0x11, TABLE as u32);
+        let bar = vec![0u32; BAR_BYTES / 4].leak().as_mut_ptr();
+        let window = Window::new(bar.expose_provenance(), 1 << 20).on_bus_at(BusAddress(1 << 28));
+        let tables = TableArena::new(Box::leak(Box::new_uninit_slice(PAGE))).unwrap();
+        let memory = Memory::new(arena(0x1000_0000), tables);
+        // SAFETY: the BAR is placed first in the window, and is leaked. Nothing does DMA.
+        let mut platform = unsafe {
+            let bridge = HostBridge::with_access(Indirect(Mutex::new(header)), 1, window);
+            bridge.enumerate();
+            let address = bridge.find(|vendor, _| vendor == 0x15b3).next().unwrap();
+            BareMetal::new(bridge, address, memory, Interrupting(on_board))
+        };
+        let expected = (routed > 0).then_some(routed).ok_or(Error::NoInterrupts);
+        assert_eq!(platform.enable_msix(wanted), expected);
+        assert_eq!(
+            platform.read_config(0x9c).unwrap() >> 30,
+            2 * u32::from(routed > 0)
+        );
+        for vector in 0..3 {
+            // SAFETY: within the BAR's memory.
+            let entry = unsafe { bar.add(TABLE / 4 + 4 * vector).cast::<[u32; 4]>().read() };
+            let message = [0x0802_0040, 7, 80 + vector as u32, 0];
+            let expected = if vector < routed.into() {
+                message
+            } else {
+                [0; 4]
+            };
+            assert_eq!(entry.map(u32::from_le), expected);
+        }
+        platform.disable_msix();
+        assert_eq!(platform.read_config(0x9c), Ok(1 << 16 | 0x11));
+        CARD.notify();
+        let woken = platform.notifier(0).map(|card| card.wait(Instant::NEVER));
+        assert_eq!(woken, expected.map(|_| true));
+    }
 }

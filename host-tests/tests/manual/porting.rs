@@ -32,3 +32,25 @@ mod bridge {
 mod selftest {
     bareverbs_manual::block!("docs/porting.md", "selftest::run");
 }
+
+mod interrupts {
+    use bareverbs::hal::{Flag, Instant};
+
+    const MSI_DOORBELL: u64 = 0x0802_0040;
+    const CARD_IRQ: u32 = 80;
+
+    fn now() -> Instant {
+        Instant::ZERO
+    }
+
+    fn idle(_: &Flag, _: Instant) {}
+
+    bareverbs_manual::block!("docs/porting.md", "Interrupt::new");
+
+    #[test]
+    fn the_handler_raises_the_one_vector() {
+        assert!(interrupt(0).is_some() && interrupt(1).is_none() && !CARD.clear());
+        on_card_irq();
+        assert!(CARD.wait(Instant::NEVER));
+    }
+}

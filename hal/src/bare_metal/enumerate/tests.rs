@@ -127,7 +127,7 @@ impl ConfigAccess for Tree {
         route(&self.0, 0, address).map_or(!0, |model| model.words[usize::from(offset / 4)].get())
     }
 
-    fn write(&self, address: PciAddress, offset: u16, value: u32) {
+    unsafe fn write(&self, address: PciAddress, offset: u16, value: u32) {
         let (model, word) = (route(&self.0, 0, address).unwrap(), usize::from(offset / 4));
         let is_bar = model.bars.iter().any(|&(bar, _)| bar == word);
         assert!(
