@@ -84,7 +84,7 @@ impl<'a> Bench<'a> {
         })
     }
 
-    fn await_address(&self) -> Result<()> {
+    pub(super) fn await_address(&self) -> Result<()> {
         let [ours, theirs] = IP;
         let script = format!(
             "wait_active; ipoib_up {ours}/24; ip neighbour flush dev ib0; until_true ping -q -c 1 -W 2 {theirs}"
@@ -93,12 +93,16 @@ impl<'a> Bench<'a> {
     }
 
     pub(super) fn rping(&self, firmware: &Firmware) -> Result<()> {
+        self.rping_times(firmware, PINGS)
+    }
+
+    pub(super) fn rping_times(&self, firmware: &Firmware, pings: u64) -> Result<()> {
         self.await_address()?;
-        let rping = format!("rping -c -V -a {} -C {PINGS} -S {PING_BYTES}", IP[1]);
+        let rping = format!("rping -c -V -a {} -C {pings} -S {PING_BYTES}", IP[1]);
         self.sim
-            .expect_payload([PINGS * PING_BYTES; 2], || self.linux.run(rping))?;
+            .expect_payload([pings * PING_BYTES; 2], || self.linux.run(rping))?;
         firmware
-            .wait_for(&format!("answered {PINGS} pings"), 1)
+            .wait_for(&format!("answered {pings} pings"), 1)
             .map(drop)
     }
 

@@ -13,6 +13,7 @@ mod fuzz;
 mod idle;
 mod interop;
 mod interop_ip;
+mod interrupts;
 mod ip_peer;
 mod kernel_client;
 mod linux;
@@ -65,6 +66,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("storage", "remote disks of stock targets: [ib|roce|nvmet|tgtd|lio|vfio|command|firmware]...", storage::run).with_arguments(),
     Scenario::new("uefi-boot", "Debian boots from a remote disk: [ib|roce|nvmet|tgtd|lio]...", uefi_boot::run).with_arguments(),
     Scenario::new("storage-bench", "the cost of a remote read, beside Linux's initiators: [nvmet|tgtd|lio]...", storage::bench::run).with_arguments(),
+    Scenario::new("interrupts", "programs that sleep until the card interrupts: [embassy|tokio]...", interrupts::run).with_arguments(),
     Scenario::new("bench", "instructions and bus traffic beside rdma-core's, for the same work", bench::run),
     Scenario::new("footprint", "the code, RAM, stack and DMA memory of a ping image", footprint::run),
 
