@@ -1,4 +1,4 @@
-//! The driver's lock-free lists under loom's interleavings and memory orders.
+//! The driver's lock-free lists and its arming under loom's interleavings and memory orders.
 //!
 //! Their own source files are built here, over loom's atomics.
 
@@ -15,6 +15,14 @@ mod worklist;
 
 #[path = "../../mlx4-driver/src/owned/list.rs"]
 mod list;
+
+#[expect(dead_code, reason = "only what races is tested here")]
+#[path = "../../mlx4-driver/src/verbs/arming.rs"]
+mod arming;
+
+#[expect(dead_code, reason = "only what races is tested here")]
+#[path = "../../mlx4-driver/src/owned/sleeper.rs"]
+mod sleeper;
 
 /// What `list` knows of a resource, and a fact that its last user has left in it.
 #[derive(Default)]
@@ -131,5 +139,43 @@ fn each_dropped_resource_is_taken_once_and_after_its_last_use() {
         let mut taken = [race(&shared, last_use, sweep), sweep(&shared)].concat();
         taken.sort();
         assert_eq!(taken, shared.1.each_ref().map(NonNull::from));
+    });
+}
+
+/// Work that one thread leaves as another looks for it and falls asleep.
+fn no_sleep_on_work<S: Default + 'static>(wake: fn(&S) -> bool, fall_asleep: fn(&S) -> bool) {
+    model(move || {
+        let shared = Arc::new((S::default(), AtomicBool::new(false)));
+        let other = shared.clone();
+        let sleeper = thread::spawn(move || fall_asleep(&other.0) && !other.1.load(Relaxed));
+        shared.1.store(true, Relaxed);
+        let is_woken = wake(&shared.0);
+        assert!(!sleeper.join().unwrap() || is_woken);
+    });
+}
+
+#[test]
+fn a_device_sees_a_handle_s_work_or_is_woken() {
+    no_sleep_on_work(sleeper::Sleeper::stir, sleeper::Sleeper::fall_asleep);
+}
+
+#[test]
+fn a_poller_sees_an_announcement_or_is_woken() {
+    no_sleep_on_work(arming::Arming::take_sleeper, |cq| {
+        cq.request(arming::Purpose::Notifier);
+        true
+    });
+}
+
+#[test]
+fn a_request_is_answered_by_the_event_under_way_or_rings_with_the_next_sequence() {
+    model(|| {
+        let cq = Arc::new(arming::Arming::default());
+        cq.open(true);
+        assert_eq!(cq.request(arming::Purpose::Interrupt), Some(0));
+        let other = cq.clone();
+        let poller = thread::spawn(move || other.request(arming::Purpose::Event));
+        let is_reported = cq.fire().is_reported();
+        assert_eq!(poller.join().unwrap(), (!is_reported).then_some(1));
     });
 }

@@ -24,6 +24,8 @@ mod private_data;
 mod refusals;
 mod request_bursts;
 mod scale;
+#[cfg(target_os = "linux")]
+mod sleeping;
 mod soak;
 mod subnet_manager;
 mod switches;

@@ -14,6 +14,8 @@ mod reliability;
 mod report;
 mod rig;
 mod storage;
+#[cfg(target_os = "linux")]
+mod sleeping;
 mod subnet_manager;
 mod testing;
 mod troubleshooting;

@@ -30,18 +30,16 @@ impl<P: Platform> Device<P> {
             now
         } else if !self.hca.has_interrupts() {
             until.min(now + POLLED_INTERVAL)
-        } else if self.may_sleep(now, until) {
+        } else if until > now && self.may_sleep(now) {
             until
         } else {
             now
         }
     }
 
-    fn may_sleep(&mut self, now: Instant, until: Instant) -> bool {
+    fn may_sleep(&mut self, now: Instant) -> bool {
         let hca = &mut self.hca;
-        until > now
-            && (hca.phase() != Phase::Running || hca.arm(now))
-            && hca.home.sleeper().fall_asleep()
+        (hca.phase() != Phase::Running || hca.arm(now)) && hca.home.sleeper().fall_asleep()
     }
 
     /// Gives the CPU away until `until` at the latest.
@@ -49,19 +47,17 @@ impl<P: Platform> Device<P> {
     /// It ends at an event, at a completion in any queue set, and when the
     /// [notifier](Self::notifier) is raised. Without interrupts it ends within about a millisecond.
     pub fn sleep(&mut self, until: Instant) -> Result<(), Error> {
-        if !self.hca.has_interrupts() {
+        let now = self.hca.has_interrupts().then(|| self.now());
+        let Some(now) = now.filter(|&now| now < until) else {
             self.hca.platform.pause(until);
             return Ok(());
-        }
-        let now = self.now();
-        match (self.may_sleep(now, until), self.notifier()) {
-            (true, Some(notifier)) => {
-                notifier.wait(until);
-                self.hca.wake_up();
-            }
+        };
+        match (self.may_sleep(now), self.notifier()) {
+            (true, Some(notifier)) => _ = notifier.wait(until),
             // A simulation's time passes only here.
             _ => self.hca.platform.pause(now),
         }
+        self.hca.wake_up();
         Ok(())
     }
 

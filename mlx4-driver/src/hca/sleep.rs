@@ -13,8 +13,6 @@ use crate::verbs::arming::{Answered, Purpose};
 use crate::verbs::cqe::arm_doorbell;
 use crate::{CqNumber, Error, Event, Profile};
 
-/// How often a set that is being polled is armed all the same, to learn on which thread that is.
-const LOOKS_BETWEEN_ARMING: u8 = 32;
 /// How long a set that another thread polls is left alone, since it may come back.
 const ELSEWHERE_FOR: Duration = Duration::from_millis(100);
 
@@ -22,9 +20,9 @@ const ELSEWHERE_FOR: Duration = Duration::from_millis(100);
 enum Standing {
     /// Not on the list: armed, or not ours to arm.
     Unlisted,
-    /// It is to be armed once its poller stops taking completions, which it has at this many looks.
-    Active(u8),
-    /// Armed at the last look.
+    /// It is to be armed once its poller stops taking completions.
+    Active,
+    /// Armed at the last look, and listed only until it is known who polls it.
     Armed,
     /// It has had an event, and the program has perhaps not had its turn since.
     Fired,
@@ -37,7 +35,7 @@ enum Standing {
 #[derive(Clone, Copy)]
 struct Watched {
     standing: Standing,
-    /// Its poller's consumer index at the last look.
+    /// Its poller's consumer index when it was last seen unarmed. An event is for an entry from there on.
     consumed: u32,
 }
 
@@ -150,7 +148,7 @@ impl<P: Platform> Hca<P> {
         let position = self.position(Number::cq(number));
         if let Some(watchlist) = self.watchlist.as_mut().filter(|_| P::INTERRUPTS) {
             watchlist.sets[position].consumed = 0;
-            watchlist.list(position, Standing::Active(0));
+            watchlist.list(position, Standing::Active);
         }
     }
 
@@ -212,14 +210,15 @@ impl<P: Platform> Hca<P> {
         // One entry may stand for many completions, so a poller can be busy and consume nothing.
         let is_mid_entry = signals.take_busy();
         let consumed = signals.consumed();
+        if set.standing == Standing::Elsewhere && !retries {
+            return (Standing::Elsewhere, false);
+        } else if signals.arming.is_armed() {
+            return (Standing::Unlisted, is_mid_entry);
+        }
         let has_moved = core::mem::replace(&mut set.consumed, consumed) != consumed;
         match set.standing {
-            Standing::Elsewhere if !retries => return (Standing::Elsewhere, false),
-            _ if signals.arming.is_armed() => return (Standing::Unlisted, is_mid_entry),
             Standing::Elsewhere => {}
-            Standing::Active(LOOKS_BETWEEN_ARMING..) if has_moved => {}
-            Standing::Active(looks) if has_moved => return (Standing::Active(looks + 1), true),
-            _ if has_moved || is_mid_entry => return (Standing::Active(0), true),
+            _ if has_moved || is_mid_entry => return (Standing::Active, true),
             Standing::Fired => return (Standing::Neglected, true),
             Standing::Neglected => return (Standing::Neglected, false),
             _ => {}
@@ -227,7 +226,7 @@ impl<P: Platform> Hca<P> {
         // The card fires at once if an entry lies beyond the index, so none can slip in between.
         match self.arm_cq(position, Purpose::Interrupt) {
             Ok(()) => (Standing::Armed, is_mid_entry),
-            Err(_) => (Standing::Active(0), true),
+            Err(_) => (Standing::Active, true),
         }
     }
 
@@ -236,11 +235,7 @@ impl<P: Platform> Hca<P> {
         self.home.sleeper().wake_up();
         self.review_sets(
             |hca, position, set| match &hca.tables.queues.cqs[position] {
-                Some(cq)
-                    if set.standing == Standing::Armed && cq.signals.consumed() != set.consumed =>
-                {
-                    Standing::Elsewhere
-                }
+                Some(cq) if cq.signals.consumed() != set.consumed => Standing::Elsewhere,
                 _ => set.standing,
             },
         );

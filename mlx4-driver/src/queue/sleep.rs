@@ -107,10 +107,9 @@ impl<P: Platform> QueueSet<P> {
             return false;
         }
         self.request(Purpose::Notifier);
-        // The card tells of an entry that came before the doorbell, but the device does not repeat
-        // an announcement.
+        // The device does not repeat what it announced before that.
         self.tidy();
-        self.abandoned.is_empty() && self.draining.is_none()
+        self.cq.ring.peek(&self.cq.bus).is_none() && self.draining.is_none()
     }
 
     /// Sleeps until there is something to poll, its [notifier](Self::notifier) is raised, or
