@@ -9,7 +9,8 @@ mod runtime;
 use core::net::Ipv6Addr;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use bareverbs::{Address, AsyncNode};
+use bareverbs::Address;
+use bareverbs::asynch::AsyncNode;
 use bareverbs_apps::ping::{DEFAULT_PORT, Event, Server};
 use bareverbs_qemu_virt::{SleepingCard, entry, interrupts, or_exit, programs, sleeping_card};
 use defmt::info;
