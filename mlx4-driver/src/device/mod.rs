@@ -99,6 +99,9 @@ impl<P: Platform> Device<P> {
     }
 
     fn run_task(&mut self, now: Instant) -> Instant {
+        if P::INTERRUPTS {
+            self.hca.home.sleeper().take_work();
+        }
         // A platform or the destructor of adopted memory may panic, and the card must still stop.
         if self.task.has_panicked()
             && let Ok(task) = control::spawn(&mut *self.hca.platform)

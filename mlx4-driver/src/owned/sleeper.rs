@@ -3,10 +3,11 @@
 use super::atomic::AtomicU8;
 use super::atomic::Ordering::{AcqRel, Relaxed};
 
-const AWAKE: u8 = 0;
-const ASLEEP: u8 = 1;
+const ASLEEP: u8 = 1 << 0;
 /// A handle has left work for a poll.
-const STIRRED: u8 = 2;
+const WORK: u8 = 1 << 1;
+/// The program has more to take than the card shows.
+const TURN: u8 = 1 << 2;
 
 /// Spares handles on other cores a system call unless their device sleeps.
 #[derive(Default)]
@@ -15,15 +16,28 @@ pub(crate) struct Sleeper(AtomicU8);
 impl Sleeper {
     /// Follows the leaving of work. Says whether the caller must wake the device.
     pub(crate) fn stir(&self) -> bool {
-        self.0.swap(STIRRED, AcqRel) == ASLEEP
+        self.0.fetch_or(WORK, AcqRel) == ASLEEP
     }
 
-    /// Says whether the device may sleep: no work has been left since the last call.
+    /// Likewise, but no poll makes up for it: the next sleep is skipped in any case.
+    pub(crate) fn ask_for_turn(&self) -> bool {
+        self.0.fetch_or(TURN, AcqRel) == ASLEEP
+    }
+
+    /// Comes before a poll looks for the work that has been left.
+    pub(crate) fn take_work(&self) {
+        // Whoever set it has raised the notifier, if the device was asleep.
+        _ = (self.0).fetch_update(AcqRel, Relaxed, |state| {
+            (state & WORK != 0).then_some(state & TURN)
+        });
+    }
+
+    /// Says whether the device may sleep.
     pub(crate) fn fall_asleep(&self) -> bool {
-        self.0.swap(ASLEEP, AcqRel) != STIRRED
+        self.0.swap(ASLEEP, AcqRel) & !ASLEEP == 0
     }
 
     pub(crate) fn wake_up(&self) {
-        _ = self.0.compare_exchange(ASLEEP, AWAKE, Relaxed, Relaxed);
+        self.0.fetch_and(!ASLEEP, Relaxed);
     }
 }

@@ -137,8 +137,11 @@ impl<P: Platform> QueueSet<P> {
         if P::INTERRUPTS && signals.wakes_device() {
             signals.note_busy();
             // Otherwise the device looks at the set anyway.
-            if signals.arming.is_armed() || !signals.arming.is_open() {
-                self.home.wake();
+            if (signals.arming.is_armed() || !signals.arming.is_open())
+                && self.home.sleeper().ask_for_turn()
+                && let Some(notifier) = self.home.notifier()
+            {
+                notifier.notify();
             }
         }
     }

@@ -94,7 +94,8 @@ fn an_idle_node_polls_at_most_20_times_a_second_even_with_completions_that_nobod
     let (mut client, mut server) = connected(&mut pair, &Options::new(), 10);
     let mut expect_quiet = |sim: &Simulation| {
         // Long enough for keep-alive checks, and for the server's sweeps of the subnet.
-        let polls = |node: &mut SimNode| (0..12).map(|_| polls_in_a_second(node) - 1).sum::<u32>();
+        let end = sim.now() + 12 * SECOND;
+        let polls = |node: &mut SimNode| run_loop(node, |node| node.now() < end);
         let polls = sim.run_both(|| polls(&mut pair.client), || polls(&mut pair.server));
         assert!(polls.0.max(polls.1) <= 12 * 20, "{polls:?}");
     };
