@@ -16,7 +16,9 @@ pub(crate) const ENTRY_BYTES: u16 = size_of::<MgmEntry>() as u16;
 pub(crate) const BUCKETS: u16 = 128;
 pub(crate) const TABLE_ENTRIES: u16 = 2 * BUCKETS;
 /// What fits in the smallest entry that Linux allows.
-const MEMBERS_PER_GROUP: usize = 24;
+pub(crate) const MEMBERS_PER_GROUP: usize = 24;
+/// In a member's word: it does not get what it has sent itself.
+const BLOCK_LOOPBACK_SHIFT: u32 = 30;
 const NEXT_SHIFT: u32 = 6;
 const PROTOCOL_SHIFT: u32 = 30;
 
@@ -53,6 +55,7 @@ impl SteeringRequest {
         let members = qpns.iter().map(move |qpn| Membership {
             address: Gid::new(self.entry.address),
             ethernet: word >> PROTOCOL_SHIFT == 1,
+            blocks_loopback: false,
             qpn: Qpn::new(qpn.get()),
         });
         (self.kind.get() & 0xfff == Opcode::WriteMcg.code()).then_some(members)
@@ -64,11 +67,12 @@ impl SteeringRequest {
 }
 
 /// A queue pair's wish to receive what is sent to an address.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(crate) struct Membership {
     pub(crate) address: Gid,
     /// Whether `address` holds a port and a MAC address rather than a GID.
     pub(crate) ethernet: bool,
+    pub(crate) blocks_loopback: bool,
     pub(crate) qpn: Qpn,
 }
 
@@ -126,7 +130,12 @@ impl Groups {
     }
 
     fn find(&self, membership: &Membership) -> Option<usize> {
-        let matches = |member: &Member| member.membership == *membership;
+        let matches = |Member {
+                           membership: own, ..
+                       }: &Member| {
+            (own.qpn, own.ethernet) == (membership.qpn, membership.ethernet)
+                && own.address == membership.address
+        };
         let mut members = self.members.iter();
         members.position(|member| member.as_ref().is_some_and(matches))
     }
@@ -140,7 +149,8 @@ impl Groups {
             count += 1;
             let protocol = u32::from(member.membership.ethernet) << PROTOCOL_SHIFT;
             let next = self.after(member.bucket, entry).unwrap_or(0);
-            *slot = member.membership.qpn.get().into();
+            let blocks = u32::from(member.membership.blocks_loopback) << BLOCK_LOOPBACK_SHIFT;
+            *slot = (member.membership.qpn.get() | blocks).into();
             layout.address = member.membership.address.octets();
             layout.protocol_and_count = (protocol | count).into();
             layout.next = (u32::from(next) << NEXT_SHIFT).into();

@@ -16,7 +16,6 @@
 //! | [`abi`], `card`, `error`, `lock` | C's types; any platform as one type; causes; a spin lock |
 
 #![no_std]
-#![allow(dead_code)] // Until the calls have landed.
 #![allow(
     clippy::missing_safety_doc,
     reason = "the contracts are those of the C interfaces"

@@ -292,6 +292,7 @@ impl<P: Platform> Device<P> {
         let membership = Membership {
             address: Gid::new([0, 0, 0, 0, 0, port.get(), 0, kind, 0, 0, a, b, c, d, e, f]),
             ethernet: true,
+            blocks_loopback: false,
             qpn,
         };
         Ok(self

@@ -7,6 +7,9 @@ use crate::mcg::Membership;
 use crate::{Device, Error, Feature, Gid, Pending, Qpn, ResourceKind};
 
 impl<P: Platform> Device<P> {
+    /// How many queue pairs can be attached to one group.
+    pub const GROUP_MEMBERS: usize = crate::mcg::MEMBERS_PER_GROUP;
+
     /// Has the datagram queue pair `qpn` receive what is sent to `group`.
     ///
     /// This tells only the card: on InfiniBand the port must also join the group through the
@@ -15,6 +18,18 @@ impl<P: Platform> Device<P> {
     #[doc(alias = "ibv_attach_mcast")]
     pub fn attach_multicast(&mut self, qpn: Qpn, group: Gid) -> Result<Pending<()>, Error> {
         let membership = self.group_membership(qpn, group)?;
+        self.join(membership)
+    }
+
+    /// As [`attach_multicast`](Self::attach_multicast), but without what `qpn` sends itself.
+    #[doc(alias = "IBV_QP_CREATE_BLOCK_SELF_MCAST_LB")]
+    pub fn attach_multicast_from_others(
+        &mut self,
+        qpn: Qpn,
+        group: Gid,
+    ) -> Result<Pending<()>, Error> {
+        let mut membership = self.group_membership(qpn, group)?;
+        membership.blocks_loopback = true;
         self.join(membership)
     }
 
@@ -35,6 +50,7 @@ impl<P: Platform> Device<P> {
         Ok(Membership {
             address: group,
             ethernet: false,
+            blocks_loopback: false,
             qpn,
         })
     }

@@ -53,6 +53,7 @@ pub(crate) struct MessageFields {
 }
 
 impl MessageFields {
+    #[inline]
     pub(crate) fn source(&self) -> GMlpathRqpn {
         GMlpathRqpn(self.g_mlpath_rqpn.get())
     }
@@ -72,14 +73,25 @@ impl MessageFields {
     }
 }
 
-#[bitfield(u32, order = Msb)]
-pub(crate) struct GMlpathRqpn {
-    pub(crate) has_grh: bool,
-    #[bits(7)]
-    pub(crate) path_bits: u8,
+#[derive(Clone, Copy)]
+pub(crate) struct GMlpathRqpn(u32);
+
+impl GMlpathRqpn {
+    #[inline]
+    pub(crate) fn has_grh(self) -> bool {
+        self.0 >> 31 != 0
+    }
+
+    #[inline]
+    pub(crate) fn path_bits(self) -> u8 {
+        (self.0 >> 24) as u8 % 128
+    }
+
     /// The sender's queue pair, or with XRC our shared receive queue.
-    #[bits(24)]
-    pub(crate) rqpn: u32,
+    #[inline]
+    pub(crate) fn rqpn(self) -> u32 {
+        self.0 & NUMBER_MASK
+    }
 }
 
 /// The first word of a CQE, left in the card's byte order.
@@ -92,6 +104,7 @@ impl VlanMyQpn {
         u32::from_be(self.0) & NUMBER_MASK
     }
 
+    #[inline]
     pub(crate) fn has_vlan(self) -> bool {
         const CVLAN_PRESENT: u32 = 1 << 29;
         u32::from_be(self.0) & CVLAN_PRESENT != 0
@@ -107,6 +120,7 @@ pub(crate) mod opcode {
     pub(crate) const MASK: u8 = 0x1f;
 
     pub(crate) const RECV_RDMA_WRITE_IMM: u8 = 0x00;
+    pub(crate) const RECV_SEND: u8 = 0x01;
     pub(crate) const RECV_SEND_IMM: u8 = 0x02;
     pub(crate) const RECV_SEND_INVAL: u8 = 0x03;
     pub(crate) const RESIZE: u8 = 0x16;
@@ -143,10 +157,12 @@ impl<'a, B: Bus> Cqe<'a, B> {
         Some(Self { entry, sr_opcode })
     }
 
+    #[inline]
     pub(crate) fn is_send(&self) -> bool {
         self.sr_opcode & opcode::IS_SEND != 0
     }
 
+    #[inline]
     pub(crate) fn opcode(&self) -> u8 {
         self.sr_opcode & opcode::MASK
     }

@@ -268,6 +268,7 @@ impl<T> SendQueue<T> {
     }
 
     /// How many requests are older than the one whose CQE has `wqe_index`, if that is outstanding.
+    #[inline]
     pub(crate) fn older_than(&self, wqe_index: u16) -> Option<u32> {
         let tail = self.wq.tail;
         let had_it =

@@ -1,7 +1,6 @@
 //! What a CQE says.
 
 use bareverbs_hal::Bus;
-use bitfield_struct::bitfield;
 
 use super::cqe::{Cqe, MessageFields, VlanMyQpn, opcode};
 use super::wqe::Opcode;
@@ -11,6 +10,9 @@ use crate::{Lid, MacAddress, Qpn, RemoteKey, SrqNumber};
 /// The bytes at the start of every datagram received, whether or not it had a global route header.
 /// An IPv4 header takes the last 20 of them. Those of a [`Buffer`](crate::Buffer) that hold no header are zero.
 pub const GRH_LEN: usize = 40;
+
+/// Above them is the service level, whose upper three bits are the priority on Ethernet.
+const VID_BITS: u32 = 12;
 
 described! {
     /// What a request did, as its completion entry says.
@@ -30,28 +32,32 @@ described! {
 }
 
 impl CompletionOpcode {
+    #[inline]
     pub(crate) fn new(sr_opcode: u8) -> Option<Self> {
         use CompletionOpcode::*;
-        const SENDS: &[(Opcode, CompletionOpcode)] = &[
-            (Opcode::Send, Send),
-            (Opcode::SendImm, Send),
-            (Opcode::SendInval, Send),
-            (Opcode::RdmaWrite, Write),
-            (Opcode::RdmaWriteImm, Write),
-            (Opcode::RdmaRead, Read),
-            (Opcode::AtomicCs, CompareSwap),
-            (Opcode::AtomicFa, FetchAdd),
-            (Opcode::BindMw, Bind),
-            (Opcode::Fmr, FastRegister),
-            (Opcode::LocalInval, Invalidate),
-        ];
-        match sr_opcode {
-            opcode::RECV_RDMA_WRITE_IMM => Some(ReceiveWrite),
-            code if opcode::RECEIVED.contains(&code) => Some(Receive),
-            code => SENDS
-                .iter()
-                .find_map(|&(wqe, done)| (opcode::IS_SEND | wqe as u8 == code).then_some(done)),
-        }
+        const ALL: [Option<CompletionOpcode>; 0x60] = {
+            const fn sent(wqe: Opcode) -> usize {
+                (opcode::IS_SEND | wqe as u8) as usize
+            }
+            let mut all = [None; _];
+            all[opcode::RECV_RDMA_WRITE_IMM as usize] = Some(ReceiveWrite);
+            all[opcode::RECV_SEND as usize] = Some(Receive);
+            all[opcode::RECV_SEND_IMM as usize] = Some(Receive);
+            all[opcode::RECV_SEND_INVAL as usize] = Some(Receive);
+            all[sent(Opcode::Send)] = Some(Send);
+            all[sent(Opcode::SendImm)] = Some(Send);
+            all[sent(Opcode::SendInval)] = Some(Send);
+            all[sent(Opcode::RdmaWrite)] = Some(Write);
+            all[sent(Opcode::RdmaWriteImm)] = Some(Write);
+            all[sent(Opcode::RdmaRead)] = Some(Read);
+            all[sent(Opcode::AtomicCs)] = Some(CompareSwap);
+            all[sent(Opcode::AtomicFa)] = Some(FetchAdd);
+            all[sent(Opcode::BindMw)] = Some(Bind);
+            all[sent(Opcode::Fmr)] = Some(FastRegister);
+            all[sent(Opcode::LocalInval)] = Some(Invalidate);
+            all
+        };
+        *ALL.get(usize::from(sr_opcode))?
     }
 }
 
@@ -84,6 +90,7 @@ pub struct Wc {
 }
 
 impl Wc {
+    #[inline]
     pub(super) fn new(cqe: &Cqe<'_, impl Bus>) -> Self {
         use CompletionOpcode::*;
         let (qpn, message) = (cqe.vlan_my_qpn().qpn(), cqe.message());
@@ -95,7 +102,9 @@ impl Wc {
             qpn: Qpn::new(qpn),
             xrc_srq: is_xrc.then(|| SrqNumber::new(message.source().rqpn())),
             is_receive: !cqe.is_send(),
-            status: opcode.map(drop).ok_or(Failure::from_syndrome(syndrome)),
+            status: opcode
+                .map(drop)
+                .ok_or_else(|| Failure::from_syndrome(syndrome)),
             vendor_syndrome,
             opcode,
             len: match opcode {
@@ -127,18 +136,21 @@ impl Sender {
     }
 
     /// The sending queue pair.
+    #[inline]
     #[must_use]
     pub fn qpn(&self) -> Qpn {
         Qpn::new(self.message.source().rqpn())
     }
 
     /// Whether the first [`GRH_LEN`] bytes received hold a header.
+    #[inline]
     #[must_use]
     pub fn is_global(&self) -> bool {
         self.message.source().has_grh()
     }
 
     /// InfiniBand: the sender's LID.
+    #[inline]
     #[must_use]
     pub fn lid(&self) -> Lid {
         let [high, low, ..] = self.message.smac;
@@ -146,12 +158,14 @@ impl Sender {
     }
 
     /// InfiniBand: the service level.
+    #[inline]
     #[must_use]
     pub fn service_level(&self) -> u8 {
-        SlVid(self.message.sl_vid.get()).sl()
+        (self.message.sl_vid.get() >> VID_BITS) as u8
     }
 
     /// InfiniBand: the low bits of our own LID that the datagram was sent to.
+    #[inline]
     #[must_use]
     pub fn path_bits(&self) -> u8 {
         self.message.source().path_bits()
@@ -173,21 +187,14 @@ impl Sender {
     /// Ethernet: the VLAN, if the frame was tagged.
     #[must_use]
     pub fn vlan(&self) -> Option<u16> {
-        self.tagged.then(|| SlVid(self.message.sl_vid.get()).vid())
+        self.tagged
+            .then(|| self.message.sl_vid.get() % (1 << VID_BITS))
     }
 
     /// Ethernet: the priority.
+    #[inline]
     #[must_use]
     pub fn priority(&self) -> u8 {
         self.service_level() >> 1
     }
-}
-
-#[bitfield(u16, order = Msb)]
-struct SlVid {
-    /// On Ethernet the priority is its upper three bits.
-    #[bits(4)]
-    sl: u8,
-    #[bits(12)]
-    vid: u16,
 }

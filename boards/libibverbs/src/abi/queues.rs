@@ -205,6 +205,7 @@ c_constants! {
         IBV_CQ_INIT_ATTR_MASK_FLAGS = 1,
         IBV_CREATE_CQ_ATTR_SINGLE_THREADED = 1,
         IBV_CQ_ATTR_MODERATE = 1,
+        IBV_QP_CREATE_BLOCK_SELF_MCAST_LB = 2,
     }
 
     u64 {

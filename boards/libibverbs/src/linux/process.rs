@@ -82,7 +82,7 @@ fn start() -> Result<&'static Device> {
         log::error!("{error}");
         Error::new(ENODEV, "the card cannot be started")
     })?;
-    let notifier = None;
+    let notifier = core.node.notifier().cloned();
     let device = &*Box::leak(Box::new(Device::new(core, Host { member, notifier })));
     let spawned = thread::Builder::new()
         .name("bareverbs".into())
@@ -110,10 +110,7 @@ fn serve(device: &Device) {
         let turn = guarded(|| {
             let mut core = device.core.lock();
             let next = core.progress();
-            let (until, now) = (
-                next.min(core.node.now() + Duration::from_millis(1)),
-                core.node.now(),
-            );
+            let (until, now) = (core.node.arm(next), core.node.now());
             drop(core);
             match &device.host.notifier {
                 Some(notifier) if until > now => _ = notifier.wait(until),

@@ -118,6 +118,8 @@ impl Context {
                 };
                 if Arc::strong_count(&object) > 1 || object.abandon(core).is_err() {
                     core.verbs.objects.insert(serial, object);
+                } else {
+                    core::mem::forget(Arc::downgrade(&object));
                 }
             }
             if core.verbs.objects.len() == before {

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | Devices | `context`, `query`, `tables`, `events` |
 //! | Memory and addresses | `memory`, `window`, `ah` |
-//! | Queues | `cq`, `cq_ex`, `srq`, `xrcd`, `qp`, `modify` |
+//! | Queues | `cq`, `cq_ex`, `srq`, `xrcd`, `qp`, `modify`, `multicast` |
 //! | The data path, which takes only the locks of its own queues | `post`, `poll` |
 //! | The life of each object | `object` |
 //! | The rest of the symbols | `names`, `absent` |
@@ -21,6 +21,7 @@ mod cq_ex;
 mod events;
 mod memory;
 pub(crate) mod modify;
+mod multicast;
 mod names;
 mod object;
 mod poll;
@@ -39,8 +40,8 @@ use alloc::vec::Vec;
 use bareverbs::driver::{CqNumber, SrqNumber};
 
 pub use self::{
-    absent::*, ah::*, context::*, cq::*, cq_ex::*, events::*, memory::*, modify::*, names::*,
-    poll::*, post::*, qp::*, query::*, srq::*, tables::*, window::*, xrcd::*,
+    absent::*, ah::*, context::*, cq::*, cq_ex::*, events::*, memory::*, modify::*, multicast::*,
+    names::*, poll::*, post::*, qp::*, query::*, srq::*, tables::*, window::*, xrcd::*,
 };
 use object::{Live, Object};
 

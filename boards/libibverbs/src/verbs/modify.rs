@@ -149,7 +149,12 @@ fn modify(qp: &Object<Qp>, attr: &ibv_qp_attr, mask: c_int) -> Result<()> {
     }
     let stays_reset = (old.qp_state, new.qp_state) == (IBV_QPS_RESET, IBV_QPS_RESET);
     let changes = driver_mask(mask | (IBV_QP_STATE * c_int::from(stays_reset)));
-    core.run(|device| device.modify_qp(qp.queues.name, &attributes, changes))?;
+    let fails = changes == QpMask::STATE && new.qp_state == IBV_QPS_ERR;
+    core.run(|device| match fails && old.qp_state != IBV_QPS_RESET {
+        // This also does for one that the driver has taken back from the card.
+        true => device.flush_qp(qp.queues.name),
+        false => device.modify_qp(qp.queues.name, &attributes, changes),
+    })?;
 
     if new.qp_state == IBV_QPS_RESET {
         qp.purge();
@@ -199,13 +204,12 @@ pub unsafe extern "C" fn ibv_modify_qp(
 /// What has been set, with what the card has made of it since.
 fn describe(set: ibv_qp_attr, card: &QpStatus) -> ibv_qp_attr {
     let state = STATES.iter().position(|&state| state == card.state);
-    let qp_state = state.map_or(IBV_QPS_SQD, |code| code as u32);
-    if qp_state == IBV_QPS_RESET {
-        return ibv_qp_attr {
-            cap: set.cap,
-            ..Default::default()
-        };
-    }
+    let qp_state = match state.map_or(IBV_QPS_SQD, |code| code as u32) {
+        IBV_QPS_RESET if set.qp_state == IBV_QPS_RESET => return set,
+        // The driver has taken it back, since its CQ or the card has failed.
+        IBV_QPS_RESET => IBV_QPS_ERR,
+        state => state,
+    };
     ibv_qp_attr {
         qp_state,
         cur_qp_state: qp_state,

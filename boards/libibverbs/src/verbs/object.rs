@@ -3,7 +3,7 @@
 //! The device's table holds one reference for the program, and each object that depends on it
 //! another. So it is busy exactly while it has more than one.
 
-use alloc::sync::Arc;
+use alloc::sync::{Arc, Weak};
 use core::cell::UnsafeCell;
 use core::ops::Deref;
 use core::sync::atomic::AtomicI32;
@@ -43,6 +43,17 @@ pub(crate) struct Object<T: Kind> {
 unsafe impl<T: Kind> Send for Object<T> {}
 // SAFETY: as above.
 unsafe impl<T: Kind> Sync for Object<T> {}
+
+/// The serial of an object that went with its context. Programs destroy such objects afterwards, and
+/// get away with it, so the memory stays until then.
+const ORPHAN: u64 = 0;
+
+impl<T: Kind> Drop for Object<T> {
+    fn drop(&mut self) {
+        // SAFETY: it is writable. Being dropped, it would not otherwise count as read again.
+        unsafe { (&raw mut self.serial).write_volatile(ORPHAN) };
+    }
+}
 
 impl<T: Kind> Deref for Object<T> {
     type Target = T;
@@ -141,8 +152,15 @@ impl<T: Kind> Object<T> {
     ///
     /// As for [`get`](Self::get).
     pub(super) unsafe fn destroy(handle: *mut T::C) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let object = unsafe { Self::get(handle) }?;
+        // SAFETY: the caller's promise. What is left of an orphan is held by one weak reference.
+        let object = unsafe {
+            let own = handle.cast::<Self>();
+            if !own.is_null() && (&raw const (*own).serial).read() == ORPHAN {
+                drop(Weak::from_raw(own));
+                return Ok(());
+            }
+            Self::get(handle)?
+        };
         let Ok(mut core) = object.lock_device() else {
             // A child's copy stands for nothing.
             return Ok(());

@@ -1,4 +1,4 @@
-//! Making and destroying queue pairs, and their multicast groups.
+//! Making and destroying queue pairs.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -6,7 +6,7 @@ use core::ffi::c_int;
 
 use bareverbs::driver::queue::{self, QpOptions};
 use bareverbs::driver::verbs::QueuePair;
-use bareverbs::driver::{self, Lid, QKey};
+use bareverbs::driver::{self, QKey};
 use bareverbs::{DeviceError, Gid, PortNumber};
 
 use super::object::{Kind, Object};
@@ -35,7 +35,9 @@ pub(super) struct Queues {
     pub(super) name: queue::Qp,
     /// Its sizes, and the attributes that have been set.
     settings: SpinLock<ibv_qp_attr>,
-    groups: SpinLock<Vec<Gid>>,
+    pub(super) groups: SpinLock<Vec<Gid>>,
+    /// It does not get what it sends to a group itself.
+    pub(super) blocks_loopback: bool,
 }
 
 pub(super) struct Qp {
@@ -245,6 +247,7 @@ unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> R
             ..Default::default()
         }),
         groups: SpinLock::default(),
+        blocks_loopback: attr.create_flags != 0,
     });
     (links.cqs.iter()).for_each(|cq| cq.poller.lock().add(name.number().get(), &queues));
     let c = ibv_qp {
@@ -286,8 +289,9 @@ pub unsafe extern "C" fn ibv_create_qp_ex(
     // SAFETY: the program's promise.
     call::pointer("ibv_create_qp_ex", || unsafe {
         let mut all = *call::input(attr)?;
-        let has_flags = all.comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS != 0 && all.create_flags != 0;
-        let why = "ibv_wr_*, offloads and flags of creation are not offered";
+        all.create_flags *= u32::from(all.comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS != 0);
+        let has_flags = all.create_flags & !IBV_QP_CREATE_BLOCK_SELF_MCAST_LB != 0;
+        let why = "ibv_wr_* and Ethernet offloads are not offered";
         ensure(all.comp_mask & !KNOWN == 0 && !has_flags, EOPNOTSUPP, why)?;
         create(context, &mut all).inspect(|_| (*attr).cap = all.cap)
     })
@@ -342,50 +346,4 @@ pub unsafe extern "C" fn ibv_open_qp(
 pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the program's promise.
     call::errno("ibv_destroy_qp", || unsafe { Object::<Qp>::destroy(qp) })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ibv_attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int {
-    call::errno("ibv_attach_mcast", || {
-        // SAFETY: the program's promise.
-        let (qp, group) = unsafe { (Object::<Qp>::get(qp)?, Gid::from(*call::input(gid)?)) };
-        let core = &mut *qp.lock_device()?;
-        let (kind, is_ethernet) = {
-            let work = qp.queues.work.lock();
-            (work.kind, work.is_ethernet)
-        };
-        ensure(
-            kind == IBV_QPT_UD,
-            EINVAL,
-            "only a datagram queue pair can join a group",
-        )?;
-        let is_placed = qp.settings().port_num != 0;
-        ensure(
-            is_ethernet || !is_placed || Lid::new(lid).is_multicast(),
-            EINVAL,
-            "the LID is not a group's",
-        )?;
-        core.run(|device| device.attach_multicast(qp.queues.name.number(), group))?;
-        let mut groups = qp.queues.groups.lock();
-        groups.retain(|&other| other != group);
-        groups.push(group);
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ibv_detach_mcast(
-    qp: *mut ibv_qp,
-    gid: *const ibv_gid,
-    _lid: u16,
-) -> c_int {
-    call::errno("ibv_detach_mcast", || {
-        // SAFETY: the program's promise.
-        let (qp, group) = unsafe { (Object::<Qp>::get(qp)?, Gid::from(*call::input(gid)?)) };
-        let core = &mut *qp.lock_device()?;
-        let detached = core.run(|device| device.detach_multicast(qp.queues.name.number(), group));
-        // A card that has failed has no groups.
-        qp.queues.groups.lock().retain(|&other| other != group);
-        detached
-    })
 }

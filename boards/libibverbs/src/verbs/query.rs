@@ -104,7 +104,7 @@ fn device_attributes(core: &Core) -> ibv_device_attr {
         },
         max_mw: most(MemoryKey) * c_int::from(card.has(Feature::MemoryWindow)),
         max_mcast_grp: most(MulticastAttachment),
-        max_mcast_qp_attach: most(MulticastAttachment),
+        max_mcast_qp_attach: bareverbs::driver::Device::<Card>::GROUP_MEMBERS as c_int,
         max_total_mcast_qp_attach: most(MulticastAttachment),
         max_ah: c_int::MAX,
         max_srq: most(SharedReceiveQueue),

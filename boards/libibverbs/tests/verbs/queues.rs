@@ -187,3 +187,21 @@ fn a_resize_keeps_what_is_waiting_and_an_extended_poll_reads_it() {
         );
     }
 }
+
+#[test]
+fn what_went_with_its_context_can_still_be_destroyed() {
+    unsafe {
+        let rig = Rig::new();
+        let (pd, cq, mr, [qp, _]) = (rig.pd, rig.cq, rig.mr, rig.pair(rig.sizes(IBV_QPT_RC)));
+        drop(rig);
+        assert_eq!(
+            [
+                ibv_destroy_qp(qp),
+                ibv_dereg_mr(mr),
+                ibv_destroy_cq(cq),
+                ibv_dealloc_pd(pd)
+            ],
+            [0; 4]
+        );
+    }
+}

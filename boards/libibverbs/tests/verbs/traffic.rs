@@ -186,6 +186,45 @@ fn a_group_reaches_its_members_and_keeps_them_busy() {
             rig.deliver(a, wr, &[rig.store(0, b"all")]).qp_num,
             (*b).qp_num
         );
+
+        let ibv_qp_init_attr {
+            send_cq,
+            recv_cq,
+            cap,
+            qp_type,
+            ..
+        } = rig.sizes(IBV_QPT_UD);
+        let (comp_mask, create_flags) = (
+            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS,
+            IBV_QP_CREATE_BLOCK_SELF_MCAST_LB,
+        );
+        let mut attr = ibv_qp_init_attr_ex {
+            send_cq,
+            recv_cq,
+            cap,
+            qp_type,
+            comp_mask,
+            create_flags,
+            pd: rig.pd,
+            ..Default::default()
+        };
+        let deaf = made(ibv_create_qp_ex(rig.context, &mut attr));
+        rig.connect(deaf, deaf);
+        assert_eq!(
+            [
+                ibv_attach_mcast(deaf, &way.grh.dgid, way.dlid),
+                receive(deaf, 3, rig.sge(2048, 100)),
+                receive(b, 4, rig.sge(1024, 100))
+            ],
+            [0; 3]
+        );
+        assert_eq!(rig.deliver(deaf, wr, &[]).wr_id, 4);
+        assert_eq!(
+            rig.deliver(a, wr, &[]).wr_id,
+            3,
+            "it hears others, and has not heard itself"
+        );
+
         assert_eq!(ibv_destroy_qp(b), EBUSY);
         assert_eq!(
             [(); 2].map(|()| ibv_detach_mcast(b, &way.grh.dgid, way.dlid)),
