@@ -25,6 +25,8 @@ enum Cause {
 }
 
 impl Error {
+    pub(crate) const PANIC: Self = Self::new(EIO, "the library has panicked");
+
     pub(crate) const fn new(errno: c_int, why: &'static str) -> Self {
         let cause = Cause::Text(why);
         Self { errno, cause }

@@ -31,6 +31,11 @@ impl<T> SpinLock<T> {
         Held(self)
     }
 
+    #[inline]
+    pub(crate) fn try_lock(&self) -> Option<Held<'_, T>> {
+        (!self.is_held.swap(true, Acquire)).then(|| Held(self))
+    }
+
     /// Takes up a hold whose guard was forgotten, as C's calls that begin and end one need.
     ///
     /// # Safety

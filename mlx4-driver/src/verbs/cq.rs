@@ -11,6 +11,7 @@ use super::hardware::RingMemory;
 use super::signal::CqSignals;
 use super::uar::Uar;
 use super::wc::Wc;
+use super::wqe::Opcode;
 use crate::owned::Owned;
 use crate::{Capabilities, CqNumber};
 
@@ -80,12 +81,32 @@ impl<P: Platform> CompletionQueue<P> {
         loop {
             let cqe = self.ring.peek(&self.bus)?;
             if cqe.opcode() != opcode::RESIZE {
-                let wc = Wc::new(&cqe);
+                let wc = Wc::new(&cqe, cqe.sr_opcode);
                 self.ring.consume(1, &self.bus);
                 return Some(wc);
             }
             self.switch_rings();
         }
+    }
+
+    /// A quicker [`poll`](Self::poll) for a plain receive, send or write that has succeeded: `take` is
+    /// compiled for each. Gives `None` if there is no entry, and false if it is left, because it is of
+    /// another kind or `take` has said so.
+    #[inline(always)]
+    pub fn poll_plain(&mut self, mut take: impl FnMut(&Wc) -> bool) -> Option<bool> {
+        const SEND: u8 = opcode::IS_SEND | Opcode::Send as u8;
+        const WRITE: u8 = opcode::IS_SEND | Opcode::RdmaWrite as u8;
+        let cqe = self.ring.peek(&self.bus)?;
+        let is_taken = match cqe.sr_opcode {
+            opcode::RECV_SEND => take(&Wc::new(&cqe, opcode::RECV_SEND)),
+            SEND => take(&Wc::new(&cqe, SEND)),
+            WRITE => take(&Wc::new(&cqe, WRITE)),
+            _ => false,
+        };
+        if is_taken {
+            self.ring.consume(1, &self.bus);
+        }
+        Some(is_taken)
     }
 
     /// Asks for one [`Event::Completion`](crate::Event::Completion), at once if an entry is waiting.

@@ -145,7 +145,13 @@ impl<P: Platform> QueuePair<P> {
             Some(destination) => wqe.store_segment(header, &destination.segment),
             None => wr.opcode.write(wqe),
         }
-        let size = wqe.set_payload(offset, inline, list);
+        let size = match list {
+            [only] if only.len() != 0 => {
+                wqe.set_data_seg(offset, only);
+                offset / wqe::UNIT + 1
+            }
+            _ => wqe.set_payload(offset, inline, list),
+        };
         sq.wq.request(counter).wr_id = wr.id;
         let is_whole = !inline.is_empty() || matches!(wr.opcode, WrOpcode::Read(_));
         if is_whole && is_last && !self.owes_doorbell && size <= sq.max_blue_flame as usize {
@@ -169,24 +175,7 @@ impl<P: Platform> QueuePair<P> {
     ///
     /// As for [`post_send`](Self::post_send); the card may write each segment.
     #[doc(alias = "ibv_post_recv")]
-    #[inline]
     pub unsafe fn post_receive(&mut self, id: u64, list: &[Segment]) -> Result<(), PostError> {
-        let QpParts { rq, hold, .. } = &mut self.qp;
-        match list {
-            &[sge]
-                if sge.len() != 0
-                    && rq.has_single_room()
-                    && hold.signal.is_before(Phase::Draining) =>
-            {
-                rq.post_single::<Segment>(id, sge, |_, _| (), &self.bus);
-                Ok(())
-            }
-            _ => self.post_list(id, list),
-        }
-    }
-
-    #[inline(never)]
-    fn post_list(&mut self, id: u64, list: &[Segment]) -> Result<(), PostError> {
         check_sges(list.len(), self.qp.rq.wq.max_sge())?;
         self.phase()?;
         self.qp.rq.check_room()?;
@@ -194,9 +183,27 @@ impl<P: Platform> QueuePair<P> {
         Ok(())
     }
 
+    /// A quicker [`post_receive`](Self::post_receive) for a connection whose lists have one segment. If it
+    /// gives false it has done nothing, and that call will.
+    ///
+    /// # Safety
+    ///
+    /// As for that call.
+    #[inline]
+    #[must_use]
+    pub unsafe fn post_plain_receive(&mut self, id: u64, segment: Segment) -> bool {
+        let QpParts { rq, hold, .. } = &mut self.qp;
+        let fits =
+            segment.len() != 0 && rq.has_single_room() && hold.signal.is_before(Phase::Draining);
+        if fits {
+            rq.post_single::<Segment>(id, segment, |_, _| (), &self.bus);
+        }
+        fits
+    }
+
     /// Frees the place of the request that `wc` ends, and of the unsignalled sends before it, and
     /// gives its id. `None` if it ends none of this queue pair's own.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, wc: &Wc) -> Option<u64> {
         self.recognise(wc)?;
         let QpParts { sq, rq, .. } = &mut self.qp;
@@ -205,13 +212,15 @@ impl<P: Platform> QueuePair<P> {
             rq.complete(1);
             return Some(rq.wq.request(oldest).wr_id);
         }
-        let counter = sq.wq.tail.wrapping_add(sq.older_than(wc.wqe_index)?);
+        // It has no probes, so each entry has the counter of its request.
+        let older = u32::from(wc.wqe_index.wrapping_sub(sq.wq.tail as u16));
+        let counter = (older < sq.wq.outstanding()).then_some(sq.wq.tail.wrapping_add(older))?;
         sq.wq.tail = counter.wrapping_add(1);
         Some(sq.wq.request(counter).wr_id)
     }
 
     /// Takes note of a failure, if `wc` names this queue pair.
-    #[inline]
+    #[inline(always)]
     pub(super) fn recognise(&self, wc: &Wc) -> Option<()> {
         (wc.qpn == self.handle().number()).then_some(())?;
         if wc.status.is_err_and(|failure| failure != Failure::Flushed) {

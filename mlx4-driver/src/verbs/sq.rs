@@ -268,7 +268,6 @@ impl<T> SendQueue<T> {
     }
 
     /// How many requests are older than the one whose CQE has `wqe_index`, if that is outstanding.
-    #[inline]
     pub(crate) fn older_than(&self, wqe_index: u16) -> Option<u32> {
         let tail = self.wq.tail;
         let had_it =
@@ -353,7 +352,7 @@ impl<B: Bus> SendWqe<'_, B> {
     }
 
     #[inline]
-    fn set_data_seg<E: Sge>(self, offset: usize, element: &E) {
+    pub(crate) fn set_data_seg<E: Sge>(self, offset: usize, element: &E) {
         let sge = element.to_send(self.bus);
         if E::RAW && !offset.is_multiple_of(CHUNK) {
             sge.store_packed(self, offset);

@@ -90,18 +90,20 @@ pub struct Wc {
 }
 
 impl Wc {
-    #[inline]
-    pub(super) fn new(cqe: &Cqe<'_, impl Bus>) -> Self {
+    /// `sr_opcode` is the entry's own, as a constant where that is known.
+    #[inline(always)]
+    pub(super) fn new(cqe: &Cqe<'_, impl Bus>, sr_opcode: u8) -> Self {
         use CompletionOpcode::*;
         let (qpn, message) = (cqe.vlan_my_qpn().qpn(), cqe.message());
-        let opcode = CompletionOpcode::new(cqe.sr_opcode);
+        let opcode = CompletionOpcode::new(sr_opcode);
         let syndromes = opcode.is_none().then(|| cqe.syndromes());
         let (syndrome, vendor_syndrome) = syndromes.unwrap_or_default();
-        let is_xrc = qpn & Qpn::XRC_TARGET != 0 && !cqe.is_send();
+        let is_receive = sr_opcode & opcode::IS_SEND == 0;
+        let is_xrc = qpn & Qpn::XRC_TARGET != 0 && is_receive;
         Self {
             qpn: Qpn::new(qpn),
             xrc_srq: is_xrc.then(|| SrqNumber::new(message.source().rqpn())),
-            is_receive: !cqe.is_send(),
+            is_receive,
             status: opcode
                 .map(drop)
                 .ok_or_else(|| Failure::from_syndrome(syndrome)),
@@ -112,8 +114,8 @@ impl Wc {
                 Some(CompareSwap | FetchAdd) => size_of::<u64>() as u32,
                 _ => 0,
             },
-            immediate: message.immediate(cqe.sr_opcode),
-            invalidated: message.invalidated(cqe.sr_opcode),
+            immediate: message.immediate(sr_opcode),
+            invalidated: message.invalidated(sr_opcode),
             sender: Sender::new(cqe.vlan_my_qpn(), message),
             wqe_index: cqe.wqe_index(),
             syndrome,

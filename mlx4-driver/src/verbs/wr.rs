@@ -89,7 +89,7 @@ impl<'a> SendWr<'a> {
     }
 
     /// Its control segment, and what it asks of a queue pair.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ctrl(&self) -> (CtrlSeg, Verbs) {
         use WrOpcode::*;
         let (opcode, imm, verb) = match self.opcode {
@@ -133,7 +133,7 @@ impl WrOpcode {
     }
 
     /// Where its payload starts on a connection, and the longest that its WQE may be.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn span(&self) -> (usize, usize) {
         const ATOMIC: usize = AFTER_RADDR + size_of::<AtomicSeg>();
         let alone = |bytes| (AFTER_CTRL + bytes, AFTER_CTRL + bytes);
@@ -149,7 +149,7 @@ impl WrOpcode {
     }
 
     /// Stores the segments between the control segment and the payload.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&self, wqe: SendWqe<'_, impl Bus>) {
         let raddr = |remote: RemoteSlice| {
             wqe.store_segment(AFTER_CTRL, &RaddrSeg::new(remote.address, remote.key.get()));

@@ -75,9 +75,9 @@ impl Drop for Uncancellable {
 }
 
 /// Turns a panic into an error.
-#[inline]
+#[inline(always)]
 pub(crate) fn contain<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Error::new(EIO, "the library has panicked")))
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Error::PANIC))
 }
 
 pub(crate) fn set_errno(errno: c_int) {

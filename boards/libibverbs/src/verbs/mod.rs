@@ -20,7 +20,7 @@ mod cq;
 mod cq_ex;
 mod events;
 mod memory;
-pub(crate) mod modify;
+mod modify;
 mod multicast;
 mod names;
 mod object;

@@ -11,7 +11,6 @@ use super::object::Object;
 use super::{Qp, from_access, port_number, to_access, to_path};
 use crate::abi::*;
 use crate::call;
-use crate::device::Core;
 use crate::error::{Error, Result, ensure};
 
 /// In the order of C's codes.
@@ -173,20 +172,6 @@ fn modify(qp: &Object<Qp>, attr: &ibv_qp_attr, mask: c_int) -> Result<()> {
         unsafe { (*qp.c()).state = new.qp_state };
     }
     Ok(())
-}
-
-/// Has the queue pair of this number enter the error state, if the program has it and it has been started.
-pub(crate) fn fail(core: &mut Core, qpn: Qpn) {
-    let Some(qp) = core.verbs.qps(qpn.get()).next() else {
-        return;
-    };
-    if qp.settings().qp_state != IBV_QPS_RESET
-        && core
-            .attempt(|device| device.flush_qp(qp.queues.name))
-            .is_ok()
-    {
-        qp.settings().qp_state = IBV_QPS_ERR;
-    }
 }
 
 #[unsafe(no_mangle)]

@@ -6,7 +6,6 @@ use core::ffi::c_int;
 use core::ptr::NonNull;
 
 use bareverbs::Failure;
-use bareverbs::driver::Qpn;
 use bareverbs::driver::queue::CompletionOpcode;
 use bareverbs::driver::verbs::{CompletionQueue, Wc};
 
@@ -16,14 +15,16 @@ use crate::abi::*;
 use crate::card::Card;
 use crate::{call, sys};
 
+const RECENT: usize = 128;
+
 /// A CQ, and the queues that complete on it.
 pub(super) struct Poller {
     pub(super) ring: CompletionQueue<Card>,
     /// What was taken from the ring before the program asked for it.
     backlog: VecDeque<ibv_wc>,
     qps: BTreeMap<u32, Arc<Queues>>,
-    /// The entry of `qps` that was last looked up.
-    latest: Option<(Qpn, NonNull<Queues>)>,
+    /// Entries of `qps` that have been looked up, by the low bits of their numbers.
+    recent: [Option<NonNull<Queues>>; RECENT],
     pub(super) xrc_srqs: BTreeMap<u32, Arc<SharedQueue>>,
 }
 
@@ -33,7 +34,7 @@ impl Poller {
             ring,
             backlog: VecDeque::new(),
             qps: BTreeMap::new(),
-            latest: None,
+            recent: [None; _],
             xrc_srqs: BTreeMap::new(),
         }
     }
@@ -43,7 +44,7 @@ impl Poller {
     }
 
     pub(super) fn remove(&mut self, qpn: u32) {
-        self.latest = None;
+        self.recent[qpn as usize % RECENT] = None;
         self.qps.remove(&qpn);
     }
 
@@ -72,24 +73,38 @@ impl Poller {
     /// # Safety
     ///
     /// `list` is writable for so many.
-    #[inline(always)]
     unsafe fn take(&mut self, list: *mut ibv_wc, room: usize) -> usize {
         let mut count = 0;
-        while count < room
-            && let Some(wc) = self.ring.poll()
-        {
-            // One that fits no request is passed over, as the driver's own polls do.
-            if let Some((id, is_ethernet)) = self.complete(&wc) {
-                // SAFETY: the caller's promise.
-                unsafe { describe(list.add(count), id, &wc, is_ethernet) };
-                count += 1;
+        while count < room {
+            // SAFETY: the caller's promise.
+            match unsafe { self.take_plain(list.add(count)) } {
+                None => break,
+                Some(true) => count += 1,
+                // SAFETY: likewise.
+                Some(false) => count += usize::from(unsafe { self.take_any(list.add(count)) }),
             }
         }
         count
     }
 
+    /// Takes an entry, and says whether it was a completion. One that fits no request is passed
+    /// over, as the driver's own polls do.
+    ///
+    /// # Safety
+    ///
+    /// `place` is writable.
+    unsafe fn take_any(&mut self, place: *mut ibv_wc) -> bool {
+        let found = self
+            .ring
+            .poll()
+            .and_then(|wc| Some((self.complete(&wc)?, wc)));
+        // SAFETY: the caller's promise.
+        found
+            .map(|((id, is_ethernet), wc)| unsafe { describe(place, id, &wc, is_ethernet) })
+            .is_some()
+    }
+
     /// Frees the place of the request that `wc` ends, and gives its id and its kind of link.
-    #[inline(always)]
     fn complete(&mut self, wc: &Wc) -> Option<(u64, bool)> {
         if let Some(number) = wc.xrc_srq {
             return Some((
@@ -101,12 +116,9 @@ impl Poller {
                 false,
             ));
         }
-        let queues = match self.latest {
-            Some((qpn, queues)) if qpn == wc.qpn => queues,
-            _ => self.look_up(wc.qpn)?,
-        };
-        // SAFETY: `qps` holds it.
-        let mut work = unsafe { queues.as_ref() }.work.lock();
+        let queues = self.qps.get(&wc.qpn.get())?;
+        self.recent[wc.qpn.get() as usize % RECENT] = Some(NonNull::from(&**queues));
+        let mut work = queues.work.lock();
         let id = match &work.srq {
             Some(srq) if wc.is_receive => srq.lock().as_mut()?.complete(wc, Some(&work.qp)),
             _ => work.qp.complete(wc),
@@ -114,11 +126,33 @@ impl Poller {
         Some((id?, work.is_ethernet))
     }
 
-    #[inline(never)]
-    fn look_up(&mut self, qpn: Qpn) -> Option<NonNull<Queues>> {
-        let queues = NonNull::from(&**self.qps.get(&qpn.get())?);
-        self.latest = Some((qpn, queues));
-        Some(queues)
+    /// Takes the usual completion, of a recent queue pair whose lock is free, without a call. Gives
+    /// `None` if there is no entry, and false if it has left one.
+    ///
+    /// # Safety
+    ///
+    /// `place` is writable.
+    #[inline(always)]
+    unsafe fn take_plain(&mut self, place: *mut ibv_wc) -> Option<bool> {
+        let recent = &self.recent;
+        self.ring.poll_plain(
+            #[inline(always)]
+            |wc| {
+                // SAFETY: `qps` holds it. If it is another queue pair, it completes nothing.
+                let queues =
+                    recent[wc.qpn.get() as usize % RECENT].map(|it| unsafe { it.as_ref() });
+                let Some(mut work) = queues.and_then(|queues| queues.work.try_lock()) else {
+                    return false;
+                };
+                // Nor does one that draws on an SRQ have a receive to complete.
+                let Some(id) = work.qp.complete(wc) else {
+                    return false;
+                };
+                // SAFETY: the caller's promise.
+                unsafe { describe(place, id, wc, work.is_ethernet) };
+                true
+            },
+        )
     }
 
     /// # Safety
@@ -207,22 +241,46 @@ fn status_code(status: Result<(), Failure>) -> u32 {
 }
 
 pub unsafe extern "C" fn ibv_poll_cq(cq: *mut ibv_cq, room: c_int, list: *mut ibv_wc) -> c_int {
-    // SAFETY: the program's promise.
+    // SAFETY: the program's promise. Only the last call can panic.
+    unsafe {
+        let first = match Object::<Cq>::at(cq.cast()).poller.try_lock() {
+            Some(mut poller) if room > 0 && !poller.has_backlog() => poller.take_plain(list),
+            _ => Some(false),
+        };
+        match first {
+            Some(true) if room == 1 => 1,
+            Some(is_taken) => poll_any(cq, room, list, is_taken.into()),
+            None => {
+                sys::idle();
+                0
+            }
+        }
+    }
+}
+
+/// Goes on with a poll that has found `count` completions.
+///
+/// # Safety
+///
+/// The arguments are those of `ibv_poll_cq`.
+#[inline(never)]
+unsafe extern "C" fn poll_any(
+    cq: *mut ibv_cq,
+    room: c_int,
+    list: *mut ibv_wc,
+    count: c_int,
+) -> c_int {
+    // SAFETY: the caller's promise.
     let polled = sys::contain(|| unsafe {
-        let (mut poller, room) = (
-            Object::<Cq>::at(cq.cast()).poller.lock(),
-            room.max(0) as usize,
-        );
+        let mut poller = Object::<Cq>::at(cq.cast()).poller.lock();
+        let (rest, room) = (list.add(count as usize), (room - count).max(0) as usize);
         Ok(match poller.has_backlog() {
-            true => poller.take_backlog(list, room),
-            false => poller.take(list, room),
+            true => poller.take_backlog(rest, room),
+            false => poller.take(rest, room),
         })
     });
-    if let Ok(0) = polled {
-        sys::idle();
-    }
     polled.map_or_else(
         |error| -call::fail("ibv_poll_cq", error),
-        |count| count as c_int,
+        |more| count + more as c_int,
     )
 }

@@ -1,4 +1,7 @@
 //! Posting: from C's work requests to the driver's.
+//!
+//! A lone request that is plain, as most are, is posted at once. Anything else is left to a function
+//! that takes any list. So is a refusal, which changes nothing.
 
 use core::ffi::c_int;
 use core::{ptr, slice};
@@ -34,6 +37,16 @@ unsafe fn segments<'a>(list: *const ibv_sge, count: c_int) -> &'a [Segment] {
     }
 }
 
+/// # Safety
+///
+/// `bad` is null, which some programs get away with until a post fails, or writable.
+#[cold]
+unsafe fn refuse<W>(name: &str, error: Error, wr: *mut W, bad: *mut *mut W) -> c_int {
+    // SAFETY: the caller's promise.
+    _ = unsafe { call::output(bad, wr) };
+    call::fail(name, error)
+}
+
 /// Calls `post` for each request of a list from C, up to the first that is refused.
 ///
 /// # Safety
@@ -49,9 +62,8 @@ unsafe fn post_each<W>(
     // SAFETY: the caller's promise.
     while let Some(request) = unsafe { wr.as_ref() } {
         if let Err(error) = sys::contain(|| post(request)) {
-            // SAFETY: likewise. Some programs pass null, and get away with it until a post fails.
-            _ = unsafe { call::output(bad, wr) };
-            return call::fail(name, error);
+            // SAFETY: likewise.
+            return unsafe { refuse(name, error, wr, bad) };
         }
         wr = next(request);
     }
@@ -63,15 +75,43 @@ pub unsafe extern "C" fn ibv_post_recv(
     wr: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
+    // SAFETY: the program's promise, which covers the memory that it posts. Only the last call can panic.
+    unsafe {
+        if let Some(request) = wr.as_ref().filter(|wr| wr.next.is_null())
+            && let Some(mut work) = Object::<Qp>::at(qp).queues.work.try_lock()
+            && receive_plain(&mut work, request)
+        {
+            return 0;
+        }
+        post_receives(qp, wr, bad)
+    }
+}
+
+/// # Safety
+///
+/// `wr` is from a call of `ibv_post_recv`.
+#[inline(always)]
+unsafe fn receive_plain(work: &mut Work, wr: &ibv_recv_wr) -> bool {
+    // SAFETY: the caller's promise.
+    wr.num_sge == 1 && unsafe { work.qp.post_plain_receive(wr.wr_id, *wr.sg_list.cast()) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_receives(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
     // SAFETY: the program's promise, which covers the memory that it posts.
     unsafe {
-        let qp = &mut Object::<Qp>::at(qp).queues.work.lock().qp;
-        post_each(
-            "ibv_post_recv",
-            (wr, bad),
-            |wr| wr.next,
-            |wr| Ok(qp.post_receive(wr.wr_id, segments(wr.sg_list, wr.num_sge))?),
-        )
+        let work = &mut *Object::<Qp>::at(qp).queues.work.lock();
+        let post = |wr: &ibv_recv_wr| match receive_plain(work, wr) {
+            true => Ok(()),
+            false => Ok(work
+                .qp
+                .post_receive(wr.wr_id, segments(wr.sg_list, wr.num_sge))?),
+        };
+        post_each("ibv_post_recv", (wr, bad), |wr| wr.next, post)
     }
 }
 
@@ -102,34 +142,65 @@ pub unsafe extern "C" fn ibv_post_send(
 ) -> c_int {
     // SAFETY: the program's promise, which covers the memory that it posts.
     unsafe {
-        let work = &mut *Object::<Qp>::at(qp).queues.work.lock();
-        let errno = post_each(
-            "ibv_post_send",
-            (wr, bad),
-            |wr| wr.next,
-            |wr| {
-                // A child's doorbell would be its parent's.
-                work.device.ensure_own()?;
-                let is_connected = matches!(work.kind, IBV_QPT_RC | IBV_QPT_UC);
-                let is_plain = is_connected && wr.send_flags & !IBV_SEND_SIGNALED == 0;
-                let list = Gather::List(segments(wr.sg_list, wr.num_sge));
-                // The two that most programs live on have code of their own.
-                match wr.opcode {
-                    IBV_WR_SEND if is_plain => {
-                        post(work, wr, SendWr::new(wr.wr_id, WrOpcode::Send(None), list))
-                    }
-                    IBV_WR_RDMA_WRITE if is_plain => post(
-                        work,
-                        wr,
-                        SendWr::new(wr.wr_id, WrOpcode::Write(rdma(wr), None), list),
-                    ),
-                    _ => post_any(work, wr),
-                }
-            },
-        );
-        if errno != 0 {
-            work.qp.ring_doorbell();
+        if let Some(request) = wr.as_ref().filter(|wr| wr.next.is_null())
+            && let Some(mut work) = Object::<Qp>::at(qp).queues.work.try_lock()
+            && work.device.ensure_own().is_ok()
+        {
+            match sys::contain(
+                #[inline(always)]
+                || Ok(post_plain(&mut work, request)),
+            ) {
+                Ok(true) => return 0,
+                Ok(false) => {}
+                Err(_) => return refuse("ibv_post_send", Error::PANIC, wr, bad),
+            }
         }
+        post_sends(qp, wr, bad)
+    }
+}
+
+/// Posts a send or a write of one segment on a connection, and says whether it has.
+///
+/// # Safety
+///
+/// As for [`post_any`].
+#[inline(always)]
+unsafe fn post_plain(work: &mut Work, wr: &ibv_send_wr) -> bool {
+    if wr.num_sge != 1 || wr.send_flags & !IBV_SEND_SIGNALED != 0 {
+        return false;
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        let list = [*wr.sg_list.cast()];
+        let request = |opcode| SendWr::new(wr.wr_id, opcode, Gather::List(&list));
+        match wr.opcode {
+            _ if (*wr.sg_list).length == 0 => false,
+            IBV_WR_SEND => post(work, wr, request(WrOpcode::Send(None))).is_ok(),
+            IBV_WR_RDMA_WRITE => post(work, wr, request(WrOpcode::Write(rdma(wr), None))).is_ok(),
+            _ => false,
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_sends(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the program's promise, which covers the memory that it posts.
+    unsafe {
+        let work = &mut *Object::<Qp>::at(qp).queues.work.lock();
+        // A child's doorbell would be its parent's.
+        if let Err(error) = work.device.ensure_own() {
+            return refuse("ibv_post_send", error, wr, bad);
+        }
+        let post = |wr: &ibv_send_wr| match post_plain(work, wr) {
+            true => Ok(()),
+            false => post_any(work, wr),
+        };
+        let errno = post_each("ibv_post_send", (wr, bad), |wr| wr.next, post);
+        work.qp.ring_doorbell();
         errno
     }
 }
@@ -138,16 +209,20 @@ pub unsafe extern "C" fn ibv_post_send(
 ///
 /// `request` is made from `wr`, which is from a call of `ibv_post_send`.
 #[inline(always)]
-unsafe fn post(work: &mut Work, wr: &ibv_send_wr, mut request: SendWr<'_>) -> Result<()> {
+unsafe fn post(
+    work: &mut Work,
+    wr: &ibv_send_wr,
+    mut request: SendWr<'_>,
+) -> core::result::Result<(), PostError> {
     request.signalled = (wr.send_flags | work.send_flags) & IBV_SEND_SIGNALED != 0;
     // SAFETY: the caller's promise.
-    Ok(unsafe { work.qp.post_one(&request, wr.next.is_null()) }?)
+    unsafe { work.qp.post_one(&request, wr.next.is_null()) }
 }
 
 /// # Safety
 ///
 /// `wr` is from a call of `ibv_post_send`.
-#[inline(never)]
+#[inline]
 unsafe fn post_any(work: &mut Work, wr: &ibv_send_wr) -> Result<()> {
     let has = |flag| wr.send_flags & flag != 0;
     ensure(
@@ -181,7 +256,7 @@ unsafe fn post_any(work: &mut Work, wr: &ibv_send_wr) -> Result<()> {
         (request.fence, request.solicited) = (has(IBV_SEND_FENCE), has(IBV_SEND_SOLICITED));
         request.to = to.as_ref();
         request.srq = (work.kind == IBV_QPT_XRC_SEND).then(|| SrqNumber::new(wr.qp_type));
-        post(work, wr, request)
+        Ok(post(work, wr, request)?)
     }
 }
 

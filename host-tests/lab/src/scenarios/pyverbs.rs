@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use super::linux::IP;
 use crate::{Card, Lab};
 
-const RUNNER: &str = include_str!("../../guest/run_pyverbs.py");
+pub(super) const RUNNER: &str = include_str!("../../guest/run_pyverbs.py");
 /// The tests that must pass. A skip counts as a failure.
 const REQUIRED: &str = include_str!("../../pyverbs-required.txt");
 const SUITE_LIMIT: Duration = Duration::from_secs(30 * 60);
@@ -42,6 +42,13 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         patterns.join(" ")
     );
     let output = guest.spawn(suite)?.limit(SUITE_LIMIT).finish()?;
+    judge(lab, &output, |name| {
+        patterns.is_empty() || patterns.iter().any(|it| name.contains(it))
+    })
+}
+
+/// Fails unless the runner's `output` has a pass for each required test that is `chosen`.
+pub(super) fn judge(lab: &Lab, output: &str, chosen: impl Fn(&str) -> bool) -> Result<()> {
     let results: Vec<_> = output
         .lines()
         .filter_map(|it| it.strip_prefix("RESULT\t"))
@@ -56,12 +63,11 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         lab.step(format!("{count} {kind}"));
     }
 
-    let chosen = |name: &&str| patterns.is_empty() || patterns.iter().any(|it| name.contains(it));
     let required = REQUIRED
         .lines()
         .filter(|line| !line.is_empty() && !line.starts_with('#'));
     let shortfalls: Vec<_> = required
-        .filter(chosen)
+        .filter(|name| chosen(name))
         .map(|name| (name, verdicts.get(name).copied().unwrap_or("did not run")))
         .filter(|(_, verdict)| !verdict.starts_with("passed"))
         .map(|(name, verdict)| format!("{name}: {verdict}"))
