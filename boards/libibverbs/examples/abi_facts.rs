@@ -1,7 +1,12 @@
 //! Prints a C file that compiles only if the headers agree with this library's definitions.
 
 fn main() {
-    for header in ["sys/param.h", "infiniband/verbs.h", "rdma/rdma_cma.h"] {
+    for header in [
+        "sys/param.h",
+        "infiniband/verbs.h",
+        "infiniband/ib.h",
+        "rdma/rdma_cma.h",
+    ] {
         println!("#include <{header}>");
     }
     for fact in bareverbs_ibverbs::abi::facts() {

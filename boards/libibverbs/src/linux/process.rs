@@ -16,9 +16,9 @@ use bareverbs_sim::Member;
 use super::{Mutex, logging, open};
 use crate::abi::{EAGAIN, ENODEV};
 use crate::call::guarded;
-use crate::cm;
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::{cm, verbs};
 
 /// What a [`Device`] has beside its card.
 pub(crate) struct Host {
@@ -151,7 +151,10 @@ extern "C" fn at_exit() {
         cm::shutdown(&mut core);
         match &device.host.member {
             Some(member) => member.flush(),
-            None => core.node.shutdown()?,
+            None => {
+                _ = verbs::withdraw_windows(&mut core);
+                core.node.shutdown()?;
+            }
         }
         Ok(())
     });

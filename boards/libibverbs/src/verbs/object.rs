@@ -184,7 +184,7 @@ impl<T: Kind> Object<T> {
 }
 
 /// An object of any kind.
-pub(super) trait Live: Send + Sync {
+pub(super) trait Live: core::any::Any + Send + Sync {
     fn is_of(&self, context: &Context) -> bool;
     fn abandon(&self, core: &mut Core) -> Result<()>;
 }

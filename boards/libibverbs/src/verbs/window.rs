@@ -27,6 +27,19 @@ impl Kind for Mw {
     }
 }
 
+/// Takes every window from the card, which cannot shut down in good order while one is bound.
+#[cfg(target_os = "linux")]
+pub(crate) fn withdraw_windows(core: &mut Core) -> Result<()> {
+    let objects = core
+        .verbs
+        .objects
+        .values()
+        .map(|it| &**it as &dyn core::any::Any);
+    let windows = objects.filter_map(|it| it.downcast_ref::<Object<Mw>>());
+    let keys: alloc::vec::Vec<_> = windows.map(|mw| mw.key.lock().take()).collect();
+    keys.into_iter().try_for_each(|key| deregister(core, key))
+}
+
 pub(super) fn window_kind(kind: u32) -> Result<WindowKind> {
     match kind {
         IBV_MW_TYPE_1 => Ok(WindowKind::Type1),
