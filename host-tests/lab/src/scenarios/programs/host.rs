@@ -13,7 +13,7 @@ use crate::{Lab, output_of};
 const PINGPONGS: [&str; 5] = ["rc", "uc", "ud", "srq", "xsrq"];
 const PERFTESTS: [&str; 4] = ["send", "write", "read", "atomic"];
 const FIO: &str =
-    "fio --name=rdma --ioengine=rdma --verb=send --bs=64k --size=8m --iodepth=4 --verify=pattern";
+    "fio --thread --name=rdma --ioengine=rdma --verb=send --bs=64k --size=8m --verify=pattern";
 
 pub(super) fn every_program(lab: &Lab, link: &str) -> Result<()> {
     let user = User::new(lab, &format!("--link {link}"))?;
@@ -42,7 +42,14 @@ pub(super) fn every_program(lab: &Lab, link: &str) -> Result<()> {
             gid("-g")
         );
         for output in user.pair(&server, &format!("{server} 127.0.0.1"))? {
-            expect_text(&output, "100 iters in")?;
+            expect_text(
+                &output,
+                if kind == "xsrq" {
+                    "success"
+                } else {
+                    "100 iters in"
+                },
+            )?;
             ensure!(!output.contains("invalid data"), "{output}");
         }
     }
@@ -108,11 +115,13 @@ fn rping(user: &User, wrapper: &str, address: &str) -> Result<()> {
 /// Whether a server that expects `pattern` is content with what it gets.
 fn fio(user: &User, pattern: &str) -> Result<bool> {
     let both = format!("{FIO} --port={}", free_port()?);
+    // fio allows no RNR retry, so there is a receive for every block from the start.
     let server = user.start(&format!(
-        "stdbuf -oL {both} --rw=read --verify_pattern={pattern}"
+        "stdbuf -oL {both} --iodepth=256 --rw=read --verify_pattern={pattern}"
     ))?;
-    server.await_text("waiting for a connection")?;
-    let sending = "--rw=write --do_verify=0 --verify_pattern=0x1234abcd --hostname=127.0.0.1";
+    server.await_text("waiting for connection")?;
+    let sending =
+        "--iodepth=4 --rw=write --do_verify=0 --verify_pattern=0x1234abcd --hostname=127.0.0.1";
     let client = user.start(&format!("{both} {sending}"))?;
     if !server.await_end()?.success() {
         return expect_text(&server.output(), "got pattern").map(|()| false);
@@ -138,6 +147,17 @@ pub(super) fn fabric(lab: &Lab) -> Result<()> {
     drop(server);
     client.await_end()?;
     rping(&user, "", "127.0.0.1")?;
+
+    lab.step("a peer that is stopped for longer than its client's retries take");
+    let writes = format!("stdbuf -oL ib_write_bw -F -n 3000 -p {}", free_port()?);
+    let server = user.serve(&writes)?;
+    let client = user.start(&format!("{writes} 127.0.0.1"))?;
+    client.await_text("#bytes")?;
+    server.signal(libc::SIGSTOP)?;
+    lab.pause(Duration::from_secs(2))?;
+    server.signal(libc::SIGCONT)?;
+    client.finish_beside(&server)?;
+    server.finish()?;
 
     lab.step("rping against our own command");
     let ours = "./bareverbs ping --device sim";

@@ -129,6 +129,14 @@ impl Running {
         threads.map(time).sum()
     }
 
+    pub(super) fn signal(&self, signal: i32) -> Result<()> {
+        self.process.ensure_running()?;
+        // SAFETY: the call takes no pointer, and the child has not been reaped.
+        let failed = unsafe { libc::kill(self.process.id().cast_signed(), signal) };
+        ensure!(failed == 0, "cannot signal {}", self.process.name);
+        Ok(())
+    }
+
     /// All that it has printed so far.
     pub(super) fn output(&self) -> String {
         read_log(&self.process.stdout()) + &read_log(&self.process.stderr)
