@@ -22,3 +22,13 @@ fn client(platform: SimPlatform, server: Ipv6Addr) -> Vec<u8> {
 fn two_programs_run_over_a_lossy_cable() {
     bareverbs_manual::block!("docs/testing.md", "Simulation::new(7)");
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_member_holds_its_port() -> anyhow::Result<()> {
+    let folder = tempfile::tempdir()?;
+    bareverbs_manual::block!("docs/testing.md", "Member::join");
+    let holder = Member::join(&options)?.find_port(PortSpace::Tcp as u16, 7174)?;
+    assert_eq!(holder, Some(member.address()));
+    Ok(())
+}
