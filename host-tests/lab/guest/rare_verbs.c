@@ -246,6 +246,13 @@ static void initiator(void)
 	datagram_errors();
 
 	struct note window;
+	go();
+	hear(&window);
+	fill(3);
+	request = write_with(window.key, SGE(memory.region));
+	request.wr.rdma.remote_addr = window.address;
+	succeed(request);
+
 	for (uint8_t type = IBV_MW_TYPE_1; type <= IBV_MW_TYPE_2; type++) {
 		go();
 		hear(&window);
@@ -287,6 +294,15 @@ static void target(void)
 	go();
 
 	hear(NULL);
+	/* It must have the region's offset in its page. */
+	uint64_t chosen = (1ull << 40) + (uintptr_t)memory.region % getpagesize();
+	int writable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+	struct ibv_mr *moved = need(ibv_reg_mr_iova(id->pd, memory.region, REGION, chosen, writable));
+	say((struct note){ chosen, moved->rkey, 0 }, 0);
+	hear(NULL);
+	check(holds(memory.region, 0, REGION, 3));
+	passed("a chosen I/O address");
+
 	struct ibv_mw_bind_info range = { mr, (uintptr_t)memory.region, REGION, IBV_ACCESS_REMOTE_WRITE };
 	struct ibv_mw *window = need(ibv_alloc_mw(id->pd, IBV_MW_TYPE_1));
 	ok(ibv_bind_mw(id->qp, window, &(struct ibv_mw_bind){ 0, IBV_SEND_SIGNALED, range }));

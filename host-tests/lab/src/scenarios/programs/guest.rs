@@ -45,14 +45,13 @@ impl Program {
 
 const ALL: u64 = ROUNDS * MESSAGE;
 #[rustfmt::skip]
-const PROGRAMS: [Program; 7] = [
+const PROGRAMS: [Program; 6] = [
     Program::new("rping -s -V -C 20 -S 10000", "rping -c -V -C 20 -S 10000 -a HOST", By::RdmaCm, [ALL; 2]),
     Program::new("udaddy", "udaddy -s HOST", By::RdmaCm, [1000; 2]),
     Program::pair("ibv_srq_pingpong --chk -e -q 4 OPTIONS", By::Tcp, [ALL; 2]),
     Program::pair("ibv_uc_pingpong --chk -e OPTIONS", By::Tcp, [ALL; 2]),
     // Each side waits for the other's write to land.
     Program::pair("ib_write_lat -F -c UC OPTIONS", By::Tcp, [ALL; 2]),
-    Program::pair("ib_write_bw -F --write_with_imm OPTIONS", By::Tcp, [0, ALL]),
     Program::pair("ib_atomic_bw -F -n 20", By::Tcp, [0; 2]),
 ];
 const RARE_VERBS: Program = Program::new(
@@ -64,7 +63,7 @@ const RARE_VERBS: Program = Program::new(
 /// What the server and the client of `rare_verbs` each judge.
 #[rustfmt::skip]
 const JUDGED: [&[&str]; 2] = [
-    &["write with immediate data", "fence", "solicited events", "queried PSNs", "windows", "remote invalidation"],
+    &["write with immediate data", "fence", "solicited events", "queried PSNs", "a chosen I/O address", "windows", "remote invalidation"],
     &["atomics", "CQ moderation", "pausing and draining", "resuming after a send error", "CQ overrun"],
 ];
 
