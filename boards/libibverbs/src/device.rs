@@ -8,7 +8,7 @@ use core::time::Duration;
 use bareverbs::driver::LinkLayer;
 use bareverbs::{
     Config, DeviceError, Event, Instant, IpAddress, Node, NodeState, Pending, PortNumber,
-    PortState, Profile, driver,
+    PortState, driver,
 };
 
 use crate::abi::EIO;
@@ -24,7 +24,7 @@ const PORT_PATIENCE: Duration = Duration::from_secs(15);
 
 /// The tables that a card has in a process.
 #[cfg(target_os = "linux")]
-pub(crate) const PROFILE: Profile = Profile::new()
+pub(crate) const PROFILE: driver::Profile = driver::Profile::new()
     .queue_pairs(8000)
     .completion_queues(8000)
     .shared_receive_queues(960)

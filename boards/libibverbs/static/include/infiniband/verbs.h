@@ -58,7 +58,7 @@ enum ibv_mw_type { IBV_MW_TYPE_1 = 1, IBV_MW_TYPE_2 = 2 };
 enum ibv_xrcd_init_attr_mask { IBV_XRCD_INIT_ATTR_FD = 1 << 0, IBV_XRCD_INIT_ATTR_OFLAGS = 1 << 1 };
 enum {
 	IBV_CQ_INIT_ATTR_MASK_FLAGS = 1, IBV_CREATE_CQ_ATTR_SINGLE_THREADED = 1,
-	IBV_CQ_ATTR_MODERATE = 1,
+	IBV_CQ_ATTR_MODERATE = 1, IBV_QP_CREATE_BLOCK_SELF_MCAST_LB = 2,
 };
 enum { IBV_WC_STANDARD_FLAGS = 127 };
 enum ibv_srq_attr_mask { IBV_SRQ_MAX_WR = 1 << 0, IBV_SRQ_LIMIT = 1 << 1 };
@@ -447,8 +447,6 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr);
 struct ibv_qp *ibv_create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr);
 struct ibv_qp *ibv_open_qp(struct ibv_context *context, struct ibv_qp_open_attr *attr);
 int ibv_destroy_qp(struct ibv_qp *qp);
-int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid);
-int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid);
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask);
 int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask,
