@@ -15,8 +15,33 @@ const LEFT_OUT: [&str; 7] = [
     "ibv_gid_entry",
 ];
 
+/// Parts of the names of calls that need Linux or a newer card.
+const ABSENT: [&str; 8] = [
+    "import",
+    "dmabuf",
+    "qp_ex",
+    "sysfs",
+    "fork_",
+    "in_order",
+    "query_ece",
+    "set_ece",
+];
+
+/// The calls that the shared library exports, and for which it has no mere stand-in.
+fn calls() -> Vec<String> {
+    let list = include_str!("../../shared/symbols.txt").replace("\n ", " ");
+    let lines = list
+        .lines()
+        .filter(|it| !it.contains(['#', '=']) && !it.contains("PRIVATE"));
+    (lines.flat_map(str::split_whitespace))
+        .filter(|name| name.starts_with("ibv_") || name.starts_with("rdma_"))
+        .filter(|name| !ABSENT.iter().any(|part| name.contains(part)))
+        .map(String::from)
+        .collect()
+}
+
 #[test]
-fn the_header_for_firmware_has_every_size_offset_and_constant_right() {
+fn the_header_for_firmware_has_every_call_size_offset_and_constant() {
     let holding = |name, bytes| {
         format!(
             "#define BAREVERBS_{} long {name}[{bytes} / sizeof(long)];\n",
@@ -34,6 +59,9 @@ fn the_header_for_firmware_has_every_size_offset_and_constant_right() {
         {
             writeln!(source, "_Static_assert({fact}, \"\");").unwrap();
         }
+    }
+    for call in calls() {
+        writeln!(source, "_Static_assert(sizeof &{call}, \"\");").unwrap();
     }
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("facts.c");

@@ -448,6 +448,9 @@ struct ibv_qp *ibv_create_qp_ex(struct ibv_context *context, struct ibv_qp_init_
 struct ibv_qp *ibv_open_qp(struct ibv_context *context, struct ibv_qp_open_attr *attr);
 int ibv_destroy_qp(struct ibv_qp *qp);
 
+int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid);
+int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid);
+
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask);
 int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask,
 	struct ibv_qp_init_attr *init);

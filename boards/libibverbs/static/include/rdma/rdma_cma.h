@@ -154,6 +154,10 @@ int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, v
 	uint32_t space);
 int rdma_destroy_id(struct rdma_cm_id *id);
 
+int rdma_set_option(struct rdma_cm_id *id, int level, int name, void *value, size_t length);
+int rdma_set_local_ece(struct rdma_cm_id *id, struct ibv_ece *ece);
+int rdma_get_remote_ece(struct rdma_cm_id *id, struct ibv_ece *ece);
+
 int rdma_getaddrinfo(const char *host, const char *service, const struct rdma_addrinfo *hints,
 	struct rdma_addrinfo **result);
 void rdma_freeaddrinfo(struct rdma_addrinfo *list);
@@ -172,6 +176,10 @@ int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *parameters);
 int rdma_accept(struct rdma_cm_id *id, struct rdma_conn_param *parameters);
 int rdma_establish(struct rdma_cm_id *id);
 int rdma_notify(struct rdma_cm_id *id, uint32_t event);
+
+int rdma_reject(struct rdma_cm_id *id, const void *data, uint8_t length);
+int rdma_reject_ece(struct rdma_cm_id *id, const void *data, uint8_t length);
+int rdma_disconnect(struct rdma_cm_id *id);
 
 int rdma_create_ep(struct rdma_cm_id **id, struct rdma_addrinfo *info, struct ibv_pd *pd,
 	struct ibv_qp_init_attr *attributes);
