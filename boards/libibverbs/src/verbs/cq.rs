@@ -39,8 +39,9 @@ impl Kind for Cq {
 
 impl Object<Cq> {
     /// Queues a completion event.
-    pub(super) fn announce(&self) {
+    pub(super) fn announce(&self, poller: &mut Poller) {
         if let Some(channel) = &self.channel {
+            poller.report_one();
             self.owe(1);
             channel.events.push(self.c().cast());
         }
@@ -143,8 +144,11 @@ pub unsafe extern "C" fn ibv_resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
             }
             poller.ring.resize(device, entries)
         })?;
+        let mut poller = own.poller.lock();
+        // The card's marker would otherwise count as a waiting entry.
+        poller.empty_ring();
         // SAFETY: only the holder of the device's lock writes it.
-        unsafe { (*cq).cqe = own.poller.lock().ring.capacity() as c_int };
+        unsafe { (*cq).cqe = poller.ring.capacity() as c_int };
         Ok(())
     })
 }
@@ -174,7 +178,7 @@ pub unsafe extern "C" fn ibv_req_notify_cq(cq: *mut ibv_cq, solicited_only: c_in
         let mut poller = own.poller.lock();
         match solicited_only {
             // The card would do so for those entries, if it still had them.
-            0 if poller.has_backlog() => own.announce(),
+            0 if poller.has_unreported() => own.announce(&mut poller),
             0 => poller.ring.arm(Wake::Any),
             _ => poller.ring.arm(Wake::Solicited),
         }

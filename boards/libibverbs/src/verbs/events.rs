@@ -20,7 +20,10 @@ impl State {
     /// Passes an event of the card's on to whoever it concerns.
     pub(crate) fn deliver(&mut self, event: Event) {
         match event {
-            Event::Completion(cq) => self.cq(cq).iter().for_each(|cq| cq.announce()),
+            Event::Completion(cq) => self
+                .cq(cq)
+                .iter()
+                .for_each(|cq| cq.announce(&mut cq.poller.lock())),
             Event::CqError { cq, overrun } => {
                 let cause = if overrun {
                     "has overflowed"

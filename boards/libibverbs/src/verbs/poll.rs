@@ -22,6 +22,8 @@ pub(super) struct Poller {
     pub(super) ring: CompletionQueue<Card>,
     /// What was taken from the ring before the program asked for it.
     backlog: VecDeque<ibv_wc>,
+    /// How many of those have had their event.
+    reported: usize,
     qps: BTreeMap<u32, Arc<Queues>>,
     /// Entries of `qps` that have been looked up, by the low bits of their numbers.
     recent: [Option<NonNull<Queues>>; RECENT],
@@ -33,6 +35,7 @@ impl Poller {
         Self {
             ring,
             backlog: VecDeque::new(),
+            reported: 0,
             qps: BTreeMap::new(),
             recent: [None; _],
             xrc_srqs: BTreeMap::new(),
@@ -48,23 +51,45 @@ impl Poller {
         self.qps.remove(&qpn);
     }
 
-    pub(super) fn has_backlog(&self) -> bool {
+    fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
+    }
+
+    /// Moves an entry to the backlog, if the ring has one.
+    fn set_aside(&mut self) -> bool {
+        let mut wc = ibv_wc::default();
+        // SAFETY: there is room for one.
+        let is_there = unsafe { self.take(&mut wc, 1) } == 1;
+        self.backlog.extend(is_there.then_some(wc));
+        is_there
     }
 
     /// Moves every entry to the backlog, and says how long that is.
     pub(super) fn empty_ring(&mut self) -> usize {
-        let mut wc = ibv_wc::default();
-        // SAFETY: there is room for one.
-        while unsafe { self.take(&mut wc, 1) } == 1 {
-            self.backlog.push_back(wc);
-        }
+        while self.set_aside() {}
         self.backlog.len()
+    }
+
+    /// Whether a completion that the card no longer knows of is owed an event.
+    pub(super) fn has_unreported(&self) -> bool {
+        self.backlog.len() > self.reported
+    }
+
+    /// Counts one completion as having had its event. Programs arm before they poll, and the card
+    /// might raise another for an entry that is still in the ring.
+    pub(super) fn report_one(&mut self) {
+        self.reported += usize::from(self.has_unreported() || self.set_aside());
     }
 
     /// Drops the completions of a queue that the card has let go of. Their places are freed.
     pub(super) fn purge(&mut self, is_its: impl Fn(&ibv_wc) -> bool) {
         self.empty_ring();
+        self.reported -= self
+            .backlog
+            .iter()
+            .take(self.reported)
+            .filter(|wc| is_its(wc))
+            .count();
         self.backlog.retain(|wc| !is_its(wc));
     }
 
@@ -160,12 +185,14 @@ impl Poller {
     /// As for [`take`](Self::take).
     #[cold]
     unsafe fn take_backlog(&mut self, list: *mut ibv_wc, room: usize) -> usize {
-        let count = room.min(self.empty_ring());
+        let count = room.min(self.backlog.len());
+        self.reported = self.reported.saturating_sub(count);
         for (index, wc) in self.backlog.drain(..count).enumerate() {
             // SAFETY: the caller's promise.
             unsafe { list.add(index).write(wc) };
         }
-        count
+        // SAFETY: likewise.
+        count + unsafe { self.take(list.add(count), room - count) }
     }
 }
 

@@ -149,3 +149,33 @@ fn a_bad_key_fails_both_ends() {
         );
     }
 }
+
+#[test]
+fn arming_before_polling_gives_one_event_for_each_completion_and_no_more() {
+    unsafe {
+        let rig = Rig::new();
+        let channel = made(ibv_create_comp_channel(rig.context));
+        let cq = made(ibv_create_cq(rig.context, 8, null_mut(), channel, 0));
+        let [a, b] = rig.pair(ibv_qp_init_attr {
+            recv_cq: cq,
+            ..rig.sizes(IBV_QPT_RC)
+        });
+        assert_eq!(ibv_req_notify_cq(cq, 0), 0);
+        for id in 0..3 {
+            assert_eq!(receive(b, id, rig.sge(0, 8)), 0);
+            rig.run(a, request(0, IBV_WR_SEND), &[]);
+        }
+        for id in 0..3 {
+            assert!(is_readable((*channel).fd, PATIENCE));
+            assert_eq!(
+                ibv_get_cq_event(channel, &mut null_mut(), &mut null_mut()),
+                0
+            );
+            ibv_ack_cq_events(cq, 1);
+            assert_eq!((ibv_req_notify_cq(cq, 0), next(cq).wr_id), (0, id));
+            // The rest are then no longer in the ring.
+            assert!(id != 0 || ibv_resize_cq(cq, 500) == 0);
+        }
+        assert!(!is_readable((*channel).fd, Duration::from_millis(50)));
+    }
+}
