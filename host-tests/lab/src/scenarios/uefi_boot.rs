@@ -1,4 +1,4 @@
-//! `uefi-boot [ib|roce] [nvmet|tgtd|lio]`: a machine whose only disk holds our image boots Debian
+//! `uefi-boot [ib|ethernet] [nvmet|tgtd|lio]`: a machine whose only disk holds our image boots Debian
 //! from each target.
 
 use std::fs;

@@ -1,4 +1,4 @@
-//! `storage [ib|roce] [nvmet|tgtd|lio] [vfio|command|firmware]`: our initiators against stock targets.
+//! `storage [ib|ethernet] [nvmet|tgtd|lio] [process|command|firmware]`: our initiators against stock targets.
 
 pub(super) mod bench;
 mod command;
@@ -21,7 +21,7 @@ const LINES_PER_PHASE: usize = 2;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Client {
     /// The workload in a Linux process.
-    Vfio,
+    Process,
     /// `bareverbs disk`.
     Command,
     /// The workload in an aarch64 image.
@@ -29,7 +29,7 @@ enum Client {
 }
 
 impl Choice for Client {
-    const ALL: &[Self] = &[Self::Vfio, Self::Command, Self::Firmware];
+    const ALL: &[Self] = &[Self::Process, Self::Command, Self::Firmware];
 }
 
 /// Waits until a client has logged this text so many times, and returns its whole log.
@@ -44,7 +44,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         Board::Aarch64.build_with("disk", &options)
     });
     let image = image.transpose()?;
-    if clients.contains(&Client::Vfio) {
+    if clients.contains(&Client::Process) {
         install_workload(lab)?;
     }
     for link in links {
@@ -55,7 +55,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         serve_files(&server, &targets)?;
         if let Some(ours) = ours.transpose()? {
             ours.run("bind_vfio")?;
-            if clients.contains(&Client::Vfio) {
+            if clients.contains(&Client::Process) {
                 lab.step("under VFIO");
                 let start = || ours.spawn(format!("lab-disk exercise $(cards) {}", urls(&targets)));
                 exercise(lab, &server, &targets, start, Job::wait_for_times)?.finish()?;

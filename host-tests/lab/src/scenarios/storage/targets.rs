@@ -11,6 +11,13 @@ const MANUAL: &str = "docs/targets.md";
 pub(in crate::scenarios) const CHAP: [&str; 2] = ["lab", "open-sesame-1234"];
 /// Our default name on card 1.
 pub(super) const INITIATOR: &str = "eui.0002c90300b00020";
+const WARNINGS: [&str; 3] = [
+    // LIO looks for a folder that only targetcli makes.
+    "db_root: cannot open",
+    // A starved opensm answers a query and its repeat together, and Linux refuses the duplicate.
+    "ERR 5430",
+    "ERR 4C04",
+];
 /// Each page that Linux maps would cost a message to the simulator, and tgtd maps 40,000.
 const NO_IOMMU: &str = "intel_iommu=off";
 
@@ -24,7 +31,7 @@ pub(in crate::scenarios) enum Target {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::scenarios) enum Link {
     Ib,
-    Roce,
+    Ethernet,
 }
 
 /// One of the ways in which a scenario's cases differ, by which its arguments choose among them.
@@ -61,7 +68,7 @@ impl Choice for Target {
 }
 
 impl Choice for Link {
-    const ALL: &[Self] = &[Self::Ib, Self::Roce];
+    const ALL: &[Self] = &[Self::Ib, Self::Ethernet];
 }
 
 impl Target {
@@ -102,15 +109,6 @@ impl Target {
         let scripts = blocks.try_into().ok();
         scripts.with_context(|| format!("{MANUAL} needs two blocks for {}", self.name()))
     }
-
-    /// What Linux says when one of its targets starts, or loses a client or is stopped in mid-command.
-    fn warnings(self) -> &'static [&'static str] {
-        match self {
-            Self::Nvmet => &[],
-            Self::Tgtd => &[],
-            Self::Lio => &["db_root: cannot open"],
-        }
-    }
 }
 
 /// Linux on card 0, for one client after another on card 1.
@@ -129,13 +127,14 @@ impl Server {
     ) -> Result<Self> {
         let sim = match link {
             Link::Ib => lab.sim(Card::Cx3),
-            Link::Roce => lab.sim(Card::Cx3pro).args(["--link=roce2"]),
+            Link::Ethernet => lab.sim(Card::Cx3pro).args(["--link=roce2"]),
         };
         let sim = sim.without_capture().start()?;
         let guest = lab.guest("server").memory_mib(1024).card(sim.card(0));
         let guest = equip(guest.kernel_options(NO_IOMMU)).boot()?;
         guest.expect_ports_to_leave();
         expect_mlx4_en(&guest);
+        WARNINGS.iter().for_each(|text| guest.expect_warning(text));
         Ok(Self { sim, guest, link })
     }
 
@@ -146,7 +145,7 @@ impl Server {
                 "start_opensm --guid 0x$(port gids/0 | cut -c21- | tr -d :); modprobe ib_ipoib",
                 "ib0",
             ),
-            Link::Roce => ("modprobe mlx4_en", "eth0"),
+            Link::Ethernet => ("modprobe mlx4_en", "eth0"),
         };
         self.guest.run(format!(
             "load_mlx4; {drivers}; until_true test -e /sys/class/net/{interface}
@@ -158,17 +157,15 @@ impl Server {
 
     pub(in crate::scenarios) fn start(&self, target: Target, disk: &str) -> Result<()> {
         let [start, _] = target.scripts()?;
-        self.run(target, disk, &start)
+        self.run(disk, &start)
     }
 
     pub(in crate::scenarios) fn restart(&self, target: Target, disk: &str) -> Result<()> {
         let [start, stop] = target.scripts()?;
-        self.run(target, disk, &format!("{stop}{start}"))
+        self.run(disk, &format!("{stop}{start}"))
     }
 
-    fn run(&self, target: Target, disk: &str, script: &str) -> Result<()> {
-        let warnings = target.warnings().iter();
-        warnings.for_each(|text| self.guest.expect_warning(text));
+    fn run(&self, disk: &str, script: &str) -> Result<()> {
         let script = format!(
             "ADDRESS={} DISK={disk} INITIATOR={INITIATOR}\n{script}",
             IP[0]
