@@ -36,9 +36,7 @@ fn work() -> Result<()> {
     let mut rig = Rig::new(hosts, relay)?;
     LAYERS.into_iter().try_for_each(|api| rig.run(api))?;
     for (key, run) in ROWS {
-        let mut pair = Pair::new()?;
-        run(&mut pair).context(*key)?;
-        pair.shut_down()?;
+        run(Pair::new()?).context(*key)?;
     }
     Ok(())
 }

@@ -20,6 +20,18 @@ pub enum Build {
     Release,
 }
 
+/// Every quick build selects these packages and an example, so that all have the same features and
+/// the stack is compiled once.
+const QUICK: [&str; 7] = [
+    "--config=profile.dev.opt-level=1",
+    "--package=bareverbs",
+    "--package=bareverbs-cli",
+    "--package=bareverbs-host-tests",
+    "--package=bareverbs-ibverbs",
+    "--package=bareverbs-verbs",
+    "--example=abi_facts",
+];
+
 impl Lab {
     /// Builds the `bareverbs` command, once a scenario. Starting a simulator does this too.
     pub fn install_bareverbs(&self) -> Result<PathBuf> {
@@ -37,7 +49,12 @@ impl Lab {
 
     /// Builds the `bareverbs` command and, beside it, the library of `bareverbs run`.
     pub fn install_verbs(&self, build: Build) -> Result<[PathBuf; 2]> {
-        let packages = ["--package=bareverbs-cli", "--package=bareverbs-verbs"];
+        let packages = [
+            "--package=bareverbs-cli",
+            "--package=bareverbs-verbs",
+            "--lib",
+            "--bins",
+        ];
         self.install_built(&packages, ["bareverbs", "libbareverbs_verbs.so"], build)
     }
 
@@ -86,7 +103,7 @@ impl Lab {
         build: Build,
     ) -> Result<[PathBuf; N]> {
         let profile: &[&str] = match build {
-            Build::Quick => &["--config=profile.dev.opt-level=1"],
+            Build::Quick => &QUICK,
             Build::Checked => &[
                 "--config=profile.dev.opt-level=2",
                 "--config=profile.dev.incremental=false",

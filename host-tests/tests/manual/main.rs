@@ -13,9 +13,9 @@ mod readme;
 mod reliability;
 mod report;
 mod rig;
-mod storage;
 #[cfg(target_os = "linux")]
 mod sleeping;
+mod storage;
 mod subnet_manager;
 mod testing;
 mod troubleshooting;

@@ -92,16 +92,14 @@ impl<P: Platform, L: Lock> AsyncNode<P, L> {
         self.peek(|node| (node.notifier()).map_or(Poll::Pending, |card| card.poll_wait(context)))
     }
 
-    /// Shuts the node down if only the caller still has it, and says whether that is so.
+    /// Begins to shut the node down if nothing but the caller needs it, and says whether it has.
     #[cfg(feature = "tokio")]
     pub(crate) fn wind_down(&self) -> bool {
-        self.hub.is_unique()
-            && self.hub.with(|hub| {
-                if !hub.is_lingering() {
-                    hub.node.begin_shutdown();
-                }
-                true
-            })
+        let is_abandoned = self.hub.is_unique() && !self.hub.with(|hub| hub.is_lingering());
+        if is_abandoned {
+            self.with(Node::begin_shutdown);
+        }
+        is_abandoned
     }
 
     /// Calls the node's own methods. Leave its polls and events to [`run`](Self::run), and use

@@ -73,8 +73,9 @@ pub fn spawn<P: Platform>(node: Node<P>) -> std::io::Result<AsyncNode<P>> {
 
 /// Unlike [`AsyncNode::run`] it outlasts a failure, after which the program may restart the node.
 async fn run<P: Platform>(node: AsyncNode<P>, interrupts: Option<Receiver>) {
+    let mut is_abandoned = false;
     loop {
-        let is_abandoned = node.wind_down();
+        is_abandoned = is_abandoned || node.wind_down();
         let (until, flow) = poll_fn(|context| Poll::Ready(node.turn(context))).await;
         if is_abandoned && flow.is_break() {
             return;

@@ -22,7 +22,7 @@ fn measured_round_trip_channel(
     channel.send(&message).ok()
 }
 
-pub(super) fn run(pair: &mut Pair) -> Result<()> {
+pub(super) fn run(mut pair: Pair) -> Result<()> {
     let nodes = pair.nodes.each_mut();
     let [client, server] = nodes.map(|node| Channel::open(node, &ChannelOptions::new()));
     let (mut ends, address) = ([client?, server?], pair.address()?);
@@ -41,5 +41,6 @@ pub(super) fn run(pair: &mut Pair) -> Result<()> {
         let is_same = matches!(end.receive()?, Some(Received::Message(last)) if last == expected);
         ensure!(is_same, "a message has changed");
     }
-    Ok(())
+    drop(ends);
+    pair.shut_down()
 }

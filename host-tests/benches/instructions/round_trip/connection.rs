@@ -26,7 +26,7 @@ fn measured_round_trip(
     Some(())
 }
 
-pub(super) fn run(pair: &mut Pair) -> Result<()> {
+pub(super) fn run(mut pair: Pair) -> Result<()> {
     let [client, server] = pair.nodes.each_mut().map(|node| {
         let mut connection = node.open(&Options::new())?;
         for _ in 0..2 {
@@ -53,5 +53,6 @@ pub(super) fn run(pair: &mut Pair) -> Result<()> {
         let last = last.and_then(|it| it.into_buffer());
         ensure!(last.as_deref() == Some(&expected), "a message has changed");
     }
-    Ok(())
+    drop(ends);
+    pair.shut_down()
 }

@@ -4,6 +4,7 @@
 //! the completions of its own last message and of the peer's, and sends the peer's back. It is a
 //! function named `measured_{key}`, so that callgrind counts it.
 
+mod asynch;
 mod channel;
 mod connection;
 
@@ -19,12 +20,13 @@ use crate::host::{self, Host, Relay};
 use crate::instructions::TURNS;
 
 /// Runs the turns of one interface, and checks what has arrived.
-type Work = fn(&mut Pair) -> Result<()>;
+type Work = fn(Pair) -> Result<()>;
 
 /// Each figure's key, and its work.
 pub(crate) const ROWS: &[(&str, Work)] = &[
     ("round_trip", connection::run),
     ("round_trip_channel", channel::run),
+    ("round_trip_async", asynch::run),
 ];
 
 // After so many, each message is where it first arrived.
@@ -120,7 +122,7 @@ impl Pair {
     }
 
     /// Stops both nodes. A drop would wait for doorbells that nobody relays.
-    pub(crate) fn shut_down(mut self) -> Result<()> {
+    fn shut_down(mut self) -> Result<()> {
         self.nodes.iter_mut().for_each(Node::begin_shutdown);
         let is_stopped = |node: &Node<_>| node.state() == bareverbs::NodeState::Stopped;
         self.until(|nodes| Ok(nodes.iter().all(is_stopped).then_some(())))

@@ -1,6 +1,7 @@
 //! `interrupts`: programs that sleep answer Linux, are woken by the card, and poll seldom when idle.
 
 mod embassy;
+mod tokio;
 
 use anyhow::Result;
 
@@ -10,5 +11,5 @@ use crate::Lab;
 const IDLE_POLLS_PER_SECOND: u64 = 20;
 
 pub(super) fn run(lab: &Lab) -> Result<()> {
-    lab.run_parts(&[("embassy", embassy::run)])
+    lab.run_parts(&[("embassy", embassy::run), ("tokio", tokio::run)])
 }
