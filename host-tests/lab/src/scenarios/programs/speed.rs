@@ -26,6 +26,7 @@ pub(in crate::scenarios) fn speed(lab: &Lab) -> Result<()> {
         .memory_mib(1024)
         .args(["-smp", "2"])
         .boot()?;
+    guest.expect_warning("wire speed is unknown");
     guest.run(format!(
         "{LOAD_SOFT_ROCE} dummy; ip link set lo up; ip link add wire mtu 4200 type dummy
          ip address add {ADDRESS}/24 dev wire; ip link set wire up
