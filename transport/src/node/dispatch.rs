@@ -29,7 +29,7 @@ impl<P: Platform> Node<P> {
             // connection whose last message is still to go.
             self.transmit_mads();
             self.dispatch(received);
-            self.has_connection_work = true;
+            (self.has_connection_work, self.owes_turn) = (true, true);
         }
     }
 

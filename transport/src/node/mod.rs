@@ -108,8 +108,9 @@ pub struct Node<P: Platform> {
     lost_events: u32,
     /// Something has happened since the program last found no event.
     may_have_events: bool,
-    /// Since the last poll. A loop that takes one event at a time must not sleep on the rest.
-    has_given_event: bool,
+    /// The program should have another turn before it sleeps: the last poll has changed what it can
+    /// see, or it has taken an event, and may take one at a time.
+    owes_turn: bool,
     /// The time of the last poll.
     now: Instant,
     /// Something has been done that the protocols may have to follow up. A call of the program's
@@ -172,7 +173,7 @@ impl<P: Platform> Node<P> {
             device_events: Fifo::new(memory, config.connections + SPARE_EVENTS)?,
             lost_events: 0,
             may_have_events: false,
-            has_given_event: false,
+            owes_turn: false,
             now,
             poll_again: false,
             has_connection_work: false,
@@ -187,7 +188,7 @@ impl<P: Platform> Node<P> {
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
         let event = (self.may_have_events || self.is_marked()).then(|| self.find_event())?;
-        (self.may_have_events, self.has_given_event) = (event.is_some(), event.is_some());
+        (self.may_have_events, self.owes_turn) = (event.is_some(), event.is_some());
         event
     }
 

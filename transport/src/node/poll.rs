@@ -24,7 +24,7 @@ impl<P: Platform> Node<P> {
     /// An idle poll costs the same however many connections there are.
     #[inline]
     pub fn poll(&mut self, now: Instant) -> Instant {
-        (self.now, self.has_given_event) = (now, false);
+        (self.now, self.owes_turn) = (now, false);
         match self.device.idle_until(now) {
             Some(next) if !self.is_due() => next.min(self.rest()),
             _ => self.work(),
@@ -45,7 +45,7 @@ impl<P: Platform> Node<P> {
         let next = self.device.poll(self.now);
         let has_events = self.device.has_events();
         if self.device.take_progress() {
-            self.has_connection_work = true;
+            (self.has_connection_work, self.owes_turn) = (true, true);
         } else if has_events {
             self.take_device_events();
         }
@@ -83,14 +83,15 @@ impl<P: Platform> Node<P> {
     /// Takes in all that has happened, acts on it, and returns when to come back.
     #[inline(never)] // So that a poll that skips it saves no registers.
     fn advance(&mut self) -> Instant {
+        let _includes_ip = core::mem::take(&mut self.poll_again);
+        let had_commands = self.device.has_commands();
         let next = self.follow_device();
         if self.device.has_events() {
             self.take_device_events();
         }
-        let (was_marked, had_commands) = (self.is_marked(), self.device.has_commands());
         #[cfg(feature = "ip")]
-        self.network.wake_if(self.poll_again);
-        (self.poll_again, self.has_connection_work) = (false, false);
+        self.network.wake_if(_includes_ip);
+        self.has_connection_work = false;
         self.may_have_events = true;
         self.follow_ports();
         self.mads.recover(&mut self.device);
@@ -105,8 +106,7 @@ impl<P: Platform> Node<P> {
         let may_rest = matches!(self.phase, Phase::Running)
             && !self.commands.are_crowded_out(&mut self.device);
         self.due = if may_rest { next } else { Instant::ZERO };
-        // The program gets a turn to react before it sleeps.
-        match was_marked || self.is_marked() || self.device.has_commands() != had_commands {
+        match self.owes_turn || self.is_marked() || self.device.has_commands() != had_commands {
             true => self.now,
             false => next,
         }
@@ -138,13 +138,14 @@ impl<P: Platform> Node<P> {
         match event {
             DeviceEvent::Qp { qp, event } if self.slots.get(ConnectionId(qp)).is_ok() => {
                 self.on_qp_event(ConnectionId(qp), event);
-                self.has_connection_work = true;
+                (self.has_connection_work, self.owes_turn) = (true, true);
             }
             DeviceEvent::Completion(_) if self.mads.claims(&event) => {}
             #[cfg(feature = "ip")]
             _ if self.network.claims(&event) => self.poll_again = true,
             DeviceEvent::Completion(_) => return false,
             _ => {
+                self.owes_turn = true;
                 match event {
                     DeviceEvent::Port { port, event } => self.on_port_event(port, event),
                     DeviceEvent::Lost(_) => PortNumber::ALL

@@ -71,6 +71,7 @@ impl<P: Platform> Node<P> {
                 return;
             }
             self.slots.due.take();
+            self.owes_turn = true;
             match self.step(index) {
                 Ok(()) => {}
                 Err(Error::Closed(reason)) => self.slots.fail(index, reason),

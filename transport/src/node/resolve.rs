@@ -181,6 +181,7 @@ impl<P: Platform> Node<P> {
             Poll::Ready(found) => found,
         };
         self.slots.at(index)?.host = None;
+        self.owes_turn = true;
         let started = found.and_then(|(path, source)| {
             log!(debug, "the path to {} has MTU {}", path.av.peer(), path.mtu);
             self.cm

@@ -36,7 +36,7 @@ impl<P: Platform> Node<P> {
 
     /// `until`, unless a call since the last poll has left work for the next.
     fn next_turn(&self, until: Instant) -> Instant {
-        match self.is_marked() || self.has_given_event {
+        match self.is_marked() || self.owes_turn {
             true => self.now,
             false => until,
         }
