@@ -16,6 +16,7 @@ pub(crate) const CALLGRIND_OPTIONS: [&str; 6] = [
 pub(crate) const REQUESTS: u64 = 1024;
 
 /// The turns of each round trip, on both sides together.
+#[allow(dead_code, reason = "the host's benchmark shares this file")]
 pub(crate) const TURNS: u64 = 1024;
 
 /// Each operation's description, the end of its function's name, and the jobs that call it.
@@ -58,6 +59,7 @@ pub(crate) fn counted(profile: &str, key: &str) -> Result<f64> {
 }
 
 /// One of the numbers on the line of `table` that starts with `key`.
+#[allow(dead_code, reason = "the host's benchmark shares this file")]
 pub(crate) fn column(table: &str, key: &str, index: usize) -> Result<f64> {
     let word = table.lines().find_map(|line| {
         let mut words = line.split_whitespace();
