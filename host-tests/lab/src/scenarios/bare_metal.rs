@@ -63,6 +63,10 @@ pub(super) fn figure(log: &str, name: &str) -> Result<u64> {
 
 impl<'a> Bench<'a> {
     pub(super) fn start(lab: &'a Lab, ports: u8) -> Result<Self> {
+        Self::start_with(lab, ports, "")
+    }
+
+    pub(super) fn start_with(lab: &'a Lab, ports: u8, opensm_options: &str) -> Result<Self> {
         let sim = lab
             .sim(Card::Cx3)
             .args(["--ports", &ports.to_string()])
@@ -70,7 +74,10 @@ impl<'a> Bench<'a> {
         let linux = lab.guest("linux").card(sim.card(0)).boot()?;
         linux.expect_ports_to_leave();
         // Left to itself, opensm takes whichever port links first.
-        linux.run("load_mlx4; start_opensm --guid 0x$(port gids/0 | cut -c21- | tr -d :)")?;
+        let guid = "0x$(port gids/0 | cut -c21- | tr -d :)";
+        linux.run(format!(
+            "load_mlx4; start_opensm --guid {guid} {opensm_options}"
+        ))?;
         Ok(Self { lab, sim, linux })
     }
 

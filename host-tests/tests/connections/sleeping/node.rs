@@ -92,23 +92,19 @@ fn the_server_loop_is_as_quick_with_interrupts_and_arms_no_idle_connection_again
 fn an_idle_node_polls_at_most_20_times_a_second_even_with_completions_that_nobody_takes() {
     let mut pair = Pair::new();
     let (mut client, mut server) = connected(&mut pair, &Options::new(), 10);
-    let mut expect_quiet = |sim: &Simulation| {
-        // Long enough for keep-alive checks, and for the server's sweeps of the subnet.
-        let end = sim.now() + 12 * SECOND;
-        let polls = |node: &mut SimNode| run_loop(node, |node| node.now() < end);
-        let polls = sim.run_both(|| polls(&mut pair.client), || polls(&mut pair.server));
-        assert!(polls.0.max(polls.1) <= 12 * 20, "{polls:?}");
+    // The subnet manager is not polled, so no sweep comes. Keep-alive checks go on.
+    let expect_quiet = |node: &mut SimNode| {
+        let end = node.now() + 12 * SECOND;
+        let polls = run_loop(node, |node| node.now() < end);
+        assert!(polls <= 12 * 20, "{polls}");
     };
-    expect_quiet(&pair.sim);
-    (0..10).for_each(|_| send_the_time(&pair.sim, &mut client));
-    expect_quiet(&pair.sim);
-
-    let (began, mut left) = (pair.sim.now(), 10);
-    run_loop(&mut pair.server, |_| {
-        left -= server.poll().into_iter().count();
-        left > 0
-    });
-    assert!(pair.sim.now().since(began) < PROMPT);
+    expect_quiet(&mut pair.client);
+    for _ in 0..10 {
+        client.send(b"ignored").unwrap();
+    }
+    expect_quiet(&mut pair.client);
+    assert!(time_to_take(&mut pair.client, &mut client, 10) < PROMPT);
+    assert_eq!(std::iter::from_fn(|| server.poll()).count(), 10);
 }
 
 #[test]

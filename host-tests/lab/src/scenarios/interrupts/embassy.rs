@@ -51,7 +51,8 @@ fn last_line<'a>(log: &'a str, words: &str) -> Result<&'a str> {
 
 pub(super) fn run(lab: &Lab) -> Result<()> {
     let image = Board::Aarch64.build("embassy")?;
-    let bench = Bench::start(lab, 1)?;
+    // opensm's own default. The lab's usual sweep each second gives the node packets to answer.
+    let bench = Bench::start_with(lab, 1, "--sweep 10")?;
     let firmware = bench.boot(&image, &[])?;
     firmware.wait_for("self-test passed", 1)?;
     bench.await_address()?;
