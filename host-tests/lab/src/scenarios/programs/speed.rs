@@ -8,11 +8,8 @@ use crate::{Build, Guest, Lab};
 
 const RUNS: usize = 3;
 const ADDRESS: &str = "10.0.0.1";
-/// Each one's name, and what goes before a program.
-const STACKS: [(&str, &str); 2] = [
-    ("Soft-RoCE", ""),
-    ("bareverbs", "bareverbs run --link roce2 --"),
-];
+/// Each one's name, and what goes before a program. On InfiniBand ours has the same MTU of 4,096.
+const STACKS: [(&str, &str); 2] = [("Soft-RoCE", ""), ("bareverbs", "bareverbs run --")];
 /// The command, its unit, and the column of its result.
 const BANDWIDTH: (&str, &str, usize) = ("ib_write_bw -s 65536 -n 500", "MiB/s", 3);
 const LATENCY: (&str, &str, usize) = ("ib_send_lat -s 2 -n 300", "µs", 4);
