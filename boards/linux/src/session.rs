@@ -177,8 +177,12 @@ impl<P: Platform> Session<P> {
         Ok(())
     }
 
-    /// How a peer reaches a listener on `port` without IP.
+    /// How a peer reaches a listener on `port`: without IP, unless the simulated fabric has given us
+    /// an address.
     pub(crate) fn address(&self, port: u16) -> Result<Address> {
+        if let Some(member) = &self.member {
+            return Ok(Address::ip((member.ipv4(), port).into()));
+        }
         Ok(Address::gid(self.node.port(self.port)?.gid, port))
     }
 

@@ -131,7 +131,7 @@ fn fio(user: &User, pattern: &str) -> Result<bool> {
 }
 
 /// What the fabric promises, whatever the program.
-pub(super) fn fabric(lab: &Lab) -> Result<()> {
+pub(super) fn members(lab: &Lab) -> Result<()> {
     const IDLE_TIME: Duration = Duration::from_secs(5);
     let user = User::new(lab, "")?;
 
@@ -163,7 +163,12 @@ pub(super) fn fabric(lab: &Lab) -> Result<()> {
     let ours = "./bareverbs ping --device sim";
     let server = user.start(&format!("{ours} --listen --clients 1"))?;
     server.await_text("listening on")?;
-    user.start("rping -c -V -C 5 -a 127.0.0.1")?
+    let said = server.output();
+    let address = said
+        .split([' ', ':'])
+        .nth(2)
+        .context("it gave no address")?;
+    user.start(&format!("rping -c -V -C 5 -a {address}"))?
         .finish_beside(&server)?;
     server.finish()?;
     user.pair("rping -s -V -C 5", &format!("{ours} 127.0.0.1"))?;

@@ -19,7 +19,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         ("suite", suite::run),
         ("ib", |lab| host::every_program(lab, "ib")),
         ("roce2", |lab| host::every_program(lab, "roce2")),
-        ("fabric", host::fabric),
+        ("members", host::members),
         ("memcheck", host::memcheck),
         ("guest", guest::run),
         ("firmware", firmware::run),
