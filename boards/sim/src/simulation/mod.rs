@@ -282,6 +282,9 @@ impl Simulation {
     /// Each has a thread, but only one runs at a time: it keeps its turn until it pauses, and the
     /// clock moves when all have paused. A run is therefore as repeatable as a single thread's.
     /// Programs must wait for each other only through the simulation. A panic in one ends them all.
+    ///
+    /// A pause ends when something happens to its card, or at its deadline, so idle programs cost
+    /// nothing. In [real time](Self::real_time) the programs take no turns.
     pub fn run_all<T: Send>(
         &self,
         programs: impl IntoIterator<Item = impl FnOnce() -> T + Send>,
