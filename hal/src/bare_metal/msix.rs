@@ -124,7 +124,7 @@ impl<C: ConfigAccess> Function<C> {
             routed += 1;
         }
         // SAFETY: a reset has left the other vectors masked.
-        unsafe { self.write(offset, control | ENABLE * u32::from(routed > 0))? };
+        unsafe { self.write(offset, control | (ENABLE * u32::from(routed > 0)))? };
         (routed > 0).then_some(routed).ok_or(Error::NoInterrupts)
     }
 }

@@ -74,9 +74,12 @@ impl Peer {
     }
 }
 
+/// Data, and a message.
+pub type Answer = (Vec<u8>, Vec<u8>);
+
 /// A target for the fuzzer's seeds, with no card. It takes a request and its data, or `None` for a
 /// new connection, and gives data and a message.
-pub fn scripted(url: &str) -> impl FnMut(Option<&[u8]>, &[u8]) -> (Vec<u8>, Vec<u8>) + use<> {
+pub fn scripted(url: &str) -> impl FnMut(Option<&[u8]>, &[u8]) -> Answer + use<> {
     let new = if url.starts_with("iser") {
         Peer::iser
     } else {

@@ -129,8 +129,11 @@ impl<P: Platform> Cx<P> {
         poll_fn(|_| {
             self.with_turn(|turn, hca| {
                 turn.next = hca.now;
-                let steps = turn.steps.checked_sub(1);
-                steps.map_or(Poll::Pending, |left| Poll::Ready(turn.steps = left))
+                let Some(left) = turn.steps.checked_sub(1) else {
+                    return Poll::Pending;
+                };
+                turn.steps = left;
+                Poll::Ready(())
             })
         })
     }

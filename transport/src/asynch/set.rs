@@ -232,7 +232,10 @@ impl<P: Platform, L: Lock> Locked<Set<P>, L> {
                         set.sends(tag).add(flight.receipt.as_mut(), id);
                         return Poll::Ready(Ok(()));
                     }
-                    Err(Refused { error, value }) if error == PostError::Full => {
+                    Err(Refused {
+                        error: PostError::Full,
+                        value,
+                    }) => {
                         request = Some(value);
                         if let Some(cause) = set.sends(tag).ended {
                             return Poll::Ready(Err(cause));

@@ -43,8 +43,8 @@ impl Id {
         };
         self.perform(|| self.locked(|cm| cm.resolve_address(self, from, to, 0)))?;
         self.perform(|| self.locked(|cm| cm.resolve_route(self, 0)))?;
-        // SAFETY: the caller's promise.
         attributes.map_or(Ok(()), |attributes| {
+            // SAFETY: the caller's promise.
             guarded(|| unsafe { self.create_qp(pd, attributes) })
         })
     }
@@ -95,8 +95,8 @@ pub unsafe extern "C-unwind" fn rdma_create_ep(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_destroy_ep(id: *mut rdma_cm_id) {
-    // SAFETY: the caller's promise.
     call::minus_one("rdma_destroy_ep", || {
+        // SAFETY: the caller's promise.
         unsafe { Id::of(id) }?.destroy_endpoint()
     });
 }

@@ -181,7 +181,10 @@ impl Id {
         });
         adopted.inspect_err(|error| {
             log::warn!("a connection request is refused: {error}");
-            _ = self.locked(|cm| Ok(cm.state.record(self).backlog_room += 1));
+            _ = self.locked(|cm| {
+                cm.state.record(self).backlog_room += 1;
+                Ok(())
+            });
             _ = request.destroy();
         })
     }

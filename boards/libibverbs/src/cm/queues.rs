@@ -249,8 +249,8 @@ pub unsafe extern "C" fn rdma_create_qp_ex(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
-    // SAFETY: the caller's promise.
     call::minus_one("rdma_destroy_qp", || {
+        // SAFETY: the caller's promise.
         unsafe { Id::of(id) }.map(Id::destroy_qp)
     });
 }
@@ -292,8 +292,8 @@ pub unsafe extern "C" fn rdma_create_srq_ex(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_destroy_srq(id: *mut rdma_cm_id) {
-    // SAFETY: the caller's promise.
     call::minus_one("rdma_destroy_srq", || {
+        // SAFETY: the caller's promise.
         unsafe { Id::of(id) }.map(Id::destroy_srq)
     });
 }

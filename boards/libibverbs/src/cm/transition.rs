@@ -67,7 +67,7 @@ impl Cm<'_> {
                     None => 0,
                     Some(1..) if serves_reads => IBV_ACCESS_REMOTE_WRITE | reads,
                     Some(_) => IBV_ACCESS_REMOTE_WRITE,
-                } as u32;
+                };
                 place | IBV_QP_ACCESS_FLAGS
             }
             (IBV_QPS_RTR, Some(terms)) => {

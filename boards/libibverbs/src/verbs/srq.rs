@@ -19,11 +19,13 @@ use crate::lock::SpinLock;
 /// It is `None` once it has been destroyed.
 pub(super) type SharedQueue = SpinLock<Option<SharedReceiveQueue<Card>>>;
 
+type XrcHome = (Arc<Object<Xrcd>>, Arc<Object<Cq>>);
+
 pub(super) struct Srq {
     pub(super) queue: Arc<SharedQueue>,
     number: u32,
     sizes: ibv_srq_attr,
-    xrc: Option<(Arc<Object<Xrcd>>, Arc<Object<Cq>>)>,
+    xrc: Option<XrcHome>,
     _pd: Arc<Object<Pd>>,
 }
 
@@ -35,7 +37,7 @@ impl Kind for Srq {
         core.settle();
         core.verbs.srqs.remove(&srq.number);
         let queue = srq.queue.lock().take();
-        if let Some(Ok(pending)) = queue.map(|queue| queue.destroy(core.node.device_mut())) {
+        if let Some(pending) = queue.and_then(|queue| queue.destroy(core.node.device_mut()).ok()) {
             // A card that fails to give it up is reset.
             _ = core.wait(pending);
         }

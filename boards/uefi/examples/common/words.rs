@@ -12,7 +12,7 @@ pub(crate) type Words<'a, 'b> = &'b mut dyn Iterator<Item = &'a str>;
 
 /// What is wrong with the options.
 #[derive(Debug)]
-pub(crate) struct Fault(String<120>);
+pub(crate) struct Fault(String<120, u8>);
 
 /// An image's options.
 pub(crate) trait Settings {

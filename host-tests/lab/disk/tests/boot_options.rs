@@ -24,7 +24,7 @@ fn read(file: &[u8], line: &[u8]) -> Result<BootOptions, Fault> {
     let mut options = BootOptions::new();
     words::take_file(&words::decode(file)?, &mut options)?;
     words::take_command_line(line, &mut options)?;
-    options.card.address(None)?;
+    _ = options.card.address(None)?;
     Ok(options)
 }
 

@@ -214,7 +214,7 @@ fn what_cannot_be_done_is_refused_at_once() {
 fn the_stated_table_memory_is_what_is_taken() {
     let sim = Simulation::new(1);
     let card = sim.add_card(CardType::ConnectX3);
-    let used = || card.memory_in_use().table_bytes as usize;
+    let used = || card.memory_in_use().table_bytes;
     let node = Node::start(card.platform(), &small()).unwrap();
     let (mut tasks, before) = (Executor::new(&sim), used());
     let node = tasks.share(node);
