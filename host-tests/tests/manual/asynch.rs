@@ -34,6 +34,8 @@ async fn the_page_s_programs_run_in_an_async_test() -> Outcome {
     assert_eq!(answer, b"hello");
 
     tokio::spawn(echo(far));
+    // On this one thread it has begun to listen after that.
+    tokio::task::yield_now().await;
     let mut stream = near
         .connect_channel(address, &ChannelOptions::new())
         .await?;

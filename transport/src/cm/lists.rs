@@ -207,6 +207,8 @@ mod tests {
         let singles = [
             List::Transmit,
             List::Changed,
+            #[cfg(feature = "verbs-cm")]
+            List::ChangedForProgram,
             List::Vacant,
             List::Reclaimable,
         ];

@@ -25,7 +25,7 @@ const UNUSED: [(&str, &[&str]); 2] = [
             "memory..window",
             "memory..fast",
             "$GT$10reregister",
-            "report..record..Ring",
+            "4node8recorder",
         ],
     ),
 ];
