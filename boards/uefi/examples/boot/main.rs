@@ -18,7 +18,7 @@ use heapless::{String, format};
 use uefi::proto::device_path::DevicePath;
 use uefi::{Status, boot, println};
 
-use self::common::{complain, find_card, read_options, read_text};
+use self::common::{Reported, complain, find_card, read_options, read_text};
 use self::options::BootOptions;
 use self::remote::Remote;
 
@@ -32,7 +32,7 @@ fn main() -> Status {
     common::main(run)
 }
 
-fn run() -> Result<Status, ()> {
+fn run() -> Result<Status, Reported> {
     let mut options = BootOptions::new();
     let mut stick = Stick::open().ok();
     read_options(stick.as_mut(), &mut options)?;
@@ -73,7 +73,7 @@ fn run() -> Result<Status, ()> {
 }
 
 /// The stick is given up here, for the loader to use.
-fn disk_options(options: &BootOptions, mut stick: Option<Stick>) -> Result<Options, ()> {
+fn disk_options(options: &BootOptions, mut stick: Option<Stick>) -> Result<Options, Reported> {
     let mut connection = bareverbs::Options::new().port(options.card.port);
     if let Some(pkey) = options.card.pkey {
         connection = connection.partition(pkey);
@@ -100,7 +100,7 @@ fn disk_options(options: &BootOptions, mut stick: Option<Stick>) -> Result<Optio
 }
 
 /// Returns only if the loader gives up, or is told to.
-fn start_loader(disk: &DevicePath, file: &str) -> Result<Status, ()> {
+fn start_loader(disk: &DevicePath, file: &str) -> Result<Status, Reported> {
     let loader = bareverbs_uefi::load(disk, file).map_err(|error| match error.status() {
         Status::NO_MEDIA => complain("the disk has no file system that this firmware can read"),
         Status::NOT_FOUND => complain(format_args!("the disk has no {file}; see --loader")),

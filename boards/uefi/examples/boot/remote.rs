@@ -8,7 +8,7 @@ use bareverbs_storage::{Disk, Error, Options, Url};
 use bareverbs_uefi::{Blocks, Geometry, Uefi};
 use uefi::Status;
 
-use crate::common::complain;
+use crate::common::{Reported, complain};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// Bounds the time that a busy fabric takes from the loader.
@@ -23,7 +23,7 @@ impl<'a> Remote<'a> {
         url: &Url,
         options: &Options,
         timeout: Duration,
-    ) -> Result<(Self, Geometry), ()> {
+    ) -> Result<(Self, Geometry), Reported> {
         let deadline = node.now() + timeout;
         let mut last_cause = None;
         let mut disk = Disk::open(node, url, options).map_err(complain)?;

@@ -21,27 +21,31 @@ const WATCHDOG_CODE: u64 = 0x1_0000;
 const READING_TIME: Duration = Duration::from_secs(30);
 
 /// Runs an image, which has printed the cause if it fails.
-pub(crate) fn main(run: fn() -> Result<Status, ()>) -> Status {
+pub(crate) fn main(run: fn() -> Result<Status, Reported>) -> Status {
     // Otherwise the firmware resets the machine after five minutes.
     boot::set_watchdog_timer(0, WATCHDOG_CODE, None).ok();
-    run().unwrap_or_else(|()| {
+    run().unwrap_or_else(|Reported| {
         boot::stall(READING_TIME);
         Status::DEVICE_ERROR
     })
 }
 
-pub(crate) fn complain(error: impl Display) {
+/// An error that has been shown on the console.
+pub(crate) struct Reported;
+
+pub(crate) fn complain(error: impl Display) -> Reported {
     println!("bareverbs: {error}");
+    Reported
 }
 
-pub(crate) fn find_card() -> Result<(PciAddress, Handle), ()> {
+pub(crate) fn find_card() -> Result<(PciAddress, Handle), Reported> {
     bareverbs_uefi::find(|vendor, device| Model::from_pci_id(vendor, device).is_some())
         .ok_or("this machine has no ConnectX-2 or ConnectX-3 card")
         .map_err(complain)
 }
 
 /// The text of a file beside the image, if there is one.
-pub(crate) fn read_text(stick: Option<&mut Stick>, name: &str) -> Result<Option<Text>, ()> {
+pub(crate) fn read_text(stick: Option<&mut Stick>, name: &str) -> Result<Option<Text>, Reported> {
     let mut buffer = [0; MOST_BYTES + 1];
     match stick.map(|stick| stick.read(name, &mut buffer).map_err(|it| it.status())) {
         None | Some(Err(Status::NOT_FOUND)) => Ok(None),
@@ -53,7 +57,10 @@ pub(crate) fn read_text(stick: Option<&mut Stick>, name: &str) -> Result<Option<
 }
 
 /// Takes the words of the file, and then those of the command line.
-pub(crate) fn read_options(stick: Option<&mut Stick>, into: &mut dyn Settings) -> Result<(), ()> {
+pub(crate) fn read_options(
+    stick: Option<&mut Stick>,
+    into: &mut dyn Settings,
+) -> Result<(), Reported> {
     let text = read_text(stick, FILE)?.unwrap_or_default();
     words::take_file(&text, into).map_err(|why| complain(format_args!("{FILE}: {why}")))?;
     let image = boot::open_protocol_exclusive::<LoadedImage>(boot::image_handle());

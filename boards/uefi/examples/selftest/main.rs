@@ -20,7 +20,7 @@ use heapless::String;
 use uefi::{Status, println, system};
 
 use self::common::port::PortOptions;
-use self::common::{complain, find_card, read_options};
+use self::common::{Reported, complain, find_card, read_options};
 
 /// A machine that hung starts the image again, so no report replaces an earlier one.
 const MOST_REPORTS: u32 = 99;
@@ -34,7 +34,7 @@ fn main() -> Status {
     common::main(run)
 }
 
-fn run() -> Result<Status, ()> {
+fn run() -> Result<Status, Reported> {
     let mut stick = Stick::open();
     let mut options = PortOptions::new();
     read_options(stick.as_mut().ok(), &mut options)?;
@@ -121,7 +121,7 @@ fn record(
     });
     match (report.finish(), file.save()) {
         (Ok(()), Ok(())) => println!("the report is in {name} on the stick"),
-        _ => complain(format_args!("cannot write all of {name} to the stick")),
+        _ => _ = complain(format_args!("cannot write all of {name} to the stick")),
     }
     outcome
 }
