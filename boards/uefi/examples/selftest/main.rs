@@ -58,7 +58,7 @@ fn run() -> Result<Status, Reported> {
         }
     };
     println!("{summary}");
-    let card = card.filter(|_| summary.failed == 0).ok_or(())?;
+    let card = card.filter(|_| summary.failed == 0).ok_or(Reported)?;
 
     // Like the next operating system, this start needs the last shutdown to have freed the card.
     let config = options.managing(options.config());
