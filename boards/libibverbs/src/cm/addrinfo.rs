@@ -15,6 +15,10 @@ use crate::error::{Result, ensure};
 use crate::{call, sys};
 
 /// A question for the system's resolver.
+#[cfg_attr(
+    not(target_os = "linux"),
+    expect(dead_code, reason = "firmware has no resolver")
+)]
 pub(crate) struct Lookup<'a> {
     pub(crate) host: Option<&'a CStr>,
     pub(crate) service: Option<&'a CStr>,

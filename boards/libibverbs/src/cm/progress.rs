@@ -20,7 +20,6 @@ const ASK_AGAIN: Duration = Duration::from_millis(1);
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// As on most fabrics. Programs that do not expect its event have ended by then.
 const TIMEWAIT: Duration = Duration::from_secs(2);
-const PARTING_PATIENCE: Duration = Duration::from_millis(200);
 
 /// Follows a poll of the node, which wants the `next` by then; gives the time for both.
 pub(crate) fn progress(core: &mut Core, next: Instant) -> Instant {
@@ -28,7 +27,9 @@ pub(crate) fn progress(core: &mut Core, next: Instant) -> Instant {
 }
 
 /// Tells the peers that the process is ending.
+#[cfg(target_os = "linux")]
 pub(crate) fn shutdown(core: &mut Core) {
+    const PARTING_PATIENCE: Duration = Duration::from_millis(200);
     let Some(mut cm) = Cm::of(core) else { return };
     // Its other threads are still running, and must hear nothing of this.
     for id in Vec::from_iter(cm.state.connections.values().copied()) {
