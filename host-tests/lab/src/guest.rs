@@ -193,6 +193,10 @@ impl Guest {
             self.expect_warning(&format!("ERR {code}"));
         }
         self.expect_warning("Errors during initialization");
+        // A join that ends as the carrier goes hands its packets to the queue that drops all.
+        self.expect_warning(
+            "ipoib_mcast_join_finish:dev_queue_xmit failed to re-queue packet, ret:2",
+        );
     }
 
     /// Stops the machine dead, with no word to its peers.

@@ -164,10 +164,14 @@ impl Cm<'_> {
                 )
             }
             (_, State::Rejected(reason)) => {
+                log::info!("the connection is rejected: {reason}");
                 let status = reason.code().into();
                 (Over, with(RDMA_CM_EVENT_REJECTED, status, Message::Closing))
             }
             (_, State::TimedOut | State::Stale) => {
+                log::info!(
+                    "the peer does not answer; on Ethernet it may lack this version of RoCE"
+                );
                 (Over, event(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT))
             }
             _ => return,

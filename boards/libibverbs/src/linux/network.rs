@@ -51,6 +51,11 @@ impl Host {
     ) -> Result<Option<Target>> {
         let found = (self.member.as_ref()).map(|member| member.find_port(space as u16, port));
         let found = found.transpose().map_err(registry_error)?.flatten();
+        if found.is_none() && self.member.is_some() {
+            log::info!(
+                "no process has port {port} on this fabric and link: is the server up, with the same --fabric and --link?"
+            );
+        }
         Ok(found.map(|peer| match link {
             LinkLayer::InfiniBand => Target::Gid(peer.gid().into()),
             LinkLayer::Ethernet => Target::Ip(peer.ipv4().into()),
