@@ -101,14 +101,17 @@ impl<P: Platform, L: Lock> AsyncNode<P, L> {
             .await
     }
 
-    /// Accepts `request`, or rejects it if it is not for a channel that this one can serve.
+    /// Accepts `request`, or rejects it if there is no room or it is not for a channel that this one can serve.
     pub async fn accept_channel(
         &self,
         request: &Incoming,
         options: &ChannelOptions,
     ) -> Result<AsyncChannel<P, L>, Error> {
-        self.channel(options, |channel, node| channel.accept(node, request))
+        let accepted = self.channel(options, |channel, node| channel.accept(node, request));
+        // That is refused if the request has had its answer.
+        accepted
             .await
+            .inspect_err(|_| _ = self.reject(request, b""))
     }
 
     async fn channel(

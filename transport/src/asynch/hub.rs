@@ -12,7 +12,7 @@ use super::pipe::Pipe;
 use super::set::Set;
 use crate::fifo::Fifo;
 use crate::list::List;
-use crate::{Closed, ConnectionId, Error, Event, Node, NodeState};
+use crate::{Closed, CmError, ConnectionId, DeviceError, Error, Event, Node, NodeState};
 
 /// Events that are kept for a program which is slow to ask for them.
 const EVENTS: usize = 32;
@@ -53,6 +53,8 @@ impl<P: Platform, L: Lock> Queues<P, L> {
 pub(super) struct Member {
     /// The connection that has a handle, and the index of its completion queue.
     known: Option<(ConnectionId, usize)>,
+    /// The last one whose handle was dropped, which may still be closing.
+    left: Option<ConnectionId>,
     /// Those who wait for its state to change.
     pub(super) watchers: Line,
 }
@@ -99,6 +101,7 @@ impl<P: Platform, L: Lock> Hub<P, L> {
         let memory = node.device_mut().table_memory();
         let member = |_| Member {
             known: None,
+            left: None,
             watchers: Line::new(),
         };
         Ok(Self {
@@ -149,8 +152,21 @@ impl<P: Platform, L: Lock> Hub<P, L> {
     }
 
     pub(super) fn leave(&mut self, id: ConnectionId) {
-        (self.members[id.index()].known).take_if(|(known, _)| *known == id);
+        let member = &mut self.members[id.index()];
+        if member.known.take_if(|(known, _)| *known == id).is_some() {
+            member.left = Some(id);
+        }
         self.runner.wake();
+    }
+
+    /// Whether `error` is for want of room that a dropped connection is about to give up.
+    pub(super) fn will_have_room(&self, error: &Error) -> bool {
+        let mut left = self.members.iter().filter_map(|member| member.left);
+        matches!(
+            error,
+            Error::Cm(CmError::TooManyConnections(_))
+                | Error::Device(DeviceError::Exhausted { .. })
+        ) && left.any(|id| self.node.holds_place(id))
     }
 
     #[cfg(feature = "srq")]
@@ -263,7 +279,7 @@ impl<P: Platform, L: Lock> Hub<P, L> {
     }
 
     /// Ends every wait.
-    fn end(&mut self, cause: Error) {
+    pub(super) fn end(&mut self, cause: Error) {
         (self.queues.iter().flatten()).for_each(|queues| queues.end(None, cause));
         (self.members.iter_mut()).for_each(|member| member.watchers.wake_all());
         self.listeners.iter_mut().for_each(Line::open);

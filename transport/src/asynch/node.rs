@@ -102,6 +102,18 @@ impl<P: Platform, L: Lock> AsyncNode<P, L> {
         is_abandoned
     }
 
+    /// Shuts the node down without its task, and ends every wait.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn stop(&self) {
+        self.hub.with(|hub| {
+            if let Err(Error::Closed(why)) = hub.node.shutdown() {
+                hub.loss.get_or_insert(why);
+            }
+            _ = hub.turn(core::task::Waker::noop());
+            hub.end(DeviceError::NotRunning.into());
+        });
+    }
+
     /// Calls the node's own methods. Leave its polls and events to [`run`](Self::run), and use
     /// none that block.
     ///
@@ -157,7 +169,7 @@ impl<P: Platform, L: Lock> AsyncNode<P, L> {
             .await
     }
 
-    /// Repeats `action` for as long as the card is busy, starting or recovering.
+    /// Repeats `action` for as long as the card is busy, starting or recovering, or is freeing the room for it.
     pub(super) async fn when_idle<T>(
         &self,
         mut action: impl FnMut(&mut Hub<P, L>) -> Result<T, Error>,
@@ -165,7 +177,7 @@ impl<P: Platform, L: Lock> AsyncNode<P, L> {
         let attempt = |hub: &mut Hub<P, L>| match hub.node.state() {
             NodeState::Starting | NodeState::Recovering(_) => Ok(None),
             _ => match action(hub) {
-                Err(error) if error.is_busy() => Ok(None),
+                Err(error) if error.is_busy() || hub.will_have_room(&error) => Ok(None),
                 outcome => outcome.map(Some),
             },
         };

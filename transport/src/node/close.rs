@@ -69,6 +69,11 @@ impl<P: Platform> Node<P> {
         Ok(())
     }
 
+    /// Whether the connection's place has yet to become free.
+    pub(crate) fn holds_place(&self, id: ConnectionId) -> bool {
+        self.slots.get(id).is_ok_and(|slot| slot.pd().is_ok())
+    }
+
     /// What a shutdown would report now, which it then no longer does.
     pub(crate) fn take_loss(&mut self) -> Option<Closed> {
         self.slots.take_loss()

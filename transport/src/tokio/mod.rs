@@ -53,12 +53,15 @@ pub type ChannelReader<P> = asynch::ChannelReader<P, Threads>;
 /// The half of a channel that sends.
 pub type ChannelWriter<P> = asynch::ChannelWriter<P, Threads>;
 
-/// Spawns the task that runs `node`. It shuts the node down and ends when every handle has been dropped.
+/// Spawns the task that runs `node`. It shuts the node down and ends when every handle has been dropped,
+/// or with the runtime.
 ///
 /// # Panics
 ///
 /// Outside a runtime that has its I/O and time drivers.
 pub fn spawn<P: Platform>(node: Node<P>) -> std::io::Result<AsyncNode<P>> {
+    // So that the caller gets that panic, and not the task.
+    drop(tokio::time::sleep(Duration::ZERO));
     let fd = node.notifier().and_then(|notifier| notifier.fd());
     let fd = fd
         .as_ref()
@@ -67,12 +70,22 @@ pub fn spawn<P: Platform>(node: Node<P>) -> std::io::Result<AsyncNode<P>> {
     // Only its readiness is used, which this gives of any descriptor without `unsafe`.
     let interrupts = fd.map(Receiver::from_owned_fd_unchecked);
     let (interrupts, node) = (interrupts.transpose()?, AsyncNode::with_lock(node)?);
-    tokio::spawn(run(node.clone(), interrupts));
+    tokio::spawn(run(Runner(node.clone()), interrupts));
     Ok(node)
 }
 
+/// Stops the node if its task is dropped with the runtime, so that no handle waits for it in vain.
+struct Runner<P: Platform>(AsyncNode<P>);
+
+impl<P: Platform> Drop for Runner<P> {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}
+
 /// Unlike [`AsyncNode::run`] it outlasts a failure, after which the program may restart the node.
-async fn run<P: Platform>(node: AsyncNode<P>, interrupts: Option<Receiver>) {
+async fn run<P: Platform>(runner: Runner<P>, interrupts: Option<Receiver>) {
+    let node = &runner.0;
     let mut is_abandoned = false;
     loop {
         is_abandoned = is_abandoned || node.wind_down();

@@ -108,3 +108,24 @@ fn a_peer_that_is_no_channel_is_turned_away() {
     assert!(matches!(connected, Err(Error::Closed(Closed::Rejected(_)))));
     assert_eq!(accepted.unwrap_err(), ChannelError::NotAChannel.into());
 }
+
+#[test]
+fn a_request_whose_place_was_taken_meanwhile_is_rejected_and_a_dropped_place_is_waited_for() {
+    let sim = Simulation::new(1);
+    let mut rig = Rig::new(&sim);
+    let (client, server, listener) = (rig.client.clone(), rig.server.clone(), rig.listener.clone());
+    let (address, options) = (rig.address, ChannelOptions::new());
+    rig.tasks.block_on(async move {
+        let serving = async {
+            let (request, mut others) = (listener.request().await.unwrap(), Vec::new());
+            while let Ok(other) = server.open(&Options::new()).await {
+                others.push(other);
+            }
+            assert!(server.accept_channel(&request, &options).await.is_err());
+            others.pop();
+            server.open(&Options::new()).await.unwrap();
+        };
+        let (connected, ()) = join(client.connect_channel(address, &options), serving).await;
+        assert!(matches!(connected, Err(Error::Closed(Closed::Rejected(_)))));
+    });
+}

@@ -81,3 +81,24 @@ async fn errors_have_the_usual_kinds() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_handle_that_outlives_its_runtime_fails_and_does_not_wait() -> Result<()> {
+    let sim = Simulation::real_time(1);
+    let runtime = || {
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+    };
+    let (_cards, [client, _server], address) = runtime()?.block_on(nodes(&sim))?;
+    runtime()?.block_on(async {
+        let connected = client
+            .connect_channel(address, &ChannelOptions::new())
+            .await;
+        assert_eq!(
+            connected.unwrap_err(),
+            bareverbs::DeviceError::NotRunning.into()
+        );
+        Ok(client.shutdown().await?)
+    })
+}
