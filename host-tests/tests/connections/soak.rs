@@ -13,3 +13,8 @@ fn nothing_is_lost_under_random_faults_and_a_seed_replays_exactly() {
     assert_ne!(runs[0].digest, runs[1].digest);
     assert!(runs.iter().all(|run| !run.bites.is_empty()));
 }
+
+#[test]
+fn a_node_rests_while_it_has_no_memory_to_replace_its_management_queues() {
+    assert!(!run(270).bites.is_empty());
+}

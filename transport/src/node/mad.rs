@@ -15,6 +15,7 @@ use crate::{Config, DeviceError, subnet};
 
 /// Subnet managers keep four requests outstanding. What does not fit is dropped, and repeated.
 const JOBS: usize = 6;
+const RECOVERY_PAUSE: core::time::Duration = core::time::Duration::from_millis(10);
 /// Those that only SMPs may take, so that a flood on QP1 cannot cut the port off.
 const SMP_JOBS: usize = 4;
 
@@ -85,6 +86,7 @@ pub(super) struct MadLayer<P: Platform> {
     queues: Option<MadQueues<P>>,
     depth: u32,
     alarm: Alarm,
+    next_recovery: Instant,
     jobs: Fifo<Job>,
     /// The firmware's answer to the first job.
     answer: Option<Pending<[u8; MAD_BYTES]>>,
@@ -127,6 +129,7 @@ impl<P: Platform> MadLayer<P> {
             queues: None,
             depth: depth(config) as u32,
             alarm: Alarm::default(),
+            next_recovery: Instant::ZERO,
             jobs: Fifo::new(memory, JOBS)?,
             answer: None,
             outgoing: Packet::default(),
@@ -181,9 +184,14 @@ impl<P: Platform> MadLayer<P> {
         Some(queues)
     }
 
-    pub(super) fn recover(&mut self, device: &mut Device<P>) {
-        // The next poll tries again.
-        _ = self.queues.as_mut().map(|queues| queues.recover(device));
+    /// An attempt that finds no memory frees what it had taken, which counts as the device's
+    /// progress. So the next one waits, or the two would chase each other for ever.
+    pub(super) fn recover(&mut self, device: &mut Device<P>, now: Instant) {
+        let queues = self.queues.as_mut().filter(|_| now >= self.next_recovery);
+        match queues.map(|queues| queues.recover(device)) {
+            None | Some(Ok(()) | Err(DeviceError::Busy)) => {}
+            Some(Err(_)) => self.next_recovery = now + RECOVERY_PAUSE,
+        }
     }
 
     pub(super) fn enqueue(&mut self, job: &Job) {

@@ -94,7 +94,7 @@ impl<P: Platform> Node<P> {
         self.has_connection_work = false;
         self.may_have_events = true;
         self.follow_ports();
-        self.mads.recover(&mut self.device);
+        self.mads.recover(&mut self.device, self.now);
         let next = next.min(self.advance_connections());
         #[cfg(feature = "ip")]
         let next = next.min(self.poll_network());
