@@ -2,6 +2,9 @@
 //!
 //! Whoever touches a card does the work that this makes due, so that a doorbell needs no other
 //! thread to be scheduled. A thread of the simulation's own does the rest.
+//!
+//! Cards with more work than the processor can do are slower cards: the thread alone works on
+//! their backlog, and rests now and then so that programs can reach them.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -9,7 +12,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 
@@ -21,6 +24,10 @@ use crate::Fabric;
 const LOOKAHEAD: Duration = Duration::from_micros(50);
 /// How many steps are taken before the cards are left to others.
 const STEPS_AT_ONCE: usize = 16;
+/// How long the thread works without catching up before it rests.
+const STINT: Duration = Duration::from_millis(1);
+/// The lock is not fair: a program gets it only if it stays free until that program has woken.
+const REST: Duration = Duration::from_micros(500);
 
 /// What lies beyond a fabric's taps.
 pub(crate) trait Outside: Send {
@@ -44,6 +51,8 @@ pub(super) struct Pacer {
     alarm: (UnixStream, Arc<OwnedFd>),
     /// When the thread wakes by itself; zero while it is awake.
     wake_at: Duration,
+    /// The thread has worked for a whole [`STINT`], and has not caught up since.
+    overloaded: bool,
     stopping: bool,
 }
 
@@ -55,6 +64,7 @@ impl Pacer {
             outside: None,
             alarm: (button, Arc::new(bell.into())),
             wake_at: Duration::ZERO,
+            overloaded: false,
             stopping: false,
         })
     }
@@ -80,6 +90,9 @@ impl Pacer {
 
     /// Brings the cards to the present, from which an access starts its timers.
     pub(super) fn catch_up(&mut self, fabric: &mut Fabric, clock: &WallClock) {
+        if self.overloaded {
+            return;
+        }
         let (due, now) = (self.work(fabric, clock), clock.now());
         if due > now {
             self.step(fabric, now);
@@ -88,7 +101,9 @@ impl Pacer {
 
     /// Does what an access has made due, and leaves the rest to the thread.
     pub(super) fn follow_up(&mut self, fabric: &mut Fabric, clock: &WallClock) {
-        self.work(fabric, clock);
+        if !self.overloaded {
+            self.work(fabric, clock);
+        }
         if self.send(fabric, clock) < self.wake_at {
             self.wake();
         }
@@ -171,6 +186,7 @@ fn run(shared: &Shared) {
     ask_to_run_promptly();
     let Some(clock) = &shared.clock else { return };
     let mut has_arrivals = false;
+    let mut busy_since = Instant::now();
     loop {
         let mut guard = shared.lock_as_it_is();
         let world = &mut *guard;
@@ -185,11 +201,18 @@ fn run(shared: &Shared) {
         pacer.work(fabric, clock);
         let due = pacer.send(fabric, clock);
         pacer.wake_at = due;
+        // Cards in other processes would not slow down with these.
+        let is_behind = pacer.outside.is_none() && due <= clock.now();
+        let must_rest = is_behind && busy_since.elapsed() >= STINT;
+        pacer.overloaded = must_rest || (is_behind && pacer.overloaded);
         let alarm = pacer.alarm.1.clone();
         let outside = pacer.outside.as_ref().map(|it| it.descriptor());
         world.deliver();
         drop(guard);
         shared.worked.notify_all();
+        if must_rest {
+            thread::sleep(REST);
+        }
 
         let watched = [&alarm, outside.as_ref().unwrap_or(&alarm)];
         let mut watched = watched.map(|fd| PollFd::from_borrowed_fd(fd.as_fd(), PollFlags::IN));
@@ -200,5 +223,8 @@ fn run(shared: &Shared) {
             _ = rustix::io::read(&alarm, &mut [0; 64]);
         }
         has_arrivals = is_readable;
+        if must_rest || !is_behind {
+            busy_since = Instant::now();
+        }
     }
 }
