@@ -16,6 +16,7 @@
 extern crate std;
 
 mod arena;
+mod backlog;
 mod bar;
 pub mod bare_metal;
 #[doc(hidden)]
@@ -24,6 +25,7 @@ mod bus;
 mod coherent;
 mod dma;
 mod error;
+mod fifo;
 mod list_id;
 mod mmio;
 mod notifier;
@@ -37,11 +39,13 @@ mod time;
 pub mod vfio;
 
 pub use arena::{DmaArena, TableArena};
+pub use backlog::Backlog;
 pub use bar::{Bar, BarIndex, BarUse};
 pub use bus::{Bus, CoherentBus};
 pub use coherent::Coherent;
 pub use dma::{BusAddress, DmaAccess, DmaBlock, DmaKind, Pinned};
 pub use error::Error;
+pub use fifo::Fifo;
 pub use list_id::ListId;
 pub use mmio::Mmio;
 #[cfg(all(feature = "std", target_os = "linux"))]

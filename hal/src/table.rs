@@ -115,7 +115,9 @@ pub(crate) fn allocate<T>(
 /// again.
 #[inline(never)]
 pub(crate) unsafe fn release(items: NonNull<u8>, item_bytes: usize, count: usize) {
-    if let (Some(layout), 1..) = (padded(item_bytes, count), count) {
+    if count != 0
+        && let Some(layout) = padded(item_bytes, count)
+    {
         // SAFETY: the caller's promise, so `allocate_items` wrote the owner.
         unsafe { owner_of(items, layout).read().release(items, layout) }
     }

@@ -11,8 +11,8 @@ use bareverbs::{
     PortState, QueueSet, Request,
 };
 use bareverbs_hal::{
-    BarIndex, BarUse, CoherentBus, DmaBlock, DmaKind, Error, Notifier, Platform, TableBlock,
-    TableMemory,
+    BarIndex, BarUse, CoherentBus, DmaBlock, DmaKind, Error, Instant, Notifier, Platform,
+    TableBlock, TableMemory,
 };
 use bareverbs_sim::wire::Frame;
 use bareverbs_sim::{
@@ -117,6 +117,7 @@ pub struct Crowd {
     sides: [Side; 2],
     listener: Listener,
     count: usize,
+    settled_at: Instant,
     /// The client's card and the server's.
     pub cards: [SimCard; 2],
     /// The cable between them.
@@ -161,6 +162,7 @@ impl Crowd {
             sides: nodes.map(|node| Side::new(node, count)),
             listener,
             count,
+            settled_at: Instant::ZERO,
             cards,
             cable,
             sim,
@@ -178,12 +180,21 @@ impl Crowd {
         self.run(|sides| sides.iter().all(is_ready));
     }
 
-    /// Polls until the client has nothing to do at once.
+    /// Polls until the client has nothing to do at once, not even a keep-alive check.
     pub fn settle(&mut self) {
-        self.run(|[client, _]| {
-            let now = client.node.now();
-            client.node.poll(now) > now && !client.node.device_mut().has_commands()
-        });
+        let (deadline, [client, server]) =
+            (self.sim.now() + Duration::from_secs(1), &mut self.sides);
+        loop {
+            let now = self.sim.now();
+            assert!(now < deadline, "the client never rests");
+            let next = client.node.poll(now);
+            assert!(client.queues.poll().is_none());
+            if next > now && !client.node.device_mut().has_commands() {
+                self.settled_at = now;
+                return;
+            }
+            self.sim.step(next.min(server.node.poll(now)));
+        }
     }
 
     /// Polls both nodes for `time`.
@@ -271,9 +282,9 @@ impl Crowd {
         2 * self.count
     }
 
-    /// Polls the client's node and queue set `times` times, with nothing to do.
+    /// Polls the client's node and queue set `times` times, at the time when it [settled](Self::settle).
     pub fn idle(&mut self, times: usize) {
-        let (now, [client, _]) = (self.sim.now(), &mut self.sides);
+        let (now, [client, _]) = (self.settled_at, &mut self.sides);
         metered(&mut || {
             for _ in 0..times {
                 // Or the compiler would look only once.

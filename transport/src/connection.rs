@@ -25,8 +25,8 @@ impl<P: Platform> Node<P> {
     /// Makes a connection with queues of its own. Post its receives and expose its memory, then
     /// [`connect`](Self::connect) or [`accept`](Self::accept).
     ///
-    /// When many are opened without a poll, it waits for the firmware to catch up. If that takes
-    /// 50 ms the error [is busy](Error::is_busy).
+    /// When many are opened without a poll, or in the place of one that was just dropped, it polls
+    /// until the firmware has caught up, for up to 50 ms. A full queue of commands [is busy](Error::is_busy).
     #[doc(alias("rdma_create_ep", "rdma_create_id", "rdma_create_qp"))]
     pub fn open(&mut self, options: &Options) -> Result<Connection<P>, Error> {
         let (queues, id) = self.open_alone(options)?;

@@ -64,7 +64,6 @@ mod config;
 mod connection;
 mod error;
 mod event;
-mod fifo;
 #[cfg(any(test, fuzzing))]
 #[path = "../fuzz/mod.rs"]
 mod fuzz;

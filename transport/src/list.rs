@@ -2,6 +2,9 @@
 
 use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
 
+/// What a [growing](List::growing) list has room for at first.
+const FEW: usize = 64;
+
 pub(crate) struct List<T> {
     items: Table<Option<T>>,
     len: usize,
@@ -30,6 +33,33 @@ impl<T> List<T> {
         Table::<Option<T>>::bytes_for(capacity)
     }
 
+    /// For `fixed` items and up to `most` more, of which there are seldom many: it has room for
+    /// a few until it is told to [grow](Self::grow_if_full).
+    pub(crate) fn growing(
+        memory: &mut dyn TableMemory,
+        fixed: usize,
+        most: usize,
+    ) -> Result<Self, OutOfTableMemory> {
+        Self::new(memory, fixed + most.min(FEW))
+    }
+
+    /// The most that a growing list takes, which is as it grows.
+    pub(crate) const fn growing_bytes(fixed: usize, most: usize) -> usize {
+        Self::table_bytes(fixed + most) + Self::table_bytes(fixed + FEW) * (most > FEW) as usize
+    }
+
+    pub(crate) fn grow_if_full(
+        &mut self,
+        memory: &mut dyn TableMemory,
+        capacity: usize,
+    ) -> Result<(), OutOfTableMemory> {
+        if self.len == self.capacity() && self.len < capacity {
+            let moved = |index| self.items.get_mut(index).and_then(Option::take);
+            self.items = Table::from_fn(memory, capacity, moved)?;
+        }
+        Ok(())
+    }
+
     #[cfg(feature = "ip")]
     pub(crate) fn len(&self) -> usize {
         self.len
@@ -47,7 +77,15 @@ impl<T> List<T> {
         self.items[..self.len].iter_mut().flatten()
     }
 
+    #[inline]
+    pub(crate) fn pop(&mut self) -> Option<T> {
+        let last = self.items.get_mut(self.len.wrapping_sub(1))?;
+        self.len -= 1;
+        last.take()
+    }
+
     /// Adds `item` at the end; None if there is no room.
+    #[inline]
     pub(crate) fn push(&mut self, item: T) -> Option<&mut T> {
         let place = self.items.get_mut(self.len)?;
         self.len += 1;

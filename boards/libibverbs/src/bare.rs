@@ -9,8 +9,9 @@ use core::sync::atomic::{AtomicI32, AtomicUsize};
 use core::time::Duration;
 
 use bareverbs::driver::LinkLayer;
+use bareverbs::driver::queue::Path;
 use bareverbs::hal::CoherentBus;
-use bareverbs::verbs_cm::Target;
+use bareverbs::verbs_cm::{IpHeader, Target};
 use bareverbs::{Config, Gid, IpAddress, Platform, PortNumber, PortSpace};
 
 use crate::abi::{EBUSY, ENODEV, EOPNOTSUPP};
@@ -53,11 +54,10 @@ pub(crate) fn device() -> Result<&'static Device> {
     (*DEVICE.lock()).ok_or(Error::new(ENODEV, "the firmware has started no card"))
 }
 
-/// Gives the node a turn. Calls that block or find nothing to do call this themselves.
-pub fn idle() {
-    if let Ok(device) = device() {
-        device.core.lock().progress();
-    }
+/// Gives the node a turn. Calls that block or find nothing to do call this themselves. Says whether
+/// there is a node.
+pub fn idle() -> bool {
+    device().map(|device| device.core.lock().progress()).is_ok()
 }
 
 pub(crate) struct Host;
@@ -77,6 +77,12 @@ impl Host {
 
     pub(crate) fn find_port(&self, _: PortSpace, _: u16, _: LinkLayer) -> Result<Option<Target>> {
         Ok(None)
+    }
+
+    pub(crate) fn translate(&self, _: &mut IpHeader, _: Gid) {}
+
+    pub(crate) fn check_path(&self, _: &Path) -> Result<()> {
+        Ok(())
     }
 
     pub(crate) fn is_alive(&self, _: Gid) -> Option<bool> {

@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use bareverbs_sim::{CardType, Member, MemberOptions};
 
 use crate::link::Link;
+use crate::mistake::{refuse, require};
 use crate::parse;
 
 #[derive(clap::Args)]
@@ -39,28 +40,41 @@ impl FabricOptions {
             ("--pcap", self.pcap.is_some()),
         ];
         match options.into_iter().find(|&(_, is_given)| is_given) {
-            Some((option, _)) => bail!("{option} goes only with a simulated card"),
+            Some((option, _)) => refuse!("{option} goes only with a simulated card"),
             None => Ok(()),
         }
     }
 
+    /// The card that somebody has asked for. Without one, it follows from the link.
+    pub(crate) fn card(&self) -> Option<CardType> {
+        (self.card).or_else(|| std::env::var("BAREVERBS_CARD").ok()?.trim().parse().ok())
+    }
+
     /// What was given, and otherwise what an outer `bareverbs run` has set. The file is a new
-    /// capture, which later runs add to for as long as it is open.
-    pub(crate) fn resolve(&self, link: Option<Link>) -> Result<(MemberOptions, Option<File>)> {
+    /// capture, which later runs add to for as long as it is open. An old one is emptied only if a
+    /// member can join, and passes `check`.
+    pub(crate) fn resolve<T>(
+        &self,
+        link: Option<Link>,
+        check: impl FnOnce(&Member) -> Result<T>,
+    ) -> Result<(MemberOptions, Option<File>)> {
         let mut options = MemberOptions::from_env()?;
-        options.card = self.card.unwrap_or(options.card);
-        if let Some(link) = link {
-            options.link = link.simulated_layer();
-            options.card = link.simulated_card(self.card)?;
-        }
+        let link = link.or_else(Link::inherited).unwrap_or(Link::Ib);
+        options.link = link.simulated_layer();
+        options.card = link.simulated_card(self.card())?;
         options.loss = self.loss.unwrap_or(options.loss);
         // The program may change its folder.
         let absolute = |path: &Option<PathBuf>| path.as_ref().map(std::path::absolute).transpose();
         options.fabric = absolute(&self.fabric.clone().or(options.fabric))?;
-        options.pcap = absolute(&self.pcap.clone().or(options.pcap))?;
-        if self.pcap.as_ref().is_some_and(|path| path == "-") {
-            bail!("--pcap needs a file here, since several processes may add to it");
+        require!(
+            self.pcap.as_ref().is_none_or(|path| path != "-"),
+            "--pcap needs a file here, since several processes may add to it"
+        );
+        let pcap = absolute(&self.pcap.clone().or(options.pcap.take()))?;
+        if self.pcap.is_some() {
+            check(&Member::join(&options)?)?;
         }
+        options.pcap = pcap;
         let capture = self.pcap.as_deref().map(Member::begin_capture);
         Ok((options, capture.transpose()?))
     }

@@ -1,9 +1,11 @@
 //! The `--link` option.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use bareverbs::driver::LinkLayer;
 use bareverbs::{Config, PortNumber, Profile, RoceVersion};
 use bareverbs_sim::CardType;
+
+use crate::mistake::require;
 
 /// What a port speaks.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -17,6 +19,12 @@ pub(crate) enum Link {
 }
 
 impl Link {
+    /// What `BAREVERBS_LINK` names. Joining a fabric refuses a value that is no link.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn inherited() -> Option<Self> {
+        clap::ValueEnum::from_str(std::env::var("BAREVERBS_LINK").ok()?.trim(), false).ok()
+    }
+
     /// None for InfiniBand.
     pub(crate) fn roce(self) -> Option<RoceVersion> {
         match self {
@@ -41,7 +49,7 @@ impl Link {
             return Ok(wanted.unwrap_or(CardType::ConnectX3));
         }
         let card = wanted.unwrap_or(CardType::ConnectX3Pro);
-        ensure!(
+        require!(
             card == CardType::ConnectX3Pro,
             "{} has no RoCE v2; use --card cx3pro or --link roce1",
             card.name()

@@ -9,6 +9,7 @@ mod files;
 mod interrupt;
 mod link;
 mod logging;
+mod mistake;
 #[cfg(target_os = "linux")]
 mod options;
 mod output;
@@ -24,6 +25,8 @@ use bareverbs_apps::copy::Escaped;
 use clap::Parser;
 use clap::error::{ContextKind, ContextValue};
 
+/// As clap ends.
+const MISTAKEN: u8 = 2;
 /// What shells report for a program that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
 
@@ -58,6 +61,8 @@ fn main() -> ExitCode {
     }
     if error.is::<interrupt::Interrupted>() {
         ExitCode::from(INTERRUPTED)
+    } else if error.is::<mistake::Mistake>() {
+        ExitCode::from(MISTAKEN)
     } else {
         ExitCode::FAILURE
     }

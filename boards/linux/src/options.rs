@@ -3,13 +3,14 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail};
 use bareverbs::driver::{LinkLayer, Profile};
 use bareverbs::{Address, Config, IpAddress, ManagerScope, Options, PKey, PortNumber};
 use bareverbs_apps::copy;
 
 use crate::fabric::FabricOptions;
 use crate::link::Link;
+use crate::mistake::{Mistake, refuse, require};
 use crate::target::Device;
 use crate::{parse, target};
 
@@ -46,7 +47,7 @@ pub(crate) struct PortOptions {
 
     /// What the port speaks [default: as its firmware is set or senses, with the newest RoCE that it has]
     #[arg(long)]
-    pub(crate) link: Option<Link>,
+    link: Option<Link>,
 
     /// An IP address for the port, such as 10.0.0.2/24; may be repeated
     #[arg(long, value_name = "ADDRESS/PREFIX")]
@@ -112,14 +113,19 @@ impl PortOptions {
         matches!(self.device, Some(Device::Simulated))
     }
 
+    /// `--link`, or on the simulated fabric what an outer `bareverbs run` has set.
+    pub(crate) fn link(&self) -> Option<Link> {
+        (self.link).or_else(|| Link::inherited().filter(|_| self.is_simulated()))
+    }
+
     /// Refuses what cannot work on any card.
     pub(crate) fn check(&self) -> Result<()> {
         if self.is_simulated() {
-            ensure!(
+            require!(
                 !self.subnet_manager,
                 "the simulated fabric has a subnet manager of its own"
             );
-            ensure!(
+            require!(
                 self.card_port == PortNumber::One,
                 "a card on the simulated fabric has one port"
             );
@@ -130,19 +136,19 @@ impl PortOptions {
             self.needs(LinkLayer::InfiniBand),
             self.needs(LinkLayer::Ethernet),
         ) {
-            bail!("{one} is for InfiniBand, and {other} for Ethernet");
+            refuse!("{one} is for InfiniBand, and {other} for Ethernet");
         }
         if let Some(gateway) = self.gateway {
-            ensure!(
+            require!(
                 self.has_address_like(gateway),
                 "--gateway {gateway} needs an --ip of its version"
             );
-            ensure!(
+            require!(
                 self.link != Some(Link::Roce1),
                 "RoCE v1 crosses no router: --gateway needs --link roce2"
             );
         }
-        ensure!(
+        require!(
             self.priority.is_none() || self.vlan.is_some() || !self.pfc.is_empty(),
             "--priority has no effect without --vlan, whose tag carries it, or --pfc"
         );
@@ -195,14 +201,18 @@ impl PortOptions {
 
     /// The peer that `text` names, unless it is plain already that it cannot be reached.
     pub(crate) fn peer(&self, text: &str, port: u16) -> Result<Address> {
-        let address = parse::peer(text, port).map_err(|why| anyhow!(why))?;
+        let address = parse::peer(text, port).map_err(Mistake)?;
         if let Some(socket) = socket_address(address).filter(|_| !self.is_simulated()) {
             let ip = socket.ip();
-            ensure!(
-                !(ip.is_unspecified() || ip.is_multicast() || ip.is_loopback()),
+            require!(
+                !ip.is_loopback(),
+                "{ip} reaches another process only with --device sim"
+            );
+            require!(
+                !(ip.is_unspecified() || ip.is_multicast()),
                 "{ip} is no other host's address"
             );
-            ensure!(
+            require!(
                 self.has_address_like(ip),
                 "to reach {ip}, give the port an address of that version with --ip"
             );
@@ -219,7 +229,7 @@ impl PortOptions {
         profile = self
             .mtu
             .map_or(profile, |bytes| profile.ethernet_mtu(bytes));
-        let config = match self.link {
+        let config = match self.link() {
             None => target::config().profile(profile),
             Some(link) => link.configure(target::config(), profile, self.card_port),
         };

@@ -139,6 +139,9 @@ pub(crate) fn peer(text: &str, port: u16) -> Result<Address, String> {
             Gid::from_parts(Gid::DEFAULT_PREFIX, guid),
             port,
         )),
+        _ if !text.contains(':') => Err(format!(
+            "{text:?} is no IP address, GID or port GUID, and names are not looked up"
+        )),
         _ => text
             .parse()
             .map_err(|error| format!("{text:?} is no IP address, GID or port GUID: {error}")),

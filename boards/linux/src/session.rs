@@ -12,9 +12,10 @@ use bareverbs::{
 };
 use bareverbs_hal::Platform;
 use bareverbs_hal::vfio::Vfio;
-use bareverbs_sim::{Member, PortClaim, SimPlatform};
+use bareverbs_sim::{Member, Peer, PortClaim, SimPlatform};
 
 use crate::interrupt::Interrupt;
+use crate::link::Link;
 use crate::options::{PortOptions, socket_address};
 use crate::output::{self, note};
 use crate::target::Device;
@@ -31,6 +32,7 @@ pub(crate) struct Session<P: Platform> {
     last_busy: bareverbs::Instant,
     /// With `--device sim`.
     member: Option<Member>,
+    link: Option<Link>,
 }
 
 /// What a session needs beside its card.
@@ -67,16 +69,16 @@ pub(crate) fn open(options: &PortOptions, port: Option<u16>) -> Result<(Card, Se
 }
 
 fn join(options: &PortOptions, port: Option<u16>, interrupt: Interrupt) -> Result<(Card, Setting)> {
-    let (joining, _capture) = options.fabric.resolve(options.link)?;
-    let member = Member::join(&joining)?;
-    let claim = |port| {
-        let claim = member.claim_port(TCP_PORTS, port);
-        claim.with_context(|| format!("cannot listen on port {port} of the fabric"))
+    let claim = |member: &Member| {
+        let claim = |port| {
+            let claim = member.claim_port(TCP_PORTS, port);
+            claim.with_context(|| format!("cannot listen on port {port} of the fabric"))
+        };
+        port.map(claim).transpose()
     };
-    let (card, _claim) = (
-        Card::Simulated(member.platform()),
-        port.map(claim).transpose()?,
-    );
+    let (joining, _capture) = options.fabric.resolve(options.link(), claim)?;
+    let member = Member::join(&joining)?;
+    let (card, _claim) = (Card::Simulated(member.platform()), claim(&member)?);
     Ok((
         card,
         Setting {
@@ -130,6 +132,7 @@ impl<P: Platform> Session<P> {
             port: options.card_port,
             interrupt: setting.interrupt,
             member: setting.member,
+            link: options.link(),
         };
         let outcome = session
             .activate(options)
@@ -140,20 +143,23 @@ impl<P: Platform> Session<P> {
     }
 
     /// Where `peer` is. On the simulated fabric, this host's addresses stand for whoever has the port.
-    pub(crate) fn reach(&self, peer: Address) -> Result<Address> {
+    pub(crate) fn reach(&self, mut peer: Address) -> Result<Address> {
         let is_local = |to: &SocketAddr| UdpSocket::bind((to.ip(), 0)).is_ok();
         let Some(member) = &self.member else {
             return Ok(peer);
         };
-        let Some(to) = socket_address(peer).filter(|to| to.ip().is_loopback() || is_local(to))
-        else {
-            return Ok(peer);
-        };
-        let port = to.port();
-        let holder = member.find_port(TCP_PORTS, port)?;
-        let holder =
-            holder.with_context(|| format!("nothing listens on port {port} of the fabric"))?;
-        Ok(Address::ip((holder.ipv4(), port).into()))
+        if let Some(to) = socket_address(peer).filter(|to| to.ip().is_loopback() || is_local(to)) {
+            let port = to.port();
+            let holder = member.find_port(TCP_PORTS, port)?.with_context(|| {
+                format!("nothing listens on port {port} of the fabric, with this --link")
+            })?;
+            peer = Address::ip((holder.ip_like(to.ip()), port).into());
+        }
+        // A GID is written as an IPv6 address is.
+        if let (Some(Link::Roce2), Ok(to)) = (self.link, peer.to_string().parse::<SocketAddr>()) {
+            Peer::from_ip(to.ip()).map_or(Ok(()), |peer| member.ensure_roce_v2(peer))?;
+        }
+        Ok(peer)
     }
 
     /// Polls the node once. It fails on Ctrl-C, or if the card has. With nothing under way it

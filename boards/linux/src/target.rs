@@ -11,6 +11,7 @@ use bareverbs_hal::{ParsePciAddressError, PciAddress, Platform};
 use bareverbs_sim::{CardType, Host, Report, Simulation};
 
 use crate::link::Link;
+use crate::mistake::require;
 use crate::output::shown;
 
 pub(crate) const CONNECTIONS: u32 = 16;
@@ -124,7 +125,7 @@ impl Target {
             ("--like", self.like.is_some()),
             ("--auto-sense", self.auto_sense),
         ] {
-            ensure!(
+            require!(
                 is_simulated || !is_given,
                 "{option} goes only with --device sim"
             );

@@ -24,6 +24,12 @@ pub trait HostMemory: Any + Send {
     /// Whether all `len` bytes at `address` can be read and written, without touching them.
     fn is_mapped(&self, address: u64, len: u64) -> bool;
 
+    /// How much of a message the card is to fetch or store at once, where each access is dear. It
+    /// then also joins pages that are neighbours on the bus. With 0 it goes packet by packet.
+    fn burst_bytes(&self) -> u32 {
+        0
+    }
+
     /// Whether the last fault at `address` came of memory that is still mapped for the card, but
     /// which its owner no longer has.
     fn was_taken_away(&self, address: u64) -> bool {

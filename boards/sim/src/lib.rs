@@ -81,4 +81,5 @@ pub use {
     chip::Barrier,
     fabric::{CableId, Fabric, NodeId},
     host::{DmaFault, HostMemory},
+    simulation::Undisturbed,
 };

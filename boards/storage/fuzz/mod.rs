@@ -82,6 +82,7 @@ fn converse(choice: u8, target: Target<'_>) -> Result<(), Error> {
         url,
         options,
         isid: [0x80; 6],
+        fence: None,
     };
     let mut session = Session::new(nexus, Guid::new(1));
     let cx = &mut Context {

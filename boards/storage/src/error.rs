@@ -23,7 +23,8 @@ pub enum Error {
     /// The target turned a queue or a message down, for this reason.
     #[error("the target refused: {0}")]
     Refused(&'static str),
-    /// The target asked to end the session, or its list changed while it was read.
+    /// The target asked to end the session, is not done with the last one, or changed its list
+    /// while that was read.
     #[error("the target {0}")]
     Interrupted(&'static str),
     /// The target broke the protocol, by sending this.

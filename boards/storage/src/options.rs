@@ -130,6 +130,19 @@ impl Chap {
             secret: secret.ok_or(Error::Invalid("a CHAP secret has 1 to 255 bytes"))?,
         })
     }
+
+    /// The secret in the text of a file: its only line, without the white space around it. U+FFFD
+    /// stands for bytes that could not be decoded, and is refused. No error quotes the text.
+    pub fn secret_in(text: &str) -> Result<&[u8], Error> {
+        Err(Error::Invalid(match text.trim() {
+            line if line.contains([char::REPLACEMENT_CHARACTER, '\0']) => {
+                "it is not text: save it as UTF-8"
+            }
+            "" => "it is empty",
+            lines if lines.contains(['\n', '\r']) => "it has more than one line",
+            line => return Ok(line.as_bytes()),
+        }))
+    }
 }
 
 impl fmt::Debug for Chap {

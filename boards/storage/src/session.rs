@@ -3,8 +3,10 @@
 //! A session runs one [`Step`] at a time until it is ready, and then encodes I/O beside its own
 //! steps. It does no I/O and reads no clock.
 
+use core::time::Duration;
+
 use bareverbs::driver::Guid;
-use bareverbs::{Instant, Node, Platform, RemoteSlice};
+use bareverbs::{Closed, Instant, Node, Platform, RejectReason, RemoteSlice};
 
 use crate::{Error, Info, Options, Protocol, Url, iser, nvme};
 
@@ -28,6 +30,22 @@ pub(crate) struct Nexus {
     pub(crate) options: Options,
     /// The same in each session, so that a new one makes an iSCSI target end the last.
     pub(crate) isid: [u8; 6],
+    pub(crate) fence: Option<Fence>,
+}
+
+/// A session has ended with writes unanswered. The target may still carry them out, over whatever
+/// is written next, so no session becomes ready until the target has shown that they are over.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fence {
+    /// The NVMe controller, or the TSIH of the iSCSI session, that got them.
+    pub(crate) holder: u16,
+    /// When they count as over at a target that never shows it.
+    pub(crate) until: Instant,
+}
+
+impl Fence {
+    /// By then an NVMe controller must have noticed that its host has gone, and stopped.
+    const LONGEST: Duration = nvme::KATO.saturating_mul(3);
 }
 
 /// What a session is for, which follows from its URL.
@@ -53,8 +71,12 @@ impl Nexus {
         // Its first byte says that the rest is random.
         let mut isid = [0x80; 6];
         node.device_mut().fill_entropy(&mut isid[1..])?;
-        let (url, options) = (url.clone(), options.clone());
-        Ok(Self { url, options, isid })
+        Ok(Self {
+            url: url.clone(),
+            options: options.clone(),
+            isid,
+            fence: None,
+        })
     }
 
     pub(crate) fn goal(&self) -> Goal {
@@ -271,16 +293,35 @@ impl Session {
         either!(self, it => it.is_over())
     }
 
+    /// What later sessions must wait for, if this one ends `now` with writes unanswered.
+    pub(crate) fn fence(&self, now: Instant) -> Option<Fence> {
+        let holder = match self {
+            Self::Nvme(host) => host.cntlid,
+            Self::Iser(initiator) => initiator.lingering_session()?,
+        };
+        let until = now + Fence::LONGEST;
+        Some(Fence { holder, until })
+    }
+
+    /// Whether it has yet to get past the fence that it began with.
+    pub(crate) fn is_fenced(&self) -> bool {
+        either!(self, it => it.is_fenced)
+    }
+
     /// Why it is not ready, should its time run out now.
     pub(crate) fn stall(&self) -> Error {
         either!(self, it => it.stall())
     }
 
-    /// What the private data of the target's rejection means, if anything.
-    pub(crate) fn explain_rejection(&self, private_data: &[u8]) -> Option<Error> {
-        match self {
-            Self::Nvme(_) => nvme::explain_rejection(private_data),
-            Self::Iser(_) => None,
-        }
+    /// What it means that the target has ended a connection, with this private data.
+    pub(crate) fn explain(&self, reason: Closed, private_data: &[u8]) -> Error {
+        let meaning = match (self, reason) {
+            (Self::Nvme(_), Closed::Rejected(RejectReason::APPLICATION)) => {
+                nvme::explain_rejection(private_data)
+            }
+            (Self::Iser(initiator), Closed::ByPeer) => initiator.explain_disconnection(),
+            _ => None,
+        };
+        meaning.unwrap_or(reason.into())
     }
 }

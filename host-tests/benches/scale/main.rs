@@ -14,7 +14,9 @@ const COUNTS: [usize; 2] = [1000, 10_000];
 const MEMORY_COUNTS: [usize; 3] = [COUNTS[1] / 4, COUNTS[1] / 2, COUNTS[1]];
 const TOLERANCE: f64 = 0.2;
 /// The most instructions in one poll of a node that is flooded, and of one whose card has failed.
-const LONGEST_POLLS: [f64; 2] = [250_000.0, 10_000_000.0];
+const LONGEST_POLLS: [f64; 2] = [150_000.0, 1_500_000.0];
+/// The most table memory that a further connection may take.
+const TABLE_BYTES: f64 = 2700.0;
 
 /// One node's bytes of DMA memory and of table memory.
 fn memory(count: usize) -> [f64; 2] {
@@ -59,6 +61,10 @@ fn main() -> Result<()> {
         let early = (bytes[1][index] - bytes[0][index]) / (half - quarter) as f64;
         let late = (bytes[2][index] - bytes[1][index]) / (all - half) as f64;
         flat &= is_flat(key, early, late);
+        ensure!(
+            key != "table_bytes" || late <= TABLE_BYTES,
+            "a connection takes too much table memory"
+        );
     }
     ensure!(bounded, "a poll is too long");
     ensure!(flat, "a cost changed by more than {}%", TOLERANCE * 100.0);

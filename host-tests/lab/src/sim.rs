@@ -96,6 +96,7 @@ pub struct SimBuilder {
     cards: usize,
     capture: bool,
     fail_fast: bool,
+    quick_links: bool,
     options: Vec<String>,
 }
 
@@ -130,6 +131,7 @@ impl Lab {
             cards: types.len(),
             capture: true,
             fail_fast: true,
+            quick_links: true,
             options: Vec::new(),
         }
     }
@@ -154,6 +156,13 @@ impl SimBuilder {
         self
     }
 
+    /// Lets InfiniBand links take their seconds to train, which the lab otherwise spares itself.
+    /// Linux needs them if it loads its driver while a subnet manager runs.
+    pub fn with_real_link_time(mut self) -> Self {
+        self.quick_links = false;
+        self
+    }
+
     /// Adds options of `bareverbs sim`.
     pub fn args(mut self, options: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.options.extend(options.into_iter().map(Into::into));
@@ -170,6 +179,9 @@ impl SimBuilder {
         command.args(["--trace-commands", &format!("{name}.commands")]);
         if self.capture {
             command.args(["--pcap", &format!("{name}.pcap")]);
+        }
+        if self.quick_links {
+            command.arg("--link-time=2ms");
         }
         let sockets: Vec<_> = (0..self.cards).map(|card| socket(&name, card)).collect();
         for socket in &sockets {

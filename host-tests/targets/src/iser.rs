@@ -134,7 +134,7 @@ impl Session {
                 ];
                 status = 0x02;
             }
-            Outcome::Fault(Fault::Silence) => return Reply::default(),
+            Outcome::Fault(Fault::Silence | Fault::Stall) => return Reply::default(),
             Outcome::Fault(Fault::Short) => residual = room,
             Outcome::Fault(_) => status = 0x28,
         }
@@ -150,7 +150,14 @@ impl Session {
         let is_login = bhs[0] == 0x43;
         let mut status = Ok(());
         self.exp_cmd_sn = big_endian(&bhs[24..28]) as u32;
-        if self.unsent.is_empty() && is_login {
+        if is_login && bhs[14..16] != [0, 0] {
+            // As in tgt, a session lasts as long as its commands.
+            status = Err(if storage.stalled.is_empty() {
+                0x020a
+            } else {
+                0x0203
+            });
+        } else if self.unsent.is_empty() && is_login {
             status = self.login(storage, bhs[1], text);
         } else if self.unsent.is_empty() {
             assert_eq!(
@@ -206,7 +213,8 @@ impl Session {
             self.say("TargetPortalGroupTag", "1");
         }
         match (stage, &storage.chap) {
-            (0, None) => self.say("AuthMethod", "None"),
+            // As LIO, which takes the first that is offered.
+            (0, None) => self.say("AuthMethod", &text("AuthMethod").unwrap()[..4]),
             (0, Some((user, secret))) => {
                 let proof = Md5::digest([&[200], &secret[..], &CHALLENGE].concat());
                 let proof: String = proof.iter().map(|byte| format!("{byte:02x}")).collect();
@@ -225,6 +233,7 @@ impl Session {
             }
             // It offers a key of its own, and takes another round for the answer.
             _ if !std::mem::replace(&mut self.has_asked, true) => {
+                assert_eq!(text("CHAP_A"), None);
                 let is_rdma = text("RDMAExtensions").as_deref() == Some("Yes");
                 assert_eq!(is_rdma, self.target.is_some());
                 let mut offered: Vec<_> = keys.keys().copied().collect();

@@ -67,7 +67,7 @@ impl Queue {
                 let unit = (self.target, word(1) as u32);
                 match storage.execute(unit, io[usize::from(opcode)], input, room) {
                     Ok(read) => data = read,
-                    Err(Fault::Silence) => return Reply::default(),
+                    Err(Fault::Silence | Fault::Stall) => return Reply::default(),
                     Err(Fault::Busy) => status = 0x021,
                     Err(Fault::Attention) => status = 0x300,
                     Err(Fault::Medium) => status = 0x281,
@@ -93,8 +93,14 @@ impl Queue {
         }
         if !self.is_io {
             (storage.hosts).push(String::from_utf8_lossy(name(&data[512..768])).into());
+            // A new controller knows nothing of the last one's writes.
+            (storage.has_controller, storage.is_controller_busy) = (true, false);
         }
-        (CNTLID, 0)
+        match (storage.has_controller, storage.is_controller_busy) {
+            (false, _) => (1 << 16 | 16, 0x182 | DNR),
+            (true, true) => (0, 0x00c | DNR),
+            (true, false) => (CNTLID, 0),
+        }
     }
 
     fn identify(&self, storage: &Storage, cns: u64, nsid: u32) -> Vec<u8> {

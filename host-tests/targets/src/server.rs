@@ -73,6 +73,7 @@ impl Server {
 
     /// Ends every connection, and rejects new ones.
     pub fn stop(&mut self) {
+        self.storage.has_controller = false;
         for client in self.clients.drain(..) {
             self.node.abort(&client.connection).unwrap();
         }

@@ -77,6 +77,8 @@ pub enum Fault {
     Medium,
     /// It is never answered.
     Silence,
+    /// It is never answered, and a write lands only at [`Storage::finish_stalled`].
+    Stall,
     /// A SCSI success with a residual count; for NVMe, a data transfer error.
     Short,
     /// The blocks are not on the disk.
@@ -110,6 +112,12 @@ pub struct Storage {
     pub keep_alives: u32,
     /// Shutdowns and logouts.
     pub farewells: u32,
+    /// The first block and the data of each write to unit 1 that has [stalled](Fault::Stall).
+    pub stalled: Vec<(u64, Vec<u8>)>,
+    /// Whether the NVMe controller exists. An admin queue makes it.
+    pub has_controller: bool,
+    /// Whether its I/O queue has a write that has stalled.
+    pub is_controller_busy: bool,
 }
 
 impl Default for Storage {
@@ -131,6 +139,9 @@ impl Default for Storage {
             hosts: Vec::new(),
             keep_alives: 0,
             farewells: 0,
+            stalled: Vec::new(),
+            has_controller: false,
+            is_controller_busy: false,
         }
     }
 }
@@ -142,6 +153,15 @@ impl Storage {
     /// Unit 1 of the first target.
     pub fn unit(&mut self) -> &mut Unit {
         self.targets[0].units.get_mut(&1).expect("it has a unit 1")
+    }
+
+    /// Has the writes that have [stalled](Fault::Stall) land.
+    pub fn finish_stalled(&mut self) {
+        self.is_controller_busy = false;
+        for (block, bytes) in std::mem::take(&mut self.stalled) {
+            let unit = self.unit();
+            unit.write(block * u64::from(unit.block_size), &bytes);
+        }
     }
 
     pub(crate) fn find(&self, name: &[u8]) -> Option<usize> {
@@ -156,7 +176,12 @@ impl Storage {
         input: &[u8],
         room: usize,
     ) -> Result<Vec<u8>, Fault> {
-        self.faults.pop_front().flatten().map_or(Ok(()), Err)?;
+        let fault = self.faults.pop_front().flatten();
+        if let (Some(Fault::Stall), Io::Write { block, .. }) = (fault, io) {
+            self.stalled.push((block, input.into()));
+            self.is_controller_busy = true;
+        }
+        fault.map_or(Ok(()), Err)?;
         let unit = self.targets[target].units.get_mut(&unit);
         let unit = unit.ok_or(Fault::Attention)?;
         let mut output = Vec::new();

@@ -154,9 +154,10 @@ fn each_allocation_and_command_of_a_start_can_fail() {
     let (allocations, commands) = start(&card).unwrap();
     for nth in 1..=allocations {
         card.fail_allocation(nth);
+        let started = start(&card);
         assert!(
-            matches!(start(&card), Err(Error::Device(DeviceError::Platform(_)))),
-            "allocation {nth}"
+            matches!(started, Err(Error::Device(DeviceError::Platform(_)))),
+            "allocation {nth} of {allocations}: {started:?}"
         );
         assert!(card.memory_in_use().is_empty(), "allocation {nth}");
     }
@@ -255,8 +256,9 @@ fn a_configuration_states_its_memory_beforehand() {
             "{dma} {}",
             config.dma_bytes()
         );
+        // It also covers private data and a path of its own for every connection.
         assert!(
-            (tables..tables * 3 / 2).contains(&config.table_bytes()),
+            (tables..tables * 7 / 4).contains(&config.table_bytes()),
             "{tables} {}",
             config.table_bytes()
         );

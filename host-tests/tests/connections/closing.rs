@@ -16,6 +16,23 @@ const COUNT: usize = 32;
 const LEN: usize = 64 << 10;
 const LINGER: Duration = Duration::from_secs(10);
 
+#[test]
+fn the_places_of_dropped_connections_can_be_taken_at_once() {
+    for disconnects in [false, true] {
+        let mut pair = Pair::active(1, small());
+        let (mut clients, _servers): (Vec<_>, Vec<_>) =
+            (0..8).map(|_| pair.connected(&Options::new())).unzip();
+        let full = pair.client.open(&Options::new()).unwrap_err();
+        assert_eq!(full.to_string(), "all 8 connections are in use");
+        for client in clients.iter().filter(|_| disconnects) {
+            pair.client.disconnect(client, b"").unwrap();
+            pair.client_closed(client);
+        }
+        clients.clear();
+        clients.extend((0..8).map(|_| pair.client.open(&Options::new()).unwrap()));
+    }
+}
+
 /// A connection with `COUNT` long sends just posted.
 fn sending(pair: &mut Pair, options: &Options, signalled: bool) -> (Connection, Connection) {
     let (mut client, mut server) = pair.connected(options);

@@ -364,9 +364,10 @@ fn idle_connections_are_checked_one_by_one() {
         card.counters().commands - before
     });
     let counts: Vec<_> = counts.collect();
-    // Ten connections a slice, of which each takes one command, or two at its first turn.
+    // Ten connections a slice, or eleven as slices run over. Each takes one command, or two at its
+    // first turn, and every twentieth slice has two for the subnet manager's sweep.
     assert!(
-        counts.iter().all(|count| (9..=22).contains(count)),
+        counts.iter().all(|count| (9..=24).contains(count)),
         "{counts:?}"
     );
 }

@@ -233,3 +233,26 @@ fn a_message_is_not_lost_to_the_next_call_before_a_poll() {
             .starts_with(b"ready")
     );
 }
+
+#[test]
+fn only_private_data_takes_memory_and_a_message_that_finds_none_is_repeated() {
+    let mut pair = Pair::new();
+    let (client, server) = pair.connected(&Options::new());
+    assert_eq!(pair.server.private_data(&server, Stage::Progress), [0; 224]);
+    let tables = |pair: &Pair| pair.server_card.memory_in_use().table_bytes;
+    let before = tables(&pair);
+
+    pair.client_card.fail_allocation(1);
+    let refused = pair.client.disconnect(&client, b"bye").unwrap_err();
+    assert!(
+        refused.to_string().contains("out of table memory"),
+        "{refused}"
+    );
+    pair.server_card.fail_allocation(1);
+    pair.client.disconnect(&client, b"bye").unwrap();
+    pair.run_for(Duration::from_millis(100));
+    assert_eq!(closed(&pair.server, server.id()), None);
+    assert_eq!(pair.server_closed(&server), Closed::ByPeer);
+    assert!((pair.server.private_data(&server, Stage::Closing)).starts_with(b"bye\0"));
+    assert_eq!(tables(&pair) - before, 256);
+}

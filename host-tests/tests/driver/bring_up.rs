@@ -354,3 +354,23 @@ fn a_profile_whose_contexts_cannot_fit_is_refused_before_the_card_is_touched() {
     let refusal = Device::start(card.platform(), &profile).unwrap_err();
     assert!(refusal.to_string().contains("responder_depth"), "{refusal}");
 }
+
+#[test]
+fn a_poll_frees_only_its_share_of_what_has_been_dropped() {
+    const DOMAINS: u32 = 1000;
+    let sim = Simulation::new(1);
+    let profile = Profile::minimal().protection_domains(DOMAINS);
+    let mut running = Running::new(sim.add_card(CardType::ConnectX3), &profile);
+    let device = &mut running.device;
+    let used = |device: &Device<_>| device.usage(ResourceKind::ProtectionDomain).used;
+    drop(Vec::from_iter(
+        (0..DOMAINS).map(|_| device.create_pd().unwrap()),
+    ));
+    while let before @ 1.. = used(device) {
+        let now = device.now();
+        let next = device.poll(now);
+        assert!((1..=150).contains(&(before - used(device))));
+        assert!(next <= now || used(device) == 0);
+    }
+    running.finish();
+}

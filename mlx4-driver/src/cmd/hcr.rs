@@ -28,6 +28,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 const TIMEOUT: Duration = Duration::from_secs(10);
 const SHORTEST_WAIT_NANOS: u64 = 10_000;
 const LONGEST_WAIT_NANOS: u64 = 10_000_000;
+/// The most that a quick command can be kept waiting because those before it were slow.
+const LONGEST_USUAL_NANOS: u64 = 100_000;
 
 #[bitfield(u32, order = Msb, debug = false)]
 struct Control {
@@ -66,6 +68,8 @@ pub(crate) struct Hcr<P: Platform> {
     pub(crate) request: Request,
     pub(crate) status: Status,
     running: Option<Running>,
+    /// A little less than the last commands took. A look before then would mostly be in vain.
+    usual_nanos: u64,
 }
 
 impl<P: Platform> Hcr<P> {
@@ -86,6 +90,7 @@ impl<P: Platform> Hcr<P> {
             request: Command::new(Opcode::QueryFw, 0).request,
             status: Status(0),
             running: None,
+            usual_nanos: 0,
         }
     }
 
@@ -219,7 +224,11 @@ impl<P: Platform> Hcr<P> {
         if !running.is_posted {
             return Err(Error::UnexpectedReset);
         }
+        let waited = now.as_nanos().saturating_sub(running.since.as_nanos());
         if self.is_idle(control) {
+            // It grows by little at a time, since the program may only have been slow to poll.
+            let most = LONGEST_USUAL_NANOS.min(self.usual_nanos + SHORTEST_WAIT_NANOS);
+            self.usual_nanos = most.min(waited - waited / 16);
             (self.running, self.has_answered) = (None, true);
             // What the command wrote, or stopped writing, is read only after its status.
             self.mailboxes.bus().order_all();
@@ -231,8 +240,8 @@ impl<P: Platform> Hcr<P> {
             return Err(Error::CommandTimeout { command, stage });
         }
         // Most commands take microseconds and a few take seconds.
-        let waited = now.as_nanos().saturating_sub(running.since.as_nanos());
-        let wait = (waited / 2).clamp(SHORTEST_WAIT_NANOS, LONGEST_WAIT_NANOS);
+        let wait = (waited / 2).max(self.usual_nanos.saturating_sub(waited));
+        let wait = wait.clamp(SHORTEST_WAIT_NANOS, LONGEST_WAIT_NANOS);
         Ok(Some(Instant::from_nanos(
             now.as_nanos().saturating_add(wait),
         )))

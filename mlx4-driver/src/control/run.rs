@@ -16,8 +16,6 @@ use crate::port::{self, Query};
 use crate::verbs::modify::Modify;
 use crate::{Error, Event, LinkLayer, PortNumber, Qpn, ResourceKind};
 
-/// In RTS2SQD's modifier: report when the send queue has drained.
-const REPORT_DRAINED: u32 = 1 << 31;
 /// How often a queue pair that is being drained is looked at.
 const DRAIN_INTERVAL: Duration = Duration::from_micros(50);
 
@@ -149,19 +147,18 @@ pub(super) async fn take_back<P: Platform>(cx: &Cx<P>, object: Number) -> Result
         };
         cx.command(command).await?;
         cx.with(|hca| hca.tables.set_on_card(next, false));
+        if child.is_none() {
+            return Ok(());
+        }
     }
 }
 
 async fn modify_qp<P: Platform>(cx: &Cx<P>, qpn: Qpn, modify: &Modify) -> Result<Verdict, Error> {
-    let (transition, verdict) = match cx.with(|hca| hca.begin_transition(qpn, modify)) {
-        Ok(Some((transition @ (opcode, _), context))) => {
-            let report = REPORT_DRAINED * u32::from(opcode == Opcode::Rts2SqdQp);
-            let command = Command::new(opcode, qpn.get() | report).inbox(&context);
-            (transition, cx.attempt(command))
-        }
+    let transition = match cx.with(|hca| hca.begin_transition(qpn, modify)) {
+        Ok(Some(transition)) => transition,
         other => return Ok(other.map(drop)),
     };
-    let verdict = verdict.await?;
+    let verdict = cx.verdict().await?;
     Ok(verdict.map(|()| cx.with(|hca| hca.end_transition(qpn, transition, modify))))
 }
 
@@ -265,7 +262,7 @@ async fn query_port<P: Platform>(cx: &Cx<P>, port: PortNumber) -> Result<(), Err
     let verdict = cx.attempt(command).await?;
     cx.with(|hca| {
         let reply = verdict.ok().map(|()| hca.hcr.reply());
-        let announce = |event| hca.tables.backlog.push(Event::Port { port, event });
+        let announce = |event| hca.tables.report(Event::Port { port, event });
         hca.ports[index].update(reply.as_ref(), hca.now, announce);
         hca.tables.operations.has_moved = true;
         hca.follow_mtus();

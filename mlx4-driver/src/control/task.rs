@@ -15,8 +15,8 @@ use crate::cmd::Command;
 use crate::hca::{Hca, Moment, Phase};
 use crate::owned::{Room, TableBox};
 
-/// Bounds the work of one poll. A command takes two.
-const STEPS_PER_POLL: u32 = 64;
+/// Bounds the work of one poll. A command that ends at once takes one.
+const STEPS_PER_POLL: u32 = 32;
 
 /// What the firmware says to a command that it has run. In a `Result<Verdict, _>` the outer error
 /// means that the card needs a reset, and `??` makes a refusal mean that too.
@@ -67,7 +67,8 @@ impl<P: Platform> Task<P> {
 
     /// Runs it until it has to wait, and says until when.
     pub(crate) fn poll(&mut self, hca: &mut Hca<P>, now: Instant) -> Instant {
-        (hca.now, hca.idle_until, self.is_in_poll) = (now, Instant::ZERO, true);
+        (hca.idle_until, hca.next_look) = (Instant::ZERO, Instant::ZERO);
+        (hca.now, self.is_in_poll) = (now, true);
         let mut turn = Turn {
             hca,
             steps: STEPS_PER_POLL,
@@ -156,12 +157,9 @@ impl<P: Platform> Cx<P> {
     /// Waits for the command that has been started. Fails if the card needs a reset.
     pub(super) async fn verdict(&self) -> Result<Verdict, Error> {
         self.with(|hca| hca.note(Moment::Started));
-        loop {
+        while let Some(later) = self.with(|hca| hca.hcr.poll(hca.now))? {
+            self.pause(later).await;
             self.attend().await?;
-            match self.with(|hca| hca.hcr.poll(hca.now))? {
-                Some(later) => self.pause(later).await,
-                None => break,
-            }
         }
         Ok(self.with(|hca| {
             hca.note(Moment::Ended);

@@ -15,7 +15,7 @@ use crate::{Device, Error, Pd, Pending};
 impl SetSrq {
     /// Readies it for a queue pair whose receives need `overflow`, and keeps it alive for that.
     fn share(&mut self, overflow: Option<Segment>, bus: &impl Bus) -> Result<Owned<()>, Error> {
-        let hold = self.srq.hold.share()?;
+        let hold = self.srq.share()?;
         if overflow.is_some() && !self.srq.rq.can_take_datagrams(bus) {
             return Err(Error::Invalid(
                 "the shared queue has given connections receives that a datagram could overflow: \

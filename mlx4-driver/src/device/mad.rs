@@ -107,13 +107,18 @@ impl<P: Platform> MadQueues<P> {
     /// Follows the ports' virtual lanes, and puts a queue pair back to work after the card has
     /// failed a request on it. Call it after [`receive`](Self::receive); it is quick while all is
     /// well.
+    #[inline]
     pub fn recover(&mut self, device: &mut Device<P>) -> Result<(), Error> {
         for (lanes, port) in self.lanes.iter_mut().zip(&device.hca.ports) {
             *lanes = port.status.virtual_lanes;
         }
-        if !self.needs_recovery {
-            return Ok(());
+        match self.needs_recovery {
+            true => self.repair(device),
+            false => Ok(()),
         }
+    }
+
+    fn repair(&mut self, device: &mut Device<P>) -> Result<(), Error> {
         if self.set.cq.signals.fault.get().is_some() {
             return self.replace(device);
         }

@@ -140,9 +140,13 @@ impl<P: Platform> Device<P> {
 
     /// The oldest event that [`poll`](Self::poll) has found and nobody has collected.
     #[doc(alias = "ibv_get_async_event", alias = "ibv_get_cq_event")]
+    #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
         let tables = &mut self.hca.tables;
-        tables.backlog.pop().or_else(|| tables.queues.next_event())
+        match tables.backlog.pop() {
+            Some(event) => Some(event.unwrap_or_else(Event::Lost)),
+            None => tables.queues.next_event(),
+        }
     }
 
     /// What [`poll`](Self::poll) would return, if it has nothing to do and has left neither events
@@ -169,6 +173,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// The outcome of an operation, if [`poll`](Self::poll) has brought it to an end.
+    #[inline]
     pub fn check<T>(&mut self, pending: &mut Pending<T>) -> Poll<Result<T, Error>> {
         pending.check(&mut self.hca.tables.operations)
     }

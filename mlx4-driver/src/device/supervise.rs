@@ -18,9 +18,11 @@ impl<P: Platform> Device<P> {
     /// goes on receiving. Says whether it is known to have finished; if not, ask the card with
     /// [`query_sends`](Self::query_sends).
     pub fn close_sends(&mut self, qp: Qp) -> Result<bool, Error> {
-        let record = self.hca.record(qp)?;
-        record.signal.announce(Phase::Draining);
-        let signal = &record.signal;
+        let signal = &self.hca.record(qp)?.signal;
+        // The set has nothing to add once it has heard, and has said that it is quiet.
+        if signal.is_before(Phase::Draining) || !signal.loan.is_quiet() {
+            signal.announce(Phase::Draining);
+        }
         Ok(signal.loan.close() || signal.delivered.load(Acquire))
     }
 

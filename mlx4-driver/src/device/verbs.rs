@@ -63,7 +63,7 @@ impl<P: Platform> QueuePair<P> {
             pd,
             send_cq,
             recv_cq,
-            srq: srq.map(|queue| queue.srq.hold.share()).transpose()?,
+            srq: srq.map(|queue| queue.srq.share()).transpose()?,
             place: None,
             overflow: None,
         };

@@ -35,7 +35,7 @@ pub enum PostError {
         limit: u32,
     },
     /// The bytes do not fit in an entry of the send queue; send a buffer instead.
-    #[error("{len} bytes of inline data are over the limit of {limit}")]
+    #[error("{len} bytes of inline data are over the limit of {limit}: send a `Buffer`")]
     InlineTooLong {
         /// The bytes given.
         len: u32,

@@ -2,7 +2,6 @@
 
 mod ring;
 
-use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
 pub(crate) use ring::{EqContext, EventRing, Report, event_mask};
 
 use crate::verbs::handle::Qp;
@@ -63,59 +62,4 @@ pub enum Event {
         /// The card's subtype.
         subtype: u8,
     },
-}
-
-/// Events that wait to be collected. When it is full the oldest give way, and are counted.
-pub(crate) struct Backlog {
-    events: Table<Event>,
-    oldest: usize,
-    len: usize,
-    lost: u32,
-}
-
-impl Backlog {
-    pub(crate) const fn table_bytes(capacity: usize) -> usize {
-        Table::<Event>::bytes_for(capacity)
-    }
-
-    pub(crate) fn new(
-        memory: &mut dyn TableMemory,
-        capacity: usize,
-    ) -> Result<Self, OutOfTableMemory> {
-        Ok(Self {
-            events: Table::from_fn(memory, capacity, |_| Event::Lost(0))?,
-            oldest: 0,
-            len: 0,
-            lost: 0,
-        })
-    }
-
-    pub(crate) fn push(&mut self, event: Event) {
-        if !matches!(event, Event::Completion(_)) {
-            log!(debug, "event: {:?}", event);
-        }
-        let capacity = self.events.len();
-        self.events[(self.oldest + self.len) % capacity] = event;
-        if self.len == capacity {
-            self.oldest = (self.oldest + 1) % capacity;
-            self.lost = self.lost.saturating_add(1);
-        } else {
-            self.len += 1;
-        }
-    }
-
-    #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    pub(crate) fn pop(&mut self) -> Option<Event> {
-        if self.lost > 0 {
-            return Some(Event::Lost(core::mem::take(&mut self.lost)));
-        }
-        self.len = self.len.checked_sub(1)?;
-        let event = self.events[self.oldest];
-        self.oldest = (self.oldest + 1) % self.events.len();
-        Some(event)
-    }
 }

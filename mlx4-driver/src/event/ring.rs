@@ -271,6 +271,11 @@ impl<P: Platform> EventRing<P> {
         self.entry(self.consumed.wrapping_sub(1))
     }
 
+    /// How many entries have been read.
+    pub(crate) fn consumed(&self) -> u32 {
+        self.consumed
+    }
+
     /// Returns the entries read so far to the card.
     pub(crate) fn acknowledge(&self) {
         self.ring_doorbell(0);

@@ -45,7 +45,21 @@ fn ring_context(ring: &RingMemory, entries: u32) -> CqContext {
 }
 
 impl<P: Platform> Hca<P> {
-    pub(super) fn allocate_ring(&mut self, bytes: usize) -> Result<Owned<RingMemory>, Error> {
+    pub(super) fn own_ring(&mut self, bytes: usize) -> Result<Owned<RingMemory>, Error> {
+        let ring = self.allocate_ring(bytes)?;
+        Ok(self.own(ring)?)
+    }
+
+    /// The ring of the QP or SRQ with a new `number`, which is freed if there is none.
+    pub(super) fn allocate_ring_for(
+        &mut self,
+        Number(kind, number): Number,
+        bytes: usize,
+    ) -> Result<RingMemory, Error> {
+        (self.allocate_ring(bytes)).inspect_err(|_| self.tables.numbers_mut(kind).free(number))
+    }
+
+    fn allocate_ring(&mut self, bytes: usize) -> Result<RingMemory, Error> {
         let layout = Layout::from_size_align(RingMemory::block_len(bytes), PAGE);
         let layout = layout.map_err(|_| Error::Invalid("the ring is too large"))?;
         let count = bytes.div_ceil(PAGE);
@@ -58,12 +72,9 @@ impl<P: Platform> Hca<P> {
             }
         };
         let first: BusAddress = block.bus();
-        let ring = self.own(RingMemory { block, pages })?;
-        self.write_mtt(
-            &ring.pages,
-            (0..count).map(|page| first.offset(page * PAGE)),
-        )?;
-        Ok(ring)
+        // It fails only on a card that is not running, which gives no entries.
+        _ = self.write_mtt(&pages, (0..count).map(|page| first.offset(page * PAGE)));
+        Ok(RingMemory { block, pages })
     }
 
     /// The entries of a CQ for `requests`, unless the card cannot have so many.
@@ -121,7 +132,7 @@ impl<P: Platform> Hca<P> {
             CqRing::requests_for(entries),
             page,
         )?;
-        let ring = self.allocate_ring(CqRing::shape(entries).bytes())?;
+        let ring = self.own_ring(CqRing::shape(entries).bytes())?;
         let number = CqNumber::new(self.allocate_number(ResourceKind::CompletionQueue)?);
         let hardware = self.own(CqHardware {
             number,
@@ -227,7 +238,7 @@ impl<P: Platform> Hca<P> {
         if entries == cq.ring.entries() {
             return Ok(Pending::ready(()));
         }
-        let ring = self.allocate_ring(CqRing::shape(entries).bytes())?;
+        let ring = self.own_ring(CqRing::shape(entries).bytes())?;
         let context = ring_context(&ring, entries);
         // SAFETY: the CQ holds the memory until it has gone on to another ring.
         cq.ring.resized = Some(unsafe { ring.ring(0, CqRing::shape(entries)) });

@@ -117,6 +117,8 @@ pub(crate) struct Hca<P: Platform> {
     pub(crate) next_health_check: Instant,
     /// Until when the control task has nothing to do of its own accord.
     pub(crate) idle_until: Instant,
+    /// When to see again whether the running command has ended.
+    pub(crate) next_look: Instant,
     pub(crate) tables: Tables,
     pub(crate) ports: [Port; 2],
     pub(crate) home: Home,
@@ -199,6 +201,7 @@ impl<P: Platform> Hca<P> {
             tolerated: None,
             next_health_check: Instant::ZERO,
             idle_until: Instant::ZERO,
+            next_look: Instant::ZERO,
             tables,
             ports: [Port::default(); 2],
             home,
@@ -239,7 +242,7 @@ impl<P: Platform> Hca<P> {
 
     fn set_port_open(&mut self, port: PortNumber, open: bool) {
         if let Some(event) = self.ports[port.index()].set_open(open) {
-            self.tables.backlog.push(Event::Port { port, event });
+            self.tables.report(Event::Port { port, event });
         }
         self.follow_mtus();
     }

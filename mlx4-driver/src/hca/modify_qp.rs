@@ -5,8 +5,9 @@ use core::time::Duration;
 use bareverbs_hal::Platform;
 
 use super::{Hca, Operation, OperationQueue, Pending, Then};
-use crate::hw::QpMask;
+use crate::cmd::Command;
 use crate::hw::QpState::{self, Init, ReadyToReceive, ReadyToSend, Reset};
+use crate::hw::{Opcode, QpMask};
 use crate::owned::Number;
 use crate::verbs::WITH_SRQ;
 use crate::verbs::context::QpContext;
@@ -16,6 +17,9 @@ use crate::verbs::options::Service;
 use crate::verbs::record::{Drain, QpRecord};
 use crate::verbs::signal::Phase;
 use crate::{Error, Qpn};
+
+/// In RTS2SQD's modifier: report when the send queue has drained.
+const REPORT_DRAINED: u32 = 1 << 31;
 
 /// How many transitions a set's queue pair starts with.
 pub(crate) fn commands_to_start(service: Service) -> usize {
@@ -57,6 +61,9 @@ impl<P: Platform> Hca<P> {
     fn check_attributes(&self, record: &QpRecord, modify: &Modify) -> Result<(), Error> {
         let (card, mask) = (&self.capabilities, modify.mask);
         let (new, route) = (&modify.attributes, &modify.attributes.route);
+        if mask == QpMask::STATE {
+            return Ok(());
+        }
         route.check(card.max_initiator_depth, card.max_responder_depth)?;
         let port = match () {
             () if mask.contains(QpMask::AV) => route.path.port,
@@ -125,7 +132,9 @@ impl<P: Platform> Hca<P> {
         }
         record.destroyed = for_good;
         record.hold.take_if(|_| for_good);
-        record.signal.announce(Phase::Closed);
+        if record.signal.is_before(Phase::Closed) {
+            record.signal.announce(Phase::Closed);
+        }
         let phase = if for_good { Phase::Gone } else { Phase::Reset };
         let then = Then::Announce(record.signal.clone(), phase);
         record.settles_at = batch.push(Operation::TakeBack(Number::qp(qp.number())), then);
@@ -143,13 +152,13 @@ impl<P: Platform> Hca<P> {
         (record.filter(|record| record.signal.phase() != Phase::Gone)).ok_or(Error::Stale)
     }
 
-    /// The command and the context of a transition. A QP in RESET has nothing to flush, and needs none.
+    /// Starts the command of a transition. A QP in RESET has nothing to flush, and needs none.
     #[inline(never)] // Smaller than inside the control task.
     pub(crate) fn begin_transition(
         &mut self,
         qpn: Qpn,
         modify: &Modify,
-    ) -> Result<Option<(Transition, QpContext)>, Error> {
+    ) -> Result<Option<Transition>, Error> {
         let record = self.record_in_turn(qpn)?;
         let (opcode, to) = record.transition(modify)?;
         if record.state == Reset {
@@ -167,10 +176,11 @@ impl<P: Platform> Hca<P> {
         let record = self.record_at(qpn).ok_or(Error::Stale)?;
         let link_layer = self.ports[record.port.index()].status.link_layer;
         let card = (&self.capabilities, self.home.static_rates());
-        Ok(Some((
-            (opcode, to),
-            record.context(to, modify, card, link_layer),
-        )))
+        let context = record.context(to, modify, card, link_layer);
+        let report = REPORT_DRAINED * u32::from(opcode == Opcode::Rts2SqdQp);
+        let command = Command::new(opcode, qpn.get() | report).inbox(&context);
+        self.hcr.start(&command, self.stage, self.now);
+        Ok(Some((opcode, to)))
     }
 
     /// The card has made a transition.

@@ -173,6 +173,7 @@ impl OperationQueue {
 
     /// Ends the batch of commands that have just been [appended](Self::append). When one of them
     /// fails the rest are skipped.
+    #[inline]
     pub(crate) fn end_batch(&mut self) -> Pending<()> {
         self.serial = self.serial.checked_add(1).unwrap_or(1);
         self.slots[usize::from(self.tail)].ends_batch = true;
@@ -182,6 +183,7 @@ impl OperationQueue {
             slot: self.tail,
             serial: self.serial,
             epoch: self.epoch,
+            count: self.queued,
         }))
     }
 
@@ -222,10 +224,12 @@ impl OperationQueue {
     }
 
     /// Whether the operation of a [count](Self::push) has ended.
+    #[inline]
     pub(crate) fn has_ended(&self, count: u64) -> bool {
         self.ended >= count
     }
 
+    #[inline]
     fn release(&mut self, index: u16) {
         self.home.claims()[usize::from(index)].store(0, Relaxed);
         let slot = &mut self.slots[usize::from(index)];
@@ -240,6 +244,7 @@ impl OperationQueue {
     }
 
     /// The operation whose turn it is.
+    #[inline]
     pub(crate) fn head(&mut self) -> Option<&mut Slot> {
         (!self.is_empty()).then(|| &mut self.slots[usize::from(self.head)])
     }
@@ -254,11 +259,13 @@ impl OperationQueue {
     }
 
     /// Why the head must be skipped, if an earlier command of its batch failed.
+    #[inline]
     pub(crate) fn batch_error(&self) -> Option<Error> {
         self.batch_error
     }
 
     /// Ends the head.
+    #[inline]
     fn pop(&mut self, outcome: Result<(), Error>) {
         let index = self.head;
         let slot = &mut self.slots[usize::from(index)];
@@ -275,6 +282,12 @@ impl OperationQueue {
         } else {
             self.release(index);
         }
+    }
+
+    /// Whether the batch of `ticket` is one of this queue's, and has yet to end.
+    #[inline]
+    pub(crate) fn is_running(&self, ticket: &Ticket) -> bool {
+        !self.has_ended(ticket.count) && ticket.home == self.home
     }
 
     /// How the batch of `ticket` has ended, with its last reply. That uses the ticket up.

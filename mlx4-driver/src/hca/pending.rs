@@ -21,6 +21,8 @@ pub(crate) struct Ticket {
     pub(super) serial: u32,
     /// How often the queue had discarded its outcomes.
     pub(super) epoch: u32,
+    /// That of its batch's last operation.
+    pub(super) count: u64,
 }
 
 impl Drop for Ticket {
@@ -90,7 +92,15 @@ impl<T> Pending<T> {
     }
 
     /// The outcome, if the commands in `queue` have come to one.
+    #[inline]
     pub(crate) fn check(&mut self, queue: &mut OperationQueue) -> Poll<Result<T, Error>> {
+        match &self.ticket {
+            Some(ticket) if queue.is_running(ticket) => Poll::Pending,
+            _ => self.collect(queue),
+        }
+    }
+
+    fn collect(&mut self, queue: &mut OperationQueue) -> Poll<Result<T, Error>> {
         let outcome = ready!(queue.outcome(&mut self.ticket));
         let reply = outcome.inspect_err(|_| {
             // After a visit to the wrong device, the operation is still under way.

@@ -67,7 +67,18 @@ impl<P: Platform> Hca<P> {
         if srq.as_ref().is_some_and(|srq| *srq.home() != self.home) {
             return Err(Error::WrongDevice);
         }
-        let memory = self.allocate_ring(plan.send.bytes() + plan.receive.bytes())?;
+        let number = self.allocate_qpn(options)?;
+        let ring =
+            self.allocate_ring_for(Number::qp(number), plan.send.bytes() + plan.receive.bytes())?;
+        let [sends_to, receives_to] = [send_cq, recv_cq].map(|cq| Some(cq.hardware.clone()));
+        let (xrcd, domain) = XrcDomain::hold(&options.domain);
+        let hardware = self.own(WqHardware {
+            number: Number::qp(number),
+            ring,
+            pd: pd.clone(),
+            _uses: [sends_to, receives_to, srq.or(domain)],
+        })?;
+        let memory = &hardware.ring;
         let (send_at, receive_at) = plan.offsets();
         // SAFETY: the queue pair holds the memory.
         let (sends, receives, doorbell_record) = unsafe {
@@ -78,21 +89,12 @@ impl<P: Platform> Hca<P> {
             )
         };
         let tables = &mut *self.platform;
-        let sends = Wq::new(tables, sends, plan.send_depth, plan.segments)?;
-        let receives = Wq::new(tables, receives, plan.receive_depth, plan.segments)?;
+        let sends = Wq::new(tables, sends, plan.send_depth, options.max_sge())?;
+        let receives = Wq::new(tables, receives, plan.receive_depth, options.max_sge())?;
         let probed = plan.send_places() * usize::from(options.has_probes());
         let old_indices = Table::from_fn(tables, probed, |_| 0)?;
         let follower = place.map(|place| (send_cq.signals.clone(), place.index));
         let signal = QueueSignal::new(tables, follower)?;
-        let number = self.allocate_qpn(options)?;
-        let [sends_to, receives_to] = [send_cq, recv_cq].map(|cq| Some(cq.hardware.clone()));
-        let hardware = self.own(WqHardware {
-            number: Number::qp(number),
-            ring: memory,
-            pd: pd.clone(),
-            domain: options.domain.clone(),
-            _uses: [sends_to, receives_to, srq],
-        })?;
 
         let handle = Qp(Handle::new(place, number.get(), options.tag));
         let service = options.service;
@@ -102,7 +104,7 @@ impl<P: Platform> Hca<P> {
             service,
             plan,
             pd: pd.number(),
-            xrcd: hardware.xrcd(),
+            xrcd,
             send_cq: send_cq.number,
             recv_cq: recv_cq.number,
             srq: options.shared_queue().map(Srq::number),

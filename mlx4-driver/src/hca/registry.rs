@@ -95,6 +95,7 @@ impl Registry {
         })
     }
 
+    #[inline]
     fn numbered(&mut self, position: usize, number: Qpn) -> Option<&mut QpRecord> {
         let Entry::Live(record) = self.qps.get_mut(position)? else {
             return None;
@@ -244,7 +245,7 @@ impl<P: Platform> Hca<P> {
         if let Entry::Destroyed(qp) =
             mem::replace(&mut self.tables.queues.qps[position], Entry::Live(record))
         {
-            self.tables.backlog.push(Event::Qp {
+            self.tables.report(Event::Qp {
                 qp,
                 event: QpEvent::Destroyed,
             });
@@ -303,6 +304,6 @@ impl<P: Platform> Hca<P> {
                 self.tables.queues.unchecked = Some(0);
             }
         }
-        self.tables.backlog.push(Event::Qp { qp, event });
+        self.tables.report(Event::Qp { qp, event });
     }
 }

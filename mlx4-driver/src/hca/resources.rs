@@ -10,6 +10,7 @@ use crate::{CqNumber, Error, Event, Qpn, ResourceKind, SrqNumber};
 
 /// With the bit between these and the XRC one clear, no number is the multicast one.
 const QPN_TAG_BITS: u32 = (1 << 22) - 1;
+const FREES_AT_ONCE: usize = 4;
 
 impl<P: Platform> Hca<P> {
     /// Takes a number of a kind from [`ResourceKind::QueuePair`] to
@@ -74,7 +75,7 @@ impl<P: Platform> Hca<P> {
             }
             self.tables.numbers_mut(kind).free(number);
         }
-        Ok(freed.inspect_err(|_| self.tables.backlog.push(Event::StillPinned))?)
+        Ok(freed.inspect_err(|_| self.tables.report(Event::StillPinned))?)
     }
 
     pub(super) fn free_dropped(&mut self, dropped: Dropped) -> Result<(), Error> {
@@ -112,17 +113,42 @@ impl<P: Platform> Hca<P> {
         })
     }
 
-    /// Queues the destruction of dropped resources, behind every operation that may use them.
+    /// Queues the destruction of dropped resources, behind every operation that may use them. Says
+    /// whether it has done its share, and may have more to do.
     ///
     /// It leaves a slot free, so that a subnet manager is answered while thousands are destroyed.
     #[inline(never)] // As for `collect_events`.
-    pub(super) fn queue_dropped(&mut self) {
-        while let spare = usize::from(!self.tables.operations.is_empty())
+    pub(super) fn queue_dropped(&mut self) -> bool {
+        let mut freed = 0;
+        while freed < FREES_AT_ONCE
+            && let spare = usize::from(!self.tables.operations.is_empty())
             && self.tables.operations.reserve(1 + spare).is_ok()
             && let Some(dropped) = self.next_dropped()
         {
             // Nobody waits for the outcome.
-            self.queue_destruction(dropped).end_unclaimed_batch();
+            if dropped
+                .number()
+                .is_some_and(|number| self.is_finished_with(number))
+            {
+                (_, freed) = (self.free_dropped(dropped), freed + 1);
+            } else {
+                self.queue_destruction(dropped).end_unclaimed_batch();
+            }
+        }
+        freed == FREES_AT_ONCE
+    }
+
+    /// Whether neither the card nor a queued operation can have a use for a dropped object.
+    fn is_finished_with(&mut self, object @ Number(kind, number): Number) -> bool {
+        match kind {
+            // It has no context, and whatever an operation is for holds its domain.
+            ResourceKind::ProtectionDomain => true,
+            ResourceKind::QueuePair => {
+                let record = self.record_at(Qpn::new(number));
+                record.is_some_and(|record| record.destroyed && self.is_settled(record))
+                    && !self.tables.is_on_card(object)
+            }
+            _ => false,
         }
     }
 

@@ -115,7 +115,7 @@ impl<P: Platform> Hca<P> {
     pub(super) fn note_completion(&mut self, number: CqNumber) {
         let answered = match self.cq_entry(number) {
             Some(Some(cq)) => cq.signals.arming.fire(),
-            _ => return self.tables.backlog.push(Event::Completion(number)),
+            _ => return self.tables.report(Event::Completion(number)),
         };
         self.answer(number, answered);
         let position = self.position(Number::cq(number));
@@ -133,7 +133,7 @@ impl<P: Platform> Hca<P> {
             && answered.owes_solicited()
             && self.arm_cq(position, Purpose::SolicitedEvent).is_err();
         if answered.is_reported() || is_owed {
-            self.tables.backlog.push(Event::Completion(number));
+            self.tables.report(Event::Completion(number));
         }
         if let Some(cq) = &self.tables.queues.cqs[position]
             && P::INTERRUPTS

@@ -12,7 +12,7 @@ use crate::owned::Number;
 use crate::verbs::CompletionQueue;
 use crate::verbs::context::{Numbered, SrqContext};
 use crate::verbs::handle::{Handle, Place, Srq};
-use crate::verbs::hardware::{Hold, WqHardware};
+use crate::verbs::hardware::{Hold, WqHardware, XrcDomain};
 use crate::verbs::ring::Wq;
 use crate::verbs::signal::{Phase, QueueSignal};
 use crate::verbs::srq::{SharedRing, SrqParts};
@@ -37,7 +37,16 @@ impl<P: Platform> Hca<P> {
             return Err(Error::Invalid("an XRC queue needs a completion queue"));
         }
         let shape = options.plan(&self.capabilities)?;
-        let memory = self.allocate_ring(shape.bytes())?;
+        let number = SrqNumber::new(self.allocate_number(ResourceKind::SharedReceiveQueue)?);
+        let ring = self.allocate_ring_for(Number::srq(number), shape.bytes())?;
+        let (xrcd, domain) = XrcDomain::hold(&options.domain);
+        let hardware = self.own(WqHardware {
+            number: Number::srq(number),
+            ring,
+            pd: pd.clone(),
+            _uses: [cq.map(|cq| cq.hardware.clone()), None, domain],
+        })?;
+        let memory = &hardware.ring;
         // SAFETY: the queue holds the memory.
         let (ring, record) = unsafe { (memory.ring(0, shape), memory.record()) };
         let tables = &mut *self.platform;
@@ -47,14 +56,6 @@ impl<P: Platform> Hca<P> {
             .zip(place)
             .map(|(cq, place)| (cq.signals.clone(), place.index));
         let signal = QueueSignal::new(tables, follower)?;
-        let number = SrqNumber::new(self.allocate_number(ResourceKind::SharedReceiveQueue)?);
-        let hardware = self.own(WqHardware {
-            number: Number::srq(number),
-            ring: memory,
-            pd: pd.clone(),
-            domain: options.domain.clone(),
-            _uses: [cq.map(|cq| cq.hardware.clone()), None, None],
-        })?;
 
         let (bus, cq) = (self.platform.bus(), cq.map(CompletionQueue::number));
         let mut rq = SharedRing::new(wq, record, links, &bus);
@@ -67,7 +68,7 @@ impl<P: Platform> Hca<P> {
         context.pd = pd.number().into();
         context.db_rec_addr = hardware.ring.record_address();
         if let Some(cq) = cq.filter(|_| options.domain.is_some()) {
-            (context.xrcd, context.cqn) = ((hardware.xrcd() as u16).into(), cq.get().into());
+            (context.xrcd, context.cqn) = (xrcd.into(), cq.get().into());
             rq.serve(None, &bus);
         }
         let command = Command::new(Opcode::Sw2HwSrq, number.get()).inbox(&context);
@@ -85,7 +86,15 @@ impl<P: Platform> Hca<P> {
         }
         let hardware = Some(hardware);
         let hold = Hold { signal, hardware };
-        Ok((pending, SrqParts { rq, handle, hold }))
+        Ok((
+            pending,
+            SrqParts {
+                rq,
+                handle,
+                hold,
+                is_xrc: options.domain.is_some(),
+            },
+        ))
     }
 
     fn srq_record(&mut self, srq: Srq) -> Result<&mut Option<SrqRecord>, Error> {

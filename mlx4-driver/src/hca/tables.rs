@@ -1,11 +1,11 @@
 //! The driver's own bookkeeping, all of it sized by the profile.
 
-use bareverbs_hal::{OutOfTableMemory, TableMemory};
+use bareverbs_hal::{Backlog, OutOfTableMemory, TableMemory};
 
 use super::OperationQueue;
 use super::registry::Registry;
 use crate::cmd::Command;
-use crate::event::Backlog;
+use crate::event::Event;
 use crate::firmware::{FIRST_QUEUE_DOORBELL_PAGE, Limits};
 use crate::hw::{Opcode, PAGE};
 use crate::icm::{IcmLayout, MttAllocator, Numbers, SPECIAL_QPS, TableId};
@@ -36,7 +36,7 @@ fn counts(profile: &Profile) -> [(u32, u32); NUMBERED] {
 
 pub(crate) struct Tables {
     pub(crate) operations: OperationQueue,
-    pub(crate) backlog: Backlog,
+    pub(crate) backlog: Backlog<Event>,
     pub(crate) mtt: MttAllocator,
     pub(crate) groups: Groups,
     pub(crate) queues: Registry,
@@ -47,7 +47,7 @@ impl Tables {
     pub(super) fn table_bytes(profile: &Profile) -> usize {
         let numbers = counts(profile).map(|(fixed, count)| Numbers::table_bytes(fixed + count));
         OperationQueue::table_bytes(profile.slot_count())
-            + Backlog::table_bytes(profile.event_backlog())
+            + Backlog::<Event>::table_bytes(profile.event_backlog())
             + MttAllocator::table_bytes(profile.translation_table_len())
             + Groups::table_bytes(profile.multicast_attachments)
             + Registry::table_bytes(profile)
@@ -71,6 +71,14 @@ impl Tables {
             queues: Registry::new(memory, profile)?,
             numbers,
         })
+    }
+
+    /// Keeps an event for the program.
+    pub(crate) fn report(&mut self, event: Event) {
+        if !matches!(event, Event::Completion(_)) {
+            log!(debug, "event: {:?}", event);
+        }
+        self.backlog.push(event);
     }
 
     /// Moves each kind of number past what the firmware reserves.

@@ -38,7 +38,7 @@ impl<P: Platform> Hca<P> {
             let why = "a queue set's own interrupt needs `Profile::interrupt_vectors`";
             return Err(Error::Invalid(why));
         }
-        let ring = self.allocate_ring(PAGE)?;
+        let ring = self.own_ring(PAGE)?;
         let number = self.allocate_number(ResourceKind::InterruptVector)?;
         let hardware = self.own(EqHardware { number, ring })?;
         let vector = (number - self.eq.number) as u16;

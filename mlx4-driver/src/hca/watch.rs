@@ -12,7 +12,7 @@ use crate::{Error, Event, PortNumber};
 /// A crashed firmware keeps its link up and says nothing, so its error buffer is polled. So is
 /// the command register, since a reset leaves that buffer empty.
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
-/// Within the EQ's slack for entries that are read but not acknowledged.
+/// Twice this is within the EQ's slack for entries that are read but not acknowledged.
 const EVENTS_AT_ONCE: usize = 64;
 
 impl<P: Platform> Hca<P> {
@@ -33,10 +33,13 @@ impl<P: Platform> Hca<P> {
         if self.has_work() && (self.watch().ok()? || self.tables.operations.has_grown) {
             return None;
         }
-        match now < self.idle_until {
-            true => Some(self.idle_until),
-            false => self.hcr.poll(now).ok()?,
+        if now < self.idle_until {
+            return Some(self.idle_until);
+        } else if now >= self.next_look {
+            // A register read stalls the core, so polls before then leave it out.
+            self.next_look = self.hcr.poll(now).ok()??;
         }
+        Some(self.next_look)
     }
 
     /// Lets polls return at once until the next deadline, which it gives.
@@ -50,8 +53,8 @@ impl<P: Platform> Hca<P> {
         deadline
     }
 
-    /// Takes in events, checks the card's health, and queues what has become due. Says whether the
-    /// EQ may hold more.
+    /// Takes in events, checks the card's health, and queues what has become due. Says whether there
+    /// may be more of that.
     #[inline]
     pub(crate) fn watch(&mut self) -> Result<bool, Error> {
         if self.eq.has_entry() && self.collect_events() == EVENTS_AT_ONCE {
@@ -61,8 +64,8 @@ impl<P: Platform> Hca<P> {
             self.next_health_check = self.now + HEALTH_INTERVAL;
             self.check_health()?;
         }
-        if !self.dropped.is_empty() || self.home.has_dropped() {
-            self.queue_dropped();
+        if (!self.dropped.is_empty() || self.home.has_dropped()) && self.queue_dropped() {
+            return Ok(true);
         }
         if self.tables.queues.unchecked.is_some() {
             self.take_back_broken();
@@ -85,14 +88,17 @@ impl<P: Platform> Hca<P> {
                 Report::Event(Event::Completion(number)) => self.note_completion(number),
                 Report::Event(event) => {
                     self.note_queue_event(event);
-                    self.tables.backlog.push(event);
+                    self.tables.report(event);
                 }
                 Report::Qp(number, event) => self.note_qp_event(number, event),
                 Report::Port(port, event) => self.ports[port.index()].suspect_change(event),
                 Report::OperationRequired => self.eq.required = self.eq.required.saturating_add(1),
             }
         }
-        self.eq.acknowledge();
+        // Arming acknowledges too, so a device that sleeps rings once for each interrupt.
+        if self.eq.consumed() as usize % EVENTS_AT_ONCE < count {
+            self.eq.acknowledge();
+        }
         count
     }
 
@@ -111,7 +117,7 @@ impl<P: Platform> Hca<P> {
         self.note(Moment::Of(&Activity::Fault(error)));
         let fault = *self.fault.get_or_insert(error);
         if matches!(self.phase, Phase::Running | Phase::Draining) {
-            self.tables.backlog.push(Event::Fatal);
+            self.tables.report(Event::Fatal);
         }
         self.enter(Phase::Aborting);
         while self.tables.operations.head().is_some() {

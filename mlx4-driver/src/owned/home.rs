@@ -72,6 +72,7 @@ impl Home {
         Shared::new(memory, state).map(Self)
     }
 
+    #[inline]
     pub(crate) fn claims(&self) -> &[AtomicU32] {
         &self.0.claims
     }
@@ -84,11 +85,13 @@ impl Home {
         &self.0.sleeper
     }
 
+    #[inline]
     pub(crate) fn notifier(&self) -> Option<&Notifier> {
         self.0.notifier.as_ref()
     }
 
     /// Has the device poll before it sleeps on, for work that has just been left for it.
+    #[inline]
     pub(crate) fn wake(&self) {
         if let Some(notifier) = self.notifier()
             && self.0.sleeper.stir()

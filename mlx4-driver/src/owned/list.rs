@@ -33,6 +33,7 @@ impl DroppedList {
         }
     }
 
+    #[inline]
     pub(crate) fn pop(&mut self) -> Option<Dropped> {
         let dropped = Dropped(NonNull::new(self.0.load(Relaxed))?);
         self.0.store(dropped.header().next.load(Relaxed), Relaxed);

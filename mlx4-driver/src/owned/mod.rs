@@ -31,7 +31,11 @@ struct Header {
     home: Home,
     /// The next of a [`DroppedList`].
     next: AtomicPtr<Header>,
-    /// These two know the resource's type.
+    kind: &'static Kind,
+}
+
+/// What depends on the resource's type.
+struct Kind {
     number: fn(&Dropped) -> Option<Number>,
     take: fn(Dropped) -> Holdings,
 }
@@ -51,6 +55,21 @@ unsafe impl<T: Send + Sync> Send for Owned<T> {}
 unsafe impl<T: Send + Sync> Sync for Owned<T> {}
 
 impl<T: Resource> Owned<T> {
+    const KIND: Kind = Kind {
+        number: |dropped| {
+            // SAFETY: the header starts this `Node<T>`, which lives until it is taken.
+            let node = unsafe { dropped.0.cast::<Node<T>>().as_ref() };
+            node.value.number()
+        },
+        take: |dropped| {
+            // SAFETY: likewise, and `dropped` was the only way to it. The node never drops
+            // its value, so that is read out once.
+            Holdings::of(unsafe {
+                ptr::read::<T>(&*Shared::<Node<T>>::from_raw(dropped.0.cast()).value)
+            })
+        },
+    };
+
     /// Allocates room, and only then takes the resource.
     pub(crate) fn new(
         memory: &mut dyn TableMemory,
@@ -62,18 +81,7 @@ impl<T: Resource> Owned<T> {
                 handles: AtomicUsize::new(1),
                 home: home.clone(),
                 next: AtomicPtr::default(),
-                number: |dropped| {
-                    // SAFETY: the header starts this `Node<T>`, which lives until it is taken.
-                    let node = unsafe { dropped.0.cast::<Node<T>>().as_ref() };
-                    node.value.number()
-                },
-                take: |dropped| {
-                    // SAFETY: likewise, and `dropped` was the only way to it. The node never drops
-                    // its value, so that is read out once.
-                    Holdings::of(unsafe {
-                        ptr::read::<T>(&*Shared::<Node<T>>::from_raw(dropped.0.cast()).value)
-                    })
-                },
+                kind: &Self::KIND,
             },
             value: ManuallyDrop::new(resource()),
         })?;
@@ -166,11 +174,11 @@ impl Dropped {
     }
 
     pub(crate) fn number(&self) -> Option<Number> {
-        (self.header().number)(self)
+        (self.header().kind.number)(self)
     }
 
     /// The card must have given up its object, since the handles that it holds are dropped.
     pub(crate) fn into_holdings(self) -> Holdings {
-        (self.header().take)(self)
+        (self.header().kind.take)(self)
     }
 }

@@ -48,7 +48,7 @@ impl Footprint {
     const fn with_ring(ring_bytes: usize, table_bytes: usize) -> Self {
         Self {
             dma_bytes: RingMemory::dma_bytes(ring_bytes),
-            table_bytes: table_bytes + Owned::<RingMemory>::BYTES,
+            table_bytes,
         }
     }
 }
@@ -66,11 +66,13 @@ impl SetOptions {
             + Worklist::bytes_for(qps + srqs)
             + CqSignals::bytes_for(qps + srqs)
             + Owned::<Number>::BYTES
+            + Owned::<RingMemory>::BYTES
             + Owned::<CqHardware<Remains>>::BYTES;
         let cq = CqRing::shape(CqRing::entries_for(self.requests)).bytes();
         let mut footprint = Footprint::with_ring(cq, tables);
         if self.own_interrupt {
-            let eq = Footprint::with_ring(PAGE, Owned::<EqHardware>::BYTES + OWN_EQ_BYTES);
+            let tables = Owned::<EqHardware>::BYTES + Owned::<RingMemory>::BYTES + OWN_EQ_BYTES;
+            let eq = Footprint::with_ring(PAGE, tables);
             footprint.dma_bytes += eq.dma_bytes;
             footprint.table_bytes += eq.table_bytes;
         }
@@ -89,8 +91,8 @@ impl QpOptions {
             return Footprint::IMPOSSIBLE;
         }
         let plan = self.layout();
-        let tables = Wq::<CHUNK, Buffer>::table_bytes(plan.send, plan.send_depth, plan.segments)
-            + Wq::<UNIT, Buffer>::table_bytes(plan.receive, plan.receive_depth, plan.segments)
+        let tables = Wq::<CHUNK, Buffer>::table_bytes(plan.send, plan.send_depth, self.max_sge())
+            + Wq::<UNIT, Buffer>::table_bytes(plan.receive, plan.receive_depth, self.max_sge())
             + Table::<u16>::bytes_for(plan.send_places() * usize::from(self.has_probes()))
             + WORK_QUEUE_BYTES
             + Shared::<QpRecord>::BYTES;

@@ -94,6 +94,8 @@ pub use self::footprint::Footprint;
 pub use self::mad::{MadQp, MadQueues, ReceivedMad};
 pub use self::options::SetOptions;
 pub use self::payload::{Payload, Safe, Sink};
+#[doc(hidden)]
+pub use self::poll::Expected;
 pub use self::post_send::{Batch, Posted};
 pub use self::request::Request;
 pub use self::set::QueueSet;

@@ -12,12 +12,12 @@ use zerocopy::big_endian::U64;
 
 use super::context::{MttBase, MttHigh};
 use super::ring::{DoorbellRecord, Ring, Shape};
-use super::signal::{CqSignals, Phase, QueueSignal};
+use super::signal::{CqSignals, QueueSignal};
 use crate::hw::PAGE;
 use crate::icm::MttRange;
 use crate::memory::Pd;
 use crate::owned::{DmaMemory, Number, Owned, Resource};
-use crate::{CqNumber, Error, ResourceKind};
+use crate::{CqNumber, ResourceKind};
 
 /// A doorbell record has a cache line to itself.
 const RECORD: usize = 64;
@@ -81,6 +81,13 @@ impl Resource for RingMemory {
 #[derive(Clone)]
 pub struct XrcDomain(pub(crate) Owned<Number>);
 
+impl XrcDomain {
+    /// The number of a queue's domain, and a hold on it.
+    pub(crate) fn hold(domain: &Option<Self>) -> (u16, Option<Owned<()>>) {
+        (domain.as_ref()).map_or((0, None), |Self(it)| (it.1 as u16, Some(it.keep_alive())))
+    }
+}
+
 impl fmt::Debug for XrcDomain {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("XrcDomain").field(&self.0.1).finish()
@@ -119,22 +126,19 @@ impl Resource for EqHardware {
 /// A QP or an SRQ.
 pub(crate) struct WqHardware {
     pub(crate) number: Number,
-    pub(crate) ring: Owned<RingMemory>,
+    pub(crate) ring: RingMemory,
     pub(crate) pd: Pd,
-    pub(crate) domain: Option<XrcDomain>,
-    /// Its CQs and its SRQ, which must outlive it.
+    /// Its CQs, and its SRQ or XRC domain, which must outlive it.
     pub(crate) _uses: [Option<Owned<()>>; 3],
-}
-
-impl WqHardware {
-    pub(crate) fn xrcd(&self) -> u32 {
-        self.domain.as_ref().map_or(0, |domain| domain.0.1)
-    }
 }
 
 impl Resource for WqHardware {
     fn number(&self) -> Option<Number> {
         Some(self.number)
+    }
+
+    fn into_memory(self) -> (Option<MttRange>, DmaMemory) {
+        self.ring.into_memory()
     }
 }
 
@@ -145,22 +149,6 @@ pub(crate) struct Hold {
 }
 
 impl Hold {
-    /// Keeps an SRQ alive for a queue pair that is to draw on it.
-    pub(crate) fn share(&self) -> Result<Owned<()>, Error> {
-        let is_open = self.signal.phase() == Phase::Receiving;
-        let hardware = self
-            .hardware
-            .as_ref()
-            .filter(|_| is_open)
-            .ok_or(Error::Stale)?;
-        match hardware.domain {
-            Some(_) => Err(Error::Invalid(
-                "an XRC queue serves only the targets of its domain",
-            )),
-            None => Ok(hardware.keep_alive()),
-        }
-    }
-
     pub(crate) fn release(&mut self) {
         // First, so that no command for the queue is queued behind its destruction.
         self.signal.released.store(true, Release);

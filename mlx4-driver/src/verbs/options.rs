@@ -292,6 +292,10 @@ impl QpOptions {
         self.srq.filter(|_| WITH_SRQ)
     }
 
+    pub(crate) fn max_sge(&self) -> u32 {
+        self.segments.max(1)
+    }
+
     fn depths(&self) -> (u32, u32) {
         let has_own_receives = self.shared_queue().is_none() && !self.service.is_xrc();
         let sends = self.send_depth * u32::from(!self.service.is_xrc_target());
@@ -316,7 +320,7 @@ impl QpOptions {
                 "only RC, UC and UD queue pairs can use a shared receive queue",
             ));
         }
-        let ((send_depth, receive_depth), segments) = (self.depths(), self.segments.max(1));
+        let ((send_depth, receive_depth), segments) = (self.depths(), self.max_sge());
         let most = self.limits(card);
         Error::check_limit("segments in a list", segments, most.segments)?;
         Error::check_limit("inline bytes", self.inline, most.inline)?;
@@ -349,7 +353,7 @@ impl QpOptions {
 
     fn send_stride(&self) -> u32 {
         let header = self.service.header();
-        let mut stride = (header + usize::from(self.segments.max(1) as u8) * UNIT)
+        let mut stride = (header + usize::from(self.max_sge() as u8) * UNIT)
             .next_power_of_two()
             .max(CHUNK);
         while stride < wqe::LONGEST && wqe::inline_room(header, stride) < self.inline as usize {
@@ -360,7 +364,7 @@ impl QpOptions {
 
     /// The rings for sizes that have been checked.
     pub(crate) fn layout(&self) -> QpPlan {
-        let ((send_depth, receive_depth), segments) = (self.depths(), self.segments.max(1));
+        let (send_depth, receive_depth) = self.depths();
         QpPlan {
             send: SendQueue::shape(
                 SendQueue::most_wqes(send_depth, self.has_probes()),
@@ -368,11 +372,10 @@ impl QpOptions {
             ),
             receive: ReceiveQueue::shape(
                 receive_depth,
-                segments + u32::from(self.overflow_segments()),
+                self.max_sge() + u32::from(self.overflow_segments()),
             ),
             send_depth,
             receive_depth,
-            segments,
         }
     }
 }
@@ -399,7 +402,6 @@ pub(crate) struct QpPlan {
     pub(crate) receive: Shape,
     pub(crate) send_depth: u32,
     pub(crate) receive_depth: u32,
-    pub(crate) segments: u32,
 }
 
 impl QpPlan {

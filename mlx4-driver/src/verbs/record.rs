@@ -32,7 +32,7 @@ pub(crate) struct QpRecord {
     pub(crate) service: Service,
     pub(crate) plan: QpPlan,
     pub(crate) pd: u32,
-    pub(crate) xrcd: u32,
+    pub(crate) xrcd: u16,
     pub(crate) send_cq: CqNumber,
     pub(crate) recv_cq: CqNumber,
     pub(crate) srq: Option<SrqNumber>,
@@ -66,6 +66,7 @@ pub(crate) struct QpRecord {
 
 impl QpRecord {
     /// Whether `qp` names it, and it can take commands.
+    #[inline]
     pub(crate) fn is_live(&self, qp: Qp) -> bool {
         self.qp == qp && !self.destroyed && self.signal.is_held()
     }

@@ -226,7 +226,8 @@ pub struct Wq<const MIN: usize, T> {
     /// What is kept for the second and later SGEs: `max_sge - 1` places for each request.
     extras: Table<Option<T>>,
     max_sge: u32,
-    /// How many of the things kept need more than the shortest way of completing.
+    /// How many things need more than the shortest way of completing: further buffers of a list,
+    /// requests whose CQE has another counter, and the overflow SGE of datagrams.
     pub(crate) irregular: u32,
     /// Requests posted, counting on past the end of the ring.
     pub(crate) head: u32,
@@ -294,7 +295,7 @@ impl<const MIN: usize, T> Wq<MIN, T> {
         self.max_sge as usize
     }
 
-    /// Whether nothing that is kept is irregular.
+    /// Whether nothing is irregular.
     #[inline]
     pub(crate) fn is_plain(&self) -> bool {
         self.irregular == 0

@@ -45,7 +45,12 @@ impl ReceiveQueue {
 
 impl<T> ReceiveQueue<T> {
     /// A queue that is closed until [`set_open`](Self::set_open).
-    pub(crate) fn new(wq: Wq<UNIT, T>, record: DoorbellRecord, overflow: Option<Segment>) -> Self {
+    pub(crate) fn new(
+        mut wq: Wq<UNIT, T>,
+        record: DoorbellRecord,
+        overflow: Option<Segment>,
+    ) -> Self {
+        wq.irregular += u32::from(overflow.is_some());
         Self {
             overflow: overflow.filter(|_| wq.depth != 0),
             wq,
@@ -132,12 +137,6 @@ impl<T> ReceiveQueue<T> {
         bus.order_stores();
         self.record
             .set(0, (last.wrapping_add(1) as u16).into(), bus);
-    }
-
-    /// Whether its WQ [is plain](Wq::is_plain), and no message can have overflowed.
-    #[inline]
-    pub(crate) fn is_plain(&self) -> bool {
-        self.overflow.is_none() && self.wq.is_plain()
     }
 
     /// Counts the `count` oldest receives as complete.

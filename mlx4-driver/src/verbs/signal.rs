@@ -128,6 +128,7 @@ impl QueueSignal {
     }
 
     /// Whether its owner still has the queue, or has left it lingering.
+    #[inline]
     pub(crate) fn is_held(&self) -> bool {
         !self.released.load(Acquire) || self.lingers.load(Acquire)
     }

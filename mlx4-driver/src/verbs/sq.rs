@@ -8,7 +8,7 @@
 //! and lie in one pass round the ring. A post inside a run has one comparison to make. A run grows
 //! as requests complete; everything else is decided in [`SendQueue::start_run`].
 
-use core::mem::offset_of;
+use core::mem::{self, offset_of};
 
 use bareverbs_hal::{Bar, Bus, Table};
 
@@ -231,12 +231,6 @@ impl<T> SendQueue<T> {
         !self.old_indices.is_empty()
     }
 
-    /// Whether its WQ [is plain](Wq::is_plain), and each CQE has the counter of its request.
-    #[inline]
-    pub(crate) fn is_plain(&self) -> bool {
-        self.renumbered == 0 && self.wq.is_plain()
-    }
-
     /// Whether a probe that the device is still writing leaves room for a request. The device
     /// stamps a WQE at least the headroom further on.
     pub(crate) fn has_room_beside_probe(&self) -> bool {
@@ -261,7 +255,7 @@ impl<T> SendQueue<T> {
             }
             (tail, left) = (tail.wrapping_add(step), left - step);
         }
-        self.renumbered = outstanding;
+        self.wq.irregular += outstanding - mem::replace(&mut self.renumbered, outstanding);
         self.wq.head = self.wq.head.wrapping_add(probes);
         self.wq.tail = self.wq.tail.wrapping_add(probes);
         self.end_run();
@@ -281,7 +275,9 @@ impl<T> SendQueue<T> {
     /// Counts the oldest request as complete.
     pub(crate) fn complete_oldest(&mut self) {
         self.wq.tail = self.wq.tail.wrapping_add(1);
-        self.renumbered = self.renumbered.saturating_sub(1);
+        if self.renumbered != 0 {
+            (self.renumbered, self.wq.irregular) = (self.renumbered - 1, self.wq.irregular - 1);
+        }
     }
 
     /// How many of the latest requests are unsignalled, and so wait for a later one to complete.

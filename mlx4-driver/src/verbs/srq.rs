@@ -15,8 +15,10 @@ use super::sge::{Segment, Sge};
 use super::signal::Phase;
 use super::wc::{GRH_LEN, Wc};
 use super::wqe::UNIT;
+use crate::Error;
 use crate::Mtu;
 use crate::error::PostError;
+use crate::owned::Owned;
 
 /// Receives that any [`QueuePair`] may draw on. Each completes on the receive CQ
 /// of the queue pair that took it, or with XRC on this queue's own.
@@ -71,9 +73,22 @@ pub(crate) struct SrqParts<T> {
     pub(crate) rq: SharedRing<T>,
     pub(crate) handle: Srq,
     pub(crate) hold: Hold,
+    pub(crate) is_xrc: bool,
 }
 
 impl<T> SrqParts<T> {
+    /// Keeps it alive for a queue pair that is to draw on it.
+    pub(crate) fn share(&self) -> Result<Owned<()>, Error> {
+        let is_open = self.hold.signal.phase() == Phase::Receiving;
+        let hardware = self.hold.hardware.as_ref().filter(|_| is_open);
+        match hardware.ok_or(Error::Stale)? {
+            _ if self.is_xrc => Err(Error::Invalid(
+                "an XRC queue serves only the targets of its domain",
+            )),
+            hardware => Ok(hardware.keep_alive()),
+        }
+    }
+
     /// Says why it takes no receive of `sges`, if so.
     pub(crate) fn check(&self, sges: usize) -> Result<(), PostError> {
         if self.hold.signal.phase() != Phase::Receiving {

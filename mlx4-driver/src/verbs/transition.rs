@@ -98,7 +98,7 @@ impl QpRecord {
                 if self.plan.receive.entries != 0 {
                     context.db_rec_addr = self.db_rec_addr;
                 }
-                context.xrcd = self.xrcd.into();
+                context.xrcd = u32::from(self.xrcd).into();
                 context.sizes.set_rlkey(true);
                 context.param3.set_keep_vlan_tag(self.service.is_raw());
             }

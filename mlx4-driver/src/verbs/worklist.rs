@@ -54,6 +54,7 @@ impl Worklist {
     }
 
     /// Only the owner takes, so the first index cannot leave and return in between.
+    #[inline]
     pub(crate) fn take(&self) -> Option<u32> {
         let pop = |first| Some(self.links.get(first as usize)?.load(Relaxed));
         let index = self.first.fetch_update(AcqRel, Acquire, pop).ok()?;

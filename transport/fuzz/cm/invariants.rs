@@ -18,7 +18,7 @@ pub(super) struct Summary(State, Agreement, Instant, bool, Vec<u8>);
 pub(super) fn summary(cm: &Cm, index: usize) -> Summary {
     let slot = &cm.slots[index];
     let mut messages = slot.outgoing.as_bytes().to_vec();
-    slot.received.iter().for_each(|data| messages.extend(data));
+    messages.extend([&slot.opening, slot.progress.get(), slot.closing.get()].concat());
     let is_queued = cm.lists.is_linked(Lane::Transmit, index);
     Summary(
         slot.state,
@@ -47,7 +47,8 @@ fn is_in(cm: &Cm, list: List, index: usize) -> bool {
 pub(super) fn check(cm: &Cm, backlog: usize) {
     let mut waiting = std::vec![0; cm.listeners.len()];
     for (index, slot) in cm.slots.iter().enumerate() {
-        let (state, (listener, share)) = (slot.state, slot.backlog);
+        let (listener, share) = (usize::from(slot.backlog.0), usize::from(slot.backlog.1));
+        let state = slot.state;
         let is_linked = |lane| cm.lists.is_linked(lane, index);
         match state {
             State::Vacant => assert!(!slot.held && is_in(cm, List::Vacant, index)),
@@ -85,7 +86,12 @@ pub(super) fn check(cm: &Cm, backlog: usize) {
                 path, remote_qpn, ..
             } = &slot.agreement;
             assert_eq!(
-                cm.by_remote_qpn(&path.av, slot.remote_guid, *remote_qpn),
+                cm.by_remote_qpn(
+                    cm.qpn_bucket(&path.av, *remote_qpn),
+                    &path.av,
+                    slot.remote_guid,
+                    *remote_qpn
+                ),
                 Some(index)
             );
         }

@@ -10,10 +10,12 @@ use bareverbs_mlx4::queue::{Payload, Posted, Safe, Verb};
 use super::AsyncNode;
 use super::hub::{Hub, Queues};
 use super::lock::{Local, Lock, Locked};
+use super::reception::Reception;
+use super::sends::Sends;
 use super::set::{Set, Source};
 use crate::{
-    Address, Buffer, Closed, Completion, ConnectionId, Destination, DeviceError, Error, Gid,
-    Incoming, Options, Pd, PostError, ReadOnly, Refused, RemoteSlice, Request, Transport,
+    Address, Buffer, Closed, Completion, ConnectionId, Destination, Error, Gid, Incoming, Options,
+    Pd, PostError, ReadOnly, Refused, RemoteSlice, Request, Transport,
 };
 
 /// A payload that one [`Completion`] can give back. To gather, list [`ReadOnly`] parts.
@@ -25,6 +27,11 @@ impl OneBuffer for ReadOnly {}
 impl OneBuffer for &[u8] {}
 impl<const N: usize> OneBuffer for &[u8; N] {}
 impl<const N: usize> OneBuffer for [ReadOnly; N] {}
+
+/// A queue pair that cannot send has a ticket too, so that a request hears why.
+pub(super) fn send_depth(options: &Options) -> usize {
+    options.send_depth.max(1) as usize
+}
 
 /// A queue set that the node's task serves for as long as this lives.
 pub(super) struct Served<P: Platform, L: Lock> {
@@ -94,7 +101,7 @@ impl<P: Platform, L: Lock> Drop for Owner<P, L> {
 /// Clones are the same connection, and dropping the last [disconnects](Self::disconnect) it.
 ///
 /// Requests are posted in the order in which their futures first run, and wait their turn if the
-/// send queue is full. One that is cancelled once it has been posted still runs, and its buffer is
+/// send queue is full, in which each counts until its future has returned. One that is cancelled once it has been posted still runs, and its buffer is
 /// freed when the card is done with it, as is that of one that fails.
 pub struct AsyncConnection<P: Platform, L: Lock = Local>(pub(super) Shared<Owner<P, L>>);
 
@@ -107,7 +114,9 @@ impl<P: Platform, L: Lock> AsyncNode<P, L> {
             let (queues, id) = hub.node.open_alone(options)?;
             let pd = hub.node.pd(id)?.clone();
             let receives = (Source::Own(id.qp()), options.receive_depth.max(1) as usize);
-            let set = Set::new(hub.node.device_mut().table_memory(), queues, receives, 1)?;
+            let memory = hub.node.device_mut().table_memory();
+            let mut set = Set::new(memory, queues, receives, 1)?;
+            *set.sends(0) = Sends::new(memory, send_depth(options))?;
             let served = Served::new(self, hub, set, false)?;
             hub.join(id, served.index);
             Ok(AsyncConnection(room.fill(Owner {
@@ -128,6 +137,7 @@ impl<P: Platform, L: Lock> AsyncConnection<P, L> {
             + Shared::<Served<P, L>>::BYTES
             + Locked::<Set<P>, L>::BYTES
             + Set::<P>::table_bytes(options.receive_depth.max(1) as usize, 1)
+            + Sends::table_bytes(send_depth(options))
     }
 
     /// A new datagram endpoint must be able to send.
@@ -233,27 +243,23 @@ impl<P: Platform, L: Lock> AsyncConnection<P, L> {
     /// Waits for a message to arrive in a buffer that was [offered](Self::post_receive). Several
     /// tasks take turns, and cancelling loses no message. After the last, the error is why the
     /// connection ended.
-    pub async fn receive(&self) -> Result<Completion, Error> {
-        if self.0.served.is_shared {
-            let why = "the connection's messages arrive in its shared receive queue";
-            return Err(DeviceError::Invalid(why).into());
-        }
-        self.0.served.set.receive().await
+    #[inline]
+    pub fn receive(&self) -> impl Future<Output = Result<Completion, Error>> {
+        let served = &self.0.served;
+        Reception::new((!served.is_shared).then_some(&served.set))
     }
 
     /// Posts any request, and waits for it. It is always signalled, and its ID is replaced.
-    pub async fn execute<O: Operation + Safe + Copy, D: OneBuffer>(
+    #[inline]
+    pub fn execute<O: Operation + Safe + Copy, D: OneBuffer>(
         &self,
         request: Request<O, D>,
-    ) -> Result<Completion, Error> {
-        let outcome = self.0.served.set.execute(self.id().qp(), request).await;
-        if !outcome.as_ref().is_err_and(Error::is_aftermath) {
-            return outcome;
-        }
-        Err(self.closed().await?.into())
+    ) -> impl Future<Output = Result<Completion, Error>> {
+        self.0.served.set.execute(self.id().qp(), request)
     }
 
     /// Sends a buffer, or a few bytes without one.
+    #[inline]
     pub fn send(&self, data: impl OneBuffer) -> impl Future<Output = Result<Completion, Error>> {
         self.execute(Request::send(data))
     }

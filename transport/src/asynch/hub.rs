@@ -3,14 +3,13 @@
 use core::ops::ControlFlow;
 use core::task::Waker;
 
-use bareverbs_hal::{Instant, OutOfTableMemory, Platform, Table};
+use bareverbs_hal::{Backlog, Instant, OutOfTableMemory, Platform, Table};
 use bareverbs_mlx4::{CqNumber, Event as DeviceEvent};
 
 use super::line::{Line, Sleeper};
 use super::lock::{Lock, Locked};
 use super::pipe::Pipe;
 use super::set::Set;
-use crate::fifo::Fifo;
 use crate::list::List;
 use crate::{Closed, CmError, ConnectionId, DeviceError, Error, Event, Node, NodeState};
 
@@ -82,8 +81,7 @@ pub(super) struct Hub<P: Platform, L: Lock> {
     pub(super) for_room: Line,
     pub(super) for_firmware: Line,
     pub(super) for_events: Line,
-    events: Fifo<Event>,
-    lost_events: u32,
+    events: Backlog<Event>,
     /// Why a dropped connection lost sends. The node would tell only if nobody had collected its event.
     pub(super) loss: Option<Closed>,
     has_ended: bool,
@@ -114,8 +112,7 @@ impl<P: Platform, L: Lock> Hub<P, L> {
             for_room: Line::new(),
             for_firmware: Line::new(),
             for_events: Line::new(),
-            events: Fifo::new(memory, EVENTS)?,
-            lost_events: 0,
+            events: Backlog::new(memory, EVENTS)?,
             loss: None,
             has_ended: false,
             turns: 0,
@@ -130,7 +127,7 @@ impl<P: Platform, L: Lock> Hub<P, L> {
             + List::<Chore<P, L>>::table_bytes(sets)
             + Table::<Member>::bytes_for(config.connections)
             + Table::<Line>::bytes_for(config.listeners)
-            + Fifo::<Event>::table_bytes(EVENTS)
+            + Backlog::<Event>::table_bytes(EVENTS)
     }
 
     /// Has the events of `cq` go to `queues`, and gives its index.
@@ -218,10 +215,8 @@ impl<P: Platform, L: Lock> Hub<P, L> {
     }
 
     pub(super) fn next_event(&mut self) -> Option<Event> {
-        match core::mem::take(&mut self.lost_events) {
-            0 => self.events.pop(),
-            count => Some(Event::Device(DeviceEvent::Lost(count))),
-        }
+        let lost = |count| Event::Device(DeviceEvent::Lost(count));
+        Some(self.events.pop()?.unwrap_or_else(lost))
     }
 
     fn route(&mut self, event: Event) {
@@ -250,10 +245,6 @@ impl<P: Platform, L: Lock> Hub<P, L> {
                 self.queues.iter().flatten().for_each(Queues::serve)
             }
             _ => {}
-        }
-        if self.events.room() == 0 {
-            self.events.discard();
-            self.lost_events = self.lost_events.saturating_add(1);
         }
         self.events.push(event);
         self.for_events.open();

@@ -37,7 +37,7 @@ impl Sleeper {
     }
 }
 
-struct Places;
+pub(super) struct Places;
 
 impl pin_list::Types for Places {
     type Id = ListId;
@@ -45,6 +45,9 @@ impl pin_list::Types for Places {
     type Removed = ();
     type Unprotected = ();
 }
+
+/// The part of a future that stands in a line.
+pub(super) type Place = Node<Places>;
 
 /// Waiting tasks, oldest first. A task keeps its place until it leaves, so none is overtaken.
 pub(super) struct Line {
@@ -91,7 +94,7 @@ impl Line {
 
     /// Notes that the task at `place` runs, and says whether nobody is ahead of it.
     #[inline]
-    fn resume(&mut self, place: &Node<Places>) -> bool {
+    pub(super) fn resume(&mut self, place: &Place) -> bool {
         let cursor = place.initialized();
         let Some(mut cursor) = cursor.and_then(|place| place.cursor_mut(&mut self.places)) else {
             return self.is_empty();
@@ -101,7 +104,7 @@ impl Line {
         cursor.protected().is_none()
     }
 
-    fn sleep(&mut self, place: Pin<&mut Node<Places>>, waker: &Waker) {
+    fn sleep(&mut self, place: Pin<&mut Place>, waker: &Waker) {
         let sleeper = Sleeper(Some(waker.clone()));
         match place.initialized() {
             Some(known) => known
@@ -111,8 +114,7 @@ impl Line {
         };
     }
 
-    #[inline]
-    fn leave(&mut self, place: Pin<&mut Node<Places>>) {
+    pub(super) fn leave(&mut self, place: Pin<&mut Place>) {
         if let Some(place) = place.initialized_mut()
             && let (NodeData::Linked(_), ()) = place.reset(&mut self.places)
             && self.is_open
@@ -130,18 +132,36 @@ pub(super) struct Turn<'a> {
     pub(super) waker: &'a Waker,
 }
 
+/// One try of a task that waits in one of the state's lines until `attempt` is ready.
+pub(super) fn take_turn<S, T>(
+    state: &mut S,
+    line: impl Fn(&mut S) -> &mut Line,
+    (place, waker): (Pin<&mut Place>, &Waker),
+    attempt: impl FnOnce(&mut S, Turn<'_>) -> Poll<T>,
+) -> Poll<T> {
+    let is_first = line(state).resume(&place);
+    let outcome = attempt(state, Turn { is_first, waker });
+    let line = line(state);
+    if outcome.is_ready() {
+        line.leave(place);
+    } else {
+        line.is_open &= !is_first;
+        line.sleep(place, waker);
+    }
+    outcome
+}
+
 /// Leaves the line if the wait is cancelled.
-struct Place<'a, S, L: Lock, F: Fn(&mut S) -> &mut Line> {
-    node: Pin<&'a mut Node<Places>>,
+struct Waiter<'a, S, L: Lock, F: Fn(&mut S) -> &mut Line> {
+    place: Pin<&'a mut Place>,
     state: &'a Locked<S, L>,
     line: F,
 }
 
-impl<S, L: Lock, F: Fn(&mut S) -> &mut Line> Drop for Place<'_, S, L, F> {
-    #[inline]
+impl<S, L: Lock, F: Fn(&mut S) -> &mut Line> Drop for Waiter<'_, S, L, F> {
     fn drop(&mut self) {
-        if !self.node.is_initial() {
-            (self.state).with(|state| (self.line)(state).leave(self.node.as_mut()));
+        if !self.place.is_initial() {
+            (self.state).with(|state| (self.line)(state).leave(self.place.as_mut()));
         }
     }
 }
@@ -153,25 +173,14 @@ impl<S, L: Lock> Locked<S, L> {
         line: impl Fn(&mut S) -> &mut Line,
         mut attempt: impl FnMut(&mut S, Turn<'_>) -> Poll<T>,
     ) -> T {
-        let mut place = Place {
-            node: pin!(Node::new()),
+        let mut waiter = Waiter {
+            place: pin!(Place::new()),
             state: self,
             line,
         };
         poll_fn(|context| {
-            let (Place { node, line, .. }, waker) = (&mut place, context.waker());
-            self.with(|state| {
-                let is_first = line(state).resume(node);
-                let outcome = attempt(state, Turn { is_first, waker });
-                let line = line(state);
-                if outcome.is_ready() {
-                    line.leave(node.as_mut());
-                } else {
-                    line.is_open &= !is_first;
-                    line.sleep(node.as_mut(), waker);
-                }
-                outcome
-            })
+            let task = (waiter.place.as_mut(), context.waker());
+            self.with(|state| take_turn(state, &waiter.line, task, &mut attempt))
         })
         .await
     }

@@ -7,15 +7,18 @@
 //! With the feature `tokio`, the module of that name has the same handles as `Send` types.
 
 // From the bottom up: `lock` and `line` share state and queue tasks on it; `sends`, `set` and `pipe`
-// hand completions out; `hub` leads the node's events to those; the rest are the handles.
+// hand completions out, which `execution` and `reception` wait for; `hub` leads the node's events to
+// those; the rest are the handles.
 mod channel;
 mod connection;
+mod execution;
 mod hub;
 mod line;
 mod listener;
 mod lock;
 mod node;
 mod pipe;
+mod reception;
 mod sends;
 mod set;
 #[cfg(feature = "srq")]

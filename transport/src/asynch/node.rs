@@ -138,7 +138,7 @@ impl<P: Platform, L: Lock> AsyncNode<P, L> {
         mut done: impl FnMut(&mut Node<P>) -> Result<Option<T>, Error>,
     ) -> Result<T, Error> {
         let attempt = |hub: &mut Hub<P, L>, _: Turn<'_>| {
-            let outcome = hub.attempt(&mut done);
+            let outcome = hub.attempt(|hub| done(&mut hub.node));
             // It may have queued commands, or polled a set that must now be armed.
             if outcome.is_ready() || hub.node.arm(Instant::NEVER) <= hub.node.now() {
                 hub.runner.wake();
@@ -159,12 +159,11 @@ impl<P: Platform, L: Lock> AsyncNode<P, L> {
                 if !turn.is_first {
                     return Poll::Pending;
                 }
-                let value = done(hub).transpose();
-                let outcome = value.or_else(|| hub.node.ensure_alive().err().map(Err));
-                outcome.map_or(Poll::Pending, |outcome| {
+                let outcome = hub.attempt(&mut done);
+                if outcome.is_ready() {
                     hub.runner.wake();
-                    Poll::Ready(outcome)
-                })
+                }
+                outcome
             })
             .await
     }
@@ -193,7 +192,7 @@ impl<P: Platform, L: Lock> AsyncNode<P, L> {
         self.hub
             .wait(
                 |hub| &mut hub.members[id.index()].watchers,
-                |hub, _| hub.attempt(&mut done),
+                |hub, _| hub.attempt(|hub| done(&mut hub.node)),
             )
             .await
     }
@@ -283,9 +282,9 @@ impl<P: Platform, L: Lock> Hub<P, L> {
     /// Asks `done`, and fails if more polling could not change its answer.
     fn attempt<T>(
         &mut self,
-        done: impl FnOnce(&mut Node<P>) -> Result<Option<T>, Error>,
+        done: impl FnOnce(&mut Self) -> Result<Option<T>, Error>,
     ) -> Poll<Result<T, Error>> {
-        match done(&mut self.node)? {
+        match done(self)? {
             Some(value) => Poll::Ready(Ok(value)),
             None => self
                 .node

@@ -1,34 +1,31 @@
-//! A send queue's requests in flight, each of which hands its completion to the future that posted it.
+//! A send queue's requests, each with a ticket from its post until its future has returned.
 
-use core::pin::Pin;
+use core::mem;
 use core::task::Waker;
 
-use bareverbs_hal::ListId;
-use pin_list::{Node, PinList};
+use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
 
 use super::line::{Line, Sleeper};
 use crate::{Completion, Error};
 
-pub(super) struct Awaited {
-    id: u64,
-    sleeper: Sleeper,
+/// Names a ticket, and is its request's ID. Receives have zero.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct TicketId(pub(super) u64);
+
+enum Ticket {
+    /// With the next that is.
+    Vacant(TicketId),
+    Awaited(Sleeper),
+    /// Its future has been dropped.
+    Abandoned,
+    /// Another task has polled its completion, or its connection has ended.
+    Done(Result<Completion, Error>),
 }
-
-pub(super) struct InFlight;
-
-impl pin_list::Types for InFlight {
-    type Id = ListId;
-    type Protected = Awaited;
-    type Removed = Completion;
-    type Unprotected = ();
-}
-
-/// The part of a future that its completion is put into.
-pub(super) type Receipt<'a> = Pin<&'a mut Node<InFlight>>;
 
 pub(super) struct Sends {
-    /// In the order posted, which is that of their completions. Cancelled ones are left out.
-    in_flight: PinList<InFlight>,
+    tickets: Table<Ticket>,
+    first_vacant: TicketId,
+    taken: usize,
     /// Those that wait to post.
     pub(super) room: Line,
     /// Why no more will complete.
@@ -36,72 +33,150 @@ pub(super) struct Sends {
 }
 
 impl Sends {
-    pub(super) fn new() -> Self {
+    /// For a send queue of `depth`.
+    pub(super) fn new(
+        memory: &mut dyn TableMemory,
+        depth: usize,
+    ) -> Result<Self, OutOfTableMemory> {
+        let vacant = |index| Ticket::Vacant(TicketId(index as u64 + 2));
+        Ok(Self {
+            tickets: Table::from_fn(memory, depth, vacant)?,
+            ..Self::none()
+        })
+    }
+
+    /// For a place that has no connection.
+    pub(super) fn none() -> Self {
         Self {
-            in_flight: PinList::new(ListId::unique()),
+            tickets: Table::empty(),
+            first_vacant: TicketId(1),
+            taken: 0,
             room: Line::new(),
             ended: None,
         }
     }
 
+    /// Passes to the next connection in its place, which brings `spare` tickets in case there are
+    /// none. Futures of the last may still stand in the line or hold one.
+    #[cfg(feature = "srq")]
+    pub(super) fn renew(&mut self, spare: Self) {
+        if self.tickets.is_empty() {
+            self.tickets = spare.tickets;
+        }
+        for id in (1..=self.tickets.len() as u64).map(TicketId) {
+            if let Some(Ticket::Abandoned) = self.ticket(id) {
+                self.release(id);
+            }
+        }
+        self.ended = None;
+    }
+
+    pub(super) const fn table_bytes(depth: usize) -> usize {
+        Table::<Ticket>::bytes_for(depth)
+    }
+
     pub(super) fn is_awaited(&self) -> bool {
-        !self.in_flight.is_empty() || !self.room.is_empty()
+        self.taken != 0 || !self.room.is_empty()
+    }
+
+    pub(super) fn has_vacancy(&self) -> bool {
+        self.taken < self.tickets.len()
     }
 
     #[inline]
-    pub(super) fn add(&mut self, receipt: Receipt<'_>, id: u64) {
-        let sleeper = Sleeper::default();
-        (self.in_flight).push_back(receipt, Awaited { id, sleeper }, ());
+    fn ticket(&mut self, TicketId(id): TicketId) -> Option<&mut Ticket> {
+        self.tickets.get_mut(id.wrapping_sub(1) as usize)
     }
 
-    /// That of a cancelled request is dropped, and its buffer freed.
+    /// Has `post` post a request with the next ticket, which is taken if that says that it has.
     #[inline]
-    pub(super) fn complete(&mut self, completion: Completion) {
-        if completion.has_more() {
-            return;
+    pub(super) fn issue(&mut self, post: impl FnOnce(TicketId) -> bool) -> Option<TicketId> {
+        let id = self.first_vacant;
+        let ticket = self.ticket(id)?;
+        let &mut Ticket::Vacant(next) = ticket else {
+            return None;
+        };
+        post(id).then_some(())?;
+        // It holds nothing to drop.
+        mem::forget(mem::replace(ticket, Ticket::Awaited(Sleeper::default())));
+        (self.first_vacant, self.taken) = (next, self.taken + 1);
+        Some(id)
+    }
+
+    /// Frees a ticket that has no completion.
+    #[inline]
+    pub(super) fn release(&mut self, id: TicketId) {
+        let next = mem::replace(&mut self.first_vacant, id);
+        if let Some(ticket) = self.ticket(id) {
+            if let Ticket::Awaited(sleeper) = ticket {
+                sleeper.cancel();
+            }
+            // It holds nothing to drop.
+            mem::forget(mem::replace(ticket, Ticket::Vacant(next)));
         }
-        let mut oldest = self.in_flight.cursor_front_mut();
-        if oldest.protected().map(|awaited| awaited.id) == Some(completion.id())
-            && let Ok(mut awaited) = oldest.remove_current(completion)
-        {
-            awaited.sleeper.wake();
-        }
+        self.taken -= 1;
         self.room.open();
     }
 
-    /// The completion, if it has come. Otherwise the task is noted as running.
-    #[inline]
-    pub(super) fn take(&mut self, receipt: Receipt<'_>) -> Option<Completion> {
-        match receipt.initialized_mut()?.take_removed(&self.in_flight) {
-            Ok((completion, ())) => Some(completion),
-            Err(receipt) => {
-                receipt.protected_mut(&mut self.in_flight)?.sleeper.cancel();
-                None
+    /// That of a cancelled request is dropped, and its buffer freed. So is a flush, whose task
+    /// waits on for the cause.
+    pub(super) fn complete(&mut self, completion: Completion) {
+        let id = TicketId(completion.id());
+        let is_flush = |failure| Error::from(failure).is_aftermath();
+        match self.ticket(id) {
+            _ if completion.has_more() || completion.status().is_err_and(is_flush) => {}
+            Some(Ticket::Abandoned) => self.release(id),
+            Some(ticket) => {
+                if let Ticket::Awaited(sleeper) = ticket {
+                    sleeper.wake();
+                    *ticket = Ticket::Done(Ok(completion));
+                }
             }
+            None => {}
+        }
+        // The send queue has room, which may be all that the next lacked.
+        self.room.open();
+    }
+
+    /// The outcome, if it has come, which frees the ticket.
+    pub(super) fn take(&mut self, id: TicketId) -> Option<Result<Completion, Error>> {
+        let ticket = self
+            .ticket(id)
+            .filter(|ticket| matches!(ticket, Ticket::Done(_)))?;
+        let done = mem::replace(ticket, Ticket::Abandoned);
+        self.release(id);
+        match done {
+            Ticket::Done(outcome) => Some(outcome),
+            _ => None,
         }
     }
 
-    #[inline]
-    pub(super) fn sleep(&mut self, receipt: Receipt<'_>, waker: &Waker) {
-        let receipt = receipt.initialized();
-        if let Some(awaited) = receipt.and_then(|own| own.protected_mut(&mut self.in_flight)) {
-            awaited.sleeper.sleep(waker);
+    /// Has the completion wake `waker`, or nobody while the task runs.
+    pub(super) fn set_waker(&mut self, id: TicketId, waker: Option<&Waker>) {
+        match (self.ticket(id), waker) {
+            (Some(Ticket::Awaited(sleeper)), Some(waker)) => sleeper.sleep(waker),
+            (Some(Ticket::Awaited(sleeper)), None) => sleeper.cancel(),
+            _ => {}
         }
     }
 
-    pub(super) fn cancel(&mut self, receipt: Receipt<'_>) {
-        if let Some(receipt) = receipt.initialized_mut() {
-            receipt.reset(&mut self.in_flight);
+    pub(super) fn cancel(&mut self, id: TicketId) {
+        if self.take(id).is_none()
+            && let Some(ticket) = self.ticket(id)
+        {
+            *ticket = Ticket::Abandoned;
         }
     }
 
     pub(super) fn end(&mut self, cause: Error) {
-        self.ended.get_or_insert(cause);
+        let cause = *self.ended.get_or_insert(cause);
         self.room.open();
-        let mut cursor = self.in_flight.cursor_front_mut();
-        while let Some(awaited) = cursor.protected_mut() {
-            awaited.sleeper.wake();
-            cursor.move_next();
+        for ticket in self.tickets.iter_mut() {
+            if let Ticket::Awaited(sleeper) = ticket {
+                sleeper.wake();
+                // The place may have another connection by the time its task runs.
+                *ticket = Ticket::Done(Err(cause));
+            }
         }
     }
 }

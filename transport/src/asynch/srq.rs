@@ -5,8 +5,10 @@ use core::fmt;
 use bareverbs_hal::{Platform, Shared};
 use bareverbs_mlx4::queue::Posted;
 
-use super::connection::{Owner, Served};
+use super::connection::{Owner, Served, send_depth};
 use super::lock::{Local, Lock};
+use super::reception::Reception;
+use super::sends::Sends;
 use super::set::{Set, Source};
 use super::{AsyncConnection, AsyncNode};
 use crate::{Buffer, Completion, Error, Options, SetOptions, Srq, SrqOptions, Transport};
@@ -77,9 +79,13 @@ impl<P: Platform, L: Lock> AsyncSrq<P, L> {
         let opened = self.served.node.when_idle(|hub| {
             hub.node.ensure_room_to_open()?;
             let room = Shared::reserve(hub.node.device_mut().table_memory())?;
+            let sends = Sends::new(
+                hub.node.device_mut().table_memory(),
+                send_depth(&self.options),
+            )?;
             let id = self.served.set.with(|set| {
                 let id = hub.node.open_on(&mut set.queues, &self.options)?;
-                set.sends(id.qp().tag()).ended = None;
+                set.sends(id.qp().tag()).renew(sends);
                 Ok::<_, Error>(id)
             })?;
             hub.join(id, self.served.index);
@@ -101,8 +107,9 @@ impl<P: Platform, L: Lock> AsyncSrq<P, L> {
 
     /// Waits for a message; [`ConnectionId::of`](crate::ConnectionId::of) says whose it is.
     /// Several tasks take turns, and cancelling loses no message.
-    pub async fn receive(&self) -> Result<Completion, Error> {
-        self.served.set.receive().await
+    #[inline]
+    pub fn receive(&self) -> impl Future<Output = Result<Completion, Error>> {
+        Reception::new(Some(&self.served.set))
     }
 
     /// As [`AsyncConnection::spin`].

@@ -1,7 +1,7 @@
 //! The channel's bytes on the wire. `docs/channel.md` is the specification.
 
 use zerocopy::big_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use super::ChannelError;
 
@@ -56,7 +56,8 @@ impl Greeting {
 }
 
 /// What a frame's payload is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 pub(super) enum Kind {
     /// One message.
     Data = 1,
@@ -80,10 +81,7 @@ impl Header {
     #[inline]
     pub(super) fn parse(immediate: u32) -> Result<Self, ChannelError> {
         let [kind, _, high, low] = immediate.to_be_bytes();
-        let kind = [Kind::Data, Kind::Credit, Kind::Offer, Kind::End]
-            .into_iter()
-            .find(|&known| known as u8 == kind)
-            .ok_or(ChannelError::BadFrame)?;
+        let kind = Kind::try_read_from_bytes(&[kind]).map_err(|_| ChannelError::BadFrame)?;
         let credits = u16::from_be_bytes([high, low]);
         Ok(Self { kind, credits })
     }

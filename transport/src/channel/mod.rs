@@ -10,12 +10,12 @@ use core::cell::Cell;
 use core::fmt;
 use core::time::Duration;
 
-use bareverbs_hal::{Platform, Shared};
+use bareverbs_hal::{Fifo, Platform, Shared};
 use bareverbs_mlx4::queue::{Completion, Failure, Payload, PostError, Request, Safe};
 use bareverbs_mlx4::{Access, Buffer, Refused, RemoteKey, RemoteSlice};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::fifo::Fifo;
+use crate::list::List;
 use crate::node::Handshake;
 use crate::{
     Address, ChannelError, Connection, ConnectionId, DeviceError, Error, Incoming, Node, Pd, Stage,
@@ -71,7 +71,7 @@ pub struct Channel<P: Platform> {
     /// The longest message that both sides have room for; zero until the connection is up.
     message_size: usize,
     credits: Credits,
-    spare: Fifo<Buffer>,
+    spare: List<Buffer>,
     sending: usize,
     unread: Fifo<(Kind, Buffer)>,
     head: Head,
@@ -101,8 +101,8 @@ impl<P: Platform> Channel<P> {
         }
         let handshake = node.share_handshake(connection.id(), connection.queues().waker())?;
         let tables = node.device_mut().table_memory();
-        let mut spare = Fifo::new(tables, window)?;
-        slots.for_each(|slot| spare.push(slot));
+        let mut spare = List::new(tables, window)?;
+        slots.for_each(|slot| _ = spare.push(slot));
         Ok(Self {
             connection,
             greeting: Greeting::new(options.window, size as u32),
@@ -167,15 +167,23 @@ impl<P: Platform> Channel<P> {
     }
 
     /// Sends a copy of `message`.
+    #[inline]
     pub fn send(&mut self, message: &[u8]) -> Result<(), Error> {
-        let polled = self.take_in();
+        // What has arrived can only give it room, or explain a refusal.
+        self.post_message(message).or_else(|_| {
+            self.take_in()?;
+            self.post_message(message)
+        })
+    }
+
+    fn post_message(&mut self, message: &[u8]) -> Result<(), Error> {
+        self.repost_spent();
         if (1..message.len()).contains(&self.message_size) {
             return Err(PostError::MessageTooLong {
                 limit: self.message_size as u32,
             }
             .into());
         }
-        polled?;
         let header = self.header(Kind::Data)?;
         if message.len() <= INLINE {
             return Ok(self.post(header, message)?);
@@ -233,22 +241,18 @@ impl<P: Platform> Channel<P> {
         if !self.is_readable()? {
             return Ok(None);
         }
-        // An offer and the end stay next in line, however often they are seen.
-        if matches!(
-            (&self.head, self.unread.front()),
-            (Head::Fetched(_), _) | (_, Some((Kind::Data, _)))
-        ) {
-            self.note_reading();
-        }
-        if let (&Head::Unread(offset), Some((Kind::Data, _))) = (&self.head, self.unread.front()) {
-            self.head = Head::Spent;
-            let message = self.unread.front();
-            return Ok(message.map(|(_, message)| Received::Message(&message[offset..])));
-        }
-        Ok(Some(self.receive_other()))
+        let (&Head::Unread(offset), Some((Kind::Data, _))) = (&self.head, self.unread.front())
+        else {
+            return Ok(Some(self.receive_other()));
+        };
+        self.head = Head::Spent;
+        self.note_reading();
+        let message = self.unread.front();
+        Ok(message.map(|(_, message)| Received::Message(&message[offset..])))
     }
 
-    /// What is next in line, which is no plain message.
+    /// What is next in line, which is no plain message. An offer and the end stay there, however
+    /// often they are seen.
     #[cold]
     fn receive_other(&mut self) -> Received<'static> {
         if let Some(offer) = self.next_offer() {
@@ -256,6 +260,7 @@ impl<P: Platform> Channel<P> {
         }
         match core::mem::replace(&mut self.head, Head::Unread(0)) {
             Head::Fetched(message) => {
+                self.note_reading();
                 self.consume();
                 Received::Fetched(message)
             }
@@ -288,7 +293,8 @@ impl<P: Platform> Channel<P> {
         Ok(())
     }
 
-    /// Takes in what has arrived and returns credits. Every other call does so too.
+    /// Takes in what has arrived and returns credits. Every other call does so too, but for a
+    /// [`send`](Self::send) that has room.
     ///
     /// The error of a connection that has ended is why it did, once the node has been polled.
     pub fn poll(&mut self) -> Result<(), Error> {
@@ -297,17 +303,13 @@ impl<P: Platform> Channel<P> {
     }
 
     /// Polls, and leaves any error but a bad greeting in `broken`.
-    #[inline(always)] // For `round_trip_channel`, with the next.
+    #[inline]
     fn take_in(&mut self) -> Result<(), ChannelError> {
-        if matches!(self.head, Head::Spent) {
-            self.repost();
-        }
+        self.repost_spent();
         if self.message_size == 0 {
             self.take_greeting()?;
         }
-        if !self.connection.queues().is_idle() {
-            self.take_completions();
-        }
+        self.take_completions();
         if self.was_flushed && self.handshake.has_ended() {
             let cause = self.handshake.ending().map(Error::Closed);
             (self.broken).get_or_insert(cause.unwrap_or(Failure::Flushed.into()));
@@ -316,13 +318,13 @@ impl<P: Platform> Channel<P> {
         Ok(())
     }
 
-    #[inline(never)]
+    #[inline]
     fn take_completions(&mut self) {
+        if self.is_deaf {
+            return;
+        }
         // However fast the peer sends credit frames, this ends.
-        for _ in 0..2 * (usize::from(self.greeting.window()) + SPARE_RECEIVES) + 1 {
-            if self.is_deaf {
-                break;
-            }
+        for _ in 0..2 * (self.spare.capacity() + SPARE_RECEIVES) + 1 {
             let Some(completion) = self.connection.poll() else {
                 break;
             };
@@ -333,6 +335,7 @@ impl<P: Platform> Channel<P> {
                     if let Err(error) = self.complete(completion) {
                         self.is_deaf = true;
                         self.broken.get_or_insert(error.into());
+                        return;
                     }
                 }
                 Err(Failure::Flushed) => self.was_flushed = true,
@@ -424,7 +427,7 @@ impl<P: Platform> Channel<P> {
     #[inline]
     fn is_readable(&mut self) -> Result<bool, Error> {
         let polled = self.take_in();
-        if self.unread.len() > 0 && !matches!(self.head, Head::Fetching) {
+        if !self.unread.is_empty() && !matches!(self.head, Head::Fetching) {
             return Ok(true);
         }
         polled?;
@@ -502,7 +505,15 @@ impl<P: Platform> Channel<P> {
         self.return_credits();
     }
 
+    #[inline]
+    fn repost_spent(&mut self) {
+        if matches!(self.head, Head::Spent) {
+            self.repost();
+        }
+    }
+
     /// Offers the first unread frame's buffer for another.
+    #[inline(always)] // For `round_trip_channel`.
     fn repost(&mut self) {
         self.head = Head::Unread(0);
         if let Some((kind, buffer)) = self.unread.pop()
@@ -541,9 +552,7 @@ impl<P: Platform> Channel<P> {
             (_, CREDIT) => {}
             (buffer, _) => {
                 self.sending -= 1;
-                buffer
-                    .into_iter()
-                    .for_each(|buffer| self.spare.push(buffer));
+                buffer.map(|buffer| self.spare.push(buffer));
             }
         }
         Ok(())

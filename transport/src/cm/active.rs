@@ -2,7 +2,7 @@
 
 use core::net::{IpAddr, SocketAddr};
 
-use bareverbs_hal::Instant;
+use bareverbs_hal::{Instant, TableMemory};
 use bareverbs_mlx4::{Guid, Lid, Mtu, Psn, QKey, Qpn};
 use zerocopy::IntoBytes;
 
@@ -11,8 +11,7 @@ use super::service::make_header;
 use super::slot::{Slot, fill};
 use super::timers::{SERVICE_TIMEOUT, round_trip_and};
 use super::{
-    Cm, CmMessage, ConnectionId, Ending, Error, Offer, RejectReason, Service, Stage, State,
-    Transport,
+    Cm, CmMessage, ConnectionId, Ending, Error, Offer, RejectReason, Service, State, Transport,
 };
 use crate::path::{AddressVector, Path};
 use crate::wire::Mad;
@@ -111,7 +110,7 @@ impl Cm {
     /// Writes all of the request but its private data, as a new transaction.
     fn write_request(&mut self, index: usize) {
         let slot = &mut self.slots[index];
-        slot.transaction = self.random.next();
+        slot.begin_transaction(attribute::REQ);
         slot.outgoing.header.transaction.set(slot.transaction);
         let (offer, path) = (&slot.offer, &slot.agreement.path);
         let (transport, extended_transport) = match offer.transport {
@@ -187,19 +186,27 @@ impl Cm {
         );
         // The end of the pause counts as a repeat.
         (slot.retries_left, slot.mra_until) = (slot.offer.retries + 1, None);
-        self.draw_local_id(index);
+        self.draw_id_and_psn(index);
         self.write_request(index);
         self.arm(now, index, pause);
         true
     }
 
     /// Takes an answer to one of this side's requests, and says whether the message was one.
-    pub(super) fn on_answer(&mut self, now: Instant, from: &AddressVector, mad: &Mad) -> bool {
-        let asked = self
-            .by_known_ids(from, mad.body())
+    pub(super) fn on_answer(
+        &mut self,
+        now: Instant,
+        from: &AddressVector,
+        mad: &Mad,
+        memory: &mut dyn TableMemory,
+    ) -> bool {
+        let attribute = mad.header.attribute.get();
+        let asked = matches!(attribute, attribute::REP | attribute::REJ)
+            .then(|| self.by_known_ids(from, mad.body()))
+            .flatten()
             .filter(|&index| !self.slots[index].passive);
-        match (mad.header.attribute.get(), asked) {
-            (attribute::SIDR_REP, _) => self.on_sidr_rep(now, from, mad.body()),
+        match (attribute, asked) {
+            (attribute::SIDR_REP, _) => self.on_sidr_rep(now, from, mad.body(), memory),
             (attribute::REP, Some(index)) => self.on_rep(now, index, from, mad),
             (attribute::REJ, Some(index)) if self.slots[index].state == State::RequestSent => {
                 let rej = mad.body::<Rej>();
@@ -241,8 +248,9 @@ impl Cm {
             .number(),
         );
         self.lists.unlink(Lane::Transmit, index);
+        let by_qpn = self.qpn_bucket(from, qpn);
         // Neither survives: this side's old queue pair may still be sending to the peer's new one.
-        if let Some(stale) = self.by_remote_qpn(from, guid, qpn) {
+        if let Some(stale) = self.by_remote_qpn(by_qpn, from, guid, qpn) {
             const REASON: RejectReason = RejectReason::STALE_CONNECTION;
             self.end_stale(now, stale);
             self.refuse_reply(from, mad, REASON);
@@ -253,7 +261,7 @@ impl Cm {
         }
         let slot = &mut self.slots[index];
         (slot.remote_id, slot.remote_guid) = (rep.ids.local.get(), guid);
-        slot.keep(Stage::Opening, &rep.private_data);
+        slot.keep_opening(&rep.private_data);
         #[cfg(feature = "verbs-cm")]
         slot.note_reply(rep);
         let agreement = &mut slot.agreement;
@@ -268,12 +276,20 @@ impl Cm {
         ));
         agreement.retry_count = offer.retry_count;
         agreement.rnr_retry_count = rep.terms.rnr_retry_count();
-        self.index_by_peer(index);
+        let by_id = self.id_bucket(from, self.slots[index].remote_id);
+        self.lists.push(by_id, index);
+        self.lists.push(by_qpn, index);
         self.arm(now, index, SERVICE_TIMEOUT);
         self.enter(index, State::Replied);
     }
 
-    fn on_sidr_rep(&mut self, now: Instant, from: &AddressVector, rep: &SidrRep) {
+    fn on_sidr_rep(
+        &mut self,
+        now: Instant,
+        from: &AddressVector,
+        rep: &SidrRep,
+        memory: &mut dyn TableMemory,
+    ) {
         let asking = |&index: &usize| {
             self.slots[index].is_lookup() && self.slots[index].state == State::RequestSent
         };
@@ -283,14 +299,13 @@ impl Cm {
         self.lists.unlink(Lane::Transmit, index);
         let slot = &mut self.slots[index];
         if rep.status != sidr_status::OK {
-            slot.keep(Stage::Closing, &rep.private_data);
-            return self.close(
-                now,
-                index,
-                Ending::Rejected(RejectReason::from_sidr_status(rep.status)),
-            );
+            if slot.keep_closing(memory, &rep.private_data) {
+                let reason = RejectReason::from_sidr_status(rep.status);
+                self.close(now, index, Ending::Rejected(reason));
+            }
+            return;
         }
-        slot.keep(Stage::Opening, &rep.private_data);
+        slot.keep_opening(&rep.private_data);
         slot.agreement.remote_qpn = Qpn::new(rep.qpn.number());
         slot.agreement.remote_qkey = QKey::new(rep.qkey.get());
         self.establish(index);

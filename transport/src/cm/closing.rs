@@ -1,12 +1,13 @@
 //! Rejecting, disconnecting and timewait.
 
-use bareverbs_hal::Instant;
+use bareverbs_hal::{Instant, OutOfTableMemory, TableMemory};
 use bareverbs_mlx4::Guid;
 use zerocopy::big_endian::U64;
 
 use super::lists::{Lane, List};
+use super::private_data::PrivateData;
 use super::slot::{explain, fill};
-use super::{Cm, CmMessage, ConnectionId, Ending, Error, RejectReason, Stage, State};
+use super::{Cm, CmMessage, ConnectionId, Ending, Error, RejectReason, State};
 use crate::path::AddressVector;
 use crate::wire::cm::{
     ALTERNATE_PATH_UNSUPPORTED, Apr, Drep, Dreq, Lap, Number, Rej, attribute, subject,
@@ -55,15 +56,15 @@ impl Cm {
     /// Keeps private data for the DREQ, which is to follow the connection's last sends.
     pub(crate) fn prepare_disconnect(
         &mut self,
+        memory: &mut dyn TableMemory,
         id: ConnectionId,
         private_data: &[u8],
-    ) -> Result<(), Error> {
+    ) -> Result<Result<(), OutOfTableMemory>, Error> {
         CmMessage::DisconnectRequest.check(private_data)?;
         let index = self.index(id)?;
         let slot = &mut self.slots[index];
-        slot.keep(Stage::Closing, private_data);
-        slot.holds_own_closing = true;
-        Ok(())
+        let data = PrivateData::new(memory, private_data);
+        Ok(data.map(|data| (slot.closing, slot.holds_own_closing) = (data, true)))
     }
 
     /// Has DREQs repeated more often and sooner, until the next [`Cm::set_card`].
@@ -186,16 +187,13 @@ impl Cm {
 
     fn compose_dreq(&mut self, index: usize, private_data: &[u8]) {
         let slot = &mut self.slots[index];
-        slot.transaction = self.random.next();
+        slot.begin_transaction(attribute::DREQ);
         let remote_qpn = Number::new().with_number(slot.agreement.remote_qpn.get());
         slot.compose::<Dreq>(attribute::DREQ);
         let dreq = slot.outgoing.body_mut::<Dreq>();
         dreq.remote_qpn = remote_qpn;
         if slot.holds_own_closing {
-            fill(
-                &mut dreq.private_data,
-                &slot.received[Stage::Closing as usize],
-            );
+            fill(&mut dreq.private_data, slot.closing.unless_zero());
         }
         fill(&mut dreq.private_data, private_data);
     }
@@ -231,11 +229,18 @@ impl Cm {
         }
     }
 
-    pub(super) fn on_rej(&mut self, now: Instant, from: &AddressVector, rej: &Rej) {
+    pub(super) fn on_rej(
+        &mut self,
+        now: Instant,
+        from: &AddressVector,
+        rej: &Rej,
+        memory: &mut dyn TableMemory,
+    ) {
         let reason = RejectReason::new(rej.cause.reason());
         let gave_up_early = || {
             let guid = Guid::new(view::<U64, _>(&rej.information).get());
-            self.by_remote_id(from, guid, rej.ids.local.get())
+            let id = rej.ids.local.get();
+            self.by_remote_id(self.id_bucket(from, id), from, guid, id)
                 .filter(|_| reason == RejectReason::TIMEOUT)
         };
         let Some(index) = self.by_known_ids(from, &rej.ids).or_else(gave_up_early) else {
@@ -246,23 +251,25 @@ impl Cm {
             State::Closed(_) | State::DisconnectRequested => {
                 log!(debug, "dropped it: the connection is {:?}", state)
             }
+            _ if !self.slots[index].keep_closing(memory, &rej.private_data) => {}
             _ => {
-                self.slots[index].keep(Stage::Closing, &rej.private_data);
+                let ending = match state {
+                    State::DisconnectSent => Ending::Local,
+                    _ => Ending::Rejected(reason),
+                };
                 self.lists.unlink(Lane::Transmit, index);
-                self.close(
-                    now,
-                    index,
-                    if state == State::DisconnectSent {
-                        Ending::Local
-                    } else {
-                        Ending::Rejected(reason)
-                    },
-                );
+                self.close(now, index, ending);
             }
         }
     }
 
-    pub(super) fn on_dreq(&mut self, now: Instant, from: &AddressVector, mad: &Mad) {
+    pub(super) fn on_dreq(
+        &mut self,
+        now: Instant,
+        from: &AddressVector,
+        mad: &Mad,
+        memory: &mut dyn TableMemory,
+    ) {
         let dreq = mad.body::<Dreq>();
         let Some(index) = self.by_ids(from, &dreq.ids) else {
             // Probably from before a restart. The peer cannot forget it until it is answered.
@@ -276,14 +283,15 @@ impl Cm {
             }
             State::Closed(_) if slot.last_sent() == attribute::DREP => self.send(index),
             State::Closed(_) => _ = self.answer_to(from, mad, attribute::DREP),
-            State::DisconnectSent => {
-                // The two requests crossed. This side's must still go out if it has not yet.
-                slot.keep(Stage::Closing, &dreq.private_data);
-                self.answer_to(from, mad, attribute::DREP);
-                self.close(now, index, Ending::Local);
-            }
-            State::Replied | State::ReplySent | State::Established => {
-                slot.keep(Stage::Closing, &dreq.private_data);
+            State::Replied | State::ReplySent | State::Established | State::DisconnectSent => {
+                if !slot.keep_closing(memory, &dreq.private_data) {
+                    return;
+                }
+                if slot.state == State::DisconnectSent {
+                    // The two requests crossed. This side's must still go out if it has not yet.
+                    self.answer_to(from, mad, attribute::DREP);
+                    return self.close(now, index, Ending::Local);
+                }
                 slot.transaction = mad.header.transaction.get();
                 self.lists.unlink(Lane::Timer, index);
                 self.enter(index, State::DisconnectRequested);
@@ -292,11 +300,18 @@ impl Cm {
         }
     }
 
-    pub(super) fn on_drep(&mut self, now: Instant, from: &AddressVector, drep: &Drep) {
+    pub(super) fn on_drep(
+        &mut self,
+        now: Instant,
+        from: &AddressVector,
+        drep: &Drep,
+        memory: &mut dyn TableMemory,
+    ) {
         let awaited = |&index: &usize| self.slots[index].state == State::DisconnectSent;
         if let Some(index) = self.by_ids(from, &drep.ids).filter(awaited) {
-            self.slots[index].keep(Stage::Closing, &drep.private_data);
-            self.close(now, index, Ending::Local);
+            if self.slots[index].keep_closing(memory, &drep.private_data) {
+                self.close(now, index, Ending::Local);
+            }
         } else {
             log!(debug, "dropped it: no such DREQ is waiting");
         }

@@ -145,7 +145,7 @@ impl Cm {
     /// Hands over the next request, which is then `Requested`.
     pub(crate) fn take_request(&mut self, id: ListenerId) -> Option<ConnectionId> {
         let index = self.next_waiting(id)?;
-        self.listeners[id.index()].last_served = self.slots[index].backlog.1;
+        self.listeners[id.index()].last_served = self.slots[index].backlog.1.into();
         self.leave_backlog(index);
         self.slots[index].held = true;
         Some(self.id(index))
@@ -160,7 +160,7 @@ impl Cm {
 
     fn next_waiting(&self, id: ListenerId) -> Option<usize> {
         let listener = self.listener(id)?;
-        let mut turns = (1..=SHARES).map(|turn| (listener.last_served + turn) % SHARES);
+        let mut turns = (1..SHARES + 1).map(|turn| (listener.last_served + turn) % SHARES);
         let share = turns.find(|&share| listener.shares[share].waiting > 0)?;
         self.lists.first(List::Backlog {
             listener: id.index(),
@@ -185,7 +185,7 @@ impl Cm {
         entry.waiting += 1;
         self.waiting += 1;
         self.lists.push(List::Backlog { listener, share }, index);
-        self.slots[index].backlog = (listener, share);
+        self.slots[index].backlog = (listener as u16, share as u8);
         self.slots[index].set_state(State::Waiting);
         Some(index)
     }
@@ -196,7 +196,7 @@ impl Cm {
         if slot.state == State::Waiting {
             slot.set_state(State::Requested);
             let (listener, share) = slot.backlog;
-            self.listeners[listener].shares[share].waiting -= 1;
+            self.listeners[usize::from(listener)].shares[usize::from(share)].waiting -= 1;
             self.waiting -= 1;
             self.lists.unlink(Lane::Queue, index);
         }

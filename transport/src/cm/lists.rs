@@ -125,12 +125,14 @@ impl Lists {
         Some(link as usize / LANES).filter(|&slot| slot < self.slots)
     }
 
+    #[inline]
     pub(super) fn is_linked(&self, lane: Lane, slot: usize) -> bool {
         let link = slot * LANES + lane as usize;
         self.links[link].next as usize != link
     }
 
     /// Takes the slot out of its list in `lane`, if it is in one.
+    #[inline]
     pub(super) fn unlink(&mut self, lane: Lane, slot: usize) {
         let link = slot * LANES + lane as usize;
         let alone = Link {
@@ -138,12 +140,16 @@ impl Lists {
             next: link as u32,
         };
         let Link { previous, next } = self.links[link];
+        if next as usize == link {
+            return;
+        }
         self.links[previous as usize].next = next;
         self.links[next as usize].previous = previous;
         self.links[link] = alone;
     }
 
     /// Moves the slot to the end of `list`.
+    #[inline]
     pub(super) fn push(&mut self, list: List, slot: usize) {
         let (head, lane) = self.locate(list);
         self.unlink(lane, slot);
@@ -162,6 +168,7 @@ impl Lists {
         self.links[head].next as usize == head
     }
 
+    #[inline]
     pub(super) fn first(&self, list: List) -> Option<usize> {
         self.slot_of(self.links[self.locate(list).0].next)
     }
@@ -170,6 +177,7 @@ impl Lists {
         self.slot_of(self.links[self.locate(list).0].previous)
     }
 
+    #[inline]
     pub(super) fn pop(&mut self, list: List) -> Option<usize> {
         let (head, lane) = self.locate(list);
         let slot = self.slot_of(self.links[head].next)?;
@@ -178,6 +186,7 @@ impl Lists {
     }
 
     /// The first slot in `list` that is `wanted`.
+    #[inline]
     pub(super) fn find(&self, list: List, wanted: &dyn Fn(usize) -> bool) -> Option<usize> {
         let mut link = self.locate(list).0 as u32;
         loop {

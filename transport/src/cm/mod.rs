@@ -26,6 +26,7 @@ pub mod fuzz;
 mod listener;
 mod lists;
 mod passive;
+mod private_data;
 mod reject;
 mod service;
 mod slot;
@@ -46,6 +47,7 @@ use crate::wire::cm::{Ids, attribute};
 use crate::wire::{Mad, class, method};
 use listener::Listener;
 use lists::{Lane, List, Lists};
+use private_data::PrivateData;
 use slot::Slot;
 
 pub use reject::RejectReason;
@@ -87,7 +89,7 @@ pub(crate) struct Arrival<'a> {
     pub(crate) has_address: &'a dyn Fn(core::net::IpAddr) -> bool,
 }
 
-type AnswerHandler = fn(&mut Cm, Instant, &AddressVector, &Mad) -> bool;
+type AnswerHandler = fn(&mut Cm, Instant, &AddressVector, &Mad, &mut dyn TableMemory) -> bool;
 
 impl Cm {
     /// Listeners can be made at once; messages need [`Cm::set_card`] first.
@@ -122,9 +124,11 @@ impl Cm {
         self.is_shutting_down = false;
     }
 
-    /// The table memory that [`Cm::new`] takes.
+    /// The most table memory that it takes, with private data in every message.
     pub(crate) const fn table_bytes(connections: usize, listeners: usize) -> usize {
+        let private_data = connections.saturating_mul(2).saturating_add(1);
         Table::<Slot>::bytes_for(connections)
+            .saturating_add(private_data.saturating_mul(PrivateData::TABLE_BYTES))
             .saturating_add(Table::<Listener>::bytes_for(listeners))
             .saturating_add(Lists::table_bytes(connections, listeners))
     }
@@ -133,12 +137,19 @@ impl Cm {
     #[cfg(any(test, fuzzing))]
     pub(crate) fn receive(&mut self, now: Instant, from: &AddressVector, mad: &Mad, mtu: Mtu) {
         let has_address = &|_| true;
-        self.receive_at(now, from, mad, &Arrival { mtu, has_address });
+        self.receive_at(
+            &mut bareverbs_hal::Heap,
+            now,
+            from,
+            mad,
+            &Arrival { mtu, has_address },
+        );
     }
 
     /// Takes a message that arrived by `from`.
     pub(crate) fn receive_at(
         &mut self,
+        memory: &mut dyn TableMemory,
         now: Instant,
         from: &AddressVector,
         mad: &Mad,
@@ -157,13 +168,13 @@ impl Cm {
             _ if !mad.has_known_version() => log!(debug, "dropped it: unknown class version"),
             _ if self
                 .on_answer
-                .is_some_and(|on_answer| on_answer(self, now, from, mad)) => {}
-            attribute::MRA => self.on_mra(now, from, mad.body()),
-            attribute::REJ => self.on_rej(now, from, mad.body()),
+                .is_some_and(|on_answer| on_answer(self, now, from, mad, memory)) => {}
+            attribute::MRA => self.on_mra(now, from, mad.body(), memory),
+            attribute::REJ => self.on_rej(now, from, mad.body(), memory),
             attribute::REP => self.refuse_reply(from, mad, RejectReason::INVALID_COMMUNICATION_ID),
-            attribute::RTU => self.on_rtu(from, mad.body()),
-            attribute::DREQ => self.on_dreq(now, from, mad),
-            attribute::DREP => self.on_drep(now, from, mad.body()),
+            attribute::RTU => self.on_rtu(from, mad.body(), memory),
+            attribute::DREQ => self.on_dreq(now, from, mad, memory),
+            attribute::DREP => self.on_drep(now, from, mad.body(), memory),
             attribute::LAP => self.on_lap(from, mad),
             _ => log!(debug, "dropped it: this side has asked for no such message"),
         }
@@ -197,18 +208,21 @@ impl Cm {
     }
 
     /// A connection whose state has changed since it was last returned.
+    #[inline]
     pub(crate) fn next_change(&mut self) -> Option<ConnectionId> {
         let index = self.lists.pop(List::Changed)?;
         Some(self.id(index))
     }
 
     /// Where the connection stands; `Vacant` once it has been released.
+    #[inline]
     pub(crate) fn state(&self, id: ConnectionId) -> State {
         self.index(id)
             .map_or(State::Vacant, |index| self.slots[index].state)
     }
 
     /// What the two sides have settled on. Complete from `Accepted` or `Replied` on.
+    #[inline]
     pub(crate) fn agreement(&self, id: ConnectionId) -> Result<&Agreement, Error> {
         Ok(&self.slots[self.index(id)?].agreement)
     }
@@ -229,14 +243,18 @@ impl Cm {
         let Ok(slot) = self.index(id).map(|index| &self.slots[index]) else {
             return &[];
         };
-        let start = match stage {
-            Stage::Opening => slot.header_bytes,
-            Stage::Closing if slot.holds_own_closing => return &[],
-            _ => 0,
-        };
-        slot.received[stage as usize]
-            .get(start..)
-            .unwrap_or_default()
+        match stage {
+            Stage::Opening => self.opening_data(id),
+            Stage::Progress => slot.progress.get(),
+            Stage::Closing if slot.holds_own_closing => &[],
+            Stage::Closing => slot.closing.get(),
+        }
+    }
+
+    /// That of [`Stage::Opening`], which is all that a small image reads.
+    pub(crate) fn opening_data(&self, id: ConnectionId) -> &[u8] {
+        let slot = self.index(id).ok().map(|index| &self.slots[index]);
+        (slot.and_then(|slot| slot.opening.get(slot.header_bytes.into()..))).unwrap_or_default()
     }
 
     /// Queues the slot's message.

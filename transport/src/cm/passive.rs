@@ -1,15 +1,16 @@
 //! The side that listens.
 
-use bareverbs_hal::Instant;
+use bareverbs_hal::{Instant, TableMemory};
 use bareverbs_mlx4::{Gid, Guid, Lid, Mtu, Psn, QKey, Qpn};
 use zerocopy::IntoBytes;
 
 use super::lists::Lane;
+use super::private_data::PrivateData;
 use super::slot::{Refusal, Slot, begin_sidr_rep, explain, fill};
 use super::timers::{LONGEST_PEER_TIMEOUT, MAX_EXPONENT, SERVICE_TIMEOUT, duration};
 use super::{
     Agreement, Arrival, Cm, CmMessage, ConnectionId, Ending, Error, Offer, RejectReason, Request,
-    Service, ServiceId, Stage, State, Transport,
+    Service, ServiceId, State, Transport,
 };
 use crate::path::{AddressVector, Path};
 use crate::wire::cm::{
@@ -76,7 +77,7 @@ impl Cm {
     /// What the peer asked for.
     pub(crate) fn request(&self, id: ConnectionId) -> Result<Request<'_>, Error> {
         let slot = &self.slots[self.index(id)?];
-        let opening = &slot.received[Stage::Opening as usize];
+        let opening = &slot.opening;
         Ok(Request {
             transport: slot.offer.transport,
             ip_header: opening
@@ -189,7 +190,13 @@ impl Cm {
         write_mra(mra, passive, SERVICE_TIMEOUT);
     }
 
-    pub(super) fn on_mra(&mut self, now: Instant, from: &AddressVector, mra: &Mra) {
+    pub(super) fn on_mra(
+        &mut self,
+        now: Instant,
+        from: &AddressVector,
+        mra: &Mra,
+        memory: &mut dyn TableMemory,
+    ) {
         let Some(index) = self.by_known_ids(from, &mra.ids) else {
             return log!(debug, "dropped it: its sender has no such connection");
         };
@@ -199,10 +206,13 @@ impl Cm {
             (State::RequestSent, subject::REQ) | (State::ReplySent, subject::REP)
         );
         if awaited {
+            let Some(data) = PrivateData::received(memory, &mra.private_data) else {
+                return;
+            };
             // Only the first counts, or a peer could keep this side waiting for ever.
             let exponent = mra.service_timeout.exponent().min(SERVICE_TIMEOUT + 2);
             slot.mra_until.get_or_insert(now + duration(exponent));
-            slot.keep(Stage::Progress, &mra.private_data);
+            slot.progress = data;
             let state = slot.state;
             self.enter(index, state);
         } else {
@@ -210,13 +220,16 @@ impl Cm {
         }
     }
 
-    pub(super) fn on_rtu(&mut self, from: &AddressVector, rtu: &Rtu) {
+    pub(super) fn on_rtu(&mut self, from: &AddressVector, rtu: &Rtu, memory: &mut dyn TableMemory) {
         let awaited = |&index: &usize| {
             let slot = &self.slots[index];
             slot.passive && matches!(slot.state, State::ReplySent | State::Established)
         };
         if let Some(index) = self.by_ids(from, &rtu.ids).filter(awaited) {
-            self.slots[index].keep(Stage::Progress, &rtu.private_data);
+            let Some(data) = PrivateData::received(memory, &rtu.private_data) else {
+                return;
+            };
+            self.slots[index].progress = data;
             self.establish(index);
         } else {
             log!(debug, "dropped it: no such REP is waiting");
@@ -276,14 +289,16 @@ impl Cm {
         if !mad.has_known_version() {
             return Err(RejectReason::INVALID_CLASS_VERSION);
         }
-        if let Some(index) = self.by_remote_id(from, incoming.guid, incoming.id) {
+        let (by_id, mut by_qpn) = (self.id_bucket(from, incoming.id), None);
+        if let Some(index) = self.by_remote_id(by_id, from, incoming.guid, incoming.id) {
             return self.on_repeated_request(index);
         }
         let mut mtu = at.mtu;
         if let Some(req) = incoming.req {
+            let qpn = Qpn::new(req.qpn.number());
+            let bucket = *by_qpn.insert(self.qpn_bucket(from, qpn));
             // This request may itself be an old one that was delayed, so neither survives.
-            if let Some(stale) = self.by_remote_qpn(from, incoming.guid, Qpn::new(req.qpn.number()))
-            {
+            if let Some(stale) = self.by_remote_qpn(bucket, from, incoming.guid, qpn) {
                 self.end_stale(now, stale);
                 return Err(RejectReason::STALE_CONNECTION);
             }
@@ -302,19 +317,23 @@ impl Cm {
         };
 
         let slot = &mut self.slots[index];
-        (slot.passive, slot.service, slot.header_bytes) = (true, service, service.header_bytes());
+        (slot.passive, slot.service, slot.header_bytes) =
+            (true, service, service.header_bytes() as u8);
         (slot.remote_id, slot.remote_guid) = (incoming.id, incoming.guid);
         slot.transaction = mad.header.transaction.get();
         slot.offer.transport = self.listeners[listener].transport;
         (slot.agreement.path.av, slot.agreement.path.mtu) = (*from, mtu);
-        slot.keep(Stage::Opening, incoming.private_data);
+        slot.keep_opening(incoming.private_data);
         if let Some(req) = incoming.req {
             take_path(&mut slot.agreement.path, req);
             take_terms(slot, req);
             #[cfg(feature = "verbs-cm")]
             slot.note_request(req);
         }
-        self.index_by_peer(index);
+        self.lists.push(by_id, index);
+        if let Some(by_qpn) = by_qpn {
+            self.lists.push(by_qpn, index);
+        }
         self.arm(now, index, SERVICE_TIMEOUT);
         Ok(())
     }

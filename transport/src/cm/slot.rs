@@ -1,14 +1,15 @@
 //! One connection's record, and the messages that are built from it.
 
-use bareverbs_hal::Instant;
+use bareverbs_hal::{Instant, TableMemory};
 use bareverbs_mlx4::Guid;
 
 use super::lists::List;
-use super::{Agreement, CmMessage, Offer, RejectReason, Service, Stage, State, Transport};
+use super::private_data::PrivateData;
+use super::{Agreement, CmMessage, Offer, RejectReason, Service, State, Transport};
 use crate::wire::cm::{Ids, Rej, RejCause, SidrRep, attribute};
 use crate::wire::{Layout, Mad, class, method};
 
-const LARGEST_PRIVATE_DATA: usize = CmMessage::ReadyToUse.capacity();
+const LONGEST_OPENING: usize = CmMessage::Lookup.capacity();
 
 #[derive(Default)]
 pub(super) struct Slot {
@@ -24,9 +25,9 @@ pub(super) struct Slot {
     pub(super) peer_offer: super::verbs::PeerOffer,
     pub(super) service: Service,
     /// How many bytes of the peer's first private data are an IP header.
-    pub(super) header_bytes: usize,
+    pub(super) header_bytes: u8,
     /// While `Waiting`: the listener, and which share of its backlog.
-    pub(super) backlog: (usize, usize),
+    pub(super) backlog: (u16, u8),
     pub(super) offer: Offer,
     pub(super) agreement: Agreement,
     pub(super) local_id: u32,
@@ -40,9 +41,12 @@ pub(super) struct Slot {
     pub(super) stale_attempts: u8,
     /// The latest message, kept to be repeated.
     pub(super) outgoing: Mad,
-    /// The private data at `Stage::Closing` is this side's own, which waits to be sent.
+    // The private data of each stage.
+    pub(super) opening: heapless::Vec<u8, LONGEST_OPENING, u8>,
+    pub(super) progress: PrivateData,
+    pub(super) closing: PrivateData,
+    /// The last is this side's own, which waits to be sent.
     pub(super) holds_own_closing: bool,
-    pub(super) received: [heapless::Vec<u8, LARGEST_PRIVATE_DATA, u8>; 3],
 }
 
 impl Slot {
@@ -83,6 +87,11 @@ impl Slot {
         }
     }
 
+    /// A connection asks once with each `attribute`, and its ID is random.
+    pub(super) fn begin_transaction(&mut self, attribute: u16) {
+        self.transaction = u64::from(attribute) << u32::BITS | u64::from(self.local_id);
+    }
+
     /// Replaces the outgoing message with one that holds only the two IDs.
     pub(super) fn compose<T: Layout>(&mut self, attribute: u16) -> &mut T {
         self.begin(attribute);
@@ -112,11 +121,15 @@ impl Slot {
         refusal.write(&mut self.outgoing)
     }
 
-    pub(super) fn keep(&mut self, stage: Stage, data: &[u8]) {
-        self.holds_own_closing &= stage != Stage::Closing;
-        let kept = &mut self.received[stage as usize];
-        kept.clear();
-        _ = kept.extend_from_slice(data);
+    pub(super) fn keep_opening(&mut self, data: &[u8]) {
+        self.opening.clear();
+        _ = self.opening.extend_from_slice(data);
+    }
+
+    /// Keeps the private data of the peer's last message. False if the message is to be dropped.
+    pub(super) fn keep_closing(&mut self, memory: &mut dyn TableMemory, field: &[u8]) -> bool {
+        let data = PrivateData::received(memory, field);
+        (data.map(|data| (self.closing, self.holds_own_closing) = (data, false))).is_some()
     }
 }
 

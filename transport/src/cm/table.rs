@@ -12,6 +12,7 @@ use crate::path::AddressVector;
 use crate::wire::cm::Ids;
 
 impl Cm {
+    #[inline]
     pub(super) fn id(&self, index: usize) -> ConnectionId {
         ConnectionId {
             index: index as u32,
@@ -19,6 +20,7 @@ impl Cm {
         }
     }
 
+    #[inline]
     pub(super) fn index(&self, id: ConnectionId) -> Result<usize, Error> {
         match self.slots.get(id.index()) {
             Some(slot) if slot.held && slot.generation == id.generation => Ok(id.index()),
@@ -48,14 +50,15 @@ impl Cm {
     /// A blank slot with a fresh ID. Timewait is cut short if there is no other.
     pub(super) fn allocate(&mut self) -> Option<usize> {
         let index = self.next_free().filter(|_| !self.is_held_up())?;
-        self.vacate(index);
+        if self.slots[index].state != State::Vacant {
+            self.vacate(index);
+        }
         self.lists.unlink(Lane::Queue, index);
         let slot = &mut self.slots[index];
         let generation = slot.generation.wrapping_add(1);
         *slot = Slot::default();
         slot.generation = generation;
-        slot.agreement.receive_psn = Psn::new(self.random.next() as u32);
-        self.draw_local_id(index);
+        self.draw_id_and_psn(index);
         Some(index)
     }
 
@@ -74,15 +77,16 @@ impl Cm {
         self.lists.push(List::Vacant, index);
     }
 
-    pub(super) fn draw_local_id(&mut self, index: usize) {
-        let id = loop {
-            let id = self.random.next() as u32;
+    pub(super) fn draw_id_and_psn(&mut self, index: usize) {
+        let (id, psn) = loop {
+            let [id, psn]: [u32; 2] = zerocopy::transmute!(self.random.next());
             // Zero stands for an ID that the sender does not know.
             if id != 0 && self.with_local_id(id).is_none() {
-                break id;
+                break (id, Psn::new(psn));
             }
         };
-        self.slots[index].local_id = id;
+        let slot = &mut self.slots[index];
+        (slot.local_id, slot.agreement.receive_psn) = (id, psn);
         self.lists.push(List::ByLocalId(id), index);
     }
 
@@ -128,40 +132,41 @@ impl Cm {
         self.random.hash(zerocopy::IntoBytes::as_bytes(&key)) as u32
     }
 
-    pub(super) fn by_remote_id(&self, from: &AddressVector, guid: Guid, id: u32) -> Option<usize> {
-        self.lists
-            .find(List::ByRemoteId(self.peer_hash(from, id)), &|index| {
-                let slot = &self.slots[index];
-                slot.remote_id == id && slot.remote_guid == guid && self.is_with(index, from)
-            })
+    /// The list in which a peer's connection with that ID would be.
+    pub(super) fn id_bucket(&self, peer: &AddressVector, id: u32) -> List {
+        List::ByRemoteId(self.peer_hash(peer, id))
+    }
+
+    /// Likewise for its queue pair.
+    pub(super) fn qpn_bucket(&self, peer: &AddressVector, qpn: Qpn) -> List {
+        List::ByRemoteQpn(self.peer_hash(peer, qpn.get()))
+    }
+
+    pub(super) fn by_remote_id(
+        &self,
+        bucket: List,
+        from: &AddressVector,
+        guid: Guid,
+        id: u32,
+    ) -> Option<usize> {
+        self.lists.find(bucket, &|index| {
+            let slot = &self.slots[index];
+            slot.remote_id == id && slot.remote_guid == guid && self.is_with(index, from)
+        })
     }
 
     pub(super) fn by_remote_qpn(
         &self,
+        bucket: List,
         from: &AddressVector,
         guid: Guid,
         qpn: Qpn,
     ) -> Option<usize> {
-        self.lists.find(
-            List::ByRemoteQpn(self.peer_hash(from, qpn.get())),
-            &|index| {
-                let slot = &self.slots[index];
-                slot.agreement.remote_qpn == qpn
-                    && slot.remote_guid == guid
-                    && self.is_with(index, from)
-            },
-        )
-    }
-
-    /// Makes the slot findable by what its peer calls it.
-    pub(super) fn index_by_peer(&mut self, index: usize) {
-        let slot = &self.slots[index];
-        let av = &slot.agreement.path.av;
-        let by_id = self.peer_hash(av, slot.remote_id);
-        let by_qpn = self.peer_hash(av, slot.agreement.remote_qpn.get());
-        self.lists.push(List::ByRemoteId(by_id), index);
-        if !slot.is_lookup() {
-            self.lists.push(List::ByRemoteQpn(by_qpn), index);
-        }
+        self.lists.find(bucket, &|index| {
+            let slot = &self.slots[index];
+            slot.agreement.remote_qpn == qpn
+                && slot.remote_guid == guid
+                && self.is_with(index, from)
+        })
     }
 }

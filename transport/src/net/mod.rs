@@ -149,12 +149,21 @@ impl Interface {
         connections: usize,
         _groups: usize,
     ) -> Result<(), OutOfTableMemory> {
-        self.neighbours = Neighbours::new(List::new(memory, connections)?);
+        self.neighbours = Neighbours::new(List::growing(memory, 0, connections)?);
         #[cfg(feature = "roce")]
         {
             self.groups = igmp::Groups::new(List::new(memory, MAX_ADDRESSES + _groups)?);
         }
         Ok(())
+    }
+
+    /// Makes sure of room for one more of the neighbours that `connections` can want at once.
+    pub(crate) fn reserve_neighbour(
+        &mut self,
+        memory: &mut dyn TableMemory,
+        connections: usize,
+    ) -> Result<(), OutOfTableMemory> {
+        self.neighbours.reserve(memory, connections)
     }
 
     pub(crate) const fn table_bytes(connections: usize, _groups: usize) -> usize {

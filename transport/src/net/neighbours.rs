@@ -7,7 +7,7 @@ use core::net::IpAddr;
 use core::task::Poll;
 use core::time::Duration;
 
-use bareverbs_hal::Instant;
+use bareverbs_hal::{Instant, OutOfTableMemory, TableMemory};
 
 use super::{LinkAddress, Message, Segment, Unsolicited, is_same};
 use crate::list::List;
@@ -56,7 +56,15 @@ impl Neighbours {
     }
 
     pub(super) const fn table_bytes(connections: usize) -> usize {
-        List::<Neighbour>::table_bytes(connections)
+        List::<Neighbour>::growing_bytes(0, connections)
+    }
+
+    pub(super) fn reserve(
+        &mut self,
+        memory: &mut dyn TableMemory,
+        connections: usize,
+    ) -> Result<(), OutOfTableMemory> {
+        self.entries.grow_if_full(memory, connections)
     }
 
     /// Forgets the neighbours that were found at such hardware addresses.

@@ -35,7 +35,7 @@ impl<P: Platform> Node<P> {
             }
             _ if private_data.is_empty() => {}
             Some((cm_id, cm::State::Established | cm::State::ReplySent)) => {
-                self.cm.prepare_disconnect(cm_id, private_data)?;
+                (self.cm).prepare_disconnect(self.device.table_memory(), cm_id, private_data)??;
             }
             _ => {
                 CmMessage::DisconnectRequest.check(private_data)?;

@@ -2,11 +2,10 @@
 
 use core::task::Poll;
 
-use bareverbs_hal::{OutOfTableMemory, Platform, TableMemory};
+use bareverbs_hal::{Fifo, OutOfTableMemory, Platform, TableMemory};
 use bareverbs_mlx4::{Device, Pending};
 
 use super::connect::OPENING_COMMANDS;
-use crate::fifo::Fifo;
 use crate::{ConnectionId, DeviceError};
 
 /// Places in the device's queue that connections leave to management and to the program.
@@ -35,6 +34,7 @@ impl QpCommands {
     }
 
     /// Is busy unless there is room for `count` more, here and in the device.
+    #[inline]
     pub(super) fn reserve<P: Platform>(
         &self,
         device: &mut Device<P>,
@@ -48,12 +48,13 @@ impl QpCommands {
 
     /// Like [`reserve`](Self::reserve), for a connection's next step. If only results that the
     /// program has not checked take the room, waiting makes none, and this takes the spare places.
+    #[inline]
     pub(super) fn reserve_step<P: Platform>(
         &self,
         device: &mut Device<P>,
     ) -> Result<(), DeviceError> {
         match self.reserve(device, STEP_COMMANDS) {
-            Err(DeviceError::Busy) if self.0.len() == 0 && !device.has_commands() => {
+            Err(DeviceError::Busy) if self.0.is_empty() && !device.has_commands() => {
                 device.reserve_commands(STEP_COMMANDS)
             }
             reserved => reserved,
@@ -65,15 +66,13 @@ impl QpCommands {
         !device.has_commands() && self.reserve(device, OPENING_COMMANDS).is_err()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.len() == 0
-    }
-
+    #[inline]
     pub(super) fn push(&mut self, id: ConnectionId, pending: Pending<()>) {
         self.0.push((id, pending));
     }
 
     /// The oldest one, if it has finished.
+    #[inline]
     pub(super) fn next_finished<P: Platform>(
         &mut self,
         device: &mut Device<P>,

@@ -83,31 +83,29 @@ impl<P: Platform> Node<P> {
         }
     }
 
-    /// Repeats `open` while it lacks something that the queued commands may free.
+    /// Repeats `open` while it lacks something that queued commands, or what was dropped, may free.
     fn retry_while_busy<T>(
         &mut self,
         mut open: impl FnMut(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let deadline = self.now() + OPEN_TIMEOUT;
+        let (deadline, mut may_change) = (self.now() + OPEN_TIMEOUT, true);
         loop {
             match open(self) {
                 Err(
                     Error::Device(DeviceError::Busy | DeviceError::Exhausted { .. })
                     | Error::Cm(CmError::TooManyConnections(_)),
-                ) if self.catch_up(deadline) => {}
+                ) if may_change => may_change = self.catch_up(deadline),
                 opened => return opened,
             }
         }
     }
 
-    /// Polls once, and waits for the next poll's time. Says whether there was firmware work to wait for.
+    /// Polls once. If there is more to do, it waits for the next poll's time, and says so.
     fn catch_up(&mut self, deadline: Instant) -> bool {
         let now = self.now();
-        if !self.device.has_commands() || now >= deadline {
-            return false;
-        }
         let next = self.poll(now).min(deadline);
-        !self.device.has_commands() || self.device.sleep(next).is_ok()
+        let has_more = now < deadline && (self.device.has_commands() || next <= now);
+        has_more && self.device.sleep(next).is_ok()
     }
 
     fn add_queue_pair(

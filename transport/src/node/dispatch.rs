@@ -29,8 +29,9 @@ impl<P: Platform> Node<P> {
             // connection whose last message is still to go.
             self.transmit_mads();
             self.dispatch(received);
-            (self.has_connection_work, self.owes_turn) = (true, true);
+            self.note_news();
         }
+        self.has_connection_work = true;
     }
 
     fn dispatch(&mut self, received: &ReceivedMad) {
@@ -85,8 +86,8 @@ impl<P: Platform> Node<P> {
                 let has_address = &|address| self.network.has_address(av, address);
                 #[cfg(not(feature = "ip"))]
                 let has_address = &|_| false;
-                let mtu = status.mtu;
-                (self.cm).receive_at(now, av, mad, &Arrival { mtu, has_address });
+                let (mtu, memory) = (status.mtu, self.device.table_memory());
+                (self.cm).receive_at(memory, now, av, mad, &Arrival { mtu, has_address });
             }
             Disposition::SaClient => {
                 self.ports[port].sa.receive(av, mad);
@@ -148,7 +149,7 @@ impl<P: Platform> Node<P> {
         for _ in 0..BUDGET {
             let limit = match self.mads.held_until.take() {
                 Some(limit) => limit,
-                None if self.take_from_jobs() => self.now + SEND_TIMEOUT,
+                None if self.mads.has_unsent() && self.take_from_jobs() => self.now + SEND_TIMEOUT,
                 None => match self.next_mad() {
                     next if self.now < next => return next,
                     _ if self.take_from_protocols() => self.now + SEND_TIMEOUT,

@@ -1,5 +1,6 @@
 //! The memory that a node takes, known before the card is touched.
 
+use bareverbs_hal::Backlog;
 use bareverbs_mlx4::Event as DeviceEvent;
 
 use super::commands::QpCommands;
@@ -9,7 +10,6 @@ use super::watch::SendWatch;
 use super::{SPARE_EVENTS, mad, port, resolve};
 use crate::Config;
 use crate::cm::Cm;
-use crate::fifo::Fifo;
 
 /// No profile has more queue pairs.
 const MAX_CONNECTIONS: usize = 1 << 18;
@@ -38,7 +38,7 @@ impl Config {
             + resolve::table_bytes(self.connections)
             + RtuWatch::table_bytes(self.connections)
             + SendWatch::table_bytes(self.connections)
-            + Fifo::<DeviceEvent>::table_bytes(self.connections + SPARE_EVENTS);
+            + Backlog::<DeviceEvent>::table_bytes(self.connections + SPARE_EVENTS);
         #[cfg(feature = "ip")]
         let own = own + super::network::table_bytes(self);
         self.profile.table_bytes().saturating_add(own)

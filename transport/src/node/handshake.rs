@@ -8,7 +8,7 @@ use bareverbs_hal::{Platform, Shared};
 use bareverbs_mlx4::queue::SetWaker;
 
 use super::Node;
-use crate::{Closed, ConnectionId, Error, Stage};
+use crate::{Closed, ConnectionId, Error};
 
 /// How much of the peer's private data is kept.
 const GREETING_LEN: usize = 12;
@@ -92,8 +92,10 @@ impl<P: Platform> Node<P> {
 
     /// Notes what the two ends have agreed on, before the queue pair is connected.
     pub(super) fn note_handshake(&self, id: ConnectionId, responder_depth: u8) {
-        if let Ok(Some(handshake)) = self.slots.get(id).map(|slot| &slot.handshake) {
-            let private_data = self.private_data(id, Stage::Opening);
+        if let Ok(slot) = self.slots.get(id)
+            && let (Some(handshake), Some(cm_id)) = (&slot.handshake, slot.cm_id)
+        {
+            let private_data = self.cm.opening_data(cm_id);
             for (kept, &byte) in handshake.greeting.iter().zip(private_data) {
                 kept.store(byte, Relaxed);
             }

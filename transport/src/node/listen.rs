@@ -11,8 +11,7 @@ use super::connect::OPENING_COMMANDS;
 use crate::options::doublings;
 use crate::wire::cm::IpHeader;
 use crate::{
-    Address, CmError, CmMessage, ConnectionId, Error, Event, Listener, RejectReason, Stage,
-    Transport, cm,
+    Address, CmError, CmMessage, ConnectionId, Error, Event, Listener, RejectReason, Transport, cm,
 };
 
 /// A peer's request for a connection, or its look-up of a datagram service.
@@ -171,7 +170,7 @@ impl<P: Platform> Node<P> {
             peer_gid: av.remote_gid,
             ip_header: request.ip_header.copied(),
             transport: request.transport,
-            private_data: self.cm.private_data(id, Stage::Opening).try_into().ok()?,
+            private_data: self.cm.opening_data(id).try_into().ok()?,
         })
     }
 

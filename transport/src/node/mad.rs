@@ -2,13 +2,12 @@
 
 use core::task::Poll;
 
-use bareverbs_hal::{Instant, OutOfTableMemory, Platform, TableMemory};
+use bareverbs_hal::{Fifo, Instant, OutOfTableMemory, Platform, TableMemory};
 use bareverbs_mlx4::queue::{MadQp, MadQueues, Path, PostError};
 use bareverbs_mlx4::{Device, Event, MAD_BYTES, MadOrigin, PKey, Pending, QKey, Qpn};
 use zerocopy::{IntoBytes, transmute_ref};
 
 use super::alarm::Alarm;
-use crate::fifo::Fifo;
 use crate::path::AddressVector;
 use crate::wire::Mad;
 use crate::{Config, DeviceError, subnet};
@@ -176,6 +175,11 @@ impl<P: Platform> MadLayer<P> {
         self.held_until.is_some() || self.queues.as_ref().is_some_and(MadQueues::needs_recovery)
     }
 
+    #[inline]
+    pub(super) fn has_entry(&self) -> bool {
+        self.queues.as_ref().is_some_and(MadQueues::has_entry)
+    }
+
     /// The queues, unless nothing has happened on them.
     #[inline]
     pub(super) fn stirred(&mut self) -> Option<&mut MadQueues<P>> {
@@ -211,7 +215,7 @@ impl<P: Platform> MadLayer<P> {
 
     /// Whether a datagram waits for the firmware or for the send queue.
     pub(super) fn has_unsent(&self) -> bool {
-        self.held_until.is_some() || self.jobs.len() != 0
+        self.held_until.is_some() || !self.jobs.is_empty()
     }
 
     /// Takes the first job a step further.

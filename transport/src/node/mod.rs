@@ -47,11 +47,10 @@ mod worklist;
 use core::fmt;
 use core::sync::atomic::{AtomicU32, Ordering};
 
-use bareverbs_hal::{Instant, Platform, Table};
+use bareverbs_hal::{Backlog, Instant, Platform, Table};
 use bareverbs_mlx4::{Buffer, Device, Event as DeviceEvent, PortNumber, PortStatus, Refused};
 
 use crate::cm::Cm;
-use crate::fifo::Fifo;
 use crate::random::Random;
 use crate::{Config, Error, Event};
 use card::Card;
@@ -104,8 +103,7 @@ pub struct Node<P: Platform> {
     resolver: Resolver<P>,
     rtu: RtuWatch,
     watch: SendWatch,
-    device_events: Fifo<DeviceEvent>,
-    lost_events: u32,
+    device_events: Backlog<DeviceEvent>,
     /// Something has happened since the program last found no event.
     may_have_events: bool,
     /// The program should have another turn before it sleeps: the last poll has changed what it can
@@ -170,8 +168,7 @@ impl<P: Platform> Node<P> {
             resolver: Resolver::new(memory, config.connections)?,
             rtu: RtuWatch::new(memory, config.connections)?,
             watch: SendWatch::new(memory, config.connections)?,
-            device_events: Fifo::new(memory, config.connections + SPARE_EVENTS)?,
-            lost_events: 0,
+            device_events: Backlog::new(memory, config.connections + SPARE_EVENTS)?,
             may_have_events: false,
             owes_turn: false,
             now,
@@ -193,17 +190,12 @@ impl<P: Platform> Node<P> {
     }
 
     fn find_event(&mut self) -> Option<Event> {
-        if self.lost_events > 0 {
-            return Some(Event::Device(DeviceEvent::Lost(core::mem::take(
-                &mut self.lost_events,
-            ))));
-        }
         #[cfg(feature = "ip")]
         if let Some(event) = self.network.next_event() {
             return Some(event);
         }
         if let Some(event) = self.device_events.pop() {
-            return Some(Event::Device(event));
+            return Some(Event::Device(event.unwrap_or_else(DeviceEvent::Lost)));
         }
         self.slots
             .next_event()

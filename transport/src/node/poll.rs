@@ -2,9 +2,9 @@
 //!
 //! They can once a deadline of theirs has come, an operation has ended, an event has been raised for
 //! the node, or a call has marked it. Datagrams and frames raise events, because their queues are
-//! armed whenever the protocols rest. No deadline is further off than [`POLL_INTERVAL`], so a
-//! missing mark could delay the protocols but never stop them, and debug builds look for one in
-//! every poll that skips them.
+//! armed whenever the device rests or the node sleeps. No deadline is further off than
+//! [`POLL_INTERVAL`], so a missing mark could delay the protocols but never stop them, and debug
+//! builds look for one in every poll that skips them.
 
 use bareverbs_hal::{Instant, Platform};
 use bareverbs_mlx4::{Event as DeviceEvent, PortEvent, PortNumber, QpEvent};
@@ -42,25 +42,42 @@ impl<P: Platform> Node<P> {
     }
 
     fn work(&mut self) -> Instant {
-        let next = self.device.poll(self.now);
-        let has_events = self.device.has_events();
-        if self.device.take_progress() {
+        let device = &mut *self.device;
+        let (next, had_commands) = (device.poll(self.now), device.has_commands());
+        if device.take_progress() {
             (self.has_connection_work, self.owes_turn) = (true, true);
-        } else if has_events {
+        } else if device.has_events() {
             self.take_device_events();
         }
-        // If only a send has ended, that is seldom anything to the protocols.
-        if (has_events || self.is_due()) && self.mads.stirred().is_some() {
+        if self.mads.has_entry() || self.is_due() && self.mads.stirred().is_some() {
             self.receive_mads();
             self.has_connection_work |= self.mads.is_held_up();
         }
-        if has_events || self.due <= self.now {
-            self.mads.arm();
-        }
-        next.min(match self.is_due() {
+        let next = next.min(match self.is_due() {
             true => self.advance(),
             false => self.rest(),
-        })
+        });
+        // While commands run, polls soon come here anyway. They give the program its turn, and
+        // find datagrams without the cost of an event.
+        let has_commands = self.device.has_commands();
+        if !has_commands {
+            self.mads.arm();
+        }
+        // A first command starts with the next poll.
+        match self.is_marked() || has_commands != had_commands || self.owes_turn && !has_commands {
+            true => self.now,
+            false => next,
+        }
+    }
+
+    /// After a datagram or an event has been acted on. Many leave the protocols nothing to do.
+    pub(super) fn note_news(&mut self) {
+        (self.may_have_events, self.owes_turn) = (true, true);
+        self.has_connection_work = self.has_connection_work
+            || self.slots.due.len() != 0
+            || self.cm.has_changes()
+            || self.mads.has_unsent()
+            || self.next_mad() < self.due;
     }
 
     /// Skips the protocols, and returns when they are due.
@@ -72,7 +89,7 @@ impl<P: Platform> Node<P> {
 
     /// Whether the protocols really have nothing to do until they are due.
     fn are_at_rest(&mut self) -> bool {
-        let next = self.watch.deadline.min(self.resolver.deadline());
+        let next = self.watch.deadline().min(self.resolver.deadline());
         let next = next.min(self.mads.held_until.unwrap_or(self.next_mad()));
         #[cfg(feature = "ip")]
         let next = next.min(self.advance_network());
@@ -84,7 +101,6 @@ impl<P: Platform> Node<P> {
     #[inline(never)] // So that a poll that skips it saves no registers.
     fn advance(&mut self) -> Instant {
         let _includes_ip = core::mem::take(&mut self.poll_again);
-        let had_commands = self.device.has_commands();
         let next = self.follow_device();
         if self.device.has_events() {
             self.take_device_events();
@@ -106,10 +122,7 @@ impl<P: Platform> Node<P> {
         let may_rest = matches!(self.phase, Phase::Running)
             && !self.commands.are_crowded_out(&mut self.device);
         self.due = if may_rest { next } else { Instant::ZERO };
-        match self.owes_turn || self.is_marked() || self.device.has_commands() != had_commands {
-            true => self.now,
-            false => next,
-        }
+        next
     }
 
     fn take_device_events(&mut self) {
@@ -120,13 +133,11 @@ impl<P: Platform> Node<P> {
             if self.take_event(event) {
                 continue;
             }
-            if self.device_events.room() == 0 {
+            if self.device_events.is_full() {
                 log!(
                     debug,
                     "dropped a device event: the program does not collect them"
                 );
-                self.device_events.discard();
-                self.lost_events = self.lost_events.saturating_add(1);
             }
             self.device_events.push(event);
             self.may_have_events = true;
@@ -138,7 +149,7 @@ impl<P: Platform> Node<P> {
         match event {
             DeviceEvent::Qp { qp, event } if self.slots.get(ConnectionId(qp)).is_ok() => {
                 self.on_qp_event(ConnectionId(qp), event);
-                (self.has_connection_work, self.owes_turn) = (true, true);
+                self.note_news();
             }
             DeviceEvent::Completion(_) if self.mads.claims(&event) => {}
             #[cfg(feature = "ip")]

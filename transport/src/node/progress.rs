@@ -44,16 +44,15 @@ impl<P: Platform> Node<P> {
     /// Returns when to come back.
     pub(super) fn advance_connections(&mut self) -> Instant {
         let (device, slots) = (&mut self.device, &mut self.slots);
-        if self.watch.is_due(self.now) {
-            (self.watch).poll(self.now, device, slots, &self.cm, &self.commands);
-        }
-        if !self.commands.is_empty() {
-            self.collect_commands();
-        }
+        (self.watch).poll(self.now, device, slots, &self.cm, &self.commands);
+        self.collect_commands();
         self.advance_resolver();
         self.take_steps();
-        let rtu = (self.rtu).poll(self.now, &mut self.device, &mut self.slots, &mut self.cm);
-        rtu.min(self.watch.deadline).min(self.resolver.deadline())
+        let mut rtu = self.rtu.deadline();
+        if rtu <= self.now {
+            rtu = (self.rtu).poll(self.now, &mut self.device, &mut self.slots, &mut self.cm);
+        }
+        rtu.min(self.watch.deadline()).min(self.resolver.deadline())
     }
 
     fn take_steps(&mut self) {
@@ -83,19 +82,25 @@ impl<P: Platform> Node<P> {
         self.has_connection_work = true;
     }
 
+    #[inline]
     fn collect_commands(&mut self) {
         while let Some((id, outcome)) = self.commands.next_finished(&mut self.device) {
-            if let Ok(slot) = self.slots.get_mut(id) {
-                slot.commands -= 1;
-                slot.was_refused |= outcome.is_err();
-                if outcome.is_err() && slot.qp_phase == QpPhase::Flushing {
-                    slot.qp_phase = QpPhase::Unflushed;
-                }
-                // Ahead of those that have yet to start, so that a burst is served as it goes.
-                self.slots.due.add_first(id.index());
-                if let Err(error) = outcome {
-                    self.slots.fail(id.index(), Closed::Device(error));
-                }
+            self.end_command(id, outcome);
+        }
+    }
+
+    #[inline(never)] // So that a look that finds none saves no registers.
+    fn end_command(&mut self, id: ConnectionId, outcome: Result<(), DeviceError>) {
+        if let Ok(slot) = self.slots.get_mut(id) {
+            slot.commands -= 1;
+            slot.was_refused |= outcome.is_err();
+            if outcome.is_err() && slot.qp_phase == QpPhase::Flushing {
+                slot.qp_phase = QpPhase::Unflushed;
+            }
+            // Ahead of those that have yet to start, so that a burst is served as it goes.
+            self.slots.due.add_first(id.index());
+            if let Err(error) = outcome {
+                self.slots.fail(id.index(), Closed::Device(error));
             }
         }
     }

@@ -101,6 +101,9 @@ impl<P: Platform> Node<P> {
         if let Some(partition) = query.partition {
             self.check_partition(port, partition)?;
         }
+        let sa = &mut self.ports[port.index()].sa;
+        let reserved = sa.reserve_path(self.device.table_memory(), self.slots.capacity());
+        reserved.map_err(|error| Closed::Device(error.into()))?;
         match host {
             #[cfg(feature = "roce")]
             Host::Gid(gid) if self.is_ethernet(port) => self

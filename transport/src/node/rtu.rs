@@ -47,6 +47,15 @@ impl RtuWatch {
         self.next_round = self.next_round.min(now + QUERY_INTERVAL);
     }
 
+    /// When to [poll](Self::poll).
+    #[inline]
+    pub(super) fn deadline(&self) -> Instant {
+        match self.query.is_some() || self.left != 0 {
+            true => Instant::ZERO,
+            false => self.next_round,
+        }
+    }
+
     /// Returns when to come back.
     pub(super) fn poll<P: Platform>(
         &mut self,

@@ -35,7 +35,8 @@ impl<P: Platform> Node<P> {
     }
 
     /// `until`, unless a call since the last poll has left work for the next.
-    fn next_turn(&self, until: Instant) -> Instant {
+    fn next_turn(&mut self, until: Instant) -> Instant {
+        self.mads.arm();
         match self.is_marked() || self.owes_turn {
             true => self.now,
             false => until,

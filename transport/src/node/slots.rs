@@ -3,15 +3,17 @@
 use core::mem;
 use core::time::Duration;
 
-use bareverbs_hal::{Instant, OutOfTableMemory, Shared, Table, TableMemory};
+use bareverbs_hal::{Backlog, Instant, OutOfTableMemory, Shared, Table, TableMemory};
 use bareverbs_mlx4::{Event as DeviceEvent, Pd};
 
 use super::Handshake;
 use super::worklist::Worklist;
 use crate::address::Host;
-use crate::fifo::Fifo;
 use crate::options::Terms;
 use crate::{Closed, CmError, ConnectionId, ConnectionState, Error, Event, Transport, cm};
+
+/// More only pile up if the program collects no events.
+const MOST_OWED: usize = 256;
 
 /// The state that a queue pair is in once its queued commands have run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +63,7 @@ pub(super) struct Slot {
 }
 
 impl Slot {
+    #[inline]
     pub(super) fn new(id: ConnectionId, pd: Pd, terms: Terms) -> Self {
         let is_datagram = terms.offer.transport == Transport::Ud;
         Self {
@@ -153,6 +156,7 @@ struct Unreported {
 }
 
 /// The end of a connection whose slot another has taken.
+#[derive(Clone, Copy)]
 struct OwedEvent {
     id: ConnectionId,
     reason: Closed,
@@ -168,9 +172,8 @@ pub(super) struct Slots {
     pub(super) due: Worklist,
     /// Those that may have events.
     changed: Worklist,
-    /// The events that slots still owed when their places were taken, and how many gave way.
-    owed: Fifo<OwedEvent>,
-    lost_events: u32,
+    /// The events that slots still owed when their places were taken.
+    owed: Backlog<OwedEvent>,
     /// The slot of each of the connection manager's connections.
     by_cm_index: Table<u32>,
     /// How many losses of sends a shutdown is to report, their events not having been collected,
@@ -188,8 +191,7 @@ impl Slots {
             vacant: Worklist::new(memory, count)?,
             due: Worklist::new(memory, count)?,
             changed: Worklist::new(memory, count)?,
-            owed: Fifo::new(memory, count)?,
-            lost_events: 0,
+            owed: Backlog::new(memory, count.min(MOST_OWED))?,
             by_cm_index: Table::from_fn(memory, count, |_| 0)?,
             losses: None,
         };
@@ -197,10 +199,10 @@ impl Slots {
         Ok(slots)
     }
 
-    pub(super) const fn table_bytes(count: usize) -> usize {
+    pub(super) fn table_bytes(count: usize) -> usize {
         Table::<Option<Slot>>::bytes_for(count)
             + 3 * Worklist::table_bytes(count)
-            + Fifo::<OwedEvent>::table_bytes(count)
+            + Backlog::<OwedEvent>::table_bytes(count.min(MOST_OWED))
             + Table::<u32>::bytes_for(count)
     }
 
@@ -223,6 +225,7 @@ impl Slots {
         self.vacant.len() != 0 || self.slots.iter().flatten().any(is_unused)
     }
 
+    #[inline]
     pub(super) fn insert(&mut self, slot: Slot) {
         let Some(index) = self.vacant.take() else {
             return;
@@ -231,10 +234,6 @@ impl Slots {
         if let Some(old) = self.slots[index].as_ref().filter(|old| old.owes_event())
             && let Some(reason) = old.unreported.closed
         {
-            if self.owed.room() == 0 {
-                self.owed.discard();
-                self.lost_events = self.lost_events.saturating_add(1);
-            }
             self.owed.push(OwedEvent {
                 id: old.id,
                 reason,
@@ -252,6 +251,7 @@ impl Slots {
         cm_id
     }
 
+    #[inline]
     pub(super) fn at(&mut self, index: usize) -> Option<&mut Slot> {
         self.slots[index].as_mut()
     }
@@ -262,6 +262,7 @@ impl Slots {
         slot.filter(|slot| slot.id == id).ok_or(Error::StaleHandle)
     }
 
+    #[inline]
     pub(super) fn get_mut(&mut self, id: ConnectionId) -> Result<&mut Slot, Error> {
         let slot = self.slots.get_mut(id.index()).and_then(Option::as_mut);
         slot.filter(|slot| slot.id == id).ok_or(Error::StaleHandle)
@@ -289,6 +290,7 @@ impl Slots {
         self.due.add(index);
     }
 
+    #[inline]
     pub(super) fn find(&self, cm_id: cm::ConnectionId) -> Option<usize> {
         let index = self.by_cm_index[cm_id.index()] as usize;
         (self.slots[index].as_ref()?.cm_id == Some(cm_id)).then_some(index)
@@ -350,19 +352,20 @@ impl Slots {
         Some(reason)
     }
 
+    #[inline]
     pub(super) fn next_event(&mut self) -> Option<Event> {
-        if self.lost_events > 0 {
-            let count = mem::take(&mut self.lost_events);
-            return Some(Event::Device(DeviceEvent::Lost(count)));
-        }
-        if let Some(OwedEvent {
-            id,
-            reason,
-            is_loss,
-        }) = self.owed.pop()
-        {
-            self.losses = without_one(self.losses, is_loss);
-            return Some(Event::Closed(id, reason));
+        let may_have_one = self.changed.len() != 0 || !self.owed.is_empty();
+        may_have_one.then(|| self.find_event())?
+    }
+
+    fn find_event(&mut self) -> Option<Event> {
+        match self.owed.pop() {
+            Some(Err(count)) => return Some(Event::Device(DeviceEvent::Lost(count))),
+            Some(Ok(owed)) => {
+                self.losses = without_one(self.losses, owed.is_loss);
+                return Some(Event::Closed(owed.id, owed.reason));
+            }
+            None => {}
         }
         loop {
             if let Some(Slot {

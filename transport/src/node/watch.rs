@@ -5,7 +5,7 @@
 use core::task::Poll;
 use core::time::Duration;
 
-use bareverbs_hal::{Instant, OutOfTableMemory, Platform, Table, TableMemory};
+use bareverbs_hal::{Fifo, Instant, OutOfTableMemory, Platform, Table, TableMemory};
 use bareverbs_mlx4::queue::{SendReport, Sends};
 use bareverbs_mlx4::{Device, Pending};
 
@@ -14,7 +14,6 @@ use super::commands::QpCommands;
 use super::slots::Slots;
 use super::worklist::Worklist;
 use crate::cm::{self, Cm};
-use crate::fifo::Fifo;
 use crate::{Closed, ConnectionId, DeviceError};
 
 /// Few, so that watching thousands of connections holds no other command up.
@@ -49,8 +48,8 @@ pub(super) struct SendWatch {
     unseen: usize,
     pause: Duration,
     next_look: Instant,
-    /// When to poll again.
-    pub(super) deadline: Instant,
+    /// It waits for room for a query, which the end of a command will make.
+    is_held_up: bool,
 }
 
 impl SendWatch {
@@ -71,7 +70,7 @@ impl SendWatch {
             unseen: 0,
             pause: LINGER_PAUSES.0,
             next_look: Instant::NEVER,
-            deadline: Instant::NEVER,
+            is_held_up: false,
         })
     }
 
@@ -92,13 +91,11 @@ impl SendWatch {
             self.turn_by[index] = now + self.round;
         }
         self.plan_turn();
-        self.deadline = self.deadline.min(self.next_turn);
     }
 
     pub(super) fn linger(&mut self, index: usize) {
         self.lingering.add(index);
-        (self.pause, self.next_look, self.deadline) =
-            (LINGER_PAUSES.0, Instant::ZERO, Instant::ZERO);
+        (self.pause, self.next_look) = (LINGER_PAUSES.0, Instant::ZERO);
     }
 
     /// Turns come early rather than together, so connections made at once are checked one by one.
@@ -112,13 +109,17 @@ impl SendWatch {
         self.last_turn + self.round / self.alive.len().max(1) as u32
     }
 
-    /// Whether a poll could have anything to do.
+    /// When to [poll](Self::poll) at the latest.
     #[inline]
-    pub(super) fn is_due(&self, now: Instant) -> bool {
-        let next = self.deadline.min(self.next_turn).min(self.next_look);
-        self.queries.len() + self.unseen != 0 || next <= now
+    pub(super) fn deadline(&self) -> Instant {
+        match self.unseen {
+            _ if self.is_held_up => Instant::NEVER,
+            0 => self.next_turn.min(self.next_look),
+            _ => Instant::ZERO,
+        }
     }
 
+    #[inline]
     pub(super) fn poll<P: Platform>(
         &mut self,
         now: Instant,
@@ -127,28 +128,28 @@ impl SendWatch {
         cm: &Cm,
         commands: &QpCommands,
     ) {
-        self.deadline = Instant::NEVER;
         while let Some((query, pending)) = self.queries.front_mut()
-            && let (query, Poll::Ready(report)) = (*query, device.check(pending))
+            && let Poll::Ready(report) = device.check(pending)
         {
+            let query = *query;
             self.queries.discard();
             self.review(device, slots, cm, query, report);
         }
         for _ in 0..BUDGET {
+            self.is_held_up = self.queries.room() == 0;
+            if self.deadline() > now {
+                return;
+            }
+            // With no command to end, waiting makes no room.
+            self.is_held_up = matches!(commands.reserve(device, 1), Err(DeviceError::Busy))
+                && device.has_commands();
+            if self.is_held_up {
+                return;
+            }
             if self.unseen == 0 && self.next_look <= now {
                 (self.unseen, self.next_look) = (self.lingering.len(), Instant::NEVER);
             }
-            let next_turn = self.next_turn;
-            if self.unseen == 0 && next_turn > now {
-                self.deadline = next_turn.min(self.next_look);
-                return;
-            }
-            // The end of a command brings the next poll. With none to end, waiting makes no room.
-            let is_busy = matches!(commands.reserve(device, 1), Err(DeviceError::Busy));
-            if self.queries.room() == 0 || is_busy && device.has_commands() {
-                return;
-            }
-            if next_turn <= now {
+            if self.next_turn <= now {
                 self.take_turn(now, device, slots);
                 self.plan_turn();
             }
@@ -156,7 +157,6 @@ impl SendWatch {
                 self.look_at_lingering(now, device, slots);
             }
         }
-        self.deadline = now;
     }
 
     fn take_turn<P: Platform>(

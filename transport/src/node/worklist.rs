@@ -32,11 +32,13 @@ impl Worklist {
         Table::<u32>::bytes_for(count)
     }
 
+    #[inline]
     pub(super) fn len(&self) -> usize {
         self.len as usize
     }
 
     /// Says whether it was not listed before.
+    #[inline]
     pub(super) fn add(&mut self, index: usize) -> bool {
         if self.links[index] != UNLISTED {
             return false;
@@ -60,10 +62,12 @@ impl Worklist {
         }
     }
 
+    #[inline]
     pub(super) fn first(&self) -> Option<usize> {
         (self.len > 0).then_some(self.first as usize)
     }
 
+    #[inline]
     pub(super) fn take(&mut self) -> Option<usize> {
         let index = self.first()?;
         self.first = mem::replace(&mut self.links[index], UNLISTED);

@@ -1,10 +1,9 @@
 //! The flight recorder: a ring of what the driver has shown it, less the keys.
 
-use bareverbs_hal::{Instant, OutOfTableMemory, TableMemory};
+use bareverbs_hal::{Backlog, Instant, OutOfTableMemory, TableMemory};
 use bareverbs_mlx4::{Activity, Observer, Opcode, Status};
 
 use crate::DeviceError;
-use crate::fifo::Fifo;
 use crate::wire::smp::attribute;
 
 const WORD: usize = size_of::<u32>();
@@ -54,8 +53,7 @@ pub enum Record {
 }
 
 pub(crate) struct Ring {
-    records: Fifo<Record>,
-    lost: u32,
+    records: Backlog<Record>,
     /// That of the last command.
     opcode: Option<Opcode>,
 }
@@ -66,35 +64,24 @@ impl Ring {
         records: usize,
     ) -> Result<Self, OutOfTableMemory> {
         Ok(Self {
-            records: Fifo::new(memory, records.max(1))?,
-            lost: 0,
+            records: Backlog::new(memory, records.max(1))?,
             opcode: None,
         })
     }
 
     pub(crate) fn pop(&mut self) -> Option<Record> {
-        match core::mem::take(&mut self.lost) {
-            0 => self.records.pop(),
-            lost => Some(Record::Lost(lost)),
-        }
-    }
-
-    fn push(&mut self, record: Record) {
-        if self.records.room() == 0 && self.records.discard() {
-            self.lost = self.lost.saturating_add(1);
-        }
-        self.records.push(record);
+        Some(self.records.pop()?.unwrap_or_else(Record::Lost))
     }
 
     /// Adds `head`, and then the rows of those `words` that are not withheld.
     fn dump(&mut self, head: Record, words: impl Iterator<Item = Option<u32>>) {
-        self.push(head);
+        self.records.push(head);
         let mut words = words.peekable();
         let mut offset = 0;
         while words.peek().is_some() {
             let words = [(); 4].map(|()| words.next().unwrap_or(Some(0)));
             if words != [Some(0); 4] {
-                self.push(Record::Row { offset, words });
+                self.records.push(Record::Row { offset, words });
             }
             offset += 4 * WORD as u16;
         }
@@ -109,8 +96,10 @@ impl Observer for Ring {
                 let words = (0..).step_by(WORD).zip(words).map(read);
                 self.dump(Record::Config { time, is_restored }, words);
             }
-            Activity::Reset { by_register } => self.push(Record::Reset { time, by_register }),
-            Activity::OwnershipFreed(freed) => self.push(Record::OwnershipFreed(freed)),
+            Activity::Reset { by_register } => {
+                self.records.push(Record::Reset { time, by_register })
+            }
+            Activity::OwnershipFreed(freed) => self.records.push(Record::OwnershipFreed(freed)),
             Activity::Command {
                 opcode,
                 op_modifier,

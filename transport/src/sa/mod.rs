@@ -190,8 +190,17 @@ impl Client {
         groups: usize,
         connections: usize,
     ) -> Result<(), OutOfTableMemory> {
-        (self.most_groups, self.entries) = (groups, List::new(memory, groups + connections)?);
+        (self.most_groups, self.entries) = (groups, List::growing(memory, groups, connections)?);
         Ok(())
+    }
+
+    /// Makes sure of room for one more of the paths that `connections` can want at once.
+    pub(crate) fn reserve_path(
+        &mut self,
+        memory: &mut dyn TableMemory,
+        connections: usize,
+    ) -> Result<(), OutOfTableMemory> {
+        (self.entries).grow_if_full(memory, self.most_groups + connections)
     }
 
     /// With room for 12 groups and 4 paths.
@@ -203,7 +212,7 @@ impl Client {
     }
 
     pub(crate) fn table_bytes(groups: usize, connections: usize) -> usize {
-        List::<Entry>::table_bytes(groups + connections)
+        List::<Entry>::growing_bytes(groups, connections)
     }
 
     fn position(&self, is_wanted: &dyn Fn(&Entry) -> bool) -> Option<usize> {

@@ -15,7 +15,7 @@ impl Cm<'_> {
     fn disconnect(&mut self, id: Id) -> Result<()> {
         let record = self.state.record(id);
         match record.stage {
-            Stage::Over => return Ok(()),
+            Stage::Dialling | Stage::Over => return Ok(()),
             Stage::Disconnecting | Stage::PeerLeft => {}
             Stage::Accepted | Stage::Connected if record.transport != Transport::Ud => {
                 record.stage = Stage::Disconnecting;

@@ -5,10 +5,11 @@ use core::ffi::{c_int, c_void};
 use core::net::SocketAddr;
 use core::slice;
 use core::task::{Poll, ready};
+use core::time::Duration;
 
 use bareverbs::driver::{QKey, Qpn};
 use bareverbs::verbs_cm::{CmId, IpHeader, Offer, State};
-use bareverbs::{CmMessage, RejectReason, Transport};
+use bareverbs::{CmMessage, Instant, RejectReason, Transport};
 
 use super::abi::*;
 use super::address::Address;
@@ -18,11 +19,21 @@ use crate::call::{self, guarded};
 use crate::error::{Error, Result, ensure};
 
 const MOST_RETRIES: u8 = 7;
+const REDIAL_TIME: Duration = Duration::from_secs(1);
+const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 
-/// A request or a reply, before it is sent.
-pub(super) struct Request {
+/// What a request or a reply says.
+struct Message {
     offer: Offer,
     private_data: Vec<u8>,
+}
+
+/// What the program has asked of `rdma_connect`.
+pub(super) struct Request {
+    message: Message,
+    due: Instant,
+    /// When it first found no listener.
+    refused_at: Option<Instant>,
 }
 
 impl Record {
@@ -30,15 +41,25 @@ impl Record {
         (self.connection).ok_or(Error::invalid("the ID has no connection"))
     }
 
+    fn request(&mut self) -> &mut Request {
+        self.request.as_mut().expect("it has been told to connect")
+    }
+
+    /// Whether its request is on its way again, having found no listener.
+    pub(super) fn is_redialling(&mut self) -> bool {
+        self.stage == Stage::Connecting && self.request().refused_at.is_some()
+    }
+
     /// What goes before the program's private data.
-    fn header(&self) -> Result<Vec<u8>> {
+    fn header(&self, adjust: impl FnOnce(&mut IpHeader)) -> Result<Vec<u8>> {
         let (Address::Ip(_), destination) = (self.source()?, self.destination()?) else {
             return Ok(Vec::new());
         };
-        let header = IpHeader {
+        let mut header = IpHeader {
             source: SocketAddr::new(self.source()?.host(), self.source()?.port()),
             destination: destination.host(),
         };
+        adjust(&mut header);
         let mixed = Error::invalid("the source and the destination are of different IP versions");
         Ok(header.to_bytes().ok_or(mixed)?.into())
     }
@@ -55,7 +76,7 @@ impl Cm<'_> {
         id: Id,
         parameters: Option<&rdma_conn_param>,
         wanted: (u8, u8),
-    ) -> Result<Request> {
+    ) -> Result<Message> {
         // SAFETY: the caller's promise.
         let qp = unsafe { id.get().qp.as_ref() };
         let why = "the ID has no queue pair, and no parameters name one";
@@ -90,28 +111,32 @@ impl Cm<'_> {
         };
         // SAFETY: the caller's promise.
         let private_data = unsafe { bytes(given.private_data, given.private_data_len) }.into();
-        Ok(Request {
+        Ok(Message {
             offer,
             private_data,
         })
     }
 
-    fn connect(&mut self, id: Id, mut request: Request) -> Result<()> {
+    fn connect(&mut self, id: Id, mut request: Message) -> Result<()> {
         let record = self.state.record(id);
-        let header = record.header()?;
+        let header = record.header(|_| {})?;
         if let (true, Some(first)) = (header.is_empty(), request.private_data.first_mut()) {
             // Linux does this, and refuses a request from anybody who does not.
             *first = 0;
         }
-        request.private_data.splice(..0, header);
         let message = match record.transport {
             Transport::Ud => CmMessage::Lookup,
             _ => CmMessage::Request,
         };
-        let fits = request.private_data.len() <= message.capacity();
+        let fits = header.len() + request.private_data.len() <= message.capacity();
         ensure(fits, EINVAL, "the private data does not fit a request")?;
-        (record.stage, record.request) = (Stage::Dialling, Some(request));
-        record.deadline = self.node.now() + LEAST_PATIENCE;
+        let now = self.node.now();
+        record.request = Some(Request {
+            message: request,
+            due: now,
+            refused_at: None,
+        });
+        (record.stage, record.deadline) = (Stage::Dialling, now + LEAST_PATIENCE);
         match self.dial(id) {
             Poll::Pending => _ = self.state.asking.insert(id),
             Poll::Ready(sent) => {
@@ -123,6 +148,9 @@ impl Cm<'_> {
 
     /// Sends the request. Its listener may have started, or moved, since the route was resolved.
     pub(super) fn dial(&mut self, id: Id) -> Poll<Result<()>> {
+        if self.node.now() < self.state.record(id).request().due {
+            return Poll::Pending;
+        }
         let target = self.target(id)?;
         let path = match self.state.record(id).path {
             Some((known, path)) if known == target => path,
@@ -130,28 +158,46 @@ impl Cm<'_> {
         };
         let record = self.state.record(id);
         let service = record.destination()?.service(record.space as u32);
-        let Request {
-            offer,
-            private_data,
-        } = record.request.as_ref().expect("it is dialling");
-        let connection = match self
-            .node
-            .verbs_cm()
-            .connect(&path, service, offer, private_data)
-        {
-            Err(error) if error.is_busy() && self.node.now() < record.deadline => {
-                return Poll::Pending;
-            }
-            sent => sent.map_err(with_linux_errno)?,
-        };
+        let mut private_data = record.header(|it| self.host.translate(it, path.destination))?;
+        let request = &record.request().message;
+        private_data.extend(&request.private_data);
+        let connection =
+            match self
+                .node
+                .verbs_cm()
+                .connect(&path, service, &request.offer, &private_data)
+            {
+                Err(error) if error.is_busy() && self.node.now() < record.deadline => {
+                    return Poll::Pending;
+                }
+                sent => sent.map_err(with_linux_errno)?,
+            };
         self.set_connection(id, connection, Stage::Connecting);
         Poll::Ready(Ok(()))
+    }
+
+    /// Arranges to repeat a request that has found no listener on a simulated fabric, and says
+    /// whether it has. Programs tell their peer to connect and then listen, which is in time
+    /// between two hosts, but not where both ends take turns on one CPU.
+    pub(super) fn redial(&mut self, id: Id) -> bool {
+        let is_simulated = self.host.is_alive(id.peer_gid()).is_some();
+        let (request, now) = (self.state.record(id).request(), self.node.now());
+        if !is_simulated || now.since(*request.refused_at.get_or_insert(now)) >= REDIAL_TIME {
+            return false;
+        }
+        let due = now + REDIAL_PAUSE;
+        request.due = due;
+        self.release_connection(id);
+        let record = self.state.record(id);
+        (record.stage, record.deadline) = (Stage::Dialling, due + LEAST_PATIENCE);
+        self.state.asking.insert(id);
+        true
     }
 
     pub(super) fn set_connection(&mut self, id: Id, new: CmId, stage: Stage) {
         self.state.connections.insert(new.index(), id);
         let record = self.state.record(id);
-        (record.connection, record.request, record.stage) = (Some(new), None, stage);
+        (record.connection, record.stage, record.peer_is_gone) = (Some(new), stage, false);
         self.check_soon();
     }
 }

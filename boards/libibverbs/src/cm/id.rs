@@ -9,7 +9,7 @@ use core::sync::atomic::{AtomicUsize, Ordering::Acquire};
 use core::time::Duration;
 
 use bareverbs::verbs_cm::{CmId, PathRecord, Target};
-use bareverbs::{Instant, PortNumber, PortSpace, Transport};
+use bareverbs::{Gid, Instant, PortNumber, PortSpace, Transport};
 
 use super::abi::*;
 use super::address::Address;
@@ -61,6 +61,10 @@ impl Id {
     pub(super) fn update<T>(self, change: impl FnOnce(&mut rdma_cm_id) -> T) -> T {
         // SAFETY: as above. A field is the program's to read only once it has been told of it.
         change(unsafe { &mut *self.pointer() })
+    }
+
+    pub(super) fn peer_gid(self) -> Gid {
+        Gid::new(self.get().route.addr.addr.dgid.raw)
     }
 
     pub(super) fn set_path(self, path: ibv_sa_path_rec) {
@@ -147,7 +151,7 @@ pub(super) enum Stage {
     HasAddress,
     FindingRoute,
     HasRoute,
-    /// It has been told to connect, and the request has yet to be sent.
+    /// It has been told to connect, and the request has yet to be sent, or sent again.
     Dialling,
     Connecting,
     Replied,

@@ -105,10 +105,13 @@ impl Cm<'_> {
         let private_data = cm.private_data(request, Message::Opening).to_vec();
         let header = IpHeader::parse(&private_data);
         let header = header.filter(|header| self.is_for_us(header, &terms.path));
-        let found = self.listening_on(service).find_map(|(id, record)| {
-            let ends = record.ends_of(header, &terms.path)?;
-            Some((id, record.space, record.transport, ends))
-        });
+        let find = |header| {
+            self.listening_on(service).find_map(|(id, record)| {
+                let ends = record.ends_of(header, &terms.path)?;
+                Some((id, record.space, record.transport, ends))
+            })
+        };
+        let found = find(header).or_else(|| find(Some(self.for_host(service, header?)?)));
         let nobody = Error::invalid("nobody listens at the address that it names");
         let (listener, space, transport, [source, destination]) = found.ok_or(nobody)?;
         let inherited = self.state.record(listener);
@@ -135,6 +138,15 @@ impl Cm<'_> {
         };
         self.post(event.with_data(&private_data[start..]));
         Ok(())
+    }
+
+    /// A node that is sent to an address of the host's names the card's. This is its request as it
+    /// would have been, if an ID listens at such an address.
+    fn for_host(&self, service: ServiceId, mut header: IpHeader) -> Option<IpHeader> {
+        let (named, is_shared) = (header.destination, |ip| self.host.shares_address(ip));
+        let mut bound = (self.listening_on(service)).filter_map(|(_, id)| Some(id.source?.host()));
+        header.destination = bound.find(|&ip| ip.is_ipv4() == named.is_ipv4() && is_shared(ip))?;
+        (!is_shared(named)).then_some(header)
     }
 
     /// Whether a request that came by `path` may name the destination in `header`.

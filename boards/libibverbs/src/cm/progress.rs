@@ -7,7 +7,7 @@ use core::task::Poll;
 use core::time::Duration;
 
 use bareverbs::verbs_cm::{CmId, State, Terms};
-use bareverbs::{Gid, Instant, NodeState, RejectReason, Stage as Message, Transport};
+use bareverbs::{Instant, NodeState, RejectReason, Stage as Message, Transport};
 
 use super::abi::*;
 use super::{Cm, Event, Id, Stage};
@@ -15,6 +15,7 @@ use crate::abi::ETIMEDOUT;
 use crate::device::Core;
 use crate::verbs::ah;
 
+const NO_LISTENER: RejectReason = RejectReason::NO_LISTENER;
 /// A search has several steps, and only a poll sends the next question.
 const ASK_AGAIN: Duration = Duration::from_millis(1);
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -113,8 +114,14 @@ impl Cm<'_> {
     /// Reports each step from where the program thinks that `id` stands to where it does.
     fn follow(&mut self, id: Id, connection: CmId) {
         use Stage::*;
+        let state = self.node.verbs_cm().state(connection);
+        let has_found_nobody =
+            self.state.record(id).stage == Connecting && state == State::Rejected(NO_LISTENER);
+        if has_found_nobody && self.redial(id) {
+            return;
+        }
         let (record, cm) = (self.state.record(id), self.node.verbs_cm());
-        let (state, is_lookup) = (cm.state(connection), record.transport == Transport::Ud);
+        let is_lookup = record.transport == Transport::Ud;
         let event = |kind, status| Some(Event::new(id, kind, status));
         let with = |kind, status, message| {
             Some(Event::new(id, kind, status).with_data(cm.private_data(connection, message)))
@@ -201,9 +208,9 @@ impl Cm<'_> {
             if matches!(self.state.record(id).stage, Stage::Over | Stage::PeerLeft) {
                 continue;
             }
-            let gid = id.get().route.addr.addr.dgid.raw;
-            let look = || self.host.is_alive(Gid::new(gid));
-            match *alive.entry(gid).or_insert_with(look) {
+            let gid = id.peer_gid();
+            let look = || self.host.is_alive(gid);
+            match *alive.entry(gid.octets()).or_insert_with(look) {
                 // Not at the first look, when its last messages may still be on their way.
                 Some(false) if mem::replace(&mut self.state.record(id).peer_is_gone, true) => {
                     self.lose_peer(id);
@@ -216,6 +223,14 @@ impl Cm<'_> {
 
     /// Gives the event that the peer's kernel would have caused.
     fn lose_peer(&mut self, id: Id) {
+        let is_redialling = self.state.record(id).is_redialling();
+        if is_redialling && self.redial(id) {
+            return;
+        }
+        let (reason, look_up_status) = match is_redialling {
+            true => (NO_LISTENER, NO_LISTENER.to_sidr_status().into()),
+            false => (RejectReason::APPLICATION, -ETIMEDOUT),
+        };
         let record = self.state.record(id);
         match record.stage {
             Stage::Requested => {}
@@ -224,12 +239,9 @@ impl Cm<'_> {
                 self.begin_timewait(id);
             }
             _ if record.transport == Transport::Ud => {
-                self.post(Event::new(id, RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT));
+                self.post(Event::new(id, RDMA_CM_EVENT_UNREACHABLE, look_up_status));
             }
-            _ => {
-                let status = RejectReason::APPLICATION.code().into();
-                self.post(Event::new(id, RDMA_CM_EVENT_REJECTED, status));
-            }
+            _ => self.post(Event::new(id, RDMA_CM_EVENT_REJECTED, reason.code().into())),
         }
         self.release_connection(id);
     }

@@ -122,6 +122,7 @@ impl Cm<'_> {
             Poll::Pending => Err(Error::new(ETIMEDOUT, "the peer was not found in time")),
             Poll::Ready(found) => found.map_err(with_linux_errno),
         }?;
+        self.host.check_path(&path.path)?;
         record.path = Some((target, path));
         show_path(id, &path);
         Poll::Ready(Ok(path))

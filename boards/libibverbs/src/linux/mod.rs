@@ -17,7 +17,7 @@ use std::time::Instant;
 use std::{io, thread};
 
 pub(crate) use network::{PortClaim, look_up};
-pub(crate) use process::{Host, device};
+pub(crate) use process::{Host, device, idle};
 pub(crate) use semaphore::Semaphore;
 
 use crate::abi::EIO;
@@ -92,10 +92,6 @@ pub(crate) fn last_error(why: &'static str) -> Error {
         why,
     )
 }
-
-/// The program has found nothing to do. The node has a thread of its own.
-#[inline]
-pub(crate) fn idle() {}
 
 pub(crate) fn pause(time: Duration) {
     /// A sleep lasts at least about this long.

@@ -6,11 +6,13 @@ use core::{iter, mem, ptr};
 use std::io;
 
 use bareverbs::driver::LinkLayer;
-use bareverbs::verbs_cm::Target;
-use bareverbs::{Gid, PortSpace};
+use bareverbs::driver::queue::Path;
+use bareverbs::verbs_cm::{IpHeader, Target};
+use bareverbs::{Gid, PortSpace, RoceVersion};
+use bareverbs_sim::Peer;
 
 use super::Host;
-use crate::abi::{EIO, EOPNOTSUPP};
+use crate::abi::{EIO, ENETUNREACH, EOPNOTSUPP};
 use crate::call;
 use crate::cm::{self, Lookup};
 use crate::error::{Error, Result};
@@ -62,9 +64,33 @@ impl Host {
         }))
     }
 
+    /// Puts the two cards' addresses in place of the host's, if the member at `gid` knows only those.
+    pub(crate) fn translate(&self, header: &mut IpHeader, gid: Gid) {
+        if let (Some(member), Some(peer)) = (&self.member, Peer::from_ip(gid.to_ip()))
+            && !member.has_host_addresses(peer)
+            && self.shares_address(header.destination)
+        {
+            header.destination = peer.ip_like(header.destination);
+            (header.source).set_ip(member.address().ip_like(header.destination));
+        }
+    }
+
+    /// Fails if `path` leads to a simulated card that would never answer.
+    pub(crate) fn check_path(&self, path: &Path) -> Result<()> {
+        let is_v2 = (path.ethernet).is_some_and(|it| it.version == RoceVersion::V2);
+        let peer = (path.global).and_then(|it| Peer::from_ip(it.destination.to_ip()));
+        let (Some(member), Some(peer), true) = (&self.member, peer, is_v2) else {
+            return Ok(());
+        };
+        member.ensure_roce_v2(peer).map_err(|error| {
+            log::warn!("{error}");
+            Error::new(ENETUNREACH, "the peer has no RoCE v2")
+        })
+    }
+
     /// Whether the process whose simulated card has `gid` still runs; None if that is not known.
     pub(crate) fn is_alive(&self, gid: Gid) -> Option<bool> {
-        let peer = bareverbs_sim::Peer::from_ip(gid.to_ip())?;
+        let peer = Peer::from_ip(gid.to_ip())?;
         self.member.as_ref()?.is_alive(peer).ok()
     }
 }

@@ -72,7 +72,9 @@ pub(super) fn from_environment() -> Result<(Core, Option<Arc<Member>>)> {
 }
 
 fn simulated() -> Result<(Core, Arc<Member>)> {
-    let member = Member::join(&MemberOptions::from_env()?)?;
+    let mut options = MemberOptions::from_env()?;
+    options.has_host_addresses = true;
+    let member = Member::join(&options)?;
     let addresses = [
         IpAddress::new(member.ipv4().into(), Member::IPV4_PREFIX).unique(),
         IpAddress::new(member.ipv6().into(), Member::IPV6_PREFIX).unique(),

@@ -2,7 +2,6 @@
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
-use core::mem::MaybeUninit;
 use core::ptr;
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -11,7 +10,7 @@ use std::sync::{Once, OnceLock};
 use std::thread;
 
 use bareverbs::hal::Notifier;
-use bareverbs_sim::Member;
+use bareverbs_sim::{Member, Undisturbed};
 
 use super::{Mutex, logging, open};
 use crate::abi::{EAGAIN, ENODEV};
@@ -73,7 +72,9 @@ pub(crate) fn device() -> Result<&'static Device> {
     if let Some(device) = process.device.get() {
         return Ok(device);
     }
-    let device = without_signals(start)?;
+    // The threads that this starts take none of the program's signals.
+    let _undisturbed = Undisturbed::begin();
+    let device = guarded(start)?;
     Ok(process.device.get_or_init(|| device))
 }
 
@@ -91,17 +92,13 @@ fn start() -> Result<&'static Device> {
     Ok(device)
 }
 
-/// The threads that `body` starts take none of the program's signals.
-fn without_signals<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    let (mut all, mut old) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), old.as_mut_ptr());
-        let outcome = guarded(body);
-        libc::pthread_sigmask(libc::SIG_SETMASK, old.as_ptr(), ptr::null_mut());
-        outcome
-    }
+/// The program has found nothing to do. A simulated card, unlike a real one, may need its CPU.
+/// Says whether that has taken any time.
+#[inline(never)]
+pub(crate) extern "C" fn idle() -> bool {
+    let device = process().and_then(|process| process.device.get());
+    let member = device.and_then(|device| device.host.member.as_ref());
+    member.is_some_and(|member| super::contain(|| Ok(member.idle())).unwrap_or(false))
 }
 
 /// Answers the fabric and delivers events, whatever the program does.

@@ -18,7 +18,8 @@ use crate::error::{Error, Result, ensure};
 
 /// The path that `attr` describes. On Ethernet that means asking for the neighbour's address.
 pub(super) fn to_path(device: &Device, attr: &ibv_ah_attr) -> Result<Path> {
-    device.wait_until(|core| resolve(core, attr))
+    let path = device.wait_until(|core| resolve(core, attr))?;
+    device.host.check_path(&path).map(|()| path)
 }
 
 fn resolve(core: &mut Core, attr: &ibv_ah_attr) -> Poll<Result<Path>> {

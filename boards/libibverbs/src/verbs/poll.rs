@@ -277,10 +277,9 @@ pub unsafe extern "C" fn ibv_poll_cq(cq: *mut ibv_cq, room: c_int, list: *mut ib
         match first {
             Some(true) if room == 1 => 1,
             Some(is_taken) => poll_any(cq, room, list, is_taken.into()),
-            None => {
-                sys::idle();
-                0
-            }
+            // A stale "empty" would let the program see a disconnection before earlier completions.
+            None if sys::idle() => poll_any(cq, room, list, 0),
+            None => 0,
         }
     }
 }

@@ -184,6 +184,86 @@ fn refusals_carry_the_reasons_that_linux_gives() {
     run(&["ib"], &[both]);
 }
 
+/// perftest's server starts to listen as its client connects, and the client dies of a refusal.
+#[test]
+fn a_server_that_listens_a_moment_late_gets_the_request() {
+    const PORTS: [(u32, &str); 3] = [
+        (RDMA_PS_TCP, "127.0.0.1:7000"),
+        (RDMA_PS_TCP, "127.0.0.1:7001"),
+        (RDMA_PS_UDP, "127.0.0.1:7002"),
+    ];
+    unsafe fn server() {
+        unsafe {
+            let channel = rdma_create_event_channel();
+            let listeners = PORTS.map(|(space, _)| new_id(channel, space));
+            // Its own card refuses for a port that is bound, and the client's for one that is not.
+            ok(rdma_bind_addr(listeners[0], at(PORTS[0].1)));
+            post("started");
+            for (listener, (_, address)) in listeners.into_iter().zip(PORTS) {
+                wait_for(address);
+                if listener != listeners[0] {
+                    ok(rdma_bind_addr(listener, at(address)));
+                }
+                ok(rdma_listen(listener, 0));
+                let (request, data) = expect(channel, RDMA_CM_EVENT_CONNECT_REQUEST, 0);
+                assert_eq!(request.listen_id, listener);
+                assert!(data.starts_with(b"early"));
+                Inbox::of(request.id);
+                ok(rdma_accept(request.id, &mut saying(b"late")));
+                if (*listener).qp_type == IBV_QPT_RC {
+                    expect(channel, RDMA_CM_EVENT_ESTABLISHED, 0);
+                }
+            }
+            wait_for("connected");
+        }
+    }
+    unsafe fn client() {
+        unsafe {
+            wait_for("started");
+            for (space, address) in PORTS {
+                let (channel, id) = routed(space, address);
+                Inbox::of(id);
+                ok(rdma_connect(id, &mut saying(b"early")));
+                assert!(!is_readable(channel, 50), "{address} refuses at once");
+                post(address);
+                let (_, data) = expect(channel, RDMA_CM_EVENT_ESTABLISHED, 0);
+                assert!(data.starts_with(b"late"));
+            }
+            post("connected");
+        }
+    }
+    run(&["ib", "roce2"], &[server, client]);
+}
+
+#[test]
+fn a_server_that_dies_before_it_listens_is_reported_as_absent() {
+    const ADDRESS: &str = "127.0.0.1:7000";
+    unsafe fn both() {
+        unsafe {
+            let server = libc::fork();
+            if server == 0 {
+                let id = new_id(rdma_create_event_channel(), RDMA_PS_TCP);
+                post("started");
+                wait_for("connecting");
+                ok(rdma_bind_addr(id, at(ADDRESS)));
+                // So the repeated request is unanswered when it dies.
+                libc::raise(libc::SIGSTOP);
+                libc::_exit(0);
+            }
+            wait_for("started");
+            let (channel, id) = routed(RDMA_PS_TCP, ADDRESS);
+            Inbox::of(id);
+            ok(rdma_connect(id, null_mut()));
+            post("connecting");
+            assert_eq!(libc::waitpid(server, null_mut(), libc::WUNTRACED), server);
+            is_readable(channel, 400);
+            ok(libc::kill(server, libc::SIGKILL));
+            expect(channel, RDMA_CM_EVENT_REJECTED, 8);
+        }
+    }
+    run(&["ib"], &[both]);
+}
+
 #[test]
 fn the_end_of_a_process_disconnects_its_peers_however_it_ends() {
     unsafe fn server() {

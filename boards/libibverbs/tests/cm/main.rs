@@ -7,5 +7,6 @@ mod channels;
 mod connections;
 mod datagrams;
 mod header;
+mod members;
 mod ports;
 mod support;

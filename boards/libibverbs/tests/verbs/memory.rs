@@ -149,3 +149,34 @@ fn a_bound_window_opens_its_part_and_keeps_its_region_busy() {
         assert_eq!(refused(ibv_alloc_mw(rig.pd, 3)), EINVAL);
     }
 }
+
+#[test]
+fn a_long_write_arrives_whole_or_fails_on_a_page_that_has_gone() {
+    const HALF: usize = 200_000;
+    const PAGE: usize = 1 << 16;
+    let mut memory = Vec::from_iter((0..2 * HALF).map(|index| (index % 251) as u8));
+    let start = memory.as_mut_ptr();
+    unsafe {
+        let rig = Rig::new();
+        let mr = made(ibv_reg_mr(rig.pd, start.cast(), 2 * HALF, RIGHTS));
+        let copy = || {
+            let [qp, _] = rig.pair(rig.sizes(IBV_QPT_RC));
+            let list = [(0, 70_001), (70_001, HALF - 70_001)].map(|(offset, length)| ibv_sge {
+                addr: start as u64 + offset,
+                length: length as u32,
+                lkey: (*mr).lkey,
+            });
+            let write = rdma(IBV_WR_RDMA_WRITE, start.add(HALF) as u64, (*mr).rkey);
+            rig.run(qp, write, &list).status
+        };
+        assert_eq!(copy(), IBV_WC_SUCCESS);
+        assert!(memory[..HALF] == memory[HALF..]);
+        for (half, status) in [(0, IBV_WC_LOC_PROT_ERR), (HALF, IBV_WC_REM_ACCESS_ERR)] {
+            let page = start.add(half + 1).map_addr(|at| at.next_multiple_of(PAGE));
+            assert_eq!(libc::mprotect(page.cast(), PAGE, libc::PROT_NONE), 0);
+            let outcome = copy();
+            libc::mprotect(page.cast(), PAGE, libc::PROT_READ | libc::PROT_WRITE);
+            assert_eq!(outcome, status);
+        }
+    }
+}

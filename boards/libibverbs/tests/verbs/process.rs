@@ -1,7 +1,7 @@
 //! Cancellation, `fork`, `exit` and the environment. A test that needs a process to itself has one.
 
 use std::env;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::process::{Command, Output};
 use std::time::Duration;
 
@@ -112,5 +112,38 @@ fn a_child_has_a_card_of_its_own_and_cannot_harm_its_parents() {
         assert_eq!(receive(b, 1, rig.sge(100, 8)), 0);
         rig.deliver(a, request(0, IBV_WR_SEND), &[rig.store(0, b"still")]);
         assert_eq!(&rig.load(100), b"still");
+    }
+}
+
+#[test]
+fn a_signal_handler_may_exit_while_its_thread_does_the_cards_work() {
+    extern "C" fn leave(_: c_int) {
+        unsafe { libc::exit(0) }
+    }
+    if !is_alone("a_signal_handler_may_exit") {
+        return;
+    }
+    // Each child is caught at another point.
+    for microseconds in [3000, 4000, 5000, 6000] {
+        let (child, mut status) = (unsafe { libc::fork() }, -1);
+        if child == 0 {
+            unsafe {
+                let rig = Rig::new();
+                let [qp, _] = rig.pair(rig.sizes(IBV_QPT_RC));
+                let write = rdma(IBV_WR_RDMA_WRITE, rig.sge(8, 8).addr, (*rig.mr).rkey);
+                let mut timer: libc::itimerval = std::mem::zeroed();
+                timer.it_value.tv_usec = microseconds;
+                libc::signal(libc::SIGALRM, leave as *const () as usize);
+                libc::setitimer(libc::ITIMER_REAL, &timer, null_mut());
+                loop {
+                    post(qp, write, &[rig.sge(0, 8)]);
+                    (0..64).for_each(|_| _ = ibv_poll_cq(rig.cq, 1, &mut ibv_wc::default()));
+                }
+            }
+        }
+        eventually(|| {
+            (unsafe { libc::waitpid(child, &mut status, libc::WNOHANG) } == child).then_some(())
+        });
+        assert_eq!(status, 0);
     }
 }

@@ -104,6 +104,48 @@ fn a_file_crosses_roce_and_a_shared_capture_holds_each_frame_once() {
 }
 
 #[test]
+fn long_writes_arrive_whole_over_a_lossy_fabric() {
+    let dir = tempdir().unwrap();
+    let (dir, mut bytes) = (dir.path(), vec![0; (2 << 20) + 12_345]);
+    fastrand::Rng::with_seed(2).fill(&mut bytes);
+    fs::write(dir.join("in"), &bytes).unwrap();
+    let receiver = Server::start(dir, "recv --out out");
+    finish(dir, "send in 127.0.0.1 --loss 0.02").unwrap();
+    assert!(receiver.succeeds());
+    assert!(fs::read(dir.join("out")).unwrap() == bytes);
+}
+
+#[test]
+fn a_server_without_roce_v2_is_named_to_a_client_that_speaks_it() {
+    let dir = tempdir().unwrap();
+    let server = Server::start(dir.path(), "ping --listen --link roce1");
+    for address in ["127.0.0.1", &server.address] {
+        let refusal = finish(dir.path(), &format!("ping {address} --link roce2")).unwrap_err();
+        assert!(refusal.contains("has only RoCE v1"), "{refusal}");
+    }
+}
+
+#[test]
+fn a_limit_that_keeps_a_member_from_its_peers_is_named() {
+    let dir = tempdir().unwrap();
+    let _server = Server::start(dir.path(), "ping --listen");
+    let mut client = Command::new("sh");
+    let script = r#"ulimit -f 100; exec "$0" ping --device sim 127.0.0.1"#;
+    client.args(["-c", script, env!("CARGO_BIN_EXE_bareverbs")]);
+    let client = client.env("TMPDIR", dir.path()).stderr(Stdio::piped());
+    let (mut client, mut line) = (client.spawn().unwrap(), String::new());
+    BufReader::new(client.stderr.take().unwrap())
+        .read_line(&mut line)
+        .unwrap();
+    client.kill().unwrap();
+    client.wait().unwrap();
+    assert!(
+        line.contains("cannot talk to another process") && line.contains("ulimit -f"),
+        "{line}"
+    );
+}
+
+#[test]
 fn perf_measures_between_two_processes() {
     let dir = tempdir().unwrap();
     let server = Server::start(dir.path(), "perf read-bw -n 20 --listen");
@@ -122,4 +164,22 @@ fn a_default_fabric_that_others_could_reach_is_refused() {
     fs::set_permissions(&fabric, fs::Permissions::from_mode(0o777)).unwrap();
     let refusal = finish(dir.path(), "ping 127.0.0.1").unwrap_err();
     assert!(refusal.contains("only you can use"), "{refusal}");
+}
+
+#[test]
+fn a_command_that_cannot_start_leaves_an_old_capture() {
+    let dir = tempdir().unwrap();
+    let dir = dir.path();
+    fs::write(dir.join("old"), "precious").unwrap();
+    let _holder = Server::start(dir, "recv --out out");
+    for (arguments, cause) in [
+        ("ping 127.0.0.1 --fabric old", "cannot join the fabric"),
+        ("recv --out out", "cannot listen on port"),
+        ("recv --out absent/out", "cannot write"),
+        ("send absent 127.0.0.1", "cannot read"),
+    ] {
+        let refusal = finish(dir, &format!("{arguments} --pcap old")).unwrap_err();
+        assert!(refusal.contains(cause), "{arguments}: {refusal}");
+        assert_eq!(fs::read(dir.join("old")).unwrap(), b"precious");
+    }
 }

@@ -169,6 +169,8 @@ fn what_cannot_work_is_refused_before_a_card_is_looked_for() {
             "crosses no router",
         ),
         ("ping 10.0.0.2", "with --ip"),
+        ("ping 127.0.0.1", "only with --device sim"),
+        ("ping localhost", "names are not looked up"),
         ("perf send-lat [fd00::2]:9 --ip 10.0.0.1/24", "with --ip"),
         ("ping 224.0.0.1 --ip 10.0.0.1/24", "no other host's address"),
         ("send - fe80::1 --mode 4755", "up to 777"),
@@ -187,9 +189,17 @@ fn what_cannot_work_is_refused_before_a_card_is_looked_for() {
         ),
     ] {
         let words: Vec<_> = arguments.split(' ').chain(["-d", "fffe:ff:1f.7"]).collect();
-        let (succeeded, _, errors) = bareverbs(&words);
+        let output = Command::new(env!("CARGO_BIN_EXE_bareverbs"))
+            .args(words)
+            .output()
+            .unwrap();
+        let errors = String::from_utf8(output.stderr).unwrap();
+        // Only what depends on the machine is no mistake on the command line.
+        let is_mistake = !["cannot read", "cannot write", "no PCI"]
+            .iter()
+            .any(|it| cause.starts_with(it));
         assert!(
-            !succeeded && errors.contains(cause),
+            output.status.code() == Some(1 + i32::from(is_mistake)) && errors.contains(cause),
             "{arguments}: {errors}"
         );
     }

@@ -120,8 +120,12 @@ fn bad_options_name_the_cause_and_leave_files_as_they_were() {
         ("--socket a --netdev n", "--netdev carries Ethernet"),
         ("--socket a --loss NaN", "not a fraction"),
         (
-            "--socket a --pcap missing/cable.pcap",
+            "--socket a --report taken --pcap missing/cable.pcap",
             "cannot create missing/cable.pcap",
+        ),
+        (
+            "--socket a --trace-commands taken --report missing/report",
+            "cannot create missing/report",
         ),
     ] {
         let output = start(dir.path(), options).wait_with_output().unwrap();
@@ -148,7 +152,7 @@ fn a_fabric_that_cannot_be_built_is_refused_with_the_cause() {
         let dir = tempfile::tempdir().unwrap();
         let sim = start(dir.path(), &format!("--socket a {options}"));
         let output = sim.wait_with_output().unwrap();
-        assert!(!output.status.success());
+        assert_eq!(output.status.code(), Some(2));
         assert!(errors(&output).contains(cause), "{}", errors(&output));
     }
 }

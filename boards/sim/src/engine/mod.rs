@@ -54,6 +54,7 @@ pub(crate) struct Engine {
     outbox: Outbox,
     doorbells: Doorbells,
     watch: Watch,
+    spare_burst: Vec<u8>,
 }
 
 /// Everything that a QP works with, apart from other QPs.
@@ -65,6 +66,8 @@ struct Cx<'a> {
     agenda: &'a mut Agenda,
     outbox: &'a mut Outbox,
     watch: &'a mut Watch,
+    /// The buffer of the last burst of DMA. A new one each time would grow and shrink the heap.
+    spare_burst: &'a mut Vec<u8>,
 }
 
 impl Engine {
@@ -77,6 +80,7 @@ impl Engine {
             agenda,
             outbox,
             watch,
+            spare_burst,
             ..
         } = self;
         (
@@ -89,6 +93,7 @@ impl Engine {
                 agenda,
                 outbox,
                 watch,
+                spare_burst,
             },
         )
     }

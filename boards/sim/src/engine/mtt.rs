@@ -88,7 +88,13 @@ impl PageList {
     ) -> Result<(), Unreachable> {
         let mut done = 0;
         while done < len {
-            let (address, left) = self.locate(chip, offset.saturating_add(done as u64))?;
+            let (address, mut left) = self.locate(chip, offset.saturating_add(done as u64))?;
+            while left < ((len - done) as u64).min(chip.host.burst_bytes().into()) {
+                match self.locate(chip, offset.saturating_add(done as u64 + left))? {
+                    (next, more) if Some(next) == address.checked_add(left) => left += more,
+                    _ => break,
+                }
+            }
             let end = done + left.min((len - done) as u64) as usize;
             visit(chip, address, done..end)?;
             done = end;

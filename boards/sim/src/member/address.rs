@@ -92,6 +92,14 @@ impl Peer {
     pub fn ipv6(self) -> Ipv6Addr {
         Ipv6Addr::from_bits(IPV6_NETWORK.to_bits() | u128::from(self.0))
     }
+
+    /// Whichever of those two has the IP version of `other`.
+    pub fn ip_like(self, other: IpAddr) -> IpAddr {
+        match other {
+            IpAddr::V4(_) => self.ipv4().into(),
+            IpAddr::V6(_) => self.ipv6().into(),
+        }
+    }
 }
 
 #[test]

@@ -10,11 +10,14 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::process;
+
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::address::{NUMBERS, Peer};
 use super::failed;
+use super::fork::Uninherited;
 use crate::LinkLayer;
+use crate::layout::layout;
 
 const LOCKS: &str = "locks";
 /// Linux's default for `ip_local_port_range`.
@@ -38,7 +41,7 @@ pub(super) fn private_fabric() -> io::Result<PathBuf> {
 
 /// One opening of the file of locks. Its locks conflict with those of any other.
 #[derive(Debug)]
-struct Locks(File);
+struct Locks(Uninherited<File>);
 
 impl Locks {
     fn control(&self, command: i32, kind: i32, range: Range<i64>) -> io::Result<libc::flock> {
@@ -89,7 +92,6 @@ pub struct PortClaim {
     locks: Locks,
     range: Range<i64>,
     port: u16,
-    process: u32,
 }
 
 impl PortClaim {
@@ -101,11 +103,21 @@ impl PortClaim {
 
 impl Drop for PortClaim {
     fn drop(&mut self) {
-        // Closing is not enough while a forked child has the descriptor too.
-        if process::id() == self.process {
-            self.locks.unlock(self.range.clone());
-        }
+        // Closing is not enough while a child that is being started has the descriptor too.
+        self.locks.unlock(self.range.clone());
     }
+}
+
+layout! {
+    /// What others may need to know of a member. The file of locks has one at each LID.
+    pub(super) struct Traits[2] {
+        0 => lacks_roce_v2: u8,
+        1 => has_host_addresses: u8,
+    }
+}
+
+fn traits_offset(peer: Peer) -> u64 {
+    u64::from(peer.lid()) * size_of::<Traits>() as u64
 }
 
 /// A member's place in a fabric.
@@ -118,13 +130,16 @@ pub(super) struct Directory {
 
 impl Directory {
     /// Takes a free number in `fabric`, and listens under it.
-    pub(super) fn join(fabric: &Path, layer: LinkLayer) -> io::Result<(Self, UnixListener)> {
+    pub(super) fn join(
+        fabric: &Path,
+        layer: LinkLayer,
+    ) -> io::Result<(Self, Uninherited<UnixListener>)> {
         // Cards of different link layers cannot talk, so they share no ports either.
         let path = std::path::absolute(fabric)?.join(match layer {
             LinkLayer::InfiniBand => "infiniband",
             LinkLayer::Ethernet => "ethernet",
         });
-        fs::create_dir_all(&path)?;
+        fs::create_dir_all(&path).map_err(|error| dangling_link(&path).unwrap_or(error))?;
         let locks = open_locks(&path)?;
         let directory = Self {
             own: take_number(&locks)?,
@@ -133,7 +148,7 @@ impl Directory {
             path,
         };
         directory.remove_the_dead()?;
-        let listener = UnixListener::bind(directory.socket(directory.own))?;
+        let listener = Uninherited::open(|| UnixListener::bind(directory.socket(directory.own)))?;
         Ok((directory, listener))
     }
 
@@ -177,12 +192,7 @@ impl Directory {
         for port in ports.cycle().skip(skipped).take(count) {
             let range = port_range(space, port, self.own);
             if locks.try_lock(range.clone())? {
-                return Ok(PortClaim {
-                    locks,
-                    range,
-                    port,
-                    process: process::id(),
-                });
+                return Ok(PortClaim { locks, range, port });
             }
         }
         Err(io::Error::from_raw_os_error(libc::EADDRINUSE))
@@ -190,6 +200,17 @@ impl Directory {
 
     pub(super) fn is_alive(&self, peer: Peer) -> io::Result<bool> {
         Ok(peer == self.own || self.locks.holder(seat_range(peer))?.is_some())
+    }
+
+    pub(super) fn publish(&self, traits: Traits) -> io::Result<()> {
+        (self.locks.0).write_all_at(traits.as_bytes(), traits_offset(self.own))
+    }
+
+    /// None unless `peer` is alive.
+    pub(super) fn traits(&self, peer: Peer) -> Option<Traits> {
+        let (mut traits, offset) = (Traits::new_zeroed(), traits_offset(peer));
+        (self.locks.0.read_exact_at(traits.as_mut_bytes(), offset)).ok()?;
+        self.is_alive(peer).ok()?.then_some(traits)
     }
 
     pub(super) fn find_port(&self, space: u16, port: u16) -> io::Result<Option<Peer>> {
@@ -207,11 +228,19 @@ impl Drop for Directory {
 fn open_locks(folder: &Path) -> io::Result<Locks> {
     let mut options = File::options();
     options.read(true).write(true).create(true).truncate(false);
-    options.open(folder.join(LOCKS)).map(Locks)
+    Uninherited::open(|| options.open(folder.join(LOCKS))).map(Locks)
+}
+
+/// The kernel says of a link to nothing only that it exists.
+fn dangling_link(path: &Path) -> Option<io::Error> {
+    let link = (path.ancestors()).find(|it| it.is_symlink() && !it.exists())?;
+    let target = link.read_link().ok()?;
+    let why = format!("{link:?} is a link to {target:?}, which does not exist");
+    Some(io::Error::new(ErrorKind::NotFound, why))
 }
 
 /// Numbers are handed out in a circle, so that what peers remember of a member that has gone is
-/// not taken for a new one's. The file's content says where to start, and may be anything.
+/// not taken for a new one's. The file's first bytes say where to start, and may be anything.
 fn take_number(locks: &Locks) -> io::Result<Peer> {
     let mut last = [0; 2];
     locks.0.read_at(&mut last, 0)?;

@@ -3,8 +3,10 @@
 
 mod address;
 mod directory;
+mod fork;
 mod manager;
 mod options;
+mod ring;
 mod stream;
 mod switch;
 mod uplink;
@@ -19,8 +21,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub use address::Peer;
-use directory::Directory;
 pub use directory::PortClaim;
+use directory::{Directory, Traits};
 pub use options::MemberOptions;
 use stream::{Greeting, LONGEST_STALL};
 use switch::Switch;
@@ -28,7 +30,9 @@ use uplink::{Reporter, Uplink};
 use zerocopy::FromZeros;
 
 use crate::fabric::Capture;
+use crate::profile::Feature;
 use crate::rng::Rng;
+use crate::wire::Frame;
 use crate::{Host, SimCard, SimPlatform, Simulation, Violation};
 
 /// A simulated card in this process, on a fabric that it shares with other processes.
@@ -51,8 +55,8 @@ fn failed(action: &str, path: &Path) -> impl FnOnce(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{action} {path:?}: {error}"))
 }
 
-fn print(violation: &Violation) {
-    let line = format!("bareverbs: the simulated card saw a rule broken: {violation}\n");
+fn print(news: fmt::Arguments<'_>) {
+    let line = format!("bareverbs: the simulated card {news}\n");
     _ = rustix::io::write(io::stderr().as_fd(), line.as_bytes());
 }
 
@@ -82,12 +86,21 @@ impl Member {
         let simulation = Simulation::try_real_time(entropy())?;
         let model = own.model(options.card).with_link(options.link);
         let card = simulation.add_card_with(model, Host::default());
+        directory.publish(Traits {
+            lacks_roce_v2: (card.with(|card| !card.chip.profile.has(Feature::RoceV2))).into(),
+            has_host_addresses: options.has_host_addresses.into(),
+            ..FromZeros::new_zeroed()
+        })?;
         let tap = simulation.add_tap(options.link);
         simulation.connect(&card, tap);
-        let reporter: Reporter = Arc::new(Mutex::new(Box::new(print)));
+        let report = |violation: &Violation| print(format_args!("saw a rule broken: {violation}"));
+        let reporter: Reporter = Arc::new(Mutex::new(Box::new(report)));
         simulation.attach(Uplink {
             own,
-            layer: options.link,
+            arrival: Frame {
+                layer: options.link,
+                bytes: Vec::new(),
+            },
             card: card.port(1).node,
             tap: tap.node,
             switch,
@@ -169,7 +182,35 @@ impl Member {
         self.directory.is_alive(peer)
     }
 
-    /// Waits until what the card has sent is out of this process, as it must be before `exit`.
+    /// Fails if the card of `peer` would drop RoCE v2 packets in silence.
+    pub fn ensure_roce_v2(&self, peer: Peer) -> io::Result<()> {
+        if (self.directory.traits(peer)).is_none_or(|it| it.lacks_roce_v2 == 0) {
+            return Ok(());
+        }
+        let ip = peer.ipv4();
+        let why = format!("the card of {ip} has only RoCE v1, and this end speaks RoCE v2");
+        let cure = "give both the same --link";
+        Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            format!("{why}; {cure}"),
+        ))
+    }
+
+    /// Whether `peer` joined with [`MemberOptions::has_host_addresses`].
+    #[doc(hidden)]
+    pub fn has_host_addresses(&self, peer: Peer) -> bool {
+        (self.directory.traits(peer)).is_some_and(|it| it.has_host_addresses != 0)
+    }
+
+    /// For a program to call each time it finds a completion queue empty. Now and then that does
+    /// the card's work, for which the card's own thread may find no CPU while programs spin. If it says
+    /// so, the program is to look again.
+    #[doc(hidden)]
+    pub fn idle(&self) -> bool {
+        self.card.idle()
+    }
+
+    /// Waits for peers whose slowness holds up the card, so that it can send its last before `exit`.
     /// Dropping the member does so too.
     pub fn flush(&self) {
         let deadline = Instant::now() + LONGEST_STALL;

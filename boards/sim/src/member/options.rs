@@ -21,6 +21,10 @@ pub struct MemberOptions {
     pub loss: f64,
     /// A capture to which its frames are added. Members may share one.
     pub pcap: Option<PathBuf>,
+    /// Its listeners take requests that name an address of the host's, as librdmacm's do and a
+    /// node's do not.
+    #[doc(hidden)]
+    pub has_host_addresses: bool,
 }
 
 impl Default for MemberOptions {
@@ -31,6 +35,7 @@ impl Default for MemberOptions {
             link: LinkLayer::InfiniBand,
             loss: 0.0,
             pcap: None,
+            has_host_addresses: false,
         }
     }
 }
@@ -77,6 +82,7 @@ impl MemberOptions {
             link,
             loss: loss.unwrap_or(0.0),
             pcap: path("BAREVERBS_PCAP"),
+            ..Self::default()
         })
     }
 }

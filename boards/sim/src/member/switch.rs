@@ -2,24 +2,27 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::convert::Infallible;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::net::accept_with;
 use zerocopy::FromBytes;
 
 use super::address::{MANAGER_LID, Peer};
 use super::directory::Directory;
-use super::stream::{BATCH_BYTES, Greeting, Receiver, SOCKET_FLAGS, Sender};
+use super::fork::Uninherited;
+use super::stream::{Greeting, Receiver, SOCKET_FLAGS, Sender, Socket, answer_bell};
 use crate::LinkLayer;
 use crate::wire::{Frame, Lrh, MULTICAST_LIDS, ethernet};
 
-/// What an event is about: the listener, a receiver by its descriptor, or a sender by its LID.
+/// What an event is about: the listener, a sender by its LID, or a receiver.
 const LISTENER: u64 = u64::MAX;
-const RECEIVER: u64 = 1 << 32;
+const FIRST_RECEIVER: u64 = 1 << 32;
 const EVENTS_AT_ONCE: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,24 +54,26 @@ pub(super) struct Switch {
     pub(super) events: Arc<OwnedFd>,
     pub(super) greeting: Greeting,
     directory: Arc<Directory>,
-    listener: UnixListener,
+    listener: Uninherited<UnixListener>,
     senders: BTreeMap<Peer, Sender>,
     receivers: BTreeMap<u64, Receiver>,
     /// The other members, if the folder has been read since the last flush.
     others: Option<Vec<Peer>>,
+    /// The kinds of trouble that have been reported.
+    troubles: Vec<ErrorKind>,
 }
 
 impl Switch {
     pub(super) fn new(
         directory: Arc<Directory>,
-        listener: UnixListener,
+        listener: Uninherited<UnixListener>,
         greeting: Greeting,
     ) -> io::Result<Self> {
         let events = epoll::create(CreateFlags::CLOEXEC)?;
         listener.set_nonblocking(true)?;
         // By edge, or a process that is out of descriptors would be woken without end.
         let flags = EventFlags::IN | EventFlags::ET;
-        epoll::add(&events, &listener, EventData::new_u64(LISTENER), flags)?;
+        epoll::add(&events, &*listener, EventData::new_u64(LISTENER), flags)?;
         Ok(Self {
             events: Arc::new(events),
             greeting,
@@ -77,21 +82,22 @@ impl Switch {
             senders: BTreeMap::new(),
             receivers: BTreeMap::new(),
             others: None,
+            troubles: Vec::new(),
         })
     }
 
-    /// Queues a frame for `peer`. As on any fabric, one for a port that is not there is lost.
+    /// Sends a frame to `peer`. As on any fabric, one for a port that is not there is lost.
     pub(super) fn forward(&mut self, peer: Peer, frame: &[u8]) {
         let sender = match self.senders.entry(peer) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let token = EventData::new_u64(peer.lid().into());
-                let made = Sender::connect(&self.directory.socket(peer), &self.greeting);
-                let watch =
-                    |it: &Sender| epoll::add(&self.events, &it.socket, token, EventFlags::HUP);
-                match made.ok().filter(|sender| watch(sender).is_ok()) {
-                    Some(sender) => entry.insert(sender),
-                    None => return,
+                let watched =
+                    |it: Sender| watch(&self.events, &it.socket, peer.lid().into()).map(|()| it);
+                match Sender::connect(&self.directory.socket(peer), &self.greeting)
+                    .and_then(watched)
+                {
+                    Ok(made) => entry.insert(made),
+                    Err(error) => return self.complain(error),
                 }
             }
         };
@@ -106,88 +112,102 @@ impl Switch {
         self.others = Some(others);
     }
 
-    pub(super) fn has_a_batch(&self) -> bool {
-        (self.senders.values()).any(|it| it.queued() >= BATCH_BYTES / 2 && !it.is_blocked())
-    }
-
-    /// Writes what the peers' sockets take, and says whether the card is to wait for one of them.
+    /// Wakes the peers that have frames to read, and says whether the card is to wait for one.
     pub(super) fn flush(&mut self) -> bool {
         self.others = None;
-        self.senders.retain(|peer, sender| {
-            let was_blocked = sender.is_blocked();
-            if sender.queued() > 0 && sender.flush().is_err() {
-                _ = epoll::delete(&self.events, &sender.socket);
-                return false;
-            }
-            if sender.is_blocked() != was_blocked {
-                let token = EventData::new_u64(peer.lid().into());
-                let wanted = if was_blocked {
-                    EventFlags::HUP
-                } else {
-                    EventFlags::OUT
-                };
-                _ = epoll::modify(&self.events, &sender.socket, token, wanted);
-            }
-            true
-        });
-        self.senders.values().any(Sender::pushes_back)
+        (self.senders.values_mut()).fold(false, |waits, sender| sender.flush() | waits)
     }
 
     pub(super) fn a_peer_is_late(&mut self) -> bool {
         self.senders.values_mut().any(Sender::is_late)
     }
 
-    /// Hands over frames that have arrived, a bounded number of them.
-    pub(super) fn receive(&mut self, mut take: impl FnMut(&Greeting, &[u8])) {
+    /// Whether frames have arrived, or a full ring has room.
+    pub(super) fn has_news(&self) -> bool {
+        self.receivers.values().any(Receiver::has_news)
+            || self.senders.values().any(Sender::has_news)
+    }
+
+    /// Has later news make [`Self::events`] readable, or not.
+    pub(super) fn want_bells(&self, wanted: bool) {
+        self.receivers.values().for_each(|it| it.want_bell(wanted));
+        self.senders.values().for_each(|it| it.want_bell(wanted));
+    }
+
+    /// Hands over a batch of frames from each member, each in `frame`.
+    pub(super) fn receive(&mut self, frame: &mut Frame, mut take: impl FnMut(&Greeting, &Frame)) {
+        self.receivers.retain(|_, receiver| {
+            let heard = receiver.read(frame, &mut take).and_then(Peer::from_lid);
+            if let Some(sender) = heard.and_then(|peer| self.senders.get_mut(&peer)) {
+                sender.note_heard();
+            }
+            receiver.socket.is_some() || receiver.has_news()
+        });
+    }
+
+    /// Sees to members that come, ring or go.
+    pub(super) fn attend(&mut self) {
         let mut events = [std::mem::MaybeUninit::uninit(); EVENTS_AT_ONCE];
         let at_once = Some(&Timespec::default());
         let Ok((events, _)) = epoll::wait(&self.events, &mut events, at_once) else {
             return;
         };
-        for &mut epoll::Event { flags, data, .. } in events {
-            match data.u64() {
-                LISTENER => self.accept(),
-                token if token & RECEIVER != 0 => self.read(token, &mut take),
-                lid if flags.intersects(EventFlags::HUP | EventFlags::ERR) => {
-                    let gone = Peer::from_lid(lid as u16).and_then(|it| self.senders.remove(&it));
-                    _ = gone.map(|sender| epoll::delete(&self.events, &sender.socket));
-                }
-                // There is room for the next flush.
-                _ => {}
-            }
-        }
-    }
-
-    fn accept(&mut self) {
-        while let Ok(socket) = rustix::net::accept_with(&self.listener, SOCKET_FLAGS) {
-            let token = RECEIVER | socket.as_raw_fd() as u64;
-            if epoll::add(
-                &self.events,
-                &socket,
-                EventData::new_u64(token),
-                EventFlags::IN,
-            )
-            .is_ok()
+        for token in events.iter().map(|&epoll::Event { data, .. }| data.u64()) {
+            if token == LISTENER {
+                let Err(error) = self.accept();
+                self.complain(error);
+            } else if let Some(receiver) = self.receivers.get_mut(&token) {
+                receiver
+                    .attend()
+                    .unwrap_or_else(|error| self.complain(error));
+            } else if let Some(peer) = token.try_into().ok().and_then(Peer::from_lid)
+                && (self.senders.get(&peer)).is_some_and(|it| !answer_bell(&it.socket))
             {
-                self.receivers.insert(token, Receiver::new(socket));
+                self.senders.remove(&peer);
             }
+        }
+        (self.receivers).retain(|_, it| it.socket.is_some() || it.has_news());
+    }
+
+    /// Accepts until that fails, as it does when nobody else is waiting.
+    fn accept(&mut self) -> io::Result<Infallible> {
+        loop {
+            let socket = Socket::open(|| accept_with(&*self.listener, SOCKET_FLAGS))?;
+            let token = (self.receivers.last_key_value()).map_or(FIRST_RECEIVER, |it| it.0 + 1);
+            watch(&self.events, &socket, token)?;
+            let mut receiver = Receiver::new(socket);
+            receiver
+                .attend()
+                .unwrap_or_else(|error| self.complain(error));
+            self.receivers.insert(token, receiver);
         }
     }
 
-    fn read(&mut self, token: u64, take: impl FnMut(&Greeting, &[u8])) {
-        let Some(receiver) = self.receivers.get_mut(&token) else {
-            return;
-        };
-        if receiver.read(take).is_err() {
-            // Closing would not end the watch while a forked child has the socket too.
-            _ = epoll::delete(&self.events, &receiver.socket);
-            self.receivers.remove(&token);
-        } else if let Some(peer) = receiver
-            .greeting
-            .and_then(|it| Peer::from_lid(it.lid.get()))
-            && let Some(sender) = self.senders.get_mut(&peer)
-        {
-            sender.note_heard();
+    /// Says once why frames are lost, unless a member is only absent or busy. The program itself
+    /// will see nothing but a peer that does not answer.
+    fn complain(&mut self, error: io::Error) {
+        use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, WouldBlock};
+        let kind = error.kind();
+        let is_usual = [
+            BrokenPipe,
+            ConnectionRefused,
+            ConnectionReset,
+            NotFound,
+            WouldBlock,
+        ]
+        .contains(&kind);
+        if !is_usual && !self.troubles.contains(&kind) {
+            self.troubles.push(kind);
+            super::print(format_args!("cannot talk to another process: {error}"));
         }
     }
+}
+
+fn watch(events: &OwnedFd, socket: &Socket, token: u64) -> io::Result<()> {
+    Ok(epoll::add(
+        events,
+        &**socket,
+        EventData::new_u64(token),
+        EventFlags::IN,
+    )?)
 }

@@ -12,13 +12,14 @@ use crate::fabric::Capture;
 use crate::rng::Rng;
 use crate::simulation::Outside;
 use crate::wire::Frame;
-use crate::{Direction, Fabric, LinkLayer, NodeId, PortState, Violation};
+use crate::{Direction, Fabric, NodeId, PortState, Violation};
 
 pub(super) type Reporter = Arc<Mutex<Box<dyn FnMut(&Violation) + Send>>>;
 
 pub(super) struct Uplink {
     pub(super) own: Peer,
-    pub(super) layer: LinkLayer,
+    /// The last frame to arrive.
+    pub(super) arrival: Frame,
     pub(super) card: NodeId,
     pub(super) tap: NodeId,
     pub(super) switch: Switch,
@@ -63,18 +64,32 @@ impl Outside for Uplink {
         self.switch.events.clone()
     }
 
+    fn attend(&mut self) {
+        self.switch.attend();
+    }
+
+    fn has_news(&self) -> bool {
+        self.switch.has_news()
+    }
+
+    fn want_bells(&self, wanted: bool) {
+        self.switch.want_bells(wanted);
+    }
+
     fn receive(&mut self, fabric: &mut Fabric) {
-        let own = self.switch.greeting;
-        self.switch.receive(|sender, bytes| {
-            let frame = Frame {
-                layer: self.layer,
-                bytes: bytes.into(),
-            };
+        // Frames go to the card one by one, in one buffer. Queued on the cable, a batch of them
+        // would grow and shrink the heap each time.
+        let (own, now, card) = (
+            self.switch.greeting,
+            fabric.now(),
+            fabric.card_mut(self.card),
+        );
+        self.switch.receive(&mut self.arrival, |sender, frame| {
             if sender.capture != own.capture {
-                record(&mut self.capture, Direction::Backward, &frame);
+                record(&mut self.capture, Direction::Backward, frame);
             }
             if sender.loses_frames != 0 || !self.rng.chance(self.loss) {
-                fabric.tap_send(self.tap, frame);
+                card.receive(now, 1, frame);
             }
         });
     }
@@ -83,22 +98,24 @@ impl Outside for Uplink {
         // A process that waits for a CPU, this one or a peer, is not a packet that was lost.
         let timer = fabric.card_mut(self.card).next_timer();
         if timer.is_some_and(|timer| timer <= due) {
-            self.receive(fabric);
+            self.attend();
+            if self.has_news() {
+                self.receive(fabric);
+                // The answer may be behind what has been read.
+                due = fabric.now();
+            }
             fabric.card_mut(self.card).chip.peer_is_late = self.switch.a_peer_is_late();
-            due = fabric.next_deadline().map_or(due, |next| next.min(due));
         }
         fabric.step(due);
         self.collect(fabric);
         let card = fabric.card_mut(self.card);
-        if self.switch.has_a_batch() {
-            card.chip.cable_is_full = self.switch.flush();
-        }
+        card.chip.cable_is_full = self.switch.flush();
         if card.port_state(1) == Some(PortState::Init) {
             manager::activate(card, self.own).expect("a port in INIT takes a LID");
         }
     }
 
-    fn send(&mut self, fabric: &mut Fabric) -> Option<Duration> {
+    fn finish(&mut self, fabric: &mut Fabric) -> Option<Duration> {
         let card = fabric.card_mut(self.card);
         card.chip.cable_is_full = self.switch.flush();
         let reported = std::mem::replace(&mut self.violations_reported, card.violations().len());

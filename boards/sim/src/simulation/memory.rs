@@ -17,6 +17,8 @@ const GUARD: u64 = 4096;
 /// How far off a host with [`Breach::WrongPayloadAddresses`] is.
 const ADDRESS_ERROR: u64 = 1 << 52;
 const DIRT: u8 = 0xa5;
+/// Each access to memory that is doubted takes a system call. A multiple of every MTU.
+const BURST_BYTES: u32 = 64 << 10;
 
 /// What a host has handed out and not got back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -204,7 +206,11 @@ impl Memory {
         let end = start
             .checked_add(memory.len())
             .ok_or(Error::NotMapped { address: start })?;
-        pages::check(start..end, access)?;
+        match pages::check(start..end, access) {
+            // There is no descriptor free to ask with, or no /proc. Each access is checked anyway.
+            Err(Error::OutOfReach { .. }) if self.host.doubts_pins => {}
+            checked => checked?,
+        }
         let mut runs = Vec::new();
         let mut cpu = start;
         while cpu < end {
@@ -427,6 +433,14 @@ impl HostMemory for Memory {
 
     fn is_mapped(&self, address: u64, len: u64) -> bool {
         usize::try_from(len).is_ok_and(|len| self.translate(address, len, true).is_ok())
+    }
+
+    fn burst_bytes(&self) -> u32 {
+        if self.host.doubts_pins {
+            BURST_BYTES
+        } else {
+            0
+        }
     }
 
     fn was_taken_away(&self, address: u64) -> bool {

@@ -12,6 +12,7 @@ mod pages;
 mod platform;
 mod real_time;
 mod turns;
+mod undisturbed;
 mod world;
 
 use std::fmt;
@@ -32,6 +33,7 @@ pub use platform::SimPlatform;
 pub(crate) use real_time::Outside;
 use real_time::{Pacer, Worker};
 use turns::Cause;
+pub use undisturbed::Undisturbed;
 use world::{IDLE_STEP, Shared};
 
 use crate::{Card, CardType, LinkLayer, Model, NodeId, Plug, Report, Violation};

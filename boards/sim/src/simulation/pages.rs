@@ -103,13 +103,29 @@ pub(super) unsafe fn try_copy(from: usize, to: usize, len: usize) -> bool {
     });
     // SAFETY: the caller's promise; the kernel checks both ranges.
     #[cfg(target_os = "linux")]
-    match unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) } {
+    match unsafe { libc::process_vm_readv(own_process(), &to, 1, &from, 1, 0) } {
         // A sandbox forbids the call.
         -1 if std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT) => {}
         copied => return copied == len as isize,
     }
     // SAFETY: the caller's promise.
     unsafe { copy_through_pipe(from, to) }
+}
+
+/// Asking for each copy would double the system calls. A forked child forgets the answer.
+#[cfg(target_os = "linux")]
+fn own_process() -> libc::pid_t {
+    use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+    static KNOWN: AtomicI32 = AtomicI32::new(0);
+    extern "C" fn forget() {
+        KNOWN.store(0, Relaxed);
+    }
+    if KNOWN.load(Relaxed) == 0 {
+        // SAFETY: the handler only touches an atomic.
+        unsafe { libc::pthread_atfork(None, None, Some(forget)) };
+        KNOWN.store(std::process::id().cast_signed(), Relaxed);
+    }
+    KNOWN.load(Relaxed)
 }
 
 /// # Safety

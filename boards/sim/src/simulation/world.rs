@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread};
 use std::time::Duration;
@@ -13,6 +14,7 @@ use super::clock::WallClock;
 use super::machine::Machine;
 use super::real_time::Pacer;
 use super::turns::{Cause, Rota, Turns};
+use super::undisturbed::Undisturbed;
 use crate::rng::Rng;
 use crate::{Fabric, NodeId};
 
@@ -107,17 +109,21 @@ impl World {
 
 pub(super) struct Shared {
     world: Mutex<World>,
+    /// How many threads wait for it.
+    waiting: AtomicUsize,
     pub(super) rota: Arc<Rota>,
     /// Only in real time.
     pub(super) clock: Option<WallClock>,
     /// In real time, the cards' thread has had a turn.
-    pub(super) worked: Condvar,
+    pub(super) worked: (Mutex<()>, Condvar),
 }
 
 /// The world at the present time. In real time, what an access makes due is done when this ends.
 pub(super) struct Locked<'a> {
     world: MutexGuard<'a, World>,
     clock: Option<&'a WallClock>,
+    /// A handler that called `exit` would wait for its own thread's lock. Dropped after that lock.
+    _undisturbed: Option<Undisturbed>,
 }
 
 impl Deref for Locked<'_> {
@@ -161,24 +167,39 @@ impl Shared {
             rota: world.rota.clone(),
             world: Mutex::new(world),
             clock,
-            worked: Condvar::new(),
+            waiting: AtomicUsize::new(0),
+            worked: Default::default(),
         }
     }
 
     /// A test that has panicked still drops its devices, so poison is ignored.
     pub(super) fn lock_as_it_is(&self) -> MutexGuard<'_, World> {
-        self.world.lock().unwrap_or_else(PoisonError::into_inner)
+        self.world.try_lock().unwrap_or_else(|refusal| {
+            // A poisoned one holds the lock.
+            drop(refusal);
+            self.waiting.fetch_add(1, Relaxed);
+            let world = self.world.lock().unwrap_or_else(PoisonError::into_inner);
+            self.waiting.fetch_sub(1, Relaxed);
+            world
+        })
+    }
+
+    /// Whether another thread waits for the lock.
+    pub(super) fn is_wanted(&self) -> bool {
+        self.waiting.load(Relaxed) != 0
     }
 
     pub(super) fn lock(&self) -> Locked<'_> {
+        let _undisturbed = self.clock.as_ref().map(|_| Undisturbed::begin());
         let (mut guard, clock) = (self.lock_as_it_is(), self.clock.as_ref());
         let world = &mut *guard;
         if let (Some(pacer), Some(clock)) = (&mut world.pacer, clock) {
-            pacer.catch_up(&mut world.fabric, clock);
+            pacer.prepare(&mut world.fabric, clock);
         }
         Locked {
             world: guard,
             clock,
+            _undisturbed,
         }
     }
 
@@ -202,7 +223,8 @@ impl Shared {
     pub(super) fn pause(&self, until: Instant, cause: Cause) {
         if self.clock.is_some() {
             let nap = self.shorten(until).min(NAP);
-            return drop(self.worked.wait_timeout(self.lock_as_it_is(), nap));
+            let alone = self.worked.0.lock().unwrap_or_else(PoisonError::into_inner);
+            return drop(self.worked.1.wait_timeout(alone, nap));
         }
         let paused = self.rota.with(|turns| {
             turns

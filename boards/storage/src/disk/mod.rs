@@ -19,6 +19,10 @@ use crate::{Error, Info, Options, Url};
 
 /// The least time from one attempt to connect to the next.
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(250);
+/// The same while the target is still busy with the last session.
+const FENCE_INTERVAL: Duration = Duration::from_secs(1);
+/// The least time that an attempt gets, since tgtd crashes if one is withdrawn while it accepts.
+const SHORTEST_ATTEMPT: Duration = Duration::from_secs(2);
 
 /// Where a disk stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -256,7 +260,7 @@ impl<P: Platform> Disk<P> {
                 }
                 // With no time to reconnect in, a new request still gets one attempt.
                 if deadline > now {
-                    deadline.min(timeout)
+                    deadline.max(now + SHORTEST_ATTEMPT).min(timeout)
                 } else {
                     timeout
                 }
@@ -267,6 +271,7 @@ impl<P: Platform> Disk<P> {
             }
             _ => return Instant::NEVER,
         };
+        self.nexus.fence.take_if(|fence| now >= fence.until);
         (self.link, self.next_attempt) = (Some(Link::new(deadline)), now + RECONNECT_INTERVAL);
         now
     }
@@ -276,6 +281,14 @@ impl<P: Platform> Disk<P> {
             return;
         };
         log!(debug, "{}: disconnected: {cause}", self.nexus.url);
+        let has_passed = link.session().is_some_and(|it| !it.is_fenced());
+        let was_fenced = self.nexus.fence.take_if(|_| has_passed).is_some();
+        if self.queue.has_writes_in_flight() {
+            self.nexus.fence = link.session().and_then(|session| session.fence(now));
+        }
+        if self.nexus.fence.is_some() && matches!(cause, Error::Interrupted(_)) {
+            self.next_attempt = now + FENCE_INTERVAL;
+        }
         let deadline = self.queue.interrupt(&link, self.lost_at.unwrap_or(now));
         let was_ready = self.state == State::Ready || self.lost_at.take().is_some();
         self.deadline = Some(deadline).filter(|_| was_ready).or(self.deadline);
@@ -284,6 +297,11 @@ impl<P: Platform> Disk<P> {
             (State::Connecting, _) | (_, Error::DiskChanged(_)) => {
                 self.fail(cause);
                 return;
+            }
+            // That session was there only to pass the fence.
+            (State::Reconnecting(last), Error::Closed) if was_fenced => {
+                self.next_attempt = now;
+                State::Reconnecting(last)
             }
             // An attempt that the deadline cut short says less than the one before.
             (State::Reconnecting(last), Error::TimedOut(_))

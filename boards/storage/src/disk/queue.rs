@@ -192,12 +192,17 @@ impl Queue {
     }
 
     fn must_wait_for_writes(&self, index: u8) -> bool {
-        let is = |index: u8, operation| {
-            let entry = self.entries[usize::from(index)].as_ref();
-            entry.is_some_and(|entry| entry.request.operation == operation)
-        };
+        self.is(index, Operation::Flush) && self.has_writes_in_flight()
+    }
+
+    pub(super) fn has_writes_in_flight(&self) -> bool {
         let mut pieces = self.pieces.iter().flatten();
-        is(index, Operation::Flush) && pieces.any(|piece| is(piece.0, Operation::Write))
+        pieces.any(|piece| self.is(piece.0, Operation::Write))
+    }
+
+    fn is(&self, index: u8, operation: Operation) -> bool {
+        let entry = self.entries[usize::from(index)].as_ref();
+        entry.is_some_and(|entry| entry.request.operation == operation)
     }
 
     /// Takes the outcomes of the commands that are done. Returns one that calls for a new session.

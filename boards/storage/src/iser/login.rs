@@ -142,6 +142,8 @@ impl Login {
             let term = terms().find(|(known, ..)| known.as_bytes() == key);
             match (key, value, term) {
                 (b"AuthMethod", b"None", _) | (b"CHAP_A", b"5", _) => {}
+                // Where it needs no proof, LIO chooses CHAP and moves on in the same response.
+                (b"AuthMethod", b"CHAP", _) if flags & flag::FINAL != 0 => {}
                 (b"AuthMethod", b"CHAP", _) if chap.is_some() => out.pair("CHAP_A", "5")?,
                 (b"AuthMethod", ..) => return Err(Error::Login(LoginStatus::AUTHENTICATION)),
                 (b"CHAP_A", ..) => return Err(Error::Unsupported("CHAP without MD5")),
@@ -233,6 +235,7 @@ pub struct LoginStatus(pub(super) u16);
 impl LoginStatus {
     const AUTHENTICATION: Self = Self(0x0201);
     pub(super) const NOT_FOUND: Self = Self(0x0203);
+    pub(super) const NO_SESSION: Self = Self(0x020a);
 
     /// The status class, times 256, plus the status detail.
     pub fn code(self) -> u16 {

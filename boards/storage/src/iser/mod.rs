@@ -1,4 +1,9 @@
 //! The initiator's side of iSCSI over RDMA: one connection, at error recovery level 0.
+//!
+//! A login makes a target end the last session and its commands, but tgt does not wait for those.
+//! So behind a [fence](crate::session::Fence) a session only logs in with a wrong TSIH, which tgt
+//! refuses as "not found" while the old session has commands, and then as "does not exist". An
+//! ORDERED command would wait for them too, but two whose connections have ended crash tgtd.
 
 mod login;
 mod text;
@@ -45,6 +50,9 @@ pub(crate) struct Initiator {
     stage: Stage,
     card: Guid,
     write_back: bool,
+    pub(crate) is_fenced: bool,
+    /// The target's name for the session.
+    tsih: u16,
     login: Login,
     targets: Targets,
     probe: Probe,
@@ -75,6 +83,8 @@ impl Initiator {
             stage: Stage::Dial,
             card,
             write_back: nexus.options.write_back,
+            is_fenced: nexus.fence.is_some(),
+            tsih: 0,
             login: Login::new(),
             targets: Targets::default(),
             probe: Probe::new(nexus.goal(), nexus.options.depth),
@@ -136,6 +146,8 @@ impl Initiator {
                 let opcode = opcode::LOGIN | opcode::IMMEDIATE;
                 let mut header = self.header(opcode, self.login.flags(), DIALOGUE);
                 header.lun[..6].copy_from_slice(&cx.nexus.isid);
+                let tsih = cx.nexus.fence.map_or(0, |fence| (!fence.holder).max(1));
+                header.lun[6..].copy_from_slice(&tsih.to_be_bytes());
                 dialogue(header, self.to_send)
             }
             Stage::SendTargets => {
@@ -177,10 +189,18 @@ impl Initiator {
     ) -> Result<(), Error> {
         let flags = self.response.map_or(0, |response| response.flags);
         self.stage = match self.stage {
-            Stage::Login => {
-                outcome?;
-                self.continue_login(cx, flags)?
-            }
+            Stage::Login => match (outcome, self.is_fenced) {
+                (Ok(()), _) => self.continue_login(cx, flags)?,
+                (Err(Error::Login(LoginStatus::NO_SESSION)), true) => {
+                    self.is_fenced = false;
+                    Stage::End
+                }
+                (Err(Error::NoSuchTarget), true) => {
+                    let why = "is gone, or has not finished the writes of the lost connection";
+                    return Err(Error::Interrupted(why));
+                }
+                (Err(error), _) => return Err(error),
+            },
             Stage::SendTargets => {
                 let is_last = flags & flag::FINAL != 0;
                 let (nexus, now) = (cx.nexus, cx.now);
@@ -219,7 +239,14 @@ impl Initiator {
             let text = &text[..core::mem::take(&mut self.unread)];
             self.login.answer(cx.nexus, flags, text, &mut out)?;
         }
-        (self.to_send, self.response) = (out.len, None);
+        if let Some(Header {
+            lun: [.., high, low],
+            ..
+        }) = self.response.take()
+        {
+            self.tsih = u16::from_be_bytes([high, low]);
+        }
+        self.to_send = out.len;
         Ok(match self.goal {
             _ if !self.login.is_done() => Stage::Login,
             Goal::ListTargets => Stage::SendTargets,
@@ -311,6 +338,19 @@ impl Initiator {
 
     pub(crate) fn is_over(&self) -> bool {
         self.stage == Stage::End
+    }
+
+    /// Its TSIH, if its commands would outlast the next login.
+    pub(crate) fn lingering_session(&self) -> Option<u16> {
+        const TGT: &[u8] = b"IET";
+        let is_tgt = self.probe.info.model.as_bytes().starts_with(TGT);
+        is_tgt.then_some(self.tsih)
+    }
+
+    /// LIO disconnects before its refusal of a login has been sent.
+    pub(crate) fn explain_disconnection(&self) -> Option<Error> {
+        let why = "broke off the login: it may want a CHAP account, or another one, or not admit this host";
+        (self.stage == Stage::Login).then_some(Error::Interrupted(why))
     }
 
     pub(crate) fn stall(&self) -> Error {

@@ -8,7 +8,7 @@ mod slots;
 use core::time::Duration;
 
 use bareverbs::{
-    Buffer, Closed, CmError, Failure, Instant, Node, NodeState, Platform, RejectReason, Stage,
+    Buffer, Closed, CmError, ConnectionState, Failure, Instant, Node, NodeState, Platform, Stage,
 };
 
 use self::control::Control;
@@ -68,6 +68,11 @@ impl<P: Platform> Link<P> {
         channel.session.disk()
     }
 
+    /// Its session, from when the card runs.
+    pub(crate) fn session(&self) -> Option<&Session> {
+        Some(&self.channel.as_ref()?.session)
+    }
+
     /// Why it is ending, if not by design.
     pub(crate) fn cause(&self) -> Option<Error> {
         self.ending?.err()
@@ -98,7 +103,7 @@ impl<P: Platform> Link<P> {
             Ok(Some(next)) if now < self.deadline => {
                 return Progress::Until(next.min(self.deadline));
             }
-            Ok(Some(_)) => Err(self.stall()),
+            Ok(Some(_)) => Err(self.stall(node)),
             Err(error) if now < self.deadline && is_premature(node, error) => {
                 return Progress::Until(now + RETRY_INTERVAL);
             }
@@ -108,9 +113,19 @@ impl<P: Platform> Link<P> {
         Progress::Until(now)
     }
 
-    fn stall(&self) -> Error {
-        let session = self.channel.as_ref().map(|channel| &channel.session);
-        session.map_or(Error::TimedOut("the card to start"), Session::stall)
+    fn stall(&self, node: &Node<P>) -> Error {
+        let Some(channel) = &self.channel else {
+            return Error::TimedOut("the card to start");
+        };
+        // On a link where nothing else is heard, the node waits longer for ARP than a disk does.
+        let is_unresolved = |id| {
+            node.connection_state(id) == Ok(ConnectionState::Connecting)
+                && node.peer_gid(id).is_none()
+        };
+        match channel.queues.ids().any(is_unresolved) {
+            true => Error::TimedOut("the target's address to be found on the network"),
+            false => channel.session.stall(),
+        }
     }
 
     /// Says when to be polled again, unless the session is over.
@@ -142,10 +157,8 @@ impl<P: Platform> Link<P> {
         if let Err((id, reason)) = are_up
             && !has_more
         {
-            let is_refusal = reason == Closed::Rejected(RejectReason::APPLICATION);
             let private_data = node.private_data(id, Stage::Closing);
-            let meaning = channel.session.explain_rejection(private_data);
-            return Err(meaning.filter(|_| is_refusal).unwrap_or(reason.into()));
+            return Err(channel.session.explain(reason, private_data));
         }
         match has_more {
             true => Ok(Some(now)),

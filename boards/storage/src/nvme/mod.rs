@@ -1,4 +1,7 @@
 //! The host's side of NVMe over Fabrics: an admin queue, and for a disk one I/O queue.
+//!
+//! Behind a [fence](crate::session::Fence), a session only asks the old controller for its I/O queue again. A target
+//! refuses that while the old queue has commands, and says so if the controller is gone.
 
 mod identify;
 mod status;
@@ -29,8 +32,8 @@ const DISCOVERY_NQN: &[u8] = b"nqn.2014-08.org.nvmexpress.discovery";
 const ADMIN_ENTRIES: u16 = 32;
 const ANY_CONTROLLER: u16 = 0xffff;
 /// How long the target keeps a controller whose host has gone silent.
-const KATO_MILLIS: u32 = 30_000;
-const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(10);
+pub(crate) const KATO: Duration = Duration::from_secs(15);
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(5);
 const READY_INTERVAL: Duration = Duration::from_millis(20);
 const DISCOVERY_LOG: u32 = 0x70;
 const NUMBER_OF_QUEUES: u32 = 0x07;
@@ -39,6 +42,8 @@ const FORCE_UNIT_ACCESS: u32 = 1 << 30;
 const AUTHREQ: u64 = 0b11 << 17;
 /// In the answer to a Connect that failed: the subsystem's NQN, in the data, is at fault.
 const SUBNQN_IS_INVALID: u32 = 1 << 16 | 256;
+/// The same of the controller's ID.
+const CNTLID_IS_INVALID: u32 = 1 << 16 | 16;
 
 /// What happens next. A session passes through these from top to bottom, on its goal's branch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,8 +85,9 @@ pub(crate) struct Host {
     stage: Stage,
     not_before: Instant,
     is_closing: bool,
+    pub(crate) is_fenced: bool,
     card: Guid,
-    cntlid: u16,
+    pub(crate) cntlid: u16,
     /// CAP.MPSMIN.
     page_doublings: u32,
     transfer_limit: u64,
@@ -93,19 +99,25 @@ pub(crate) struct Host {
 
 impl Host {
     pub(crate) fn new(nexus: &Nexus, card: Guid) -> Self {
+        let (queue, cntlid) = match nexus.fence {
+            Some(fence) => (Queue::Second, fence.holder),
+            None => (Queue::First, ANY_CONTROLLER),
+        };
         Self {
             goal: nexus.goal(),
-            stage: Stage::Dial(Queue::First),
+            stage: Stage::Dial(queue),
             not_before: Instant::ZERO,
             is_closing: false,
+            is_fenced: nexus.fence.is_some(),
             card,
-            cntlid: ANY_CONTROLLER,
+            cntlid,
             page_doublings: 0,
             transfer_limit: 0,
             write_flags: FORCE_UNIT_ACCESS * u32::from(!nexus.options.write_back),
             result: 0,
             info: Info {
-                depth: nexus.options.depth,
+                // The one size that every controller takes, where its own limit is not asked for.
+                depth: nexus.fence.map_or(nexus.options.depth, |_| 1),
                 ..Info::default()
             },
         }
@@ -215,7 +227,7 @@ impl Host {
         data.hostnqn[..host.as_bytes().len()].copy_from_slice(host.as_bytes());
 
         let is_kept_alive = queue == Queue::First && self.goal != Goal::ListTargets;
-        let kato = KATO_MILLIS * u32::from(is_kept_alive);
+        let kato = KATO.as_millis() as u32 * u32::from(is_kept_alive);
         let words = [(queue as u32) << 16, (self.entries(queue) - 1).into(), kato];
         let capsule = command(tag, opcode::FABRICS, fctype::CONNECT, words);
         Ok(Step::Exchange(
@@ -238,6 +250,10 @@ impl Host {
             Stage::Connect(Queue::First) => {
                 self.cntlid = self.result as u16;
                 Stage::Capabilities
+            }
+            Stage::Connect(Queue::Second) if self.is_fenced => {
+                self.is_fenced = false;
+                Stage::End
             }
             Stage::Capabilities => {
                 let mqes = self.result as u16;
@@ -306,10 +322,16 @@ impl Host {
             return outcome;
         };
         match (self.stage, status.code()) {
-            (Stage::Connect(Queue::First), NvmeStatus::CONNECT_INVALID_PARAMETERS)
-                if self.result as u32 == SUBNQN_IS_INVALID =>
-            {
-                Err(Error::NoSuchTarget)
+            (Stage::Connect(_), code) => {
+                let is_invalid = code == NvmeStatus::CONNECT_INVALID_PARAMETERS;
+                match (is_invalid.then_some(self.result as u32), self.is_fenced) {
+                    (Some(SUBNQN_IS_INVALID), _) => Err(Error::NoSuchTarget),
+                    (Some(CNTLID_IS_INVALID), true) => Ok(()),
+                    (_, true) => Err(Error::Interrupted(
+                        "has not finished the writes of the lost connection",
+                    )),
+                    (_, false) => outcome,
+                }
             }
             (Stage::Namespace, INVALID_NAMESPACE) => Err(Error::NoSuchDisk),
             // Controllers from before NVMe 1.3 have no descriptors.

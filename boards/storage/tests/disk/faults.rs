@@ -9,8 +9,10 @@ use bareverbs_storage::{Disk, Error, Options, Protocol, Request, State};
 
 use crate::rig::{PROTOCOLS, Rig, noise, seconds, url};
 
-/// What the manual allows for telling a target that does not answer.
-const DISCONNECTION: Duration = Duration::from_secs(6);
+/// What the manual allows for the last attempt, and for telling a target that does not answer.
+const DISCONNECTION: Duration = Duration::from_secs(8);
+/// The vendor of tgt's disks.
+const TGT: &str = "IET";
 
 fn impatient(rig: &mut Rig, protocol: Protocol) -> Disk<SimPlatform> {
     let options = Options::new()
@@ -260,6 +262,38 @@ fn a_command_that_is_put_off_or_ignored_is_repeated_but_not_for_ever() {
         }
         rig.close(disk);
     }
+}
+
+#[test]
+fn a_write_that_the_target_still_holds_cannot_land_on_a_newer_one() {
+    let mut rig = Rig::new();
+    rig.server.storage.model = TGT.into();
+    for protocol in PROTOCOLS {
+        let mut disk = impatient(&mut rig, protocol);
+        rig.server.storage.faults.push_back(Some(Fault::Stall));
+        for byte in [1, 2] {
+            let error = rig.write(&mut disk, 0, &[byte; 512]).unwrap_err();
+            let cause = "has not finished the writes of the lost connection";
+            assert!(error.to_string().ends_with(cause), "{error}");
+        }
+        rig.server.storage.finish_stalled();
+        rig.write(&mut disk, 0, &[3; 512]).unwrap();
+        assert_eq!(rig.server.storage.unit().read(0, 512), [3; 512]);
+        rig.close(disk);
+    }
+}
+
+#[test]
+fn writes_that_the_target_never_shows_to_be_over_are_waited_out() {
+    let mut rig = Rig::new();
+    rig.server.storage.model = TGT.into();
+    let options = Options::new().timeout(seconds(3));
+    let url = url(Protocol::Iser, "/NAME/1");
+    let mut disk = rig.try_open(&url, &options).unwrap();
+    rig.server.storage.faults.push_back(Some(Fault::Stall));
+    let start = rig.sim.now();
+    rig.write(&mut disk, 0, &[1; 512]).unwrap();
+    assert!((seconds(3 + 45)..seconds(3 + 45 + 3)).contains(&rig.sim.now().since(start)));
 }
 
 #[test]

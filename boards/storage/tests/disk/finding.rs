@@ -148,6 +148,9 @@ fn chap_lets_only_the_right_secret_in_and_never_shows_it() {
         shown.contains(r#"Chap { user: "me", .. }"#) && !shown.contains("sesame"),
         "{shown}"
     );
+    rig.close(opened);
+    rig.server.storage.chap = None;
+    rig.try_open(&disk, &right).unwrap();
 }
 
 #[test]
@@ -167,4 +170,15 @@ fn the_host_is_named_after_its_card_unless_told_otherwise() {
         rig.server.storage.hosts,
         [&nqn, given, &format!("eui.{guid}"), given]
     );
+}
+
+#[test]
+fn a_wait_that_ends_before_the_address_is_resolved_says_so() {
+    for protocol in PROTOCOLS {
+        let absent = format!("{}://10.0.0.99/{}/1", protocol.scheme(), Storage::NAME);
+        let options = Options::new().timeout(seconds(3));
+        let opened = Rig::new().try_open(&absent.parse().unwrap(), &options);
+        let cause = Error::TimedOut("the target's address to be found on the network");
+        assert_eq!(opened.err(), Some(cause));
+    }
 }

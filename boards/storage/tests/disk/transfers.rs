@@ -251,7 +251,7 @@ fn any_slice_is_read_and_written_at_any_offset() {
 #[test]
 fn an_idle_disk_keeps_its_controller_alive_and_answers_pings() {
     let mut rig = Rig::new();
-    for (protocol, signs) in [(Protocol::Nvme, 2), (Protocol::Iser, 5)] {
+    for (protocol, signs) in [(Protocol::Nvme, 4), (Protocol::Iser, 5)] {
         let mut disk = rig.open(protocol);
         for _ in 0..5 {
             rig.server.ping();

@@ -26,6 +26,8 @@ use self::remote::Remote;
 const BUFFER_BYTES: usize = 2 << 20;
 /// Well within the time that a subnet manager waits for an answer.
 const TICK: Duration = Duration::from_millis(10);
+/// So that a long wait says what it is for.
+const LONGEST_ATTEMPT: Duration = Duration::from_secs(30);
 
 #[uefi::entry]
 fn main() -> Status {
@@ -39,7 +41,7 @@ fn run() -> Result<Status, Reported> {
     let disk_options = disk_options(&options, stick)?;
     let url = options.url.as_ref();
     let url = url
-        .ok_or("give the disk's URL, such as nvme+rdma://10.0.0.1/NQN/1 or iser://10.0.0.1/IQN/1")
+        .ok_or("no disk is named: put its URL, such as nvme+rdma://10.0.0.1/NQN/1, in a file called exactly bareverbs.txt")
         .map_err(complain)?;
     let name: String<320> = format!("{url}").map_err(complain)?;
     let address = options.card.address(None).map_err(complain)?;
@@ -80,6 +82,7 @@ fn disk_options(options: &BootOptions, mut stick: Option<Stick>) -> Result<Optio
     }
     let mut disk = Options::new()
         .connection(connection)
+        .timeout(options.timeout.min(LONGEST_ATTEMPT))
         .reconnect_time(options.timeout);
     if let Some(name) = &options.host_name {
         disk = disk.host_name(name.clone());
@@ -89,10 +92,8 @@ fn disk_options(options: &BootOptions, mut stick: Option<Stick>) -> Result<Optio
         (Some(user), Some(file)) => {
             let text = read_text(stick.as_mut(), file)?;
             let text = text.ok_or_else(|| complain(format_args!("there is no file {file}")))?;
-            if text.contains(char::REPLACEMENT_CHARACTER) {
-                return Err(complain(format_args!("{file}: save it as UTF-8")));
-            }
-            let secret = text.trim_end_matches(['\r', '\n']).as_bytes();
+            let secret = Chap::secret_in(&text);
+            let secret = secret.map_err(|why| complain(format_args!("{file}: {why}")))?;
             Ok(disk.chap(Chap::new(user, secret).map_err(complain)?))
         }
         _ => Err(complain("CHAP needs both --chap-user and --secret-file")),

@@ -3,7 +3,7 @@
 use core::cell::RefCell;
 use core::time::Duration;
 
-use bareverbs::Node;
+use bareverbs::{DeviceError, Node};
 use bareverbs_storage::{Disk, Error, Options, Url};
 use bareverbs_uefi::{Blocks, Geometry, Uefi};
 use uefi::Status;
@@ -39,7 +39,7 @@ impl<'a> Remote<'a> {
                 }
                 Err(cause) => cause,
             };
-            if node.now() >= deadline {
+            if node.now() >= deadline || is_lasting(cause) {
                 return Err(complain(format_args!("cannot open {url}: {cause}")));
             }
             if last_cause.replace(cause) != Some(cause) {
@@ -93,6 +93,17 @@ impl<'a> Remote<'a> {
             }
         }
     }
+}
+
+/// Whether the options ask for what this card will never have.
+fn is_lasting(cause: Error) -> bool {
+    use DeviceError::{NoLinkLayer, NoSuchPort, WrongLinkLayer};
+    matches!(
+        cause,
+        Error::Node(bareverbs::Error::Device(
+            NoSuchPort(_) | NoLinkLayer(_) | WrongLinkLayer { .. }
+        ))
+    )
 }
 
 impl Blocks for Remote<'_> {

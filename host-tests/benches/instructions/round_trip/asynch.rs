@@ -9,7 +9,7 @@ use bareverbs::asynch::{AsyncConnection, AsyncNode};
 use bareverbs::{Buffer, Error, Options};
 use bareverbs_hal::Instant;
 use bareverbs_host_tests::bench::Harness;
-use futures_util::future::{join, maybe_done, try_join};
+use futures_util::future::{FutureExt, join, maybe_done, try_join};
 
 use super::{MESSAGES, PATIENCE, Pair, Wire};
 use crate::host::Host;
@@ -17,32 +17,60 @@ use crate::instructions::TURNS;
 
 type Task<'a> = Pin<&'a mut dyn Future<Output = Result<(), Error>>>;
 
+type Turn = fn(&AsyncNode<Host>, Task<'_>, Instant) -> bool;
+
 /// Sends each message back, and keeps the first byte of the last.
 async fn echo(
     connection: &AsyncConnection<Host>,
-    first: Buffer,
-    seen: &Cell<(u64, u8)>,
+    mut message: Buffer,
+    seen: &Cell<u8>,
 ) -> Result<(), Error> {
-    let mut message = Some(first);
-    while let Some(buffer) = message {
-        if let Some(spare) = connection.send(buffer).await?.into_buffer() {
-            connection.post_receive(spare)?;
-        }
-        message = connection.receive().await?.into_buffer();
-        seen.set((
-            seen.get().0 + 1,
-            message.as_ref().map_or(0, |bytes| bytes[0]),
-        ));
+    while let Some(spare) = connection.send(message).await?.into_buffer() {
+        connection.post_receive(spare)?;
+        let Some(next) = connection.receive().await?.into_buffer() else {
+            break;
+        };
+        message = next;
+        seen.set(message[0]);
     }
     Ok(())
 }
 
 /// False if the task has ended, which only a failure makes it do.
-#[inline(never)]
-fn measured_round_trip_async(node: &AsyncNode<Host>, task: Task<'_>, now: Instant) -> bool {
+#[inline(always)]
+fn turn(node: &AsyncNode<Host>, task: Task<'_>, now: Instant) -> bool {
     node.with(|node| node.poll(now));
     task.poll(&mut Context::from_waker(Waker::noop()))
         .is_pending()
+}
+
+#[inline(never)]
+fn measured_round_trip_async(node: &AsyncNode<Host>, task: Task<'_>, now: Instant) -> bool {
+    turn(node, task, now)
+}
+
+/// The other way round, or the compiler would make one function of the two.
+#[inline(never)]
+fn measured_round_trip_async_crossing(
+    node: &AsyncNode<Host>,
+    task: Task<'_>,
+    now: Instant,
+) -> bool {
+    !turn(node, task, now)
+}
+
+/// Each side's send completes before the answer to it comes.
+pub(super) fn in_turn(pair: Pair) -> Result<()> {
+    run(pair, measured_round_trip_async, false)
+}
+
+/// Each message overtakes the completion of a send, and waits for its task to get to it.
+pub(super) fn crossing(pair: Pair) -> Result<()> {
+    run(
+        pair,
+        |node, task, now| !measured_round_trip_async_crossing(node, task, now),
+        true,
+    )
 }
 
 /// Runs both nodes until `future` ends.
@@ -66,7 +94,7 @@ fn block_on<T>(
     Ok(outcome.context("the nodes did not get there")??)
 }
 
-pub(super) fn run(pair: Pair) -> Result<()> {
+fn run(pair: Pair, measured: Turn, is_crossing: bool) -> Result<()> {
     let address = pair.address()?;
     let Pair {
         nodes: [client, mut server],
@@ -90,33 +118,38 @@ pub(super) fn run(pair: Pair) -> Result<()> {
     let mut tasks = Vec::new();
     for (side, end) in ends.iter().enumerate() {
         end.spin(u32::MAX);
-        let buffer = || nodes[side].buffer(MESSAGES[side].len());
-        end.post_receive(buffer()?)?;
-        end.post_receive(buffer()?)?;
-        let mut first = buffer()?;
-        first.set(&MESSAGES[side])?;
-        let mut task = Box::pin(echo(end, first, &seen[side]));
-        ensure!(
-            task.as_mut()
-                .poll(&mut Context::from_waker(Waker::noop()))
-                .is_pending()
-        );
-        tasks.push(task);
-    }
-    for _ in 0..TURNS / 2 {
-        let now = wire.deliver();
-        for (node, task) in nodes.iter().zip(&mut tasks) {
-            ensure!(
-                measured_round_trip_async(node, task.as_mut(), now),
-                "a turn failed"
-            );
+        for _ in 0..2 {
+            end.post_receive(nodes[side].buffer(MESSAGES[side].len())?)?;
         }
     }
-    let expected = MESSAGES.map(|message| (TURNS / 2, message[0]));
-    ensure!(
-        seen.each_ref().map(Cell::get) == expected,
-        "a turn was missed, or a message has changed"
-    );
+    for (side, end) in ends.iter().enumerate() {
+        let mut first = nodes[side].buffer(MESSAGES[side].len())?;
+        first.set(&MESSAGES[side])?;
+        if side == 1 && !is_crossing {
+            wire.deliver();
+            let arrived = end.receive().now_or_never().context("nothing has come")??;
+            first = arrived.into_buffer().context("it has no buffer")?;
+        }
+        let mut task = Box::pin(echo(end, first, &seen[side]));
+        ensure!(turn(&nodes[side], task.as_mut(), wire.sim.now()));
+        tasks.push(task);
+    }
+    let mut now = wire.sim.now();
+    for index in 0..TURNS as usize {
+        let side = index % 2;
+        if side == 0 || !is_crossing {
+            now = wire.deliver();
+        }
+        ensure!(
+            measured(&nodes[side], tasks[side].as_mut(), now),
+            "a turn failed"
+        );
+        let author = usize::from(is_crossing) * ((side + index / 2 + 1) % 2);
+        ensure!(
+            seen[side].take() == MESSAGES[author][0],
+            "a turn was missed, or a message has changed"
+        );
+    }
     drop(tasks);
     block_on(
         &mut wire,

@@ -2,7 +2,8 @@
 //!
 //! Both sides of a [`Pair`] send at once, and then take [`TURNS`] turns between them. A turn finds
 //! the completions of its own last message and of the peer's, and sends the peer's back. It is a
-//! function named `measured_{key}`, so that callgrind counts it.
+//! function named `measured_{key}`, so that callgrind counts it. Only futures care which of the two
+//! completions comes first, so they are also counted with one message that goes back and forth.
 
 mod asynch;
 mod channel;
@@ -26,7 +27,8 @@ type Work = fn(Pair) -> Result<()>;
 pub(crate) const ROWS: &[(&str, Work)] = &[
     ("round_trip", connection::run),
     ("round_trip_channel", channel::run),
-    ("round_trip_async", asynch::run),
+    ("round_trip_async", asynch::in_turn),
+    ("round_trip_async_crossing", asynch::crossing),
 ];
 
 // After so many, each message is where it first arrived.

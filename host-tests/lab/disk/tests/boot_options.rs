@@ -10,6 +10,7 @@ mod common {
 mod options;
 
 use bareverbs::{IpAddress, PKey, PortNumber};
+use bareverbs_storage::{Chap, Error};
 
 use self::common::words::{self, Fault};
 use self::options::BootOptions;
@@ -83,6 +84,19 @@ fn arguments_win_and_the_firmwares_own_words_are_passed_over() {
         ),
     ] {
         assert_eq!(read(file, &line).unwrap().timeout.as_secs(), seconds);
+    }
+}
+
+#[test]
+fn a_secret_is_the_only_line_of_its_file() {
+    for (file, secret) in [
+        (&b"\xef\xbb\xbf\r\n open sesame \r\n"[..], Ok("open sesame")),
+        (b"lab\nsesame\n", Err("it has more than one line")),
+        (b"s\xe9same", Err("it is not text: save it as UTF-8")),
+        (b"\n", Err("it is empty")),
+    ] {
+        let secret = secret.map(str::as_bytes).map_err(Error::Invalid);
+        assert_eq!(Chap::secret_in(&words::decode(file).unwrap()), secret);
     }
 }
 

@@ -20,7 +20,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     for example in ["process_memory", "device_memory"] {
         lab.install_example("bareverbs-cli", example, Build::Quick)?;
     }
-    let sim = lab.sim(Card::Cx3).start()?;
+    let sim = lab.sim(Card::Cx3).with_real_link_time().start()?;
     let ours = lab
         .guest("ours")
         .args([
@@ -31,10 +31,9 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         .card(sim.card(0))
         .boot()?;
     let linux = lab.guest("linux").card(sim.card(1)).boot()?;
-    // Linux logs an error if a manager's packet arrives while its driver is still loading.
-    let loading = [ours.spawn("load_mlx4")?, linux.spawn("load_mlx4")?];
-    loading.iter().try_for_each(|job| job.finish().map(drop))?;
-    linux.run("start_opensm")?;
+    let manager = linux.spawn("load_mlx4; start_opensm")?;
+    ours.run("load_mlx4")?;
+    manager.finish()?;
 
     lab.step("ibv_reg_mr refuses the BAR");
     ours.run(format!("wait_active; echo 1 > $(dirname {BAR})/enable"))?;

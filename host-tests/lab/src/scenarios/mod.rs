@@ -8,6 +8,7 @@ mod demo;
 mod device_memory;
 mod doctor;
 mod fabric;
+mod firmware_counts;
 mod footprint;
 mod fuzz;
 mod idle;
@@ -63,12 +64,13 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario::new("device-memory", "a process's own memory, and another device's, under VFIO", device_memory::run),
     Scenario::new("no-std", "the libraries and images build, lint-free, for each bare-metal target", no_std::run),
     Scenario::new("bare-metal", "each firmware image against stock Linux", bare_metal::run).with_arguments(),
-    Scenario::new("storage", "remote disks of stock targets: [ib|ethernet|nvmet|tgtd|lio|process|command|firmware]...", storage::run).with_arguments().when(When::Named),
-    Scenario::new("uefi-boot", "Debian boots from a remote disk: [ib|ethernet|nvmet|tgtd|lio]...", uefi_boot::run).with_arguments().when(When::Named),
+    Scenario::new("storage", "remote disks of stock targets: [ib|ethernet|nvmet|tgtd|lio|process|command|firmware]...", storage::run).with_arguments(),
+    Scenario::new("uefi-boot", "Debian boots from a remote disk: [ib|ethernet|nvmet|tgtd|lio]...", uefi_boot::run).with_arguments(),
     Scenario::new("storage-bench", "the cost of a remote read, beside Linux's initiators: [nvmet|tgtd|lio]...", storage::bench::run).with_arguments().when(When::Named),
     Scenario::new("interrupts", "programs that sleep until the card interrupts: [embassy|tokio]...", interrupts::run).with_arguments(),
     Scenario::new("bench", "instructions and bus traffic beside rdma-core's, for the same work", bench::run),
     Scenario::new("footprint", "the code, RAM, stack and DMA memory of a ping image", footprint::run),
+    Scenario::new("firmware-counts", "the instructions of post and poll in an aarch64 image", firmware_counts::run),
 
     Scenario::new("same-commands", "the part of real-cards that sets our firmware commands beside Linux's: [CARD]...", real_cards::same_commands).with_arguments().when(When::Named),
     Scenario::new("programs-speed", "perftest under `bareverbs run`, beside Soft-RoCE in the same guest", programs::speed).when(When::Named),

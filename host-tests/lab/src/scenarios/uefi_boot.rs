@@ -12,10 +12,12 @@ use anyhow::{Context, Result, ensure};
 use super::linux::{IP, expect_text};
 use super::storage::targets::{CHAP, Choice, Link, Server, Target, refuse_the_rest};
 use crate::firmware::{Board, Firmware, Image};
-use crate::{Lab, kernel_log, provision};
+use crate::{Lab, SimBuilder, kernel_log, provision};
 
 /// The image in the lab's folder, and in the server.
 const DISK: [&str; 2] = ["remote.img", "/dev/vdb"];
+/// Unless named, each iSER target boots on one link only.
+const LEFT_OUT: [(Link, Target); 2] = [(Link::Ib, Target::Lio), (Link::Ethernet, Target::Tgtd)];
 const CLIENT: usize = 1;
 const MENU: &str = "Leave";
 /// Longer than tgtd leaves between its pings.
@@ -25,6 +27,7 @@ const SAVED_BY_LINUX: &str = "the root is /dev/nvme0n1p2 over rdma through mlx4_
 
 pub(super) fn run(lab: &Lab) -> Result<()> {
     let words = &mut lab.arguments().to_vec();
+    let left_out = if words.is_empty() { &LEFT_OUT[..] } else { &[] };
     let (links, targets) = (Link::take(words), Target::take(words));
     refuse_the_rest(words)?;
     let original = provision::boot_disk()?;
@@ -34,12 +37,13 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         let drive = format!("file={},format=raw,if=none,id=remote", DISK[0]);
         fs::copy(&original, lab.dir().join(DISK[0]))?;
         let device = "virtio-blk-pci,drive=remote,addr=0x1c";
-        let server = Server::boot(lab, link, |it| {
+        let server = Server::boot(lab, link, SimBuilder::with_real_link_time, |it| {
             it.args(["-drive", &drive, "-device", device])
         })?;
         server.join_network()?;
         // nvmet comes last, since it would notice that its Linux has been switched off.
-        for &target in targets.iter().rev() {
+        let is_wanted = |target: &&Target| !left_out.contains(&(link, **target));
+        for &target in targets.iter().rev().filter(is_wanted) {
             let name = target.name();
             boot(lab, &server, &image, target).with_context(|| format!("from {name}"))?;
         }

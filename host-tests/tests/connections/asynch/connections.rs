@@ -134,6 +134,25 @@ fn cancelled_requests_run_and_make_room_and_cancelled_set_up_goes_on() {
 }
 
 #[test]
+fn a_request_whose_future_is_not_polled_keeps_only_its_own_place() {
+    let sim = Simulation::new(1);
+    let mut rig = Rig::new(&sim);
+    let (near, far) = rig.connected(&Options::new().send_depth(2));
+    offer_receives(&far, 9);
+    let context = &mut Context::from_waker(Waker::noop());
+    let mut parked = Box::pin(near.send(filled(&rig.client, b"parked")));
+    assert!(parked.as_mut().poll(context).is_pending());
+    let sender = near.clone();
+    rig.tasks.block_on(async move {
+        for _ in 0..8 {
+            assert_eq!(sender.send(b"past").await.map(drop), Ok(()));
+        }
+    });
+    let done = parked.as_mut().poll(context).map_ok(bytes);
+    assert_eq!(done, std::task::Poll::Ready(Ok(b"parked".to_vec())));
+}
+
+#[test]
 fn spinning_spares_the_interrupts() {
     let polls = [0, 1000].map(|turns| {
         let sim = Simulation::new(1);

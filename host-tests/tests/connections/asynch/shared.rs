@@ -1,7 +1,9 @@
 //! Shared receive queues.
 
+use std::task::Poll;
+
 use bareverbs::asynch::AsyncSrq;
-use bareverbs::{ConnectionId, Error, Failure, SrqOptions};
+use bareverbs::{Closed, ConnectionId, Error, Failure, SrqOptions};
 use bareverbs_sim::Fault;
 
 use super::*;
@@ -44,6 +46,35 @@ fn many_times_more_clients_than_places_come_and_go() {
         });
         rig.tasks.run_for(MOMENT * 4);
     }
+}
+
+#[test]
+fn requests_that_outlive_their_place_end_and_leave_its_next_connection_alone() {
+    let sim = Simulation::new(1);
+    let mut rig = Rig::new(&sim);
+    let srq = srq(&mut rig, 1);
+    let (_deaf, old) = connected(&mut rig, &srq);
+    let context = &mut Context::from_waker(Waker::noop());
+    let [mut awaited, mut dropped] = [(); 2].map(|()| Box::pin(old.send(b"unheard")));
+    assert!(awaited.as_mut().poll(context).is_pending());
+    assert!(dropped.as_mut().poll(context).is_pending());
+    rig.server.with(|node| node.abort(old.id())).unwrap();
+    rig.server.with(|node| node.release(old.id())).unwrap();
+    rig.tasks.run_for(MOMENT * 4);
+
+    let (near, far) = std::iter::repeat_with(|| connected(&mut rig, &srq))
+        .find(|(_, far)| far.id().index() == old.id().index())
+        .unwrap();
+    let outcome = awaited.as_mut().poll(context).map(|sent| sent.map(drop));
+    assert_eq!(outcome, Poll::Ready(Err(Closed::Here.into())));
+    drop((awaited, dropped));
+    rig.tasks.block_on(async move {
+        for round in 0..3 {
+            offer_receives(&near, 1);
+            far.send(&[round]).await.unwrap();
+            assert_eq!(near.receive().await.map(bytes).unwrap(), [round]);
+        }
+    });
 }
 
 #[test]

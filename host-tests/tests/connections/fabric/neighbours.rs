@@ -60,20 +60,27 @@ fn a_silent_host_is_given_up_after_ten_seconds_or_on_a_silent_link_35() {
 }
 
 #[test]
-fn sixty_silent_hosts_do_not_hold_up_a_live_one() {
+fn a_hundred_silent_hosts_do_not_hold_up_a_live_one() {
     for link in [INFINIBAND, ROCE_V2] {
-        let mut pair = starting_with(link, 64);
+        let mut pair = starting_with(link, 104);
         give_addresses(&mut pair);
-        let silent = (100..160).map(|host| {
+        let silent = (100..200).map(|host| {
             let attempt = pair.until(|pair| pair.client.open(&Options::new()).ok());
             pair.client
                 .connect(&attempt, at(&format!("10.0.0.{host}")), b"")
                 .unwrap();
             attempt
         });
-        let (_silent, start) = (Vec::from_iter(silent), pair.sim.now());
+        let (silent, start) = (Vec::from_iter(silent), pair.sim.now());
         talk_with(&mut pair, "10.0.0.2", &PLAIN());
         assert!(pair.sim.now().since(start) < Duration::from_millis(50));
+        // None has crowded another out, which would start its time anew.
+        pair.run_for(Duration::from_secs(11));
+        assert!(
+            silent
+                .iter()
+                .all(|it| crate::pair::closed(&pair.client, it.id()).is_some())
+        );
     }
 }
 

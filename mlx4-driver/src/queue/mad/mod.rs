@@ -152,7 +152,7 @@ impl<P: Platform> MadQueues<P> {
     /// The next datagram that has arrived on any port.
     pub fn receive(&mut self) -> Option<ReceivedMad> {
         while !self.is_idle() {
-            let completion = self.set.poll_general(true)?;
+            let completion = self.set.poll()?;
             let (status, sender, is_receive) = (
                 completion.status(),
                 completion.sender(),
@@ -202,6 +202,13 @@ impl<P: Platform> MadQueues<P> {
     #[must_use]
     pub fn is_idle(&self) -> bool {
         self.set.is_idle()
+    }
+
+    /// Whether the card has left [`receive`](Self::receive) something to do.
+    #[inline]
+    #[must_use]
+    pub fn has_entry(&self) -> bool {
+        self.set.cq.ring.peek(&self.set.cq.bus).is_some()
     }
 
     /// Whether [`recover`](Self::recover) has a queue pair to put back to work.

@@ -114,7 +114,7 @@ impl<P: Platform> QueueSet<P> {
         } else {
             let pair = qps.at_mut(place?)?;
             done.origin = pair.qp.handle.0;
-            let receive = match pair.srq {
+            let mut receive = match pair.srq {
                 Some(srq) if WITH_SRQ => Receive::shared(&mut srqs.get_mut(srq)?.srq.rq, wqe_index),
                 _ => Receive::oldest(&mut pair.qp.rq),
             }?;

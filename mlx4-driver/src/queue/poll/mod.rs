@@ -21,12 +21,28 @@ use crate::verbs::cqe::opcode::{RECEIVED, RECV_RDMA_WRITE_IMM, SENT};
 use crate::verbs::handle::Handle;
 use crate::verbs::ring::WorkRequest;
 
+/// What a caller of [`QueueSet::poll_if`] waits for.
+#[doc(hidden)]
+#[derive(Clone, Copy, PartialEq)]
+pub enum Expected {
+    Receive,
+    Send { tag: u32, id: u64 },
+}
+
 impl<P: Platform> QueueSet<P> {
     /// The next completion, if there is one. It never waits and reads no register.
     #[doc(alias = "ibv_poll_cq")]
     #[inline]
     pub fn poll(&mut self) -> Option<Completion> {
-        self.poll_one::<true>()
+        self.poll_for::<true>(None)
+    }
+
+    /// Like [`poll`](Self::poll), but only if the next completion is the `expected` success. It may
+    /// also leave one that is, if that has several buffers or its queue is unusual.
+    #[doc(hidden)]
+    #[inline]
+    pub fn poll_if(&mut self, expected: Expected) -> Option<Completion> {
+        self.poll_for::<true>(Some(expected))
     }
 
     /// Hands up to `limit` completions to `each`, and says how many there were.
@@ -45,7 +61,7 @@ impl<P: Platform> QueueSet<P> {
     /// No outstanding request holds a [`Buffer`](crate::Buffer); it would be lost.
     #[inline]
     pub unsafe fn poll_raw(&mut self) -> Option<Completion> {
-        self.poll_one::<false>()
+        self.poll_for::<false>(None)
     }
 
     /// Like [`poll_each`](Self::poll_each) and [`poll_raw`](Self::poll_raw).
@@ -80,20 +96,23 @@ impl<P: Platform> QueueSet<P> {
 
     /// Requests have buffers only if `OWNED`.
     #[inline(always)] // For "poll one completion".
-    fn poll_one<const OWNED: bool>(&mut self) -> Option<Completion> {
+    fn poll_for<const OWNED: bool>(&mut self, only: Option<Expected>) -> Option<Completion> {
         let (cq, bus) = (&mut self.cq.ring, &self.cq.bus);
         let Some(cqe) = cq.peek(bus) else {
             return if self.is_settled() {
                 None
             } else {
-                self.poll_unusual(OWNED)
+                self.poll_unusual(only, OWNED)
             };
         };
         let Some(queue) = self.queues.qps.by_number(cqe.vlan_my_qpn().qpn()) else {
-            return self.poll_unusual(OWNED);
+            return self.poll_unusual(only, OWNED);
         };
         let (sq, rq) = (&mut queue.qp.sq, &mut queue.qp.rq);
-        if RECEIVED.contains(&cqe.sr_opcode) && rq.is_plain() && rq.wq.outstanding() != 0 {
+        if RECEIVED.contains(&cqe.sr_opcode) && rq.wq.is_plain() && rq.wq.outstanding() != 0 {
+            if let Some(Expected::Send { .. }) = only {
+                return None;
+            }
             let oldest = rq.wq.tail;
             rq.complete(1);
             let completion = received::<OWNED>(queue.qp.handle.0, rq.wq.request(oldest), &cqe, bus);
@@ -101,19 +120,25 @@ impl<P: Platform> QueueSet<P> {
             self.cq.publish();
             return Some(completion);
         }
-        if !SENT.contains(&cqe.sr_opcode) || !sq.is_plain() || sq.wq.outstanding() == 0 {
-            return self.poll_unusual(OWNED);
+        if !SENT.contains(&cqe.sr_opcode) || !sq.wq.is_plain() || sq.wq.outstanding() == 0 {
+            return self.poll_unusual(only, OWNED);
         }
         let (mut counter, mut sr_opcode) = (sq.wq.tail, cqe.sr_opcode);
         let unsignalled = u32::from(cqe.wqe_index().wrapping_sub(counter as u16));
         if unsignalled != 0 {
             if unsignalled >= sq.wq.outstanding() {
-                return self.poll_unusual(OWNED);
+                return self.poll_unusual(only, OWNED);
             } else if OWNED {
                 sr_opcode = Completion::SEND_WITHOUT_CQE;
             } else {
                 counter = counter.wrapping_add(unsignalled);
             }
+        }
+        if let Some(only) = only
+            && let (tag, id) = (queue.qp.handle.0.tag, sq.wq.request(counter).wr_id)
+            && only != (Expected::Send { tag, id })
+        {
+            return None;
         }
         sq.wq.tail = counter.wrapping_add(1);
         let request = sq.wq.request(counter).finish::<OWNED>(None, bus);
@@ -128,8 +153,15 @@ impl<P: Platform> QueueSet<P> {
     }
 
     #[inline(always)] // For "poll one completion".
-    fn poll_unusual(&mut self, with_unsignalled: bool) -> Option<Completion> {
+    fn poll_unusual(
+        &mut self,
+        only: Option<Expected>,
+        with_unsignalled: bool,
+    ) -> Option<Completion> {
         cold_path(); // For "poll one completion".
+        if only.is_some() {
+            return None;
+        }
         let completion = self.poll_general(with_unsignalled)?;
         // Moved field by field, so that only this completion has to pass through memory.
         Some(Completion {
@@ -148,7 +180,7 @@ impl<P: Platform> QueueSet<P> {
         while done < limit {
             let streak = self.poll_streak::<OWNED>(limit - done, &mut each);
             if streak == 0 {
-                let Some(completion) = self.poll_one::<OWNED>() else {
+                let Some(completion) = self.poll_for::<OWNED>(None) else {
                     break;
                 };
                 each(completion);
@@ -177,7 +209,7 @@ impl<P: Platform> QueueSet<P> {
         let (origin, sq, rq) = (queue.qp.handle.0, &mut queue.qp.sq, &mut queue.qp.rq);
         let is_ours = |cqe: &Cqe<'_, _>| cqe.vlan_my_qpn() == vlan_my_qpn;
         let mut done = 0;
-        if first.is_send() && sq.is_plain() {
+        if first.is_send() && sq.wq.is_plain() {
             let tail = sq.wq.tail;
             for (request, cqe) in zip(sq.wq.oldest(limit), cq.peek_ahead(SENT, bus)) {
                 let is_next = |cqe: &Cqe<'_, _>| cqe.wqe_index() == tail.wrapping_add(done) as u16;
@@ -192,7 +224,7 @@ impl<P: Platform> QueueSet<P> {
                 done += 1;
             }
             sq.wq.tail = tail.wrapping_add(done);
-        } else if rq.is_plain() {
+        } else if rq.wq.is_plain() {
             for (request, cqe) in zip(rq.wq.oldest(limit), cq.peek_ahead(RECEIVED, bus)) {
                 let Some(cqe) = cqe.filter(is_ours) else {
                     break;

@@ -37,8 +37,12 @@ impl<'a> Receive<'a> {
     }
 
     /// Whether a message of `len` bytes has run past its buffers.
-    pub(super) fn has_overflowed(&self, len: u32, bus: &impl Bus) -> bool {
+    pub(super) fn has_overflowed(&mut self, len: u32, bus: &impl Bus) -> bool {
+        let (index, wq) = self.request();
+        let fits =
+            (wq.request(index).first.as_ref()).is_some_and(|it| it.capacity() >= len as usize);
         match self {
+            _ if fits => false,
             Self::Oldest(queue) => queue.has_overflowed(len, bus),
             Self::Shared(queue, wqe_index) => queue.has_overflowed(*wqe_index, len, bus),
         }

@@ -237,6 +237,9 @@ impl<P: Platform> Node<P> {
             return Poll::Pending;
         }
         let interface = &mut self.network.ports[port.index()].interface;
+        let reserved =
+            interface.reserve_neighbour(self.device.table_memory(), self.slots.capacity());
+        reserved.map_err(|error| Closed::Device(error.into()))?;
         let neighbour = interface.resolve(self.now, &source, segment, destination);
         let path = match ready!(neighbour).map_err(Closed::Ip)? {
             #[cfg(feature = "roce")]

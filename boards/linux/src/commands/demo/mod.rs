@@ -17,6 +17,7 @@ use self::bench::Bench;
 use crate::files::{self, Destination, Input, Staged};
 use crate::interrupt::{self, Interrupt};
 use crate::link::Link;
+use crate::mistake::require;
 use crate::output::{self, say, shown};
 use crate::parse;
 
@@ -84,7 +85,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
 fn demonstrate(args: &Args, interrupt: Interrupt) -> Result<()> {
     let private_data = args.private_data.as_deref().unwrap_or(DEFAULT_PRIVATE_DATA);
     let capacity = CmMessage::Request.capacity();
-    ensure!(
+    require!(
         private_data.len() <= capacity,
         "{} bytes of private data do not fit: a connection request carries {capacity}",
         private_data.len()

@@ -47,11 +47,11 @@ impl Extent {
         let disk_bytes = remote.info.bytes();
         ensure!(
             offset <= disk_bytes,
-            "byte {offset} is past the end of the disk, which has {disk_bytes}"
+            "byte {offset} is past the end of the disk, which has {disk_bytes} bytes"
         );
         ensure!(
             remote.info.check_range(offset, len).is_ok(),
-            "{len} bytes from byte {offset} would pass the end of the disk, which has {disk_bytes}"
+            "{len} bytes from byte {offset} would pass the end of the disk, which has {disk_bytes} bytes"
         );
         let (bytes, block_size) = (offset..offset + len, u64::from(remote.info.block_size));
         let blocks = match len {

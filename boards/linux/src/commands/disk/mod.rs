@@ -10,11 +10,12 @@ mod tests;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bareverbs_hal::Platform;
 use bareverbs_storage::{Chap, Name, Options, Protocol, Url};
 
 use crate::files::{Destination, Input};
+use crate::mistake::{Mistake, require};
 use crate::options::PortOptions;
 use crate::output::note;
 use crate::session::{self, Session};
@@ -147,8 +148,8 @@ impl Action {
         | Self::Read { url, common, .. }
         | Self::Write { url, common, .. }) = &self;
         // Not by clap, which would quote a URL that has a secret in it.
-        let url: Url = url.parse()?;
-        ensure!(
+        let url = url.parse::<Url>().map_err(|why| Mistake(why.to_string()))?;
+        require!(
             url.unit().is_some() || matches!(self, Self::List { .. }),
             "{url} names no disk; `bareverbs disk list {url}` shows those that are there"
         );
@@ -211,7 +212,7 @@ impl Action {
 
 impl Common {
     fn options(&self, url: &Url) -> Result<Options> {
-        ensure!(
+        require!(
             !self.command_timeout.is_zero(),
             "--command-timeout must be more than 0"
         );
@@ -223,7 +224,7 @@ impl Common {
             options = options.host_name(name.clone());
         }
         if let Some(user) = &self.chap_user {
-            ensure!(
+            require!(
                 url.protocol() == Protocol::Iser,
                 "--chap-user is for iser:// targets"
             );
@@ -257,6 +258,8 @@ impl Job {
                     note!("{url} offers no disk to {host}");
                 }
                 show::list(&rows, json);
+                let has_opened = rows.is_empty() || rows.iter().any(|(_, info)| info.is_ok());
+                anyhow::ensure!(has_opened, "no disk at {url} can be opened as {host}");
             }
             Work::Info => show::info(&url, &open(session)?.close()?, json),
             Work::Read {

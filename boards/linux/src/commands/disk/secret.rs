@@ -5,8 +5,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use bareverbs_storage::Chap;
 
+use crate::mistake::Mistake;
 use crate::output::shown;
 
 const VARIABLE: &str = "BAREVERBS_CHAP_SECRET";
@@ -16,8 +18,8 @@ const LONGEST_FILE: usize = 4096;
 pub(super) fn find(file: Option<&Path>) -> Result<Vec<u8>> {
     let Some(path) = file else {
         let secret = env::var_os(VARIABLE);
-        let secret =
-            secret.with_context(|| format!("--chap-user needs --secret-file or ${VARIABLE}"))?;
+        let secret = secret
+            .ok_or_else(|| Mistake(format!("--chap-user needs --secret-file or ${VARIABLE}")))?;
         return only_line(secret.as_encoded_bytes())
             .with_context(|| format!("cannot use ${VARIABLE}"));
     };
@@ -30,15 +32,7 @@ pub(super) fn find(file: Option<&Path>) -> Result<Vec<u8>> {
 
 fn only_line(bytes: &[u8]) -> Result<Vec<u8>> {
     ensure!(bytes.len() <= LONGEST_FILE, "it is too long for one");
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
-    match text.trim() {
-        line if is_malformed || line.contains('\0') => {
-            bail!("it is not text in UTF-8, or in UTF-16 with a byte order mark")
-        }
-        "" => bail!("it is empty"),
-        lines if lines.contains(['\n', '\r']) => bail!("it has more than one line"),
-        line => Ok(line.into()),
-    }
+    Ok(Chap::secret_in(&encoding_rs::UTF_8.decode(bytes).0)?.into())
 }
 
 #[test]

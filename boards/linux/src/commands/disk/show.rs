@@ -65,9 +65,10 @@ pub(super) fn list(rows: &[Row], json: bool) {
         let url = url.to_string();
         match info {
             Ok(info) => say!(
-                "{url:width$}  {:>10}  {}",
+                "{url:width$}  {:>10}  {}{}",
                 HumanBytes(info.bytes()).to_string(),
-                info.model
+                info.model,
+                if info.read_only { "  (read-only)" } else { "" }
             ),
             Err(error) => say!("{url:width$}  unavailable: {error}"),
         }

@@ -111,7 +111,9 @@ fn a_file_or_a_pipe_that_does_not_fit_is_refused_before_anything_is_written() {
         .run(&format!("write {NVME} ~/in --offset 49"))
         .unwrap_err();
     assert!(
-        error.ends_with("2000 bytes from byte 49 would pass the end of the disk, which has 2048"),
+        error.ends_with(
+            "2000 bytes from byte 49 would pass the end of the disk, which has 2048 bytes"
+        ),
         "{error}"
     );
     for (offset, fits) in [(49, false), (48, true)] {
@@ -142,7 +144,12 @@ fn a_read_that_fails_leaves_the_old_file() {
         error.contains("MEDIUM ERROR, unrecovered read error"),
         "{error}"
     );
-    assert_eq!(fs::read(out).unwrap(), b"old");
+    assert_eq!(fs::read(&out).unwrap(), b"old");
+    for mistake in ["--offset 2049", "--length 2049", "--chap-user me"] {
+        let line = format!("read {NVME} --out ~/out {mistake}");
+        bench.run(&line).unwrap_err();
+        assert_eq!(fs::read(&out).unwrap(), b"old", "{mistake}");
+    }
 }
 
 #[test]
@@ -162,6 +169,16 @@ fn a_list_has_every_disk_and_says_which_cannot_be_used() {
         .map(|(url, info)| (url.unit(), info.ok().map(|it| it.bytes())))
         .collect();
     assert_eq!(rows, [(Some(1), Some(2048)), (Some(2), None)]);
+}
+
+#[test]
+fn a_list_fails_only_if_none_of_its_disks_can_be_used() {
+    let mut bench = Bench::new(Unit::new(4, 520));
+    let listed = bench.run("list iser://10.0.0.1");
+    assert!(listed.unwrap_err().contains("can be opened"));
+    let units = &mut bench.server.storage.targets[0].units;
+    units.insert(2, Unit::new(4, 512));
+    bench.run("list iser://10.0.0.1").unwrap();
 }
 
 #[test]

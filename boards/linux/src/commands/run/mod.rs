@@ -1,6 +1,7 @@
 //! `bareverbs run`: a program of libibverbs and librdmacm, on this stack.
 
 mod library;
+mod program;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
@@ -8,7 +9,7 @@ use std::net::IpAddr;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use bareverbs::{IpAddress, PortNumber};
 use bareverbs_hal::PciAddress;
 use bareverbs_sim::Member;
@@ -18,6 +19,7 @@ use rustix::io::FdFlags;
 use crate::card;
 use crate::fabric::FabricOptions;
 use crate::link::Link;
+use crate::mistake::require;
 use crate::output::shown;
 use crate::target::Device;
 
@@ -119,7 +121,14 @@ impl NotStarted {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let mut command = Command::new(&args.program[0]);
+    let name = &args.program[0];
+    let not_started = |source| NotStarted {
+        program: shown(name.as_ref()).to_string(),
+        source,
+    };
+    // What can fail comes before a capture is emptied.
+    program::check(name).map_err(not_started)?;
+    let mut command = Command::new(name);
     command.args(&args.program[1..]);
     command.env("LD_LIBRARY_PATH", library::search_path()?);
     let link = args.link.and_then(|link| link.to_possible_value());
@@ -134,9 +143,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     }
     crate::output::flush()?;
     // This process becomes the program, so its signals and its status need no passing on.
-    let source = command.exec();
-    let program = shown(args.program[0].as_ref()).to_string();
-    bail!(NotStarted { program, source })
+    bail!(not_started(command.exec()))
 }
 
 fn use_real_card(command: &mut Command, address: PciAddress, args: &Args) -> Result<()> {
@@ -149,12 +156,12 @@ fn use_real_card(command: &mut Command, address: PciAddress, args: &Args) -> Res
 
 fn use_simulated_card(command: &mut Command, args: &Args) -> Result<()> {
     for (option, _, value) in args.real.settings() {
-        ensure!(
+        require!(
             value.is_none(),
             "{option} goes only with a real card; name one with --device"
         );
     }
-    let (mut options, capture) = args.fabric.resolve(args.link)?;
+    let (mut options, capture) = args.fabric.resolve(args.link, |_| Ok(()))?;
     // The program may give its children another TMPDIR.
     let fabric = options
         .fabric
@@ -165,7 +172,12 @@ fn use_simulated_card(command: &mut Command, args: &Args) -> Result<()> {
     Member::join(&options)?;
     command.env("BAREVERBS_DEVICE", "sim");
     command.env("BAREVERBS_FABRIC", fabric);
-    command.env("BAREVERBS_CARD", options.card.name());
+    // A default would bind a child that chooses another link.
+    command.envs(
+        args.fabric
+            .card()
+            .map(|card| ("BAREVERBS_CARD", card.name())),
+    );
     command.env("BAREVERBS_LOSS", options.loss.to_string());
     command.envs(options.pcap.map(|path| ("BAREVERBS_PCAP", path)));
     if let Some(capture) = capture {

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use bareverbs_sim::server::{Notice, Server, ServerBuilder};
 use bareverbs_sim::{CableId, Direction, Fabric, Fault, Faults, LinkLayer};
 use cards::Cards;
@@ -18,6 +18,7 @@ use output::Record;
 use serde_json::json;
 
 use crate::interrupt::Interrupt;
+use crate::mistake::{refuse, require};
 use crate::parse::fraction;
 
 const CTRL_C_CHECK: Duration = Duration::from_millis(250);
@@ -75,6 +76,7 @@ enum Input {
 pub(crate) fn run(args: Args) -> Result<()> {
     let interrupt = Interrupt::catch()?;
     let (mut builder, cables) = assemble(&args)?;
+    let _outputs = output::check([&args.pcap, &args.trace_commands, &args.report])?;
     let mut record = Record::create(args.trace_commands.as_deref(), args.report.as_deref())?;
     let fabric = builder.fabric();
     set_loss(fabric, &cables, args.loss);
@@ -119,22 +121,22 @@ pub(crate) fn run(args: Args) -> Result<()> {
 fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
     let (models, layer) = args.cards.models(args.socket.len())?;
     let mut cabled_ports = 1 + u8::from(models[0].dual_port);
-    ensure!(
+    require!(
         args.switch || args.socket.len() <= 2,
         "a cable has two ends; give --socket once or twice, or add --switch"
     );
     if args.netdev.is_some() {
-        ensure!(
+        require!(
             layer == LinkLayer::Ethernet,
             "--netdev carries Ethernet; add --link roce1 or --link roce2"
         );
-        ensure!(
+        require!(
             args.switch || args.socket.len() == 1,
             "--netdev takes the second card's place; give --socket once"
         );
     }
 
-    ensure!(
+    require!(
         args.end_ports.is_none() || layer == LinkLayer::InfiniBand,
         "--end-ports makes InfiniBand ports; leave it out or use --link ib"
     );
@@ -143,7 +145,7 @@ fn assemble(args: &Args) -> Result<(ServerBuilder, Vec<CableId>)> {
         .iter()
         .find(|&&card| card >= args.socket.len())
     {
-        bail!("--pcap-card {card} names no card; they are counted from 0");
+        refuse!("--pcap-card {card} names no card; they are counted from 0");
     }
 
     let cannot_listen = |path: &Path| {

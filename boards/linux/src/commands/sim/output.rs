@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use bareverbs_sim::server::Notice;
@@ -13,6 +13,16 @@ pub(super) struct Record {
     trace: Option<File>,
     report: Option<File>,
     violations: Vec<(usize, Violation)>,
+}
+
+/// Opens the files as they are, so that one bad path empties none of the others. They must stay
+/// open, or a FIFO's reader would see its end.
+pub(super) fn check(paths: [&Option<PathBuf>; 3]) -> Result<Vec<File>> {
+    let open = |path: &PathBuf| {
+        let file = File::options().append(true).create(true).open(path);
+        file.with_context(|| format!("cannot create {}", path.display()))
+    };
+    paths.into_iter().flatten().map(open).collect()
 }
 
 impl Record {

@@ -1,7 +1,9 @@
 //! The switches of `bareverbs sim --switch`.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use bareverbs_sim::{CableId, Fabric, LinkLayer, Plug};
+
+use crate::mistake::require;
 
 const SPINES: usize = 2;
 const PORTS_ON_A_LEAF: usize = 24;
@@ -14,7 +16,7 @@ fn switch(
     spare: usize,
 ) -> Result<(Vec<CableId>, Vec<Plug>)> {
     let (ports, most) = (plugs.len() + spare, Fabric::MOST_SWITCH_PORTS);
-    ensure!(
+    require!(
         ports <= most.into(),
         "a switch has at most {most} ports, not {ports}"
     );

@@ -31,6 +31,14 @@ impl Request {
     }
 }
 
+/// The payload of some packets of one request, fetched at once.
+struct Burst {
+    bytes: Vec<u8>,
+    /// How many of them have been sent, and the PSN of the packet that takes the next.
+    sent: usize,
+    next: Psn,
+}
+
 #[derive(Default)]
 pub(super) struct Requester {
     /// Started and not complete, oldest first.
@@ -53,6 +61,8 @@ pub(super) struct Requester {
     /// A gap has been answered with a retry, so further signs of it are ignored.
     pub(super) retrying: bool,
     deadline: Option<Duration>,
+    /// Kept only while some of it is still to be sent.
+    burst: Option<Burst>,
 }
 
 impl Requester {
@@ -163,16 +173,17 @@ impl Qp {
 
     /// Sends the packet at the cursor, if there is one and it may go.
     pub(super) fn send_packet(&mut self, cx: &mut Cx) -> Option<usize> {
+        let requester = &mut self.requester;
+        if requester.backing_off || requester.cursor.since(requester.oldest) >= WINDOW {
+            return None;
+        }
+        let mut burst = requester.burst.take();
         let Requester {
             requests,
             oldest,
             cursor,
-            backing_off,
             ..
         } = &self.requester;
-        if *backing_off || cursor.since(*oldest) >= WINDOW {
-            return None;
-        }
         let position = requests
             .partition_point(|request| request.end().since(*oldest) <= cursor.since(*oldest));
         let request = requests.get(position)?;
@@ -190,7 +201,7 @@ impl Qp {
             )
         };
         let cost = match self.send_to_peer(cx, &header, length, |cx, room| {
-            wqe.gather(cx, self.accessor(), offset, room)
+            self.fill(cx, wqe, offset, &mut burst, room)
         }) {
             Ok(cost) => cost,
             Err(why) if position == 0 => {
@@ -200,7 +211,7 @@ impl Qp {
             // It fails in its turn, once the requests before it have completed.
             Err(_) => return None,
         };
-        self.requester.cursor = after;
+        (self.requester.cursor, self.requester.burst) = (after, burst);
         if self.requester.unsent.precedes(after) {
             self.requester.unsent = after;
         }
@@ -210,6 +221,42 @@ impl Qp {
             self.restart_ack_timer(cx);
         }
         Some(cost)
+    }
+
+    /// Fills `room` with the payload at the cursor, which is `offset` into `wqe`.
+    fn fill(
+        &self,
+        cx: &mut Cx,
+        wqe: &Wqe,
+        offset: u32,
+        burst: &mut Option<Burst>,
+        room: &mut [u8],
+    ) -> Result<(), Syndrome> {
+        let (cursor, mtu) = (self.requester.cursor, self.context.mtu());
+        let mut fetched = match burst.take().filter(|it| it.next == cursor) {
+            Some(fetched) => fetched,
+            None => {
+                let length = (wqe.length as u32 - offset).min(cx.chip.host.burst_bytes());
+                if room.is_empty() || length <= mtu {
+                    return wqe.gather(cx, self.accessor(), offset, room);
+                }
+                let mut bytes = std::mem::take(cx.spare_burst);
+                bytes.resize(length as usize, 0);
+                wqe.gather(cx, self.accessor(), offset, &mut bytes)?;
+                Burst {
+                    next: cursor,
+                    bytes,
+                    sent: 0,
+                }
+            }
+        };
+        room.copy_from_slice(&fetched.bytes[fetched.sent..][..room.len()]);
+        (fetched.sent, fetched.next) = (fetched.sent + room.len(), cursor + 1);
+        match fetched.sent < fetched.bytes.len() {
+            true => *burst = Some(fetched),
+            false => *cx.spare_burst = fetched.bytes,
+        }
+        Ok(())
     }
 
     fn request_header(&self, cx: &Cx, request: &Request, offset: u32) -> Transport {

@@ -36,6 +36,8 @@ pub(super) struct Responder {
     pub(super) messages: u32,
     pub(super) replies: Replies,
     message: Message,
+    /// The latest bytes of the current write, which wait to be stored with the rest of their burst.
+    unstored: Vec<u8>,
     /// The request that the current send fills. UC reuses it when a message is lost.
     receive: Option<Receive>,
     /// The expected packet has been asked for, so later ones are dropped in silence.
@@ -48,7 +50,7 @@ pub(super) struct Responder {
 impl Responder {
     /// Drops everything in progress, and returns the receive that was being filled.
     pub(super) fn abandon(&mut self) -> Option<Receive> {
-        (self.message, self.replies) = Default::default();
+        (self.message, self.replies, self.unstored) = Default::default();
         self.receive.take()
     }
 }
@@ -232,6 +234,7 @@ impl Qp {
                 if target.length != 0 {
                     cx.keys.check(cx.chip, who, target, Right::RemoteWrite)?;
                 }
+                self.responder.unstored.clear();
                 self.take_write(cx, who, packet, target, 0)?
             }
             (Message::Write { target, written }, false) if operation.is_write() => {
@@ -334,13 +337,27 @@ impl Qp {
         if notifies {
             self.hold_receive(cx, header)?;
         }
-        cx.keys.write(
-            cx.chip,
-            who,
-            target.part(offset, length),
-            Right::RemoteWrite,
-            packet.payload,
-        )?;
+        let (burst, held) = (
+            cx.chip.host.burst_bytes(),
+            self.responder.unstored.len() as u32,
+        );
+        let part = target.part(offset - held, held + length);
+        let waits = length < left && part.length < burst && !header.ack_request;
+        let unstored = &mut self.responder.unstored;
+        if waits {
+            cx.keys.check(cx.chip, who, part, Right::RemoteWrite)?;
+            if held == 0 {
+                *unstored = std::mem::take(cx.spare_burst);
+                unstored.clear();
+            }
+            unstored.extend_from_slice(packet.payload);
+        } else if held > 0 {
+            unstored.extend_from_slice(packet.payload);
+            *cx.spare_burst = std::mem::take(unstored);
+            (cx.keys).write(cx.chip, who, part, Right::RemoteWrite, cx.spare_burst)?;
+        } else {
+            (cx.keys).write(cx.chip, who, part, Right::RemoteWrite, packet.payload)?;
+        }
         if notifies {
             self.finish_receive(cx, packet, Arrival::WriteWithImmediate, target.length);
         }

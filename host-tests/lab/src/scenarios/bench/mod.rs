@@ -2,6 +2,7 @@
 
 mod chart;
 mod cost;
+mod paths;
 mod traffic;
 
 use std::time::Duration;
@@ -19,6 +20,10 @@ const GUEST_MIB: u32 = 2 * HUGE_PAGES + 768;
 
 pub(super) fn run(lab: &Lab) -> Result<()> {
     lab.install_c("host-tests/lab/guest/verbs_bench.c")?;
+    lab.install_c("host-tests/lab/guest/round_trip.c")?;
+    paths::install_library(lab)?;
+    lab.step("whole paths, on the host");
+    let host = paths::count_on_host()?;
     lab.install_example("bareverbs-host-tests", "data_path", Build::Release)?;
     let sim = lab.sim(Card::Cx3).without_capture().start()?;
     let guest = lab.guest("both").memory_mib(GUEST_MIB);
@@ -43,7 +48,19 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     );
     let linux = record(&sim, &guest, &linux)?;
 
-    let instructions = cost::compare(lab);
+    lab.step("one C round trip, on both libraries");
+    let (stock, ours_too) = (callgrind("stock-trip"), callgrind("our-trip"));
+    let folder = paths::LIBRARY_FOLDER;
+    guest.expect_ports_to_leave();
+    let both = format!(
+        "start_opensm --guid 0x$(port gids/0 | cut -c21- | tr -d :); {stock} round_trip
+        card=$(basename $(readlink -f /sys/class/infiniband/mlx4_1/device))
+        modprobe -a vfio_iommu_type1 vfio-pci; unbind_card $card; bind_card $card vfio-pci
+        BAREVERBS_DEVICE=$card LD_LIBRARY_PATH=/lab/{folder} {ours_too} round_trip"
+    );
+    guest.spawn(both)?.limit(WORK_LIMIT).finish()?;
+
+    let instructions = paths::compare(lab, &host).and(cost::compare(lab));
     traffic::compare(&ours, &linux).and(instructions)
 }
 

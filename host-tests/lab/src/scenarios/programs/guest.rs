@@ -2,7 +2,8 @@
 
 use anyhow::{Result, ensure};
 
-use crate::scenarios::linux::{IP, exchange, expect_text, in_both, serve};
+use crate::scenarios::linux::{IP, expect_text, in_both};
+use crate::scenarios::roce::{LOAD_SOFT_ROCE, beside_virtio};
 use crate::{Build, Card, Guest, Job, Lab, Sim};
 
 /// Where the guests reach each other by TCP, over which some programs exchange their addresses.
@@ -44,10 +45,16 @@ impl Program {
 }
 
 const ALL: u64 = ROUNDS * MESSAGE;
-#[rustfmt::skip]
+const RPING: Program = Program::new(
+    "rping -s -V -C 20 -S 10000",
+    "rping -c -V -C 20 -S 10000 -a HOST",
+    By::RdmaCm,
+    [ALL; 2],
+);
+const UDADDY: Program = Program::new("udaddy", "udaddy -s HOST", By::RdmaCm, [1000; 2]);
 const PROGRAMS: [Program; 6] = [
-    Program::new("rping -s -V -C 20 -S 10000", "rping -c -V -C 20 -S 10000 -a HOST", By::RdmaCm, [ALL; 2]),
-    Program::new("udaddy", "udaddy -s HOST", By::RdmaCm, [1000; 2]),
+    RPING,
+    UDADDY,
     Program::pair("ibv_srq_pingpong --chk -e -q 4 OPTIONS", By::Tcp, [ALL; 2]),
     Program::pair("ibv_uc_pingpong --chk -e OPTIONS", By::Tcp, [ALL; 2]),
     // Each side waits for the other's write to land.
@@ -106,11 +113,17 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     })?;
     starting.finish()?;
 
+    let bench = Bench {
+        lab,
+        guests: &guests,
+        interface: "ib0",
+        cards: Some(&sim),
+    };
     for server in [0, 1] {
         // Each client overruns a CQ on purpose.
         sim.expect_violation(1 - server, "CqOverrun");
         guests[0].expect_warning("CQ overrun");
-        let outputs = run_pair(lab, &sim, &guests, server, &RARE_VERBS)?;
+        let outputs = bench.run(server, &RARE_VERBS)?;
         for (output, steps) in outputs.iter().zip(JUDGED) {
             (steps.iter())
                 .try_for_each(|step| expect_text(output, &format!("passed: {step}\n")))?;
@@ -118,7 +131,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     }
     for program in &PROGRAMS {
         for server in [0, 1] {
-            let outputs = run_pair(lab, &sim, &guests, server, program)?;
+            let outputs = bench.run(server, program)?;
             // The pingpong programs report bad data but still succeed.
             let spoiled = outputs.iter().find(|it| it.contains("invalid data"));
             ensure!(spoiled.is_none(), "data was spoiled: {spoiled:?}");
@@ -127,45 +140,84 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     lab.shut_down()
 }
 
-/// Runs `program` with its server in the guest of that index, and gives that one's output first.
-fn run_pair(
-    lab: &Lab,
-    sim: &Sim,
-    guests: &[Guest; 2],
-    server: usize,
-    program: &Program,
-) -> Result<[String; 2]> {
-    let client = 1 - server;
-    let (host, ready) = match program.by {
-        By::Tcp => (SIDE_CHANNEL[server], "tcp_listening 18515"),
-        By::RdmaCm => (IP[server], "cm_listening"),
+/// RoCE v2, against Soft-RoCE. Its transport shares nothing with the simulator's.
+pub(super) fn roce(lab: &Lab) -> Result<()> {
+    lab.install_verbs(Build::Quick)?;
+    let (_sim, [ours, linux]) = beside_virtio(lab, 0.0)?;
+    let starting = linux.spawn(format!(
+        "{LOAD_SOFT_ROCE}; link_up eth0 {}/24; rdma link add rxe0 type rxe netdev eth0",
+        IP[0]
+    ))?;
+    ours.run("bind_vfio")?;
+    starting.finish()?;
+    let bench = Bench {
+        lab,
+        guests: &[linux, ours],
+        interface: "eth0",
+        cards: None,
     };
-    let ours = format!(
-        "bareverbs run --device $(cards) --ip {}/24 -- env BAREVERBS_LOG=info",
-        IP[1]
-    );
-    let command = |index: usize, words: &str| {
-        let words = words.replace("HOST", host).replace("OPTIONS", OPTIONS);
-        // Our queue pair for IP is another each time.
-        format!("{} {words}", ["ip neighbour flush dev ib0;", &ours][index])
-    };
-    let client_words = match program.client {
-        "" => format!("{} HOST", program.server),
-        words => words.into(),
-    };
-    let name = program.server.replace(" OPTIONS", "");
-    lab.step(format!(
-        "{name}, with {} as the server",
-        ["Linux", "ours"][server]
-    ));
-    let start_server = || match (server, program.by) {
-        (1, By::RdmaCm) => {
-            let job = guests[server].spawn(command(server, program.server))?;
-            job.wait_for("listening on").map(|_| job)
+    for program in [RPING, UDADDY] {
+        for server in [0, 1] {
+            bench.run(server, &program)?;
         }
-        _ => serve(&guests[server], &command(server, program.server), ready),
-    };
-    let start_client = || guests[client].spawn(command(client, &client_words));
-    let payload = [program.payload[server], program.payload[client]];
-    exchange(sim, start_server, start_client, payload)
+    }
+    lab.shut_down()
+}
+
+struct Bench<'a> {
+    lab: &'a Lab,
+    /// Linux's, and ours.
+    guests: &'a [Guest; 2],
+    /// Linux's end of the cable.
+    interface: &'a str,
+    /// If both guests have a simulated card, which counts what it sends.
+    cards: Option<&'a Sim>,
+}
+
+impl Bench<'_> {
+    /// Runs `program` with its server in the guest of that index, and gives that one's output first.
+    fn run(&self, server: usize, program: &Program) -> Result<[String; 2]> {
+        let (client, guests) = (1 - server, self.guests);
+        let (host, ready) = match program.by {
+            By::Tcp => (SIDE_CHANNEL[server], "tcp_listening 18515"),
+            By::RdmaCm => (IP[server], "cm_listening"),
+        };
+        let prefixes = [
+            // Our queue pair for IP is another each time.
+            format!("ip neighbour flush dev {};", self.interface),
+            format!(
+                "bareverbs run --device $(cards) --ip {}/24 -- env BAREVERBS_LOG=info",
+                IP[1]
+            ),
+        ];
+        let command = |index: usize, words: &str| {
+            let words = words.replace("HOST", host).replace("OPTIONS", OPTIONS);
+            format!("{} {words}", prefixes[index])
+        };
+        let client_words = match program.client {
+            "" => format!("{} HOST", program.server),
+            words => words.into(),
+        };
+        let (name, whose) = (
+            program.server.replace(" OPTIONS", ""),
+            ["Linux", "ours"][server],
+        );
+        self.lab.step(format!("{name}, with {whose} as the server"));
+        let exchange = || {
+            let words = command(server, program.server);
+            let serving = guests[server].spawn(words)?;
+            match (server, program.by) {
+                (1, By::RdmaCm) => _ = serving.wait_for("listening on")?,
+                _ => _ = guests[server].spawn(ready)?.finish_beside(&serving)?,
+            }
+            let asking = guests[client].spawn(command(client, &client_words))?;
+            let output = asking.finish_beside(&serving)?;
+            Ok([serving.finish()?, output])
+        };
+        let payload = [program.payload[server], program.payload[client]];
+        match self.cards {
+            Some(sim) => sim.expect_payload(payload, exchange),
+            None => exchange(),
+        }
+    }
 }

@@ -84,12 +84,16 @@ pub(super) fn every_program(lab: &Lab, link: &str) -> Result<()> {
     ensure!(!fio(&user, "0x1234abce")?, "fio does not notice other data");
 
     lab.step(format!("{link}: fi_pingpong"));
-    let (port, test) = (free_port()?, "fi_pingpong -p verbs -e msg -c -I 20");
-    for output in user.pair(
-        &format!("{test} -B {port}"),
-        &format!("{test} -P {port} 127.0.0.1"),
-    )? {
-        expect_text(&output, "=20")?;
+    // `rdm` loses its last message if a disconnection overtakes the completions before it.
+    for endpoint in ["msg", "rdm"] {
+        let test = format!("fi_pingpong -p verbs -e {endpoint} -c -I 20");
+        let port = free_port()?;
+        for output in user.pair(
+            &format!("{test} -B {port}"),
+            &format!("{test} -P {port} 127.0.0.1"),
+        )? {
+            expect_text(&output, "=20")?;
+        }
     }
     Ok(())
 }
@@ -149,12 +153,14 @@ pub(super) fn members(lab: &Lab) -> Result<()> {
     rping(&user, "", "127.0.0.1")?;
 
     lab.step("a peer that is stopped for longer than its client's retries take");
-    let writes = format!("stdbuf -oL ib_write_bw -F -n 3000 -p {}", free_port()?);
+    let writes = format!("stdbuf -oL ib_write_bw -F -n 10000 -p {}", free_port()?);
     let server = user.serve(&writes)?;
     let client = user.start(&format!("{writes} 127.0.0.1"))?;
     client.await_text("#bytes")?;
     server.signal(libc::SIGSTOP)?;
     lab.pause(Duration::from_secs(2))?;
+    let is_over = client.output().contains(" 10000 ");
+    ensure!(!is_over, "the transfer ended before its peer was stopped");
     server.signal(libc::SIGCONT)?;
     client.finish_beside(&server)?;
     server.finish()?;
@@ -163,15 +169,13 @@ pub(super) fn members(lab: &Lab) -> Result<()> {
     let ours = "./bareverbs ping --device sim";
     let server = user.start(&format!("{ours} --listen --clients 1"))?;
     server.await_text("listening on")?;
-    let said = server.output();
-    let address = said
-        .split([' ', ':'])
-        .nth(2)
-        .context("it gave no address")?;
-    user.start(&format!("rping -c -V -C 5 -a {address}"))?
+    user.start("rping -c -V -C 5 -a 127.0.0.1")?
         .finish_beside(&server)?;
     server.finish()?;
-    user.pair("rping -s -V -C 5", &format!("{ours} 127.0.0.1"))?;
+    user.pair(
+        "rping -s -V -C 5 -a 127.0.0.1",
+        &format!("{ours} 127.0.0.1"),
+    )?;
 
     lab.step("a lossy cable, and its capture");
     let lossy = User::new(lab, "--loss 0.02 --pcap cable.pcap")?;

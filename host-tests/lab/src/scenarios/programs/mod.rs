@@ -22,6 +22,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         ("members", host::members),
         ("memcheck", host::memcheck),
         ("guest", guest::run),
+        ("guest-roce", guest::roce),
         ("firmware", firmware::run),
     ])
 }

@@ -6,12 +6,12 @@ use crate::scenarios::linux::serve;
 use crate::scenarios::roce::LOAD_SOFT_ROCE;
 use crate::{Build, Guest, Lab};
 
-const RUNS: usize = 3;
+const RUNS: usize = 7;
 const ADDRESS: &str = "10.0.0.1";
 /// Each one's name, and what goes before a program. On InfiniBand ours has the same MTU of 4,096.
 const STACKS: [(&str, &str); 2] = [("Soft-RoCE", ""), ("bareverbs", "bareverbs run --")];
 /// The command, its unit, and the column of its result.
-const BANDWIDTH: (&str, &str, usize) = ("ib_write_bw -s 65536 -n 500", "MiB/s", 3);
+const BANDWIDTH: (&str, &str, usize) = ("ib_write_bw -s 65536 -n 1000", "MiB/s", 3);
 const LATENCY: (&str, &str, usize) = ("ib_send_lat -s 2 -n 300", "µs", 4);
 
 pub(in crate::scenarios) fn speed(lab: &Lab) -> Result<()> {

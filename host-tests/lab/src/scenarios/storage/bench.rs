@@ -7,13 +7,13 @@ use anyhow::{Context, Result, ensure};
 use super::targets::{CHAP, Choice, INITIATOR, Link, Server, Target, refuse_the_rest};
 use super::{install_workload, serve_files};
 use crate::scenarios::linux::IP;
-use crate::{Counters, Guest, Lab};
+use crate::{Build, Counters, Guest, Lab, SimBuilder};
 
 /// As in `lab-disk`.
 const SIZES: [u64; 2] = [4 << 10, 1 << 20];
 const READS: u64 = 16;
 /// For each size. A copy of 1 MiB takes at least 32,768, with the widest loads and stores there are.
-const MOST_INSTRUCTIONS: [u64; 2] = [5_000, 16_000];
+const MOST_INSTRUCTIONS: [u64; 2] = [7_500, 12_000];
 const SEND_DOORBELLS: [&str; 2] = ["doorbells", "blueflame_bursts"];
 const DOORBELLS: [&str; 4] = [
     "doorbells",
@@ -29,11 +29,19 @@ pub(in crate::scenarios) fn run(lab: &Lab) -> Result<()> {
     let words = &mut lab.arguments().to_vec();
     let targets = Target::take(words);
     refuse_the_rest(words)?;
-    install_workload(lab)?;
-    let server = Server::boot(lab, Link::Ib, |guest| guest)?;
+    install_workload(lab, Build::Release)?;
+    let server = Server::boot(lab, Link::Ib, SimBuilder::with_real_link_time, |it| it)?;
     let client = lab.guest("client").card(server.sim.card(1));
     // Linux's driver then maps nothing page by page, and VFIO works as ever.
     let client = client.kernel_options("iommu=pt").boot()?;
+    // A target's greeting to each new session.
+    client.expect_warning("Power-on or device reset occurred");
+    // Linux's disk driver asks for a page that LIO lacks.
+    server
+        .guest
+        .expect_warning("MODE SENSE: unimplemented page");
+    // Stopping opensm interrupts a system call.
+    server.guest.expect_warning("ERR 5404");
     serve_files(&server, &targets)?;
 
     lab.step("Linux");
@@ -62,7 +70,7 @@ pub(in crate::scenarios) fn run(lab: &Lab) -> Result<()> {
             &client,
             &format!("lab-disk traffic $(cards) {url}"),
         )?;
-        record(&server, &client, &count_instructions(&name, &url))?;
+        let (polling, _) = record(&server, &client, &count_instructions(&name, &url))?;
         let growths = log.lines().filter_map(|it| it.strip_prefix("growth="));
         let growths: Vec<u64> = growths.map(str::parse).collect::<Result<_, _>>()?;
         ensure!(growths.len() == SIZES.len(), "no memory figures in:\n{log}");
@@ -81,13 +89,25 @@ pub(in crate::scenarios) fn run(lab: &Lab) -> Result<()> {
                 instructions,
                 Some(MOST_INSTRUCTIONS[index]),
             );
-            for (what, cards, counters, is_limit) in [
-                ("doorbells", &[1][..], &DOORBELLS[..], true),
-                ("of which for the send queue", &[1], &SEND_DOORBELLS, false),
-                ("packets, both ways", &[0, 1], &["packets_sent"], true),
+            for (what, ours, cards, counters, is_limit) in [
+                (
+                    "doorbells, polling",
+                    &polling,
+                    &[1][..],
+                    &DOORBELLS[..],
+                    true,
+                ),
+                ("doorbells, sleeping", &ours, &[1], &DOORBELLS, false),
+                ("of which to send", &ours, &[1], &SEND_DOORBELLS, false),
+                (
+                    "packets, both ways",
+                    &ours,
+                    &[0, 1],
+                    &["packets_sent"],
+                    true,
+                ),
             ] {
-                let [theirs, count] =
-                    [&theirs, &ours].map(|it| it.per_read(index, cards, counters));
+                let [theirs, count] = [&theirs, ours].map(|it| it.per_read(index, cards, counters));
                 let theirs = theirs?;
                 row(what, Some(theirs), count?, is_limit.then_some(theirs));
             }

@@ -45,11 +45,11 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     });
     let image = image.transpose()?;
     if clients.contains(&Client::Process) {
-        install_workload(lab)?;
+        install_workload(lab, Build::Quick)?;
     }
     for link in links {
         lab.step(format!("{}: start the targets", link.name()));
-        let server = Server::boot(lab, link, |guest| guest)?;
+        let server = Server::boot(lab, link, |sim| sim, |guest| guest)?;
         let ours = (clients != [Client::Firmware]).then(|| lab.guest("ours"));
         let ours = ours.map(|it| it.card(server.sim.card(1)).boot());
         serve_files(&server, &targets)?;
@@ -79,8 +79,8 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn install_workload(lab: &Lab) -> Result<()> {
-    lab.install_example("bareverbs-lab-disk", "lab-disk", Build::Release)
+fn install_workload(lab: &Lab, build: Build) -> Result<()> {
+    lab.install_example("bareverbs-lab-disk", "lab-disk", build)
         .map(drop)
 }
 

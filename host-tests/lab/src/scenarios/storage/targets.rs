@@ -4,19 +4,22 @@ use anyhow::{Context, Result, bail};
 
 use crate::scenarios::linux::IP;
 use crate::scenarios::roce::expect_mlx4_en;
-use crate::{Card, Guest, GuestBuilder, Lab, Sim};
+use crate::{Card, Guest, GuestBuilder, Lab, Sim, SimBuilder};
 
 const MANUAL: &str = "docs/targets.md";
 /// As the manual gives them to LIO.
 pub(in crate::scenarios) const CHAP: [&str; 2] = ["lab", "open-sesame-1234"];
 /// Our default name on card 1.
 pub(super) const INITIATOR: &str = "eui.0002c90300b00020";
-const WARNINGS: [&str; 3] = [
-    // LIO looks for a folder that only targetcli makes.
-    "db_root: cannot open",
-    // A starved opensm answers a query and its repeat together, and Linux refuses the duplicate.
-    "ERR 5430",
-    "ERR 4C04",
+/// LIO looks for a folder that only targetcli makes.
+const NO_TARGETCLI: &str = "db_root: cannot open";
+/// nvmet's answer to a host that has lost it in mid-write, and asks.
+const OLD_CONTROLLER_IS_GONE: &str = "could not find controller";
+/// LIO is stopped in steps, and says this of a login between the first and the second: its group is
+/// disabled, but its portal still listens. It answers "service unavailable", and the host tries again.
+const LOGIN_WHILE_STOPPING: [&str; 2] = [
+    "Unable to locate Target Portal Group",
+    "iSCSI Login negotiation failed",
 ];
 /// Each page that Linux maps would cost a message to the simulator, and tgtd maps 40,000.
 const NO_IOMMU: &str = "intel_iommu=off";
@@ -123,18 +126,20 @@ impl Server {
     pub(in crate::scenarios) fn boot(
         lab: &Lab,
         link: Link,
+        tune: impl FnOnce(SimBuilder) -> SimBuilder,
         equip: impl FnOnce(GuestBuilder) -> GuestBuilder,
     ) -> Result<Self> {
         let sim = match link {
             Link::Ib => lab.sim(Card::Cx3),
             Link::Ethernet => lab.sim(Card::Cx3pro).args(["--link=roce2"]),
         };
-        let sim = sim.without_capture().start()?;
+        let sim = tune(sim).without_capture().start()?;
         let guest = lab.guest("server").memory_mib(1024).card(sim.card(0));
         let guest = equip(guest.kernel_options(NO_IOMMU)).boot()?;
         guest.expect_ports_to_leave();
         expect_mlx4_en(&guest);
-        WARNINGS.iter().for_each(|text| guest.expect_warning(text));
+        guest.expect_warning(NO_TARGETCLI);
+        guest.expect_warning(OLD_CONTROLLER_IS_GONE);
         Ok(Self { sim, guest, link })
     }
 
@@ -162,6 +167,9 @@ impl Server {
 
     pub(in crate::scenarios) fn restart(&self, target: Target, disk: &str) -> Result<()> {
         let [start, stop] = target.scripts()?;
+        if target == Target::Lio {
+            (LOGIN_WHILE_STOPPING.iter()).for_each(|text| self.guest.expect_warning(text));
+        }
         self.run(disk, &format!("{stop}{start}"))
     }
 

@@ -1,18 +1,16 @@
 //! A first-in, first-out queue whose capacity is chosen at run time.
 
-use bareverbs_hal::{OutOfTableMemory, Table, TableMemory};
+use crate::{OutOfTableMemory, Table, TableMemory};
 
-pub(crate) struct Fifo<T> {
+#[doc(hidden)]
+pub struct Fifo<T> {
     items: Table<Option<T>>,
     first: usize,
     len: usize,
 }
 
 impl<T> Fifo<T> {
-    pub(crate) fn new(
-        memory: &mut dyn TableMemory,
-        capacity: usize,
-    ) -> Result<Self, OutOfTableMemory> {
+    pub fn new(memory: &mut dyn TableMemory, capacity: usize) -> Result<Self, OutOfTableMemory> {
         Ok(Self {
             items: Table::from_fn(memory, capacity, |_| None)?,
             first: 0,
@@ -20,21 +18,25 @@ impl<T> Fifo<T> {
         })
     }
 
-    pub(crate) const fn table_bytes(capacity: usize) -> usize {
+    pub const fn table_bytes(capacity: usize) -> usize {
         Table::<Option<T>>::bytes_for(capacity)
     }
 
-    pub(crate) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.len
     }
 
-    pub(crate) fn room(&self) -> usize {
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn room(&self) -> usize {
         self.items.len() - self.len
     }
 
     /// Adds `item` if there is [room](Self::room), which callers make sure of.
     #[inline]
-    pub(crate) fn push(&mut self, item: T) {
+    pub fn push(&mut self, item: T) {
         debug_assert!(self.room() > 0);
         let index = self.wrapped(self.first + self.len);
         if let Some(place @ None) = self.items.get_mut(index) {
@@ -49,20 +51,20 @@ impl<T> Fifo<T> {
     }
 
     /// In no particular order.
-    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
         self.items.iter_mut().flatten()
     }
 
-    pub(crate) fn front(&self) -> Option<&T> {
+    pub fn front(&self) -> Option<&T> {
         self.items.get(self.first)?.as_ref()
     }
 
-    pub(crate) fn front_mut(&mut self) -> Option<&mut T> {
+    pub fn front_mut(&mut self) -> Option<&mut T> {
         self.items.get_mut(self.first)?.as_mut()
     }
 
     /// Drops the first item, without the moves of a [`pop`](Self::pop). False if there is none.
-    pub(crate) fn discard(&mut self) -> bool {
+    pub fn discard(&mut self) -> bool {
         let Some(place @ Some(_)) = self.items.get_mut(self.first) else {
             return false;
         };
@@ -78,7 +80,7 @@ impl<T> Fifo<T> {
     }
 
     #[inline]
-    pub(crate) fn pop(&mut self) -> Option<T> {
+    pub fn pop(&mut self) -> Option<T> {
         let item = self.items.get_mut(self.first)?.take()?;
         self.advance();
         Some(item)
