@@ -49,7 +49,17 @@ stop_opensm() { pkill -x opensm && while pgrep -x -r D,R,S opensm > /dev/null; d
 
 # port ATTRIBUTE: a file of mlx4_0's first port, such as `lid`, `state` or `gids/0`.
 port() { cat "/sys/class/infiniband/mlx4_0/ports/1/$1"; }
-wait_active() { until_true grep -q ACTIVE /sys/class/infiniband/mlx4_0/ports/1/state; }
+
+# wait_state STATE [DEVICE [PORT]]: returns once the card shows that state.
+wait_state() { until_true grep -q "$1" "/sys/class/infiniband/${2-mlx4_0}/ports/${3-1}/state"; }
+
+# wait_active [DEVICE [PORT]]: also waits for the work queue on which Linux handles the port's events.
+# It rereads the port's tables first, so it drops its path to the SA up to a second later, and a
+# query at that moment fails with EAGAIN.
+wait_active() {
+    wait_state ACTIVE "$@"
+    while grep -qs '+infiniband$' /proc/[0-9]*/comm; do sleep 0.2; done
+}
 
 # link_up INTERFACE ADDRESS/PREFIX: returns once the interface has a carrier.
 link_up() {

@@ -30,7 +30,8 @@ fn with_our_manager(pair: &Pair<'_>) -> Result<()> {
 
     pair.lab.step("our manager stands down for opensm");
     let follows_opensm = "follows() { test $(port sm_lid) = $(port lid); }; until_true follows";
-    pair.linux.run(format!("start_opensm; {follows_opensm}"))?;
+    pair.linux
+        .run(format!("start_opensm; {follows_opensm}; wait_active"))?;
     peer.ping()?;
     peer.both_ways("ucmatose", 0)?;
     expect_text(&pair.linux.run("sminfo -D 0,1")?, "SMINFO_STANDBY")?;
@@ -42,21 +43,20 @@ fn with_our_manager(pair: &Pair<'_>) -> Result<()> {
 /// `bareverbs ping` starts the card once as server and once as client, and opensm follows each time.
 fn rping_before_opensm(pair: &Pair<'_>) -> Result<()> {
     pair.lab.step("opensm starts after `bareverbs ping`");
-    let state = "/sys/class/infiniband/mlx4_0/ports/1/state";
-    let latecomer = pair.linux.spawn(format!(
-        "for role in server client; do
-           until_true grep -q INIT {state}; start_opensm; wait_active
-           until_true grep -q DOWN {state}; stop_opensm
-         done"
-    ))?;
-    pair.rping("--no-subnet-manager", 0)?;
-    latecomer.finish().map(drop)
+    for role in [Pair::rping_to_us, Pair::rping_from_us] {
+        let latecomer = pair.linux.spawn("wait_state INIT; start_opensm")?;
+        role(pair, "--no-subnet-manager", 0)?;
+        latecomer.finish()?;
+        pair.linux.run("wait_state DOWN; stop_opensm")?;
+    }
+    Ok(())
 }
 
 fn with_opensm(pair: &Pair<'_>) -> Result<()> {
     pair.lab.step("opensm starts late");
     let peer = pair.start_peer("")?;
-    pair.linux.run("until_true grep -q INIT /sys/class/infiniband/mlx4_0/ports/1/state; start_opensm; wait_active")?;
+    pair.linux
+        .run("wait_state INIT; start_opensm; wait_active")?;
     every_program(&peer)?;
     diagnostics(pair)?;
 
@@ -64,7 +64,7 @@ fn with_opensm(pair: &Pair<'_>) -> Result<()> {
         .step("opensm restarts, and gives every port another LID");
     let before = our_lid(pair)?;
     let renumber = "start_opensm --reassign_lids --lmc 2";
-    pair.linux.run(format!("old=$(port lid); stop_opensm; {renumber}; moved() {{ test $(port lid) != $old; }}; until_true moved"))?;
+    pair.linux.run(format!("old=$(port lid); stop_opensm; {renumber}; moved() {{ test $(port lid) != $old; }}; until_true moved; wait_active"))?;
     peer.ping()?;
     ensure!(our_lid(pair)? != before, "our LID is still {before}");
     peer.both_ways("ucmatose", 1)?;

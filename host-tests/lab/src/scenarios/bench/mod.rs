@@ -40,9 +40,8 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     // The subnet manager is stopped, so that only the work moves the counters.
     let linux = format!(
         "load_mlx4; until_true test -e /sys/class/infiniband/mlx4_1
-        echo 'done: bring-up'; until_true rm go 2> /dev/null
-        start_opensm; wait_active
-        until_true grep -q ACTIVE /sys/class/infiniband/mlx4_1/ports/1/state; stop_opensm
+        step_done bring-up
+        start_opensm; wait_active; wait_active mlx4_1; stop_opensm
         {} verbs_bench",
         callgrind("linux")
     );

@@ -25,8 +25,9 @@ const SUBNET_MANAGEMENT: &str = "infiniband.mad.mgmtclass in {0x01, 0x81}";
 const GET: &str = "infiniband.mad.method == 0x01";
 const SET: &str = "infiniband.mad.method == 0x02";
 
-/// opensm answers no query until its first sweep has ended.
-const START_OPENSM: &str = "start_opensm; wait_active; until_true saquery --timeout 200 -c";
+/// opensm answers no query until its first sweep has ended, and only then has the port had its events.
+const START_OPENSM: &str =
+    "start_opensm; wait_state ACTIVE; until_true saquery --timeout 200 -c; wait_active";
 
 struct Nodes([Job; 2]);
 

@@ -23,9 +23,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         ));
         let lanes = guest.run(format!(
             "start_opensm --guid $(ibstat -p mlx4_0 | sed -n {port}p)
-             for card in 0 1; do
-                 until_true grep -q ACTIVE /sys/class/infiniband/mlx4_$card/ports/{port}/state
-             done
+             wait_active mlx4_0 {port}; wait_active mlx4_1 {port}
              smpquery -C mlx4_0 -P {port} -D portinfo 0 {port} | grep VL"
         ))?;
         expect_text(&lanes, "VLCap:...........................VL0-7")?;
