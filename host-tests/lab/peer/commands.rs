@@ -26,7 +26,7 @@ const REGION_BYTES: usize = 10_000;
 const REMOTE: Access = Access::REMOTE_READ
     .union(Access::REMOTE_WRITE)
     .union(Access::REMOTE_ATOMIC);
-/// Long enough for commands that the driver sends unasked to have been sent.
+/// After this long with no command, the driver has sent those that it sends unasked.
 const SETTLING_TIME: Duration = Duration::from_millis(100);
 
 fn set_options() -> SetOptions {
@@ -94,8 +94,11 @@ impl Jobs {
     }
 
     fn settle(&mut self) -> Result<()> {
-        let settled = self.node.now() + SETTLING_TIME;
+        let mut settled = self.node.now() + SETTLING_TIME;
         Ok(self.node.wait_for(TIMEOUT, "a pause", |node| {
+            if node.device_mut().has_commands() {
+                settled = node.now() + SETTLING_TIME;
+            }
             Ok((node.now() > settled).then_some(()))
         })?)
     }

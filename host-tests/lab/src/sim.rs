@@ -246,18 +246,16 @@ impl Sim {
         })
     }
 
-    /// The firmware commands that the cards have run so far, a JSON object a line.
-    pub fn command_trace(&self) -> String {
-        read_log(&self.server.process.stderr.with_extension("commands"))
-    }
-
-    /// The whole lines of [`Self::command_trace`] that are of card `index`.
-    pub fn commands_of(&self, index: usize) -> String {
-        let (trace, card) = (self.command_trace(), format!(r#""card":{index},"#));
+    /// The firmware commands that card `index` has run so far, a JSON object a line.
+    pub fn commands_of(&self, index: usize) -> Result<String> {
+        // The trace is written late, but before the answer to any later request.
+        self.counters()?;
+        let trace = read_log(&self.server.process.stderr.with_extension("commands"));
+        let card = format!(r#""card":{index},"#);
         let lines = trace.split_inclusive('\n');
-        lines
+        Ok(lines
             .filter(|it| it.ends_with('\n') && it.contains(&card))
-            .collect()
+            .collect())
     }
 
     /// Sends one request of `bareverbs sim --control`, and returns the answer.

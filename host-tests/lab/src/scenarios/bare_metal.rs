@@ -140,9 +140,8 @@ impl<'a> Bench<'a> {
                 .next()
                 .unwrap_or_default()
         );
-        let trace = self.sim.command_trace();
-        let last = trace.lines().rfind(|line| line.contains(r#""card":1"#));
-        expect_text(last.unwrap_or_default(), "UNMAP_FA")?;
+        let commands = self.sim.commands_of(1)?;
+        expect_text(commands.lines().last().unwrap_or_default(), "UNMAP_FA")?;
         monitor.write_all(b"quit\n")?;
         firmware.finish()?;
         let report = fs::read_to_string(stick.path.join("report02.txt"))?;

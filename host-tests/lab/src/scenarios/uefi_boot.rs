@@ -137,7 +137,7 @@ fn boot(lab: &Lab, server: &Server, image: &Image, target: Target) -> Result<()>
     client.order("sendkey d")?;
     client.firmware.wait_for("Linux version", 1)?;
     let handed_over = server.sim.counters()?;
-    let commands = server.sim.commands_of(CLIENT);
+    let commands = server.sim.commands_of(CLIENT)?;
     client.firmware.wait_for("Freeing initrd memory", 1)?;
     let since = server
         .sim

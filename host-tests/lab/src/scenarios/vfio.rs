@@ -209,7 +209,7 @@ impl<'a> Bench<'a> {
             &self.guest.attempt(self.command(1, "info"))?.output,
             "another process",
         )?;
-        let traced = self.sim.command_trace().len();
+        let traced = self.sim.commands_of(1)?.len();
         server.signal("INT")?;
         let outcome = server.outcome()?;
         ensure!(
@@ -218,7 +218,7 @@ impl<'a> Bench<'a> {
             outcome.status,
             outcome.output
         );
-        expect_text(&self.sim.command_trace()[traced..], "UNMAP_FA")?;
+        expect_text(&self.sim.commands_of(1)?[traced..], "UNMAP_FA")?;
         self.linux_takes_both()
     }
 

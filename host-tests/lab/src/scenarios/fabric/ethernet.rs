@@ -27,6 +27,10 @@ pub(super) fn lossless(lab: &Lab) -> Result<()> {
     let pair = Pair::new(lab, &sim, &guests, 2, &set_up)?;
     let as_server = sim.record(|| pair.rping_to_us(&options, 0))?;
     let as_client = sim.record(|| pair.rping_from_us(&options, 0))?;
+    ensure!(
+        enables_pfc(&sim)?,
+        "no SET_PORT of ours turns PFC on for priority {PRIORITY} alone"
+    );
     lab.shut_down()?;
 
     let priority = PRIORITY.to_string();
@@ -45,10 +49,6 @@ pub(super) fn lossless(lab: &Lab) -> Result<()> {
             capture.expect(&[way, middle], &[("udp.length", "4120")])?;
         }
     }
-    ensure!(
-        enables_pfc(&sim)?,
-        "no SET_PORT of ours turns PFC on for priority {PRIORITY} alone"
-    );
     Ok(())
 }
 
@@ -56,12 +56,12 @@ pub(super) fn lossless(lab: &Lab) -> Result<()> {
 fn enables_pfc(sim: &Sim) -> Result<bool> {
     const DIGITS: std::ops::Range<usize> = 2 * 8..2 * 14;
     let expected = hex::encode(&[0, 1 << PRIORITY, 0, 0, 0, 1 << PRIORITY]);
-    let trace = sim.command_trace();
+    let trace = sim.commands_of(0)?;
     let commands = trace.lines().map(serde_json::from_str::<Value>);
     Ok(commands.collect::<Result<Vec<_>, _>>()?.iter().any(|it| {
         let general = it["name"] == "SET_PORT" && it["modifier"] == 1 && it["input_modifier"] == 1;
         let flow_control = it["mailbox"].as_str().and_then(|it| it.get(DIGITS));
-        it["card"] == 0 && general && flow_control == Some(&expected)
+        general && flow_control == Some(&expected)
     }))
 }
 

@@ -60,7 +60,7 @@ fn profiles(lab: &Lab, cards: &[Card]) -> Result<()> {
         let senses = card != Card::Cx2Firmware2_6;
         let asked = sensing
             .sim
-            .commands_of(sensing.index)
+            .commands_of(sensing.index)?
             .contains("SENSE_PORT");
         ensure!(
             asked == senses,

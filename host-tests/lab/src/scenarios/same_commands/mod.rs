@@ -121,7 +121,7 @@ struct Recorder<'a> {
 impl Recorder<'_> {
     /// The commands of each step of a program.
     fn record(&mut self, script: &str) -> Result<Jobs> {
-        self.skip();
+        self.skip()?;
         let program = self.guest.spawn(script)?.limit(JOBS_LIMIT);
         program.each_step(|job| {
             if job == OP_REQUIRED {
@@ -147,7 +147,7 @@ impl Recorder<'_> {
             "bind_card {card} mlx4_core; start_opensm; wait_active; ipoib_up {address}/24"
         ))?;
         export_disk(self.guest, address)?;
-        self.skip();
+        self.skip()?;
         connect_disk(self.guest, address)?;
         let mut commands = self.take()?;
         self.guest.run(format!(
@@ -161,12 +161,13 @@ impl Recorder<'_> {
         Ok(commands)
     }
 
-    fn skip(&mut self) {
-        self.taken = self.bay.sim.commands_of(self.bay.index).lines().count();
+    fn skip(&mut self) -> Result<()> {
+        self.taken = self.bay.sim.commands_of(self.bay.index)?.lines().count();
+        Ok(())
     }
 
     fn take(&mut self) -> Result<Vec<Command>> {
-        let trace = self.bay.sim.commands_of(self.bay.index);
+        let trace = self.bay.sim.commands_of(self.bay.index)?;
         let lines: Vec<_> = trace.lines().skip(self.taken).collect();
         self.taken += lines.len();
         let parse = |line| Command::parse(line, &mut self.special_base);
