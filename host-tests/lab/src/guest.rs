@@ -185,11 +185,17 @@ impl Guest {
         self.system.expected_warnings.borrow_mut().push(text.into());
     }
 
+    /// From now on this guest's opensm may be stopped. In mid-sweep, it evicts the packets that
+    /// still await an answer.
+    pub fn expect_opensm_to_stop(&self) {
+        self.expect_warning("ERR 5401");
+    }
+
     /// From now on a port may go away under this guest's opensm. One that does so in mid-sweep
-    /// leaves packets unanswered, and the sweep ends in errors. An opensm that is stopped before
-    /// they time out evicts them (5401).
+    /// leaves packets unanswered, and the sweep ends in errors.
     pub fn expect_ports_to_leave(&self) {
-        for code in ["5401", "5410", "5411", "3113", "3120", "1A06"] {
+        self.expect_opensm_to_stop();
+        for code in ["5410", "5411", "3113", "3119", "3120", "1A06"] {
             self.expect_warning(&format!("ERR {code}"));
         }
         self.expect_warning("Errors during initialization");

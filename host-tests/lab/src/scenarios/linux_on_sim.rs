@@ -76,6 +76,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
             run_rdma_cm_tools(lab, &sim, &guests)?;
         }
         lab.step(format!("{card}: unload with the link up"));
+        guests[0].expect_opensm_to_stop();
         guests[0].run("stop_opensm")?;
         in_both(&guests, |_| "rmmod ib_ipoib; unload_mlx4".into())?;
         lab.shut_down()?;

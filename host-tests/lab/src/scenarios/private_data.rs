@@ -45,6 +45,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     linux_refuses(&ours, &linux)?;
 
     lab.step("between our nodes, both arrive whole");
+    linux.guest.expect_opensm_to_stop();
     linux
         .guest
         .run("stop_opensm; rmmod ib_ipoib; unload_mlx4")?;

@@ -150,6 +150,7 @@ impl Recorder<'_> {
         self.skip()?;
         connect_disk(self.guest, address)?;
         let mut commands = self.take()?;
+        self.guest.expect_opensm_to_stop();
         self.guest.run(format!(
             "nvme disconnect -n lab; rm /sys/kernel/config/nvmet/ports/1/subsystems/lab
              stop_opensm; rmmod ib_ipoib nvme_rdma; unbind_card {card}"
