@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use anyhow::{Result, ensure};
 
-use super::linux::{expect_text, serve};
+use super::linux::{expect_text, labelled, serve};
 use crate::{Build, Guest, Job, Lab, Sim};
 
 /// Our addresses, and Linux's.
@@ -42,6 +42,14 @@ fn pings(options: &str, version: usize) -> [String; 2] {
         format!("bareverbs ping {options} --ip {address}/{prefix}"),
         format!("rping -V -C {ROUNDS} -S {PING_BYTES}"),
     ]
+}
+
+/// Whether our server answered every ping, and then met silence. `rping` exits right after its DREQ,
+/// so Linux never repeats one that the cable loses.
+fn missed_the_dreq(output: &str) -> bool {
+    let ending = labelled(output, &format!("failed after {ROUNDS} pings"));
+    let silences = ["the peer does not answer", "the peer has stopped answering"];
+    ending.is_ok_and(|cause| silences.iter().any(|it| cause.ends_with(it)))
 }
 
 impl<'a> Pair<'a> {
@@ -91,12 +99,17 @@ impl<'a> Pair<'a> {
         let (ours, [ping, rping]) = (OURS[version], pings(options, version));
         self.lab.step(format!("rping -V to {ours}"));
         self.moving([ROUNDS * PING_BYTES; 2], || {
+            let before = self.sim.counters()?.lost();
             let server = self.ours.spawn(format!("{ping} --listen --clients 1"))?;
             self.linux
                 .spawn(format!(
                     "until_true ping -c 1 -W 1 {ours}; {rping} -c -a {ours}"
                 ))?
                 .finish_beside(&server)?;
+            let lost = self.sim.counters()?.lost() > before;
+            if lost && missed_the_dreq(&server.outcome()?.output) {
+                return Ok(());
+            }
             server.finish().map(drop)
         })
     }
