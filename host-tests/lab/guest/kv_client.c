@@ -4,7 +4,11 @@
  */
 #include "../../../transport/examples/linux/endpoint.h"
 
+#include <time.h>
+
 enum { ROUNDS = 100, BUCKET_ENTRIES = 8 };
+/* Half the tick of an idle node. One that no interrupt woke would take a whole tick for each PUT. */
+enum { SLOW_MILLISECONDS = 50 };
 
 struct entry {
 	uint32_t checksum;
@@ -74,6 +78,13 @@ static void put_and_get(struct rdma_cm_id *id, uint32_t key, struct table table,
 	fail("GET %d did not find what was stored", number);
 }
 
+static long milliseconds(void)
+{
+	struct timespec now;
+	must(clock_gettime(CLOCK_MONOTONIC, &now));
+	return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
 int main(int count, char **words)
 {
 	if (count != 2 + ENDPOINT_WORDS)
@@ -90,8 +101,12 @@ int main(int count, char **words)
 	puts("idle");
 	while (access(words[1 + ENDPOINT_WORDS], F_OK))
 		usleep(100 * 1000);
-	for (int number = ROUNDS; number < 2 * ROUNDS; number++)
+	int slow = 0;
+	for (int number = ROUNDS; number < 2 * ROUNDS; number++) {
+		long began = milliseconds();
 		put_and_get(id, key, table, number);
-	printf("stored and read %d\n", ROUNDS);
+		slow += milliseconds() - began >= SLOW_MILLISECONDS;
+	}
+	printf("stored and read %d: slow=%d\n", ROUNDS, slow);
 	hang_up(endpoint, id);
 }

@@ -102,5 +102,5 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         busy.timeouts < PINGS / 2,
         "the timer woke the node, and not the interrupts"
     );
-    Ok(())
+    lab.shut_down()
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::IDLE_POLLS_PER_SECOND;
+use crate::scenarios::bare_metal::figure;
 use crate::scenarios::ip_peer::{LINUX, OURS, Pair};
 use crate::{Build, Card, Guest, Job, Lab};
 
@@ -13,7 +14,6 @@ use crate::{Build, Card, Guest, Job, Lab};
 const REPORT: &str = "the node has been polled ";
 const REPORT_SECONDS: u64 = 5;
 const IDLE_REPORTS: usize = 3;
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// Those of `kv_client`.
 const PUTS: u64 = 100;
 /// A PUT is two completions, each of which may take a few polls.
@@ -48,21 +48,20 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
     let (before, started) = (interrupts(ours)?, Instant::now());
     fs::write(lab.share().join(&wake), "")?;
     client.wait_for("stored and read")?;
-    let (taken, time) = (interrupts(ours)? - before, started.elapsed());
-    client.finish_beside(&service)?;
+    let taken = interrupts(ours)? - before;
+    let slow = figure(&client.finish_beside(&service)?, "slow")?;
     service.wait_for("the peer disconnected")?;
     let busy = polls_after(lab, &service, 1)? - last;
     lab.step(format!(
-        "{taken} interrupts and {busy} polls, in {time:.1?}"
+        "{taken} interrupts and {busy} polls; {slow} were slow"
     ));
     ensure!(
         taken >= PUTS,
         "the card's interrupts did not announce each PUT"
     );
     ensure!(busy >= PUTS, "the node was not polled for each PUT");
-    // By the node's own tick, each PUT would take at least that long.
     ensure!(
-        time < POLL_INTERVAL * PUTS as u32 / 2,
+        slow < PUTS / 2,
         "the timer woke the node, and not the interrupts"
     );
     let rest = (started.elapsed().as_secs() + 1) * IDLE_POLLS_PER_SECOND;
