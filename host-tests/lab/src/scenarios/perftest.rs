@@ -12,7 +12,6 @@ const TESTS: [(&str, &str, u64, [u64; 2]); 3] = [
     ("ib_read_bw", "read-bw", 65536, [0, 1]),
     ("ib_send_lat", "send-lat", 2, [1, 1]),
 ];
-const STATE: &str = "/sys/class/infiniband/mlx4_0/ports/1/state";
 
 /// How the subnet is managed. Each run starts our card anew, so the link comes and goes with it.
 struct Management {
@@ -48,7 +47,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
         option: "--no-subnet-manager",
         before: format!(
             "is_master() {{ sminfo | grep SMINFO_MASTER > /dev/null; }}
-             until_true grep -q INIT {STATE}; start_opensm; {reach}
+             wait_state INIT; start_opensm; {reach}
              stop_opensm; start_opensm; until_true is_master; {reach}"
         ),
         after: "stop_opensm",
@@ -73,7 +72,7 @@ fn every_test(lab: &Lab, sim: &Sim, guests: &[Guest; 2], management: &Management
         before,
         after,
     } = management;
-    let link_down = format!("until_true grep -q DOWN {STATE}; {after}");
+    let link_down = format!("wait_state DOWN; {after}");
     for (program, name, size, senders) in TESTS {
         let options = format!("-s {size} -n {ITERATIONS}");
         let perf = format!("bareverbs perf {name} {options} {option} --ip {our_ip}/24");

@@ -23,6 +23,7 @@ pub(super) fn run(lab: &Lab) -> Result<()> {
 
     lab.step("ARP crosses by multicast, then rping by unicast");
     let rping = format!("rping -V -C {PINGS} -S {PING_BYTES} -a {}", IP[0]);
+    peer.run(format!("until_true ping -c 1 -W 1 {}", IP[0]))?;
     exchange(
         &sim,
         || serve(manager, &format!("{rping} -s"), "cm_listening"),

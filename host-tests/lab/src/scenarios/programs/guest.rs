@@ -194,7 +194,7 @@ impl Bench<'_> {
             let words = words.replace("HOST", host).replace("OPTIONS", OPTIONS);
             format!("{} {words}", prefixes[index])
         };
-        let client_words = match program.client {
+        let mut client_words = match program.client {
             "" => format!("{} HOST", program.server),
             words => words.into(),
         };
@@ -203,12 +203,16 @@ impl Bench<'_> {
             ["Linux", "ours"][server],
         );
         self.lab.step(format!("{name}, with {whose} as the server"));
-        let exchange = || {
+        let mut exchange = || {
             let words = command(server, program.server);
             let serving = guests[server].spawn(words)?;
             match (server, program.by) {
                 (1, By::RdmaCm) => _ = serving.wait_for("listening on")?,
                 _ => _ = guests[server].spawn(ready)?.finish_beside(&serving)?,
+            }
+            if let (1, By::RdmaCm) = (server, program.by) {
+                // Linux's client would allow only 2 s for ARP, and for opensm to finish its sweep.
+                client_words = format!("until_true ping -c 1 -W 1 HOST; {client_words}");
             }
             let asking = guests[client].spawn(command(client, &client_words))?;
             let output = asking.finish_beside(&serving)?;

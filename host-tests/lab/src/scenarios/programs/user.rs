@@ -5,18 +5,20 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, ExitStatus};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::process::{Process, quote, read_log};
+use crate::scenarios::linux::labelled;
 use crate::{Build, Lab};
 
 const NOBODY: u32 = 65534;
 const LIMIT: Duration = Duration::from_secs(180);
-/// A server whose main thread has slept this long is waiting for its client.
-const QUIET: Duration = Duration::from_millis(300);
+/// A server is waiting for its client once its main thread has slept through this many looks, and
+/// none found a thread at work. Time would also pass while the host stalls.
+const QUIET_LOOKS: u32 = 8;
 
 /// A folder that holds the command, its library and the fabric.
 pub(super) struct User {
@@ -88,14 +90,17 @@ impl User {
     /// Starts a server, and returns when it waits for its client.
     pub(super) fn serve(&self, line: &str) -> Result<Running> {
         let server = self.start(line)?;
-        let mut last = (Vec::new(), Instant::now());
+        let (mut last, mut looks) = (None, 0);
         self.lab
             .wait_until(format!("`{line}` to listen"), LIMIT, || {
-                let now = server.status_lines(&["State:", "voluntary_ctxt_switches:"])?;
-                if now != last.0 || !now[0].contains("sleeping") {
-                    last = (now, Instant::now());
-                }
-                Ok((last.1.elapsed() > QUIET).then_some(()))
+                let now = server.sleeps()?;
+                looks = if now.is_some() && now == last {
+                    looks + 1
+                } else {
+                    0
+                };
+                last = now;
+                Ok((looks == QUIET_LOOKS).then_some(()))
             })?;
         Ok(server)
     }
@@ -109,11 +114,16 @@ impl User {
 }
 
 impl Running {
-    fn status_lines(&self, labels: &[&str]) -> Result<Vec<String>> {
+    /// How often its main thread has gone to sleep, if all its threads sleep now.
+    fn sleeps(&self) -> Result<Option<u64>> {
         self.process.ensure_running()?;
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
-        let wanted = |line: &&str| labels.iter().any(|label| line.starts_with(label));
-        Ok(status.lines().filter(wanted).map(Into::into).collect())
+        let folder = format!("/proc/{}", self.process.id());
+        let status = |thread: &Path| fs::read_to_string(thread.join("status"));
+        let all_sleep = fs::read_dir(format!("{folder}/task"))?
+            .flatten()
+            .all(|it| status(&it.path()).is_ok_and(|it| it.contains("(sleeping)")));
+        let count = labelled(&status(folder.as_ref())?, "voluntary_ctxt_switches")?.parse()?;
+        Ok(all_sleep.then_some(count))
     }
 
     /// The CPU time that all its threads have had.

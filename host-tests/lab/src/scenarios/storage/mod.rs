@@ -5,6 +5,7 @@ mod command;
 pub(super) mod targets;
 
 use std::fs;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -17,6 +18,7 @@ use crate::{Build, Job, Lab};
 const DISK_SIZE: &str = "4M";
 /// Of 100 requests each, before the loss and during it.
 const LINES_PER_PHASE: usize = 2;
+const LOSS_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Client {
@@ -157,10 +159,13 @@ fn disturb(lab: &Lab, server: &Server, target: Target, follow: Follow<'_>) -> Re
 
     let before = server.sim.counters()?.lost();
     server.sim.control("loss 0.01")?;
+    let lost = || anyhow::Ok(server.sim.counters()?.lost() - before);
+    lab.wait_until("the cable to lose a packet", LOSS_LIMIT, || {
+        Ok((lost()? > 0).then_some(()))
+    })?;
     go_on()?;
     server.sim.control("loss 0")?;
-    let lost = server.sim.counters()?.lost() - before;
-    ensure!(lost > 0, "the cable lost nothing");
+    let lost = lost()?;
     // Or else the loss has broken the connection, and the run is over.
     go_on()?;
 
