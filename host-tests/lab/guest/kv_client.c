@@ -3,8 +3,7 @@
  * WAKE appears, and does both again.
  */
 #include "../../../transport/examples/linux/endpoint.h"
-
-#include <time.h>
+#include "clock.h"
 
 enum { ROUNDS = 100, BUCKET_ENTRIES = 8 };
 /* Half the tick of an idle node. One that no interrupt woke would take a whole tick for each PUT. */
@@ -78,13 +77,6 @@ static void put_and_get(struct rdma_cm_id *id, uint32_t key, struct table table,
 	fail("GET %d did not find what was stored", number);
 }
 
-static long milliseconds(void)
-{
-	struct timespec now;
-	must(clock_gettime(CLOCK_MONOTONIC, &now));
-	return now.tv_sec * 1000 + now.tv_nsec / 1000000;
-}
-
 int main(int count, char **words)
 {
 	if (count != 2 + ENDPOINT_WORDS)
@@ -103,9 +95,9 @@ int main(int count, char **words)
 		usleep(100 * 1000);
 	int slow = 0;
 	for (int number = ROUNDS; number < 2 * ROUNDS; number++) {
-		long began = milliseconds();
+		double began = seconds();
 		put_and_get(id, key, table, number);
-		slow += milliseconds() - began >= SLOW_MILLISECONDS;
+		slow += (seconds() - began) * 1000 >= SLOW_MILLISECONDS;
 	}
 	printf("stored and read %d: slow=%d\n", ROUNDS, slow);
 	hang_up(endpoint, id);

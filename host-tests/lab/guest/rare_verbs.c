@@ -4,9 +4,9 @@
  * Each step prints "passed: NAME" on the side that judges it.
  */
 #include <poll.h>
-#include <time.h>
 
 #include "../../../transport/examples/linux/endpoint.h"
+#include "clock.h"
 
 enum { DEPTH = 16, REGION = 1 << 16, QUIET_MS = 300, PATIENCE_MS = 60000, QKEY = 0x11111111 };
 enum { IMMEDIATE = 0x1234abcd, SLOW_US = 60000, ROUNDS = 10, PSN_MASK = 0xffffff };
@@ -125,13 +125,6 @@ static bool holds(const void *bytes, size_t offset, size_t length, uint8_t seed)
 static struct ibv_send_wr write_with(uint32_t key, struct ibv_sge *from)
 {
 	return (struct ibv_send_wr){ .opcode = IBV_WR_RDMA_WRITE, .sg_list = from, .wr.rdma = { peer.address, key } };
-}
-
-static double seconds(void)
-{
-	struct timespec now;
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec + now.tv_nsec / 1e9;
 }
 
 /* The shortest of several waits for the event of one completion. */

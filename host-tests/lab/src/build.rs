@@ -59,10 +59,10 @@ impl Lab {
     }
 
     /// Builds that library alone as a user gets it, for measurements.
-    pub fn install_release_library(&self) -> Result<()> {
+    pub fn install_release_library(&self) -> Result<PathBuf> {
         let (package, file) = ("--package=bareverbs-verbs", "libbareverbs_verbs.so");
         self.install_built(&[package], [file], Build::Release)
-            .map(drop)
+            .map(|[library]| library)
     }
 
     /// Builds an example of a workspace package for the guests.

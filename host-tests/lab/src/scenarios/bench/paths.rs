@@ -39,10 +39,9 @@ fn cargo(arguments: &str) -> Result<String> {
 }
 
 pub(super) fn install_library(lab: &Lab) -> Result<()> {
-    cargo("build --release --package bareverbs-verbs")?;
+    let built = lab.install_release_library()?;
     let folder = lab.share().join(LIBRARY_FOLDER);
     fs::create_dir_all(&folder)?;
-    let built = Lab::output_dir().with_file_name("release/libbareverbs_verbs.so");
     fs::copy(built, folder.join("libibverbs.so.1"))?;
     Ok(())
 }

@@ -194,7 +194,7 @@ impl Bench<'_> {
             let words = words.replace("HOST", host).replace("OPTIONS", OPTIONS);
             format!("{} {words}", prefixes[index])
         };
-        let mut client_words = match program.client {
+        let client_words = match program.client {
             "" => format!("{} HOST", program.server),
             words => words.into(),
         };
@@ -203,18 +203,18 @@ impl Bench<'_> {
             ["Linux", "ours"][server],
         );
         self.lab.step(format!("{name}, with {whose} as the server"));
-        let mut exchange = || {
+        let exchange = || {
             let words = command(server, program.server);
             let serving = guests[server].spawn(words)?;
-            match (server, program.by) {
-                (1, By::RdmaCm) => _ = serving.wait_for("listening on")?,
-                _ => _ = guests[server].spawn(ready)?.finish_beside(&serving)?,
-            }
-            if let (1, By::RdmaCm) = (server, program.by) {
+            let words = if let (1, By::RdmaCm) = (server, program.by) {
+                serving.wait_for("listening on")?;
                 // Linux's client would allow only 2 s for ARP, and for opensm to finish its sweep.
-                client_words = format!("until_true ping -c 1 -W 1 HOST; {client_words}");
-            }
-            let asking = guests[client].spawn(command(client, &client_words))?;
+                format!("until_true ping -c 1 -W 1 HOST; {client_words}")
+            } else {
+                guests[server].spawn(ready)?.finish_beside(&serving)?;
+                client_words
+            };
+            let asking = guests[client].spawn(command(client, &words))?;
             let output = asking.finish_beside(&serving)?;
             Ok([serving.finish()?, output])
         };
